@@ -1,0 +1,1 @@
+"""From a scheduled row program to machine code."""

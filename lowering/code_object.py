@@ -1,0 +1,51 @@
+"""Reads the kernels of a linked AMD code object."""
+
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+from elftools.common.exceptions import ELFError
+from elftools.elf.elffile import ELFFile
+
+from norm_mlir.dialect.errors import NormError
+
+_NT_AMDGPU_METADATA = 32
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    chip: str
+    descriptor: bytes
+    code: bytes
+    metadata: dict[str, Any]
+    """The kernel's entry in `amdhsa.kernels`, with keys such as `.args` and `.vgpr_count`."""
+
+
+def read(binary: bytes) -> dict[str, KernelInfo]:
+    """The kernels of `binary`, by name."""
+    try:
+        return _kernels(ELFFile(io.BytesIO(binary)))
+    except (ELFError, LookupError, ValueError, TypeError, AttributeError) as error:
+        raise NormError(f"not a linked AMD code object: {error}") from None
+
+
+def _kernels(elf: Any) -> dict[str, KernelInfo]:
+    notes = [note for section in elf.iter_sections("SHT_NOTE") for note in section.iter_notes()]
+    packed = [note["n_descdata"] for note in notes if note["n_type"] == _NT_AMDGPU_METADATA]
+    if not packed:
+        raise ValueError("it has no AMDGPU metadata note")
+    metadata = msgpack.unpackb(packed[0])
+    chip = metadata["amdhsa.target"].partition("--")[2].partition(":")[0]
+    symbols = {symbol.name: symbol for symbol in elf.get_section_by_name(".dynsym").iter_symbols()}
+
+    def contents(name: str) -> bytes:
+        symbol = symbols[name]
+        section = elf.get_section(symbol["st_shndx"])
+        start = symbol["st_value"] - section["sh_addr"]
+        return bytes(section.data()[start : start + symbol["st_size"]])
+
+    return {
+        kernel[".name"]: KernelInfo(chip, contents(kernel[".symbol"]), contents(kernel[".name"]), kernel)
+        for kernel in metadata["amdhsa.kernels"]
+    }

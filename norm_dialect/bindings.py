@@ -1,0 +1,24 @@
+"""The one place that names the distribution of MLIR's Python bindings."""
+
+from torch_mlir import ir
+from torch_mlir.dialects import amdgpu, arith, ext, func, gpu, llvm, math, memref, rocdl, scf, ub, vector
+from torch_mlir.dialects import torch as torch_dialect
+from torch_mlir.passmanager import PassManager
+
+__all__ = [
+    "PassManager",
+    "amdgpu",
+    "arith",
+    "ext",
+    "func",
+    "gpu",
+    "ir",
+    "llvm",
+    "math",
+    "memref",
+    "rocdl",
+    "scf",
+    "torch_dialect",
+    "ub",
+    "vector",
+]

@@ -1,0 +1,16 @@
+"""The exceptions that bad input raises."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class NormError(Exception):
+    """Bad input, or a machine that cannot do what was asked. The message names the cause."""
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> str:
+    """The message for a name that is not among `known`, with the nearest one or else all of them."""
+    names = list(known)
+    if nearest := difflib.get_close_matches(name, names, n=1, cutoff=0.75):
+        return f"unknown {what} '{name}'; did you mean '{nearest[0]}'?"
+    return f"unknown {what} '{name}'; expected {'one of ' + ', '.join(names) if names else 'none'}"

@@ -1,0 +1,1 @@
+"""Binds arrays to compiled kernels and launches them."""

@@ -1,0 +1,1 @@
+"""Passes on tensors, from torch ops to a scheduled row program."""
