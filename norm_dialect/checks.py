@@ -1,0 +1,85 @@
+"""The parts that op verifiers are made of. Each raises `Invalid` with the offending value."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.errors import unknown
+from norm_mlir.dialect.types import FLOATS, Element, Shape, Tensor, broadcasts_to, format_shape, is_supported
+
+AttributeCheck = Callable[[str, ir.Attribute], None]
+
+
+class Invalid(Exception):
+    pass
+
+
+def count(what: str, found: int, allowed: Sequence[int], roles: Sequence[str]) -> None:
+    if found not in allowed:
+        forms = " or ".join(f"({', '.join(roles[:number])})" for number in allowed)
+        raise Invalid(f"takes the {what} {forms}, but has {found}")
+
+
+def tensor(role: str, value: ir.Value, elements: Collection[Element], shape: Shape | None = None) -> Tensor:
+    if not is_supported(value.type) or (found := Tensor.of(value)).element not in elements:
+        names = " or ".join(element.name for element in elements)
+        raise Invalid(f"{role} must be a ranked tensor of {names}, but is {value.type}")
+    if shape is not None and found.shape != shape:
+        raise Invalid(f"{role} must have shape {format_shape(shape)}, but is {found}")
+    return found
+
+
+def rows(role: str, value: ir.Value, elements: Collection[Element] = FLOATS) -> Tensor:
+    found = tensor(role, value, elements)
+    if not found.shape or found.shape[-1] == 0:
+        raise Invalid(f"{role} must have a last axis of at least one element, but is {found}")
+    return found
+
+
+def columns(role: str, value: ir.Value, x: Tensor) -> None:
+    """One value for each column of x, shared by all its rows or by some (a weight for each head)."""
+    shape = tensor(role, value, FLOATS).shape
+    if not shape or not broadcasts_to(shape, x.shape) or (shape[-1] == 1 and x.shape[-1] != 1):
+        raise Invalid(
+            f"{role} must have x's row length and broadcast to x's shape {format_shape(x.shape)}, "
+            f"but is {value.type}"
+        )
+
+
+def attributes(op: ir.OpView, known: Mapping[str, AttributeCheck], required: Collection[str]) -> None:
+    """MLIR accepts undeclared attributes, so without this a misspelt one would change the result."""
+    for name, attribute in op.attributes.items():
+        if name in known:
+            known[name](name, attribute)
+        elif "." not in name:  # A dotted name belongs to some dialect, and may be discarded.
+            raise Invalid(f"has {unknown('attribute', name, known)}")
+    for name in required:
+        if name not in op.attributes:
+            raise Invalid(f"needs the attribute '{name}'")
+
+
+def f32(least: float = -math.inf) -> AttributeCheck:
+    def check(name: str, attribute: ir.Attribute) -> None:
+        if not isinstance(attribute, ir.FloatAttr) or not isinstance(attribute.type, ir.F32Type):
+            raise Invalid(f"'{name}' must be an f32, such as 1.0e-6 : f32, but is {attribute}")
+        if not (math.isfinite(attribute.value) and attribute.value >= least):
+            bound = f" and at least {least:g}" if math.isfinite(least) else ""
+            raise Invalid(f"'{name}' must be finite{bound}, but is {attribute.value:g}")
+
+    return check
+
+
+def float_type(name: str, attribute: ir.Attribute) -> None:
+    names = [element.name for element in FLOATS]
+    if not isinstance(attribute, ir.TypeAttr) or str(attribute.value) not in names:
+        raise Invalid(f"'{name}' must be the type {' or '.join(names)}, but is {attribute}")
+
+
+def one_of(*choices: str) -> AttributeCheck:
+    def check(name: str, attribute: ir.Attribute) -> None:
+        if not isinstance(attribute, ir.StringAttr):
+            raise Invalid(f"'{name}' must be a string, but is {attribute}")
+        if attribute.value not in choices:
+            raise Invalid(f"has {unknown(name, attribute.value, choices)}")
+
+    return check

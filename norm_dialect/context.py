@@ -1,0 +1,76 @@
+"""The process's MLIR context, and the way into and out of it."""
+
+import functools
+import io
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from norm_mlir.dialect.bindings import PassManager, ir, torch_dialect
+from norm_mlir.dialect.diagnostics import UNNAMED, Diagnostic, IRError, mlir_errors
+from norm_mlir.dialect.errors import unknown
+from norm_mlir.dialect.ops import NormDialect
+
+BYTECODE_MAGIC = b"ML\xefR"
+
+_lock = threading.RLock()
+
+
+@contextmanager
+def session() -> Iterator[ir.Context]:
+    """Makes the shared context current. All work on IR goes inside; threads take turns."""
+    with _lock, _context() as context, ir.Location.unknown():
+        yield context
+
+
+@functools.cache
+def _context() -> ir.Context:
+    context = ir.Context()
+    context.enable_multithreading(False)  # Python verifiers deadlock on MLIR's worker threads.
+    context.emit_error_diagnostics = True
+    with context, ir.Location.unknown():
+        torch_dialect.register_dialect(context)
+        # The only way to load torch_c and tm_tensor is to run passes that depend on them.
+        loaders = "builtin.module(func.func(convert-torch-to-tmtensor,convert-torch-to-linalg))"
+        PassManager.parse(loaders).run(ir.Module.create().operation)
+        NormDialect.load()
+    return context
+
+
+def parse(code: str | bytes) -> ir.Module:
+    """Parses and verifies text or bytecode."""
+    with session():
+        try:
+            with mlir_errors():
+                return ir.Module.parse(code)
+        except IRError as error:
+            text = code if isinstance(code, str) else ""
+            raise IRError([_explain(diagnostic, text) for diagnostic in error.diagnostics]) from None
+
+
+def verify(op: ir.Operation) -> None:
+    with session(), mlir_errors():
+        op.verify()
+
+
+def to_bytecode(op: ir.Operation) -> bytes:
+    buffer = io.BytesIO()
+    op.write_bytecode(buffer)
+    return buffer.getvalue()
+
+
+def _explain(diagnostic: Diagnostic, text: str) -> Diagnostic:
+    """Rewords what MLIR says badly, or not at all, about an op defined in Python."""
+    if not diagnostic.line:
+        for number, line in enumerate(text.split("\n"), 1):
+            if bare := re.match(r"\s*(?:%[^=]*=\s*)?(norm\.\w+)", line):
+                hint = (
+                    f'norm ops have only the generic syntax: write "{bare[1]}"(operands) : (types) -> types'
+                )
+                return Diagnostic("error", hint, UNNAMED, number, bare.start(1) + 1)
+    if unregistered := re.search(r"unregistered operation '(norm\.[^']*)'", diagnostic.message):
+        names = [op.OPERATION_NAME for op in NormDialect.operations]
+        return replace(diagnostic, message=unknown("op", unregistered[1], names))
+    return diagnostic

@@ -1,0 +1,90 @@
+"""Float64 values that carry a bound on how far correct f32 arithmetic may land from them.
+
+The reference computes with these, so one definition of each op gives both the expected result and the
+tolerance: a rounding may fall to either neighbour when its operand is within f32 noise of the boundary,
+and nothing else may differ.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from norm_mlir.dialect.types import F32, Element
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+_STEP = 2.0**-23
+"""The relative error of one f32 operation, with room for a reciprocal in place of a division."""
+_RSQRT = 2.0**-22
+_SUM = 3e-6
+"""The error of an f32 sum in any sensible order, relative to the sum of its terms' magnitudes."""
+_SUBNORMAL = 2.0**-149
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: Array
+    error: Array
+
+    @staticmethod
+    def exact(value: Array | float) -> "Estimate":
+        return Estimate(np.asarray(value).astype(np.float64), np.zeros(()))
+
+    def __add__(self, other: "Estimate") -> "Estimate":
+        return _noisy(self.value + other.value, self.error + other.error)
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        return _noisy(self.value - other.value, self.error + other.error)
+
+    def __mul__(self, other: "Estimate") -> "Estimate":
+        error = (np.abs(self.value) + self.error) * other.error + np.abs(other.value) * self.error
+        return _noisy(self.value * other.value, error)
+
+    def __truediv__(self, other: "Estimate") -> "Estimate":
+        value = self.value / other.value
+        return _noisy(value, (self.error + np.abs(value) * other.error) / np.abs(other.value))
+
+    def rsqrt(self) -> "Estimate":
+        root = self.through(lambda value: np.maximum(value, 0) ** -0.5)
+        return _noisy(root.value, root.error, _RSQRT)
+
+    def mean(self) -> "Estimate":
+        error = self.error + _SUM * np.abs(self.value)
+        return _noisy(self.value.mean(-1, keepdims=True), error.mean(-1, keepdims=True))
+
+    def amax(self) -> "Estimate":
+        value = np.abs(self.value).max(-1, keepdims=True)
+        highest = (np.abs(self.value) + self.error).max(-1, keepdims=True)
+        lowest = (np.abs(self.value) - self.error).max(-1, keepdims=True)
+        return Estimate(value, _finite(np.maximum(highest - value, value - lowest)))
+
+    def add_once(self, other: "Estimate") -> "Estimate":
+        """A lone f32 addition, which IEEE 754 fixes to the bit and so brings no noise of its own."""
+        return Estimate(self.value + other.value, self.error + other.error).rounded(F32)
+
+    def rounded(self, element: Element) -> "Estimate":
+        return self.through(lambda value: value.astype(element.dtype).astype(np.float64))
+
+    def through(self, monotonic: Callable[[Array], Array]) -> "Estimate":
+        value = monotonic(self.value)
+        low, high = monotonic(self.value - self.error), monotonic(self.value + self.error)
+        error = np.fmax(np.abs(high - value), np.abs(value - low))
+        return Estimate(value, np.where(np.isnan(error), 0, error))
+
+    def admits(self, actual: Array) -> Array:
+        """Which elements of `actual` are right. A NaN is right only for a NaN, or for an integer code."""
+        found = actual.astype(np.float64)
+        close = (found == self.value) | (np.abs(found - self.value) <= self.error)
+        unspecified = np.isnan(found) | (actual.dtype.kind == "i")
+        return np.where(np.isnan(self.value), unspecified, close)
+
+
+def _noisy(value: Array, error: Array, noise: float = _STEP) -> Estimate:
+    return Estimate(value, _finite(error + noise * np.abs(value) + _SUBNORMAL))
+
+
+def _finite(error: Array) -> Array:
+    """An infinity or a NaN is exact, though the formula for its error is not finite."""
+    return np.where(np.isfinite(error), error, 0)

@@ -1,0 +1,57 @@
+"""Small queries and edits on IR that the bindings lack."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from norm_mlir.dialect.bindings import ir
+
+
+def name_of(op: ir.OpView) -> str:
+    """The op's name, such as `func.func`. On some op classes `op.name` is the symbol's name instead."""
+    return str(op.operation.name)
+
+
+def symbol_of(op: ir.OpView) -> str:
+    return str(op.attributes["sym_name"].value)
+
+
+def body_of(op: ir.OpView) -> ir.Block:
+    return op.regions[0].blocks[0]
+
+
+def walk(op: ir.OpView, *names: str) -> list[ir.OpView]:
+    """The ops in `op`, itself included, each before those nested in it; all, or those with these names."""
+    found: list[ir.OpView] = []
+
+    def visit(nested: ir.Operation) -> ir.WalkResult:
+        if not names or nested.name in names:
+            found.append(nested.opview)
+        return ir.WalkResult.ADVANCE
+
+    op.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found
+
+
+def producer(value: ir.Value, *names: str) -> ir.OpView | None:
+    """The op that defines `value`, if there is one and, given `names`, it has one of them."""
+    owner = value.owner
+    if isinstance(owner, ir.Block) or (names and name_of(owner) not in names):
+        return None
+    return owner.opview
+
+
+def users(value: ir.Value) -> list[ir.OpView]:
+    return [use.owner for use in value.uses]
+
+
+@contextmanager
+def before(op: ir.OpView) -> Iterator[None]:
+    """Builds in front of `op`, at its location."""
+    with ir.InsertionPoint(op), op.location:
+        yield
+
+
+def replace(op: ir.OpView, values: Sequence[ir.Value]) -> None:
+    for result, value in zip(op.results, values, strict=True):
+        result.replace_all_uses_with(value)
+    op.operation.erase()

@@ -1,0 +1,197 @@
+"""Typed values over the builders, so that code which emits `a * b + c` reads that way.
+
+The same operators serve scalars, vectors and the tensors of a row program. Where operands differ in
+shape, the smaller is broadcast.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from norm_mlir.dialect.bindings import arith, ir, math, scf, vector
+from norm_mlir.dialect.ops import Broadcast
+
+Operand: TypeAlias = "Value | float"
+
+
+def f32() -> ir.Type:
+    return ir.F32Type.get()
+
+
+def integer(bits: int) -> ir.Type:
+    return ir.IntegerType.get_signless(bits)
+
+
+def element_of(type_: ir.Type) -> ir.Type:
+    return type_.element_type if isinstance(type_, ir.ShapedType) else type_
+
+
+def with_element(type_: ir.Type, element: ir.Type) -> ir.Type:
+    """A scalar, vector or tensor type of `type_`'s shape."""
+    if isinstance(type_, ir.VectorType):
+        return ir.VectorType.get(type_.shape, element)
+    if isinstance(type_, ir.RankedTensorType):
+        return ir.RankedTensorType.get(type_.shape, element)
+    return element
+
+
+def _binary(floats: Any, integers: Any, swap: bool = False) -> Callable[["Value", Operand], "Value"]:
+    def operator(self: "Value", other: Operand) -> "Value":
+        operands = _unify(other, self) if swap else _unify(self, other)
+        return Value((floats if self.is_float else integers)(*operands))
+
+    return operator
+
+
+def _compare(ordered: str, signed: str) -> Callable[["Value", Operand], "Value"]:
+    return _binary(
+        lambda a, b: arith.cmpf(arith.CmpFPredicate[ordered], a, b),
+        lambda a, b: arith.cmpi(arith.CmpIPredicate[signed], a, b),
+    )
+
+
+class Value:
+    """An SSA value. Integer division and right shifts are unsigned; comparisons are signed."""
+
+    def __init__(self, value: ir.Value) -> None:
+        self.ir = value
+
+    @property
+    def type(self) -> ir.Type:
+        return self.ir.type
+
+    @property
+    def element(self) -> ir.Type:
+        return element_of(self.type)
+
+    @property
+    def is_float(self) -> bool:
+        return isinstance(self.element, ir.FloatType)
+
+    @property
+    def lanes(self) -> int:
+        """The length of a vector."""
+        return int(self.type.shape[0])
+
+    __add__ = _binary(arith.addf, arith.addi)
+    __sub__ = _binary(arith.subf, arith.subi)
+    __rsub__ = _binary(arith.subf, arith.subi, swap=True)
+    __mul__ = _binary(arith.mulf, arith.muli)
+    __truediv__ = _binary(arith.divf, None)
+    __rtruediv__ = _binary(arith.divf, None, swap=True)
+    __floordiv__ = _binary(None, arith.divui)
+    __mod__ = _binary(None, arith.remui)
+    __and__ = _binary(None, arith.andi)
+    __lshift__ = _binary(None, arith.shli)
+    __rshift__ = _binary(None, arith.shrui)
+    __lt__ = _compare("OLT", "slt")
+    __ge__ = _compare("OGE", "sge")
+    equals = _compare("OEQ", "eq")
+    maximum = _binary(arith.maximumf, arith.maxui)
+    maxnum = _binary(arith.maxnumf, None)
+    minnum = _binary(arith.minnumf, None)
+
+    def __abs__(self) -> "Value":
+        return Value(math.absf(self.ir))
+
+    def apply(self, builder: Any, element: ir.Type) -> "Value":
+        """The result of a cast such as `arith.bitcast`, keeping the shape."""
+        return Value(builder(with_element(self.type, element), self.ir))
+
+    def bitcast(self, element: ir.Type) -> "Value":
+        return self.apply(arith.bitcast, element)
+
+    def to(self, element: ir.Type) -> "Value":
+        """Widens a float, or rounds it to nearest even."""
+        if element == self.element:
+            return self
+        return self.apply(arith.extf if element.width > self.element.width else arith.truncf, element)
+
+    def broadcast(self, like: ir.Type) -> "Value":
+        type_ = with_element(like, self.element)
+        if type_ == self.type:
+            return self
+        if isinstance(type_, ir.VectorType):
+            return Value(vector.broadcast(type_, self.ir))
+        return Value(Broadcast.create([self.ir], [type_])[0])
+
+    def pick(self, positions: Sequence[int]) -> "Value":
+        """A vector of the elements at `positions`."""
+        return Value(vector.shuffle(self.ir, self.ir, list(positions)))
+
+    def elements(self) -> list["Value"]:
+        return [Value(vector.extract(self.ir, [], [position])) for position in range(self.lanes)]
+
+
+def constant(number: float, type_: ir.Type) -> Value:
+    element = element_of(type_)
+    scalar = float(number) if isinstance(element, ir.FloatType) else int(number)
+    return Value(arith.constant(element, scalar)).broadcast(type_)
+
+
+def index(number: int) -> Value:
+    return constant(number, ir.IndexType.get())
+
+
+def from_elements(values: Sequence[Value]) -> Value:
+    type_ = ir.VectorType.get([len(values)], values[0].type)
+    return Value(vector.from_elements(type_, [value.ir for value in values]))
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Value:
+    return Value(math.fma(*_unify(a, b, c)))
+
+
+def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
+    return Value(arith.select(condition.ir, *_unify(if_true, if_false)))
+
+
+def _unify(*operands: Operand) -> list[ir.Value]:
+    """Operands of one shape: the first vector's, or that of the first tensor with the longest row."""
+    types = [operand.type for operand in operands if isinstance(operand, Value)]
+    like = max(types, key=_extent)
+    return [
+        (operand.broadcast(like) if isinstance(operand, Value) else constant(operand, like)).ir
+        for operand in operands
+    ]
+
+
+def _extent(type_: ir.Type) -> tuple[bool, bool]:
+    shaped = isinstance(type_, ir.ShapedType)
+    return shaped, shaped and type_.shape[-1:] not in ([], [1])
+
+
+def loop(
+    start: Value,
+    stop: Value,
+    step: int,
+    state: Sequence[Value],
+    body: Callable[[Value, list[Value]], Sequence[Value]],
+) -> list[Value]:
+    """An `scf.for` whose `body` maps the position and the state to the next state."""
+    op = scf.ForOp(start.ir, stop.ir, index(step).ir, [value.ir for value in state])
+    with ir.InsertionPoint(op.body):
+        carried = body(Value(op.induction_variable), [Value(value) for value in op.inner_iter_args])
+        scf.YieldOp([value.ir for value in carried])
+    return [Value(result) for result in op.results]
+
+
+@contextmanager
+def when(condition: Value) -> Iterator[None]:
+    with ir.InsertionPoint(scf.IfOp(condition.ir).then_block):
+        yield
+        scf.YieldOp([])
+
+
+def either(
+    condition: Value,
+    types: Sequence[ir.Type],
+    if_true: Callable[[], Sequence[ir.Value]],
+    if_false: Callable[[], Sequence[ir.Value]],
+) -> list[ir.Value]:
+    """An `scf.if` with both branches."""
+    op = scf.IfOp(condition.ir, list(types), has_else=True)
+    for block, branch in ((op.then_block, if_true), (op.else_block, if_false)):
+        with ir.InsertionPoint(block):
+            scf.YieldOp(list(branch()))
+    return list(op.results)
