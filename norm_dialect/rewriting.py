@@ -1,6 +1,6 @@
 """Small queries and edits on IR that the bindings lack."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from norm_mlir.dialect.bindings import ir
@@ -55,3 +55,15 @@ def replace(op: ir.OpView, values: Sequence[ir.Value]) -> None:
     for result, value in zip(op.results, values, strict=True):
         result.replace_all_uses_with(value)
     op.operation.erase()
+
+
+def retype(root: ir.OpView, convert: Callable[[ir.Type], ir.Type]) -> None:
+    """Converts the type of every value in `root`, and the signatures of its functions to match."""
+    for op in walk(root):
+        arguments = [argument for region in op.regions for block in region for argument in block.arguments]
+        for value in (*op.results, *arguments):
+            value.set_type(convert(value.type))
+        if "function_type" in op.attributes:
+            old = op.attributes["function_type"].value
+            new = ir.FunctionType.get(list(map(convert, old.inputs)), list(map(convert, old.results)))
+            op.attributes["function_type"] = ir.TypeAttr.get(new)

@@ -27,7 +27,9 @@ def element_of(type_: ir.Type) -> ir.Type:
 
 
 def with_element(type_: ir.Type, element: ir.Type) -> ir.Type:
-    """A scalar, vector or tensor type of `type_`'s shape."""
+    """A scalar, vector, tensor or memref type of `type_`'s shape."""
+    if isinstance(type_, ir.MemRefType):
+        return ir.MemRefType.get(type_.shape, element, type_.layout, type_.memory_space)
     if isinstance(type_, ir.VectorType):
         return ir.VectorType.get(type_.shape, element)
     if isinstance(type_, ir.RankedTensorType):

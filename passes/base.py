@@ -87,6 +87,11 @@ class FunctionPass(Pass):
         raise NotImplementedError
 
 
+def tidy(op: ir.Operation) -> None:
+    """Removes repeated and unused ops. Unlike `canonicalize`, it leaves the others as they were built."""
+    run_upstream("cse,trivial-dce", op)
+
+
 def run_upstream(pipeline: str, op: ir.Operation) -> None:
     """Runs MLIR's own passes, given as pipeline text, on `op`."""
     with session(), mlir_errors():

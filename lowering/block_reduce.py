@@ -1,0 +1,113 @@
+"""The ladder that reduces a row on a GPU: within a thread, across a wave, then across the workgroup."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from norm_mlir.dialect.bindings import gpu, ir, memref, vector
+from norm_mlir.dialect.diagnostics import IRError
+from norm_mlir.dialect.rewriting import before, body_of, name_of, replace, walk
+from norm_mlir.dialect.values import Value, index, integer, select, when
+
+_DIRECT_WAVES = 8
+"""Up to this many waves, each thread reads all their results; beyond it, a second wave reduction is less work."""
+
+
+@dataclass(frozen=True)
+class Combiner:
+    """Commutative, with 0 as its identity."""
+
+    name: str
+    combine: Callable[[Value, Value], Value]
+
+
+COMBINERS = (Combiner("add", operator.add), Combiner("maxui", Value.maximum))
+
+
+def combiner_of(op: ir.OpView, attribute: str) -> Combiner:
+    spelling = str(op.attributes[attribute]).rstrip(">")
+    for combiner in COMBINERS:
+        if spelling.endswith((f"<{combiner.name}", f" {combiner.name}")):
+            return combiner
+    raise IRError.at(op, f"cannot reduce by {op.attributes[attribute]}; only by add and maxui")
+
+
+def address_space(name: str) -> ir.Attribute:
+    return ir.Attribute.parse(f"#gpu.address_space<{name}>")
+
+
+def lower_reductions(kernel: ir.OpView, threads: int, wave: int, thread: Value) -> None:
+    for group in _groups(kernel):
+        combiners = [combiner_of(op, "kind") for op in group]
+        with before(group[0]):
+            totals = [_in_thread(Value(op.vector), combiner) for op, combiner in zip(group, combiners)]
+            totals = [
+                _in_wave(total, combiner, min(threads, wave)) for total, combiner in zip(totals, combiners)
+            ]
+            if threads > wave:
+                totals = _in_workgroup(kernel, totals, combiners, threads // wave, wave, thread)
+        for op, total in zip(group, totals):
+            replace(op, [total.ir])
+
+
+def _groups(kernel: ir.OpView) -> list[list[ir.OpView]]:
+    """Runs of adjacent reductions. None can need another's result, as that would take an op between."""
+    groups: list[list[ir.OpView]] = [[]]
+    for op in walk(kernel):
+        if name_of(op) == "vector.reduction":
+            groups[-1].append(op)
+        elif groups[-1]:
+            groups.append([])
+    return [group for group in groups if group]
+
+
+def _in_thread(values: Value, combiner: Combiner) -> Value:
+    """Folds the vector in halves, which suits packed instructions."""
+    while values.lanes > 2 and values.lanes % 2 == 0:
+        half = values.lanes // 2
+        values = combiner.combine(values.pick(range(half)), values.pick(range(half, 2 * half)))
+    total, *others = values.elements()
+    for other in others:
+        total = combiner.combine(total, other)
+    return total
+
+
+def _in_wave(value: Value, combiner: Combiner, lanes: int) -> Value:
+    if lanes == 1:
+        return value
+    return Value(
+        gpu.subgroup_reduce(value.ir, gpu.AllReduceOperation[combiner.name.upper()], cluster_size=lanes)
+    )
+
+
+def _in_workgroup(
+    kernel: ir.OpView, totals: list[Value], combiners: list[Combiner], waves: int, wave: int, thread: Value
+) -> list[Value]:
+    """A workgroup has one row and each reduction its own buffer, so one barrier is all that it takes."""
+    buffers = [_workgroup_buffer(kernel, total.type, waves) for total in totals]
+    lane = thread % wave
+    with when(lane.equals(0)):
+        for total, buffer in zip(totals, buffers):
+            memref.store(total.ir, buffer, [(thread // wave).ir])
+    gpu.barrier(address_spaces=ir.ArrayAttr.get([address_space("workgroup")]))
+
+    def gather(buffer: ir.Value, combiner: Combiner) -> Value:
+        if waves <= _DIRECT_WAVES:
+            type_ = ir.VectorType.get([waves], buffer.type.element_type)
+            return _in_thread(Value(vector.load(type_, buffer, [index(0).ir])), combiner)
+        lanes = 1 << (waves - 1).bit_length()
+        slot = lane % lanes
+        loaded = Value(memref.load(buffer, [select(slot < waves, slot, 0).ir]))
+        return _in_wave(select(slot < waves, loaded, 0), combiner, lanes)
+
+    return list(map(gather, buffers, combiners))
+
+
+def _workgroup_buffer(kernel: ir.OpView, element: ir.Type, size: int) -> ir.Value:
+    type_ = ir.MemRefType.get([size], element, memory_space=address_space("workgroup"))
+    buffer = body_of(kernel).add_argument(type_, kernel.location)
+    count = len(body_of(kernel).arguments) - len(kernel.function_type.value.inputs)
+    kernel.attributes["workgroup_attributions"] = ir.IntegerAttr.get(integer(64), count)
+    aligned = ir.DictAttr.get({"llvm.align": ir.IntegerAttr.get(integer(64), 16)})
+    kernel.attributes["workgroup_attrib_attrs"] = ir.ArrayAttr.get([aligned] * count)
+    return buffer

@@ -1,0 +1,151 @@
+"""How each kind of `norm.reduce` gathers a row: element by element over its chunks, then across one vector."""
+
+import functools
+import operator
+from collections.abc import Callable
+
+from norm_mlir.dialect import ops
+from norm_mlir.dialect.bindings import arith, ir, vector
+from norm_mlir.dialect.rewriting import producer
+from norm_mlir.dialect.values import Value, constant, f32, fma, integer, select
+from norm_mlir.lowering.chunks import Chunk, Row
+
+Evaluate = Callable[[ir.Value, Chunk], Value]
+
+
+class Reducer:
+    combiner = vector.CombiningKind.ADD
+
+    def __init__(self, op: ops.Reduce, row: Row, evaluate: Evaluate) -> None:
+        self.op, self._row, self._evaluate = op, row, evaluate
+        self._x = op.operands[0]
+
+    def start(self) -> list[Value]:
+        raise NotImplementedError
+
+    def step(self, chunks: list[Chunk], state: list[Value]) -> list[Value]:
+        raise NotImplementedError
+
+    def partial(self, state: list[Value], centre: Value | None) -> Value:
+        """The vector left for `combiner` to reduce."""
+        return state[0].to(f32())
+
+    def finish(self, total: Value) -> Value:
+        return total / _to_float(self._row.length)
+
+    def _zero(self, running: bool = False) -> Value:
+        """-0, which LLVM knows that an addition ignores. A `running` sum is as wide as the schedule says."""
+        element = ir.F64Type.get() if running and self._row.schedule.wide_sums else f32()
+        return constant(-0.0, self._row.vector_of(element))
+
+
+class _Mean(Reducer):
+    def start(self) -> list[Value]:
+        return [self._zero(running=True)]
+
+    def step(self, chunks: list[Chunk], state: list[Value]) -> list[Value]:
+        # Summing a step's chunks apart from the running sum keeps a long row's rounding error small.
+        total, product = self._zero(), producer(self._x, "arith.mulf")
+        for chunk in chunks:
+            if product is None:
+                added = total + self._evaluate(self._x, chunk)
+            else:
+                added = fma(self._evaluate(product.lhs, chunk), self._evaluate(product.rhs, chunk), total)
+            total = _inside(chunk, added, total)
+        return [state[0] + total.to(state[0].element)]
+
+
+class _Amax(Reducer):
+    """Magnitudes order as their bits do, with NaN on top, and an integer maximum is cheap everywhere."""
+
+    combiner = vector.CombiningKind.MAXUI
+
+    def start(self) -> list[Value]:
+        return [constant(0, self._row.vector_of(f32()))]
+
+    def step(self, chunks: list[Chunk], state: list[Value]) -> list[Value]:
+        (amax,) = state
+        for chunk in chunks:
+            magnitude = abs(self._evaluate(self._x, chunk))
+            if self.op.option("kind") == "amaxnum":  # A float maximum takes the absolute value for free.
+                larger = amax.maxnum(magnitude)
+            else:
+                larger = amax.bitcast(integer(32)).maximum(magnitude.bitcast(integer(32))).bitcast(f32())
+            amax = _inside(chunk, larger, amax)
+        return [amax]
+
+    def partial(self, state: list[Value], centre: Value | None) -> Value:
+        return state[0].bitcast(integer(32))
+
+    def finish(self, total: Value) -> Value:
+        return total.bitcast(f32())
+
+
+class _CentredVariance(Reducer):
+    """For a row in registers: wait for the centre, and subtract it."""
+
+    def start(self) -> list[Value]:
+        return []
+
+    def step(self, chunks: list[Chunk], state: list[Value]) -> list[Value]:
+        return []
+
+    def partial(self, state: list[Value], centre: Value | None) -> Value:
+        assert centre is not None
+
+        def add_squares(chunks: list[Chunk], state: list[Value]) -> list[Value]:
+            (total,) = state
+            for chunk in chunks:
+                centred = self._evaluate(self._x, chunk) - centre
+                total = _inside(chunk, fma(centred, centred, total), total)
+            return [total]
+
+        return self._row.sweep([self._zero()], add_squares)[0]
+
+
+class _WelfordVariance(Reducer):
+    """For a loop: each position in a chunk keeps its own mean and sum of squared deviations.
+
+    This is Welford's update, taking a step's chunks as one batch by the formula of Chan, Golub and LeVeque.
+    """
+
+    def start(self) -> list[Value]:
+        return [self._zero(), self._zero(running=True)]
+
+    def step(self, chunks: list[Chunk], state: list[Value]) -> list[Value]:
+        mean, squares = state
+        values = [self._evaluate(self._x, chunk) for chunk in chunks]
+        batch_mean = functools.reduce(operator.add, values) / len(values)
+        seen = _to_float(chunks[0].column // self._row.schedule.chunk_length)
+        share = len(values) / (seen + len(values))
+        delta = batch_mean - mean
+        added = delta * (seen * share) * delta
+        for value in values if len(values) > 1 else []:
+            deviation = value - batch_mean
+            added = fma(deviation, deviation, added)
+        # Only a step of one chunk is ever masked.
+        updated = fma(delta, share, mean), squares + added.to(squares.element)
+        return [_inside(chunks[0], new, old) for new, old in zip(updated, state)]
+
+    def partial(self, state: list[Value], centre: Value | None) -> Value:
+        assert centre is not None
+        mean, squares = state
+        row, size = self._row, self._row.schedule.chunk_length
+        whole = _to_float(row.length // size).broadcast(mean.type)
+        count = select(row.mask(row.length % size), whole + 1, whole)
+        offset = mean - centre
+        return fma(count * offset, offset, squares.to(f32()))
+
+
+def reducer_for(op: ops.Reduce, row: Row, evaluate: Evaluate) -> Reducer:
+    variance = _CentredVariance if row.schedule.resident else _WelfordVariance
+    kinds = {"mean": _Mean, "amax": _Amax, "amaxnum": _Amax, "variance": variance}
+    return kinds[op.option("kind")](op, row, evaluate)
+
+
+def _inside(chunk: Chunk, new: Value, old: Value) -> Value:
+    return new if chunk.mask is None else select(chunk.mask, new, old)
+
+
+def _to_float(count: Value) -> Value:
+    return count.apply(arith.index_castui, integer(32)).apply(arith.uitofp, f32())

@@ -1,0 +1,40 @@
+"""--norm-to-llvm, and the upstream conversions that end every target's lowering."""
+
+from dataclasses import dataclass
+
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.lowering import conversions
+from norm_mlir.lowering.kernel_module import expect, functions_of
+from norm_mlir.passes.base import Pass, run_upstream
+from norm_mlir.passes.schedule_config import SCHEDULE
+
+
+@dataclass(frozen=True)
+class ToLLVM(Pass):
+    """Lower the kernels to the LLVM dialect, for this machine's processor.
+
+    Needs the output of --norm-to-vector for the target cpu.
+    """
+
+    name = "norm-to-llvm"
+
+    def rewrite(self, op: ir.OpView) -> None:
+        for module, _ in expect(op, self.name, "func.func", "cpu"):
+            conversions.lower_int8(module)
+            conversions.emulate_bf16(module)
+            convert_to_llvm(
+                module,
+                "convert-math-to-llvm",
+                "convert-vector-to-llvm{reassociate-fp-reductions=false}",
+                "convert-func-to-llvm{use-bare-ptr-memref-call-conv=true}",
+            )
+
+
+def convert_to_llvm(module: ir.OpView, *target_passes: str) -> None:
+    for function in functions_of(module):
+        if SCHEDULE in function.attributes:
+            del function.attributes[SCHEDULE]
+    # arith goes first, or the GPU conversions would claim its maxima for their device libraries.
+    before = ("cse", "convert-scf-to-cf", "convert-arith-to-llvm")
+    after = ("convert-vector-to-llvm", "convert-to-llvm", "reconcile-unrealized-casts")
+    run_upstream(",".join((*before, *target_passes, *after)), module)

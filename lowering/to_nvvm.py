@@ -1,0 +1,39 @@
+"""--norm-to-nvvm"""
+
+from dataclasses import dataclass
+
+from norm_mlir.dialect.bindings import gpu, ir
+from norm_mlir.dialect.values import Value, constant, integer
+from norm_mlir.lowering import conversions
+from norm_mlir.lowering.block_reduce import Combiner
+from norm_mlir.lowering.gpu_math import lower_math, lower_wave_reductions
+from norm_mlir.lowering.kernel_module import expect
+from norm_mlir.lowering.to_llvm import convert_to_llvm
+from norm_mlir.passes.base import Pass
+
+_WARP = 32
+
+
+@dataclass(frozen=True)
+class ToNVVM(Pass):
+    """Lower the kernels to the NVVM and LLVM dialects.
+
+    Needs the output of --norm-to-gpu for an NVIDIA target.
+    """
+
+    name = "norm-to-nvvm"
+
+    def rewrite(self, op: ir.OpView) -> None:
+        for module, _ in expect(op, self.name, "gpu.func", "nvidia"):
+            conversions.lower_int8(module)
+            lower_wave_reductions(module, _WARP, _butterfly)
+            lower_math(module, rsqrt="llvm.nvvm.rsqrt.approx.ftz.f", reciprocal="llvm.nvvm.rcp.approx.ftz.f")
+            convert_to_llvm(module, "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=true}")
+
+
+def _butterfly(value: Value, combiner: Combiner, lanes: int) -> Value:
+    for bit in range(lanes.bit_length() - 1):
+        distance, width = constant(1 << bit, integer(32)), constant(_WARP, integer(32))
+        other, _ = gpu.shuffle(value.ir, distance.ir, width.ir, gpu.ShuffleMode.XOR)
+        value = combiner.combine(value, Value(other))
+    return value

@@ -1,0 +1,107 @@
+"""--norm-to-rocdl"""
+
+from dataclasses import dataclass
+
+from norm_mlir.dialect.bindings import ir, rocdl, vector
+from norm_mlir.dialect.values import Value, constant, from_elements, integer
+from norm_mlir.lowering import conversions
+from norm_mlir.lowering.block_reduce import Combiner
+from norm_mlir.lowering.gpu_math import intrinsic, lower_math, lower_wave_reductions
+from norm_mlir.lowering.kernel_module import expect
+from norm_mlir.lowering.to_llvm import convert_to_llvm
+from norm_mlir.passes.base import Pass
+
+# DPP controls. A row is 16 lanes.
+_SWAP_NEIGHBOURS = 0xB1  # quad_perm:[1,0,3,2]
+_SWAP_PAIRS = 0x4E  # quad_perm:[2,3,0,1]
+_ROW_HALF_MIRROR = 0x141
+_ROW_MIRROR = 0x140
+_ROW_BROADCAST_15 = 0x142
+_ROW_BROADCAST_31 = 0x143
+
+_SWIZZLE_XOR_16 = 0x401F
+
+
+@dataclass(frozen=True)
+class ToROCDL(Pass):
+    """Lower the kernels to the ROCDL and LLVM dialects, with DPP reductions and the chip's converts.
+
+    Needs the output of --norm-to-gpu for an AMD target.
+    """
+
+    name = "norm-to-rocdl"
+
+    def rewrite(self, op: ir.OpView) -> None:
+        for module, target in expect(op, self.name, "gpu.func", "amd"):
+            conversions.lower_int8(module, _low_bytes)
+            if not target.native_bf16:
+                conversions.emulate_bf16(module, _high_halves)
+            lower_wave_reductions(
+                module, target.wave, _reduce_wave64 if target.wave == 64 else _reduce_wave32
+            )
+            lower_math(module, rsqrt="llvm.amdgcn.rsq", reciprocal="llvm.amdgcn.rcp")
+            options = f"chipset={target.name} use-bare-ptr-memref-call-conv=true"
+            convert_to_llvm(module, f"convert-gpu-to-rocdl{{{options}}}")
+
+
+def _dpp(value: Value, control: int) -> Value:
+    """The value of another lane, or 0 where `control` names none. LLVM folds this into the op that uses it."""
+    return Value(rocdl.update_dpp(value.type, constant(0, value.type).ir, value.ir, control, 0xF, 0xF, True))
+
+
+def _reduce_row(value: Value, combiner: Combiner, lanes: int) -> Value:
+    for control in (_SWAP_NEIGHBOURS, _SWAP_PAIRS, _ROW_HALF_MIRROR, _ROW_MIRROR)[: lanes.bit_length() - 1]:
+        value = combiner.combine(_dpp(value, control), value)
+    return value
+
+
+def _reduce_wave64(value: Value, combiner: Combiner, lanes: int) -> Value:
+    value = _reduce_row(value, combiner, lanes)
+    if lanes == 32:  # No DPP control of these chips exchanges two rows.
+        swizzled = intrinsic("llvm.amdgcn.ds.swizzle", [value.bitcast(integer(32)), _word(_SWIZZLE_XOR_16)])
+        return combiner.combine(swizzled.bitcast(value.type), value)
+    if lanes == 64:
+        for control in (_ROW_BROADCAST_15, _ROW_BROADCAST_31):
+            value = combiner.combine(_dpp(value, control), value)
+        return Value(rocdl.readlane(value.type, value.ir, _word(63).ir))
+    return value
+
+
+def _reduce_wave32(value: Value, combiner: Combiner, lanes: int) -> Value:
+    value = _reduce_row(value, combiner, lanes)
+    if lanes < 32:
+        return value
+    # All the lanes of a row agree by now, so each may read lane 0 of the other row.
+    other = rocdl.permlanex16(value.type, value.ir, value.ir, _word(0).ir, _word(0).ir, False, False)
+    return combiner.combine(Value(other), value)
+
+
+def _word(number: int) -> Value:
+    return constant(number, integer(32))
+
+
+def _pack(words: list[Value], selector: int) -> list[Value]:
+    """One `v_perm_b32` for each pair. A selector's bytes count 0 to 3 in the first word, 4 to 7 in the second."""
+    pairs = zip(words[::2], words[1::2])
+    return [intrinsic("llvm.amdgcn.perm", [second, first, _word(selector)]) for first, second in pairs]
+
+
+def _reinterpret(words: list[Value], lanes: int) -> Value:
+    type_ = ir.VectorType.get([lanes], integer(32 * len(words) // lanes))
+    return Value(vector.bitcast(type_, from_elements(words).ir))
+
+
+def _packs(words: Value, count: int) -> bool:
+    return isinstance(words.type, ir.VectorType) and words.lanes % count == 0
+
+
+def _high_halves(words: Value) -> Value:
+    if not _packs(words, 2):
+        return conversions.high_halves(words)
+    return _reinterpret(_pack(words.elements(), 0x07060302), words.lanes)
+
+
+def _low_bytes(words: Value) -> Value:
+    if not _packs(words, 4):
+        return conversions.low_bytes(words)
+    return _reinterpret(_pack(_pack(words.elements(), 0x04000400), 0x05040100), words.lanes)

@@ -1,0 +1,45 @@
+"""Finds the kernels of a module, and tells how far each has been lowered."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.diagnostics import IRError
+from norm_mlir.dialect.ops import LAYER_OPS
+from norm_mlir.dialect.rewriting import name_of, symbol_of, walk
+from norm_mlir.passes.base import FunctionPass
+
+KERNEL = "norm.kernel"
+"""Marks a function that becomes one launch."""
+
+LAYER_OP_NAMES = tuple(op.OPERATION_NAME for op in LAYER_OPS)
+
+
+def is_kernel(op: ir.OpView) -> bool:
+    return name_of(op) == "func.func" and KERNEL in op.attributes
+
+
+def kernels(root: ir.OpView, pass_name: str) -> Iterator[ir.OpView]:
+    """The kernels in `root` that are still on tensors. Anything fused too little or lowered is an error."""
+    for function in walk(root, "func.func"):
+        if not is_kernel(function):
+            for op in walk(function, *LAYER_OP_NAMES):
+                raise IRError.at(
+                    op, f"--{pass_name} needs '{name_of(op)}' in a kernel; run --norm-fuse first"
+                )
+        elif function.is_external:
+            raise IRError.at(
+                function,
+                f"--{pass_name} works on tensors, but @{symbol_of(function)} has been through --norm-to-vector",
+            )
+        else:
+            yield function
+
+
+@dataclass(frozen=True)
+class KernelPass(FunctionPass):
+    """A pass that takes each kernel by itself."""
+
+    def rewrite(self, op: ir.OpView) -> None:
+        for kernel in kernels(op, self.name):
+            self.rewrite_function(kernel)

@@ -1,0 +1,81 @@
+"""--norm-merge-reductions"""
+
+import functools
+import operator
+from dataclasses import dataclass
+
+from norm_mlir.dialect import ops
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.rewriting import before, producer, replace, users
+from norm_mlir.dialect.types import per_row, shape_of
+from norm_mlir.dialect.values import Value
+from norm_mlir.passes.base import tidy
+from norm_mlir.passes.kernels import KernelPass
+from norm_mlir.passes.row_program import RowProgram, reduce
+
+
+@dataclass(frozen=True)
+class MergeReductions(KernelPass):
+    """Free each reduction from the one before it, so that both share a pass and a barrier.
+
+    Needs a row program, and leaves one. The patterns look only through f32 arithmetic, so a rounding or a
+    bias between two reductions keeps them apart.
+    """
+
+    name = "norm-merge-reductions"
+
+    def rewrite_function(self, function: ir.OpView) -> None:
+        for pattern in (_variance, _amax_before_rstd):
+            program = RowProgram(function, self.name)
+            for op in program.reductions:
+                with before(op):
+                    merged = pattern(op, program)
+                if merged is not None:
+                    replace(op, [merged.ir])
+                    program = RowProgram(function, self.name)
+        tidy(function)
+
+
+def _variance(op: ops.Reduce, program: RowProgram) -> Value | None:
+    """mean((x - c) * (x - c)) becomes variance(x, c), which reads x before c is known."""
+    square = producer(op.operands[0], "arith.mulf")
+    if op.option("kind") != "mean" or square is None or square.lhs != square.rhs:
+        return None
+    difference = producer(square.lhs, "arith.subf")
+    if difference is None or (centre := _row_value(difference.rhs)) is None:
+        return None
+    return reduce("variance", Value(difference.lhs), Value(centre))
+
+
+def _amax_before_rstd(op: ops.Reduce, program: RowProgram) -> Value | None:
+    """amax(x * rstd * w) becomes amax(x * w) * rstd."""
+    if op.option("kind") != "amax":
+        return None
+    x, factors = op.operands[0], list[ir.Value]()
+    while (product := producer(x, "arith.mulf")) is not None:
+        x, rstd = product.lhs, _row_value(product.rhs)
+        if rstd is not None and producer(rstd, "math.rsqrt"):
+            break
+        factors.insert(0, product.rhs)
+    else:
+        return None
+    unscaled = functools.reduce(operator.mul, map(Value, factors), Value(x))
+    # A NaN in x reaches the result through rstd, so the cheaper maximum that drops NaN will do.
+    carries_nan = set(program.leaves([x])) <= set(program.leaves([rstd]))
+    amax = reduce("amaxnum" if carries_nan else "amax", unscaled) * Value(rstd)
+    # Fold rstd into the quantiser's own factor too: a row then costs one multiply an element, not three.
+    for user in users(op.operands[0]):
+        if user.name == "arith.mulf" and (factor := _row_value(user.rhs)) is not None:
+            with before(user):
+                replace_with = unscaled * (Value(rstd) * Value(factor))
+            replace(user, [replace_with.ir])
+    return amax
+
+
+def _row_value(value: ir.Value) -> ir.Value | None:
+    """The one value for each row that `value` repeats, if it does."""
+    broadcast = producer(value, "norm.broadcast")
+    if broadcast is None or not isinstance(broadcast.operands[0].type, ir.RankedTensorType):
+        return None
+    source = broadcast.operands[0]
+    return source if shape_of(source.type) == per_row(shape_of(value.type)) else None

@@ -1,0 +1,123 @@
+"""A kernel's schedule: the record, its attribute, and its limits."""
+
+import dataclasses
+import typing
+from dataclasses import dataclass
+from typing import Any
+
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.diagnostics import IRError
+from norm_mlir.dialect.errors import NormError, unknown
+from norm_mlir.dialect.values import integer
+from norm_mlir.passes.targets import find_target
+
+SCHEDULE = "norm.schedule"
+
+MAX_ROW_LENGTH = 1 << 24
+"""Beyond this, f32 cannot count a row's elements."""
+MAX_BLOCK = 1024
+MAX_ACCESS = 16
+"""Bytes in the widest load or store of one lane."""
+_MAX_CHUNKS = 64
+_MAX_VECTOR = 64
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A row is cut into chunks, and each chunk into one vector for each of the row's threads."""
+
+    target: str
+    rows_per_block: int
+    threads_per_row: int
+    vector_width: int
+    chunks: int
+    """Chunks loaded together: the whole row if it is resident, or else one step of a loop."""
+    resident: bool
+    """Whether the row is read once and stays in registers."""
+    passes: int
+    """How often the row is read."""
+    prefetch: bool
+    """Whether a resident row loads its weights along with x, rather than in the phase that uses them."""
+    wide_sums: bool
+    """Whether a loop keeps its running sums in f64."""
+    alignment: int
+    """The bytes that the address of each operand's rows is a multiple of, unless its vectors are narrower."""
+    row_length: int
+    """0 if the row length is an argument of the kernel."""
+
+    @property
+    def chunk_length(self) -> int:
+        return self.threads_per_row * self.vector_width
+
+    @property
+    def block(self) -> int:
+        return self.rows_per_block * self.threads_per_row
+
+    @property
+    def whole_vectors(self) -> bool:
+        """Whether each thread's vector lies wholly inside the row or wholly outside it."""
+        return self.vector_width == 1 or (self.row_length > 0 and self.row_length % self.vector_width == 0)
+
+    def access_alignment(self, element_size: int) -> int:
+        return max(element_size, min(self.alignment, self.vector_width * element_size))
+
+    def attach(self, function: ir.OpView) -> None:
+        fields = {name: _attribute(value) for name, value in dataclasses.asdict(self).items()}
+        function.attributes[SCHEDULE] = ir.DictAttr.get(fields)
+
+    @staticmethod
+    def of(function: ir.OpView, pass_name: str) -> "Schedule":
+        if SCHEDULE not in function.attributes:
+            raise IRError.at(function, f"--{pass_name} needs a schedule; run --norm-schedule first")
+        try:
+            schedule = Schedule(**_fields(function.attributes[SCHEDULE]))
+            schedule.check()
+        except NormError as error:
+            raise IRError.at(function, f"bad {SCHEDULE}: {error}") from None
+        return schedule
+
+    def check(self) -> None:
+        target = find_target(self.target)
+        threads, wave, length = self.threads_per_row, target.wave, self.row_length
+        most_threads = MAX_BLOCK if target.is_gpu else 1
+        for name, value, low, high in (
+            ("threads_per_row", threads, 1, most_threads),
+            ("rows_per_block * threads_per_row", self.block, 1, most_threads),
+            ("vector_width", self.vector_width, 1, _MAX_VECTOR),
+            ("chunks", self.chunks, 1, _MAX_CHUNKS),
+            ("alignment", self.alignment, 1, MAX_ACCESS),
+            ("row_length", length, 0, MAX_ROW_LENGTH),
+        ):
+            if not low <= value <= high:
+                raise NormError(f"{name} must be from {low} to {high}, but is {value}")
+        for name in ("vector_width", "alignment"):
+            if getattr(self, name).bit_count() != 1:
+                raise NormError(f"{name} must be a power of two, but is {getattr(self, name)}")
+        if wave % threads and threads % wave:
+            raise NormError(f"threads_per_row must divide or be a multiple of {wave}, but is {threads}")
+        if threads > wave and self.rows_per_block > 1:
+            raise NormError(f"a row of more than {wave} threads needs a workgroup to itself")
+        if self.resident and not 0 < length <= self.chunks * self.chunk_length:
+            room = self.chunks * self.chunk_length
+            raise NormError(f"a resident row needs a row_length from 1 to {room}, but it is {length}")
+
+
+def _attribute(value: bool | int | str) -> ir.Attribute:
+    if isinstance(value, bool):
+        return ir.BoolAttr.get(value)
+    return ir.StringAttr.get(value) if isinstance(value, str) else ir.IntegerAttr.get(integer(64), value)
+
+
+def _fields(attribute: ir.Attribute) -> dict[str, Any]:
+    if not isinstance(attribute, ir.DictAttr):
+        raise NormError(f"it must be a dictionary, but is {attribute}")
+    kinds = typing.get_type_hints(Schedule)
+    values = {entry.name: getattr(entry.attr, "value", entry.attr) for entry in attribute}
+    for name, value in values.items():
+        if name not in kinds:
+            raise NormError(unknown("key", name, kinds))
+        if type(value) is not kinds[name]:
+            raise NormError(f"{name} must be of type {kinds[name].__name__}, but is {attribute[name]}")
+    if missing := [name for name in kinds if name not in values]:
+        raise NormError(f"it lacks {', '.join(missing)}")
+    return values
