@@ -1,5 +1,7 @@
 """The one place that names the distribution of MLIR's Python bindings."""
 
+from typing import Any
+
 from torch_mlir import ir
 from torch_mlir.dialects import amdgpu, arith, ext, func, gpu, llvm, math, memref, rocdl, scf, ub, vector
 from torch_mlir.dialects import torch as torch_dialect
@@ -11,6 +13,7 @@ __all__ = [
     "arith",
     "ext",
     "func",
+    "fx_importer",
     "gpu",
     "ir",
     "llvm",
@@ -22,3 +25,10 @@ __all__ = [
     "ub",
     "vector",
 ]
+
+
+def fx_importer() -> Any:
+    """torch-mlir's `fx_importer` module. It imports PyTorch, so it is loaded only on demand."""
+    from torch_mlir.extras import fx_importer
+
+    return fx_importer

@@ -1,0 +1,146 @@
+"""Puts the matches together into sites."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from norm_mlir.dialect import ops
+from norm_mlir.dialect.types import F32, Element, Shape, Tensor, per_row
+from norm_mlir.passes.raising.affine import Affine, match_affine
+from norm_mlir.passes.raising.graph import STORABLE, Graph, Kind, Node
+from norm_mlir.passes.raising.normalization import Core, match_core
+from norm_mlir.passes.raising.quantization import Quantization, match_quantization
+from norm_mlir.passes.raising.residual import Residual, depends_on, match_residual
+from norm_mlir.passes.raising.sites import Findings, NearMiss, Operand, Result, Site, Step
+from norm_mlir.passes.raising.statistics import Statistic, find_statistics
+from norm_mlir.passes.raising.tracing import Miss, as_operand, in_order, ops_of, require_private
+
+_Saved = tuple[Node | None, ...]
+
+
+@dataclass
+class _Norm:
+    core: Core
+    affine: Affine
+    x: Operand
+    saved: _Saved
+    """The nodes for the op's statistics, if the model uses those of an op such as `native_layer_norm`."""
+    quantizations: list[Quantization] = field(default_factory=list)
+
+    @property
+    def nodes(self) -> set[Node]:
+        return {*self.core.inner, *self.affine.nodes}
+
+    @property
+    def parameters(self) -> list[Operand]:
+        return [operand for operand in (self.affine.weight, self.affine.bias) if operand]
+
+
+def find_in_graph(graph: Graph, f32_statistics: bool) -> Findings:
+    misses: list[NearMiss] = []
+
+    @contextmanager
+    def explaining(what: str) -> Iterator[None]:
+        try:
+            yield
+        except Miss as miss:
+            misses.append(NearMiss(miss.node.op, f"{what} not raised: {miss}"))
+
+    live = [node for node in graph.nodes if node.users or node.readers]
+    statistics = find_statistics(live)
+    norms: dict[Node, _Norm] = {}
+    for node in live:
+        with explaining("norm"):
+            if core := match_core(node, statistics, f32_statistics):
+                norms.update((norm.affine.last, norm) for norm in _norms(core))
+    rows = {result: norm.core.shape for result, norm in norms.items()}
+    for node in live:
+        with explaining("quantisation"):
+            if quantization := match_quantization(node, statistics, rows):
+                norms[quantization.source].quantizations.append(quantization)
+    return Findings(tuple(_sites(list(norms.values()))), tuple(misses))
+
+
+def _norms(core: Core) -> list[_Norm]:
+    affines = match_affine(core)
+    if (x := as_operand(core.x, core.shape)) is None:
+        raise Miss(core.product, "its input is not a tensor of f32, f16 or bf16")
+    saved = tuple(_saved(statistic, core) for statistic in (core.mean, core.rstd) if statistic)
+    site = {*core.inner, *(node for affine in affines for node in affine.nodes)}
+    is_saved = len(affines) == 1 and any(node and _is_used(node, site) for node in saved)
+    require_private((node for node in core.inner if not (is_saved and node in saved)), site)
+    return [_Norm(core, affine, x, saved if is_saved else ()) for affine in affines]
+
+
+def _saved(statistic: Statistic, core: Core) -> Node | None:
+    node = statistic.nodes[-1]
+    return node if node.op is core.product.op and node.value is not None and node.element == "f32" else None
+
+
+def _is_used(node: Node, site: Collection[Node]) -> bool:
+    """Whether anything outside `site` reads `node` or a copy of it."""
+    outside = [user for user in node.users if user not in site]
+    is_copy = (Kind.CAST, Kind.VIEW, Kind.RESHAPE)
+    return bool(node.readers) or any(user.kind not in is_copy or _is_used(user, site) for user in outside)
+
+
+def _sites(norms: Sequence[_Norm]) -> Iterator[Site]:
+    taken = {node for norm in norms for node in norm.affine.nodes}
+    adds: dict[tuple[Node, Shape], tuple[Residual, list[_Norm]]] = {}
+    for norm in norms:
+        residual = match_residual(norm.core.x, norm.core.shape, taken)
+        others = [*norm.parameters, *(operand for each in norm.quantizations for operand in each.operands)]
+        if residual and not depends_on(others, residual.add.op):
+            adds.setdefault((residual.total, norm.core.shape), (residual, []))[1].append(norm)
+    add_steps: dict[Node, Step] = {}
+    for residual, fed in {total: group for (total, _), group in reversed(adds.items())}.values():
+        add_steps.update(dict.fromkeys((norm.affine.last for norm in fed), _add_step(residual, fed)))
+    for norm in norms:
+        add = add_steps.get(norm.affine.last)
+        step = _norm_step(norm, _chained(add) if add else norm.x)
+        quants = [_quant_step(quantization, _chained(step)) for quantization in norm.quantizations]
+        yield Site((*([add] if add else []), step, *quants))
+
+
+def _chained(step: Step) -> Operand:
+    return Operand(step.results[0], step.results[0].type)
+
+
+def _result(nodes: Sequence[Node], shape: Shape, element: Element, site: Collection[Node]) -> Result:
+    values = tuple(node.value for node in nodes if node.value is not None)
+    return Result(Tensor(shape, element), values, any(_is_used(node, site) for node in nodes))
+
+
+def _add_step(residual: Residual, norms: Sequence[_Norm]) -> Step:
+    total, site = residual.total, {node for norm in norms for node in norm.nodes}
+    result = _result([total], norms[0].core.shape, STORABLE[total.element], site)
+    location = residual.add.op.location
+    return Step(ops.FusedAdd, residual.operands, (result,), {}, ops_of(residual.nodes), total.op, location)
+
+
+def _norm_step(norm: _Norm, x: Operand) -> Step:
+    core, affine, y = norm.core, norm.affine, norm.affine.last
+    site = norm.nodes.union(*(quantization.nodes for quantization in norm.quantizations))
+    results = [_result([y], core.shape, STORABLE[y.element], site)]
+    results += [_result([node] if node else [], per_row(core.shape), F32, site) for node in norm.saved]
+    attributes: dict[str, float | Element] = {"eps": core.rstd.offset}
+    if affine.weight_offset:
+        attributes["weight_offset"] = affine.weight_offset
+    if affine.round_before_weight:
+        attributes["round_before_weight"] = STORABLE[affine.round_before_weight]
+    op = ops.LayerNorm if core.mean else ops.RMSNorm
+    operands = (x, *norm.parameters)
+    return Step(op, operands, tuple(results), attributes, ops_of(norm.nodes), y.op, core.product.op.location)
+
+
+def _quant_step(quantization: Quantization, x: Operand) -> Step:
+    codes, scales, site = quantization.codes, quantization.scales, set(quantization.nodes)
+    results = [_result([codes], x.type.shape, quantization.format, site)]
+    if scales is not None:
+        results.append(_result(scales, per_row(x.type.shape), F32, site))
+    op = ops.QuantStatic if scales is None else ops.Quant
+    anchor = in_order([codes, *(scales or ())])[0].op
+    operands = (x, *quantization.operands)
+    return Step(
+        op, operands, tuple(results), quantization.attributes, ops_of(site), anchor, codes.op.location
+    )

@@ -1,0 +1,201 @@
+"""The small vocabulary that torch and linalg ops are read into, and that the matcher works on.
+
+A node computes its result exactly from its operands, which broadcast as in NumPy, and rounds it once to
+its own element type. So the model's rounding points are the nodes whose element type has 16 bits.
+"""
+
+import enum
+import math
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.types import ELEMENTS, FLOATS, Shape
+from norm_mlir.passes.raising import shapes
+
+NARROW = ("f16", "bf16")
+WIDE = ("f32", "f64")
+STORABLE = {element.name: element for element in FLOATS}
+"""The element types that norm ops read and write."""
+
+REACH = 32
+"""No search follows more nodes than this, which keeps matching linear in the size of any graph."""
+
+
+class Kind(enum.Enum):
+    INPUT = enum.auto()
+    CONSTANT = enum.auto()
+    CAST = enum.auto()
+    """To the same element type, it is a copy."""
+    VIEW = enum.auto()
+    """A reshape that keeps every dynamic size where it is, and so can be rebuilt from the types alone."""
+    RESHAPE = enum.auto()
+    BROADCAST = enum.auto()
+    ADD = enum.auto()
+    SUB = enum.auto()
+    MUL = enum.auto()
+    DIV = enum.auto()
+    POW = enum.auto()
+    MAX = enum.auto()
+    MIN = enum.auto()
+    ABS = enum.auto()
+    ROUND = enum.auto()
+    """To the nearest integer, ties to even."""
+    LESS = enum.auto()
+    EQUAL = enum.auto()
+    SELECT = enum.auto()
+    SUM = enum.auto()
+    """This and the other reductions keep their axes, at size 1."""
+    MEAN = enum.auto()
+    AMAX = enum.auto()
+
+
+RESHAPES = (Kind.VIEW, Kind.RESHAPE)
+_EXACT = (*RESHAPES, Kind.BROADCAST, Kind.MAX, Kind.MIN, Kind.ABS, Kind.ROUND, Kind.SELECT, Kind.AMAX)
+_FOLDS: dict[Kind, Callable[..., float]] = {
+    Kind.ADD: operator.add,
+    Kind.SUB: operator.sub,
+    Kind.MUL: operator.mul,
+    Kind.DIV: operator.truediv,
+    Kind.POW: operator.pow,
+    **dict.fromkeys((Kind.CAST, Kind.BROADCAST, *RESHAPES), lambda number: number),
+}
+
+
+class Unreadable(Exception):
+    """The op being read means something that the vocabulary cannot say."""
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    kind: Kind
+    operands: tuple["Node", ...]
+    shape: Shape
+    element: str
+    op: ir.OpView | None
+    """The op that this node is the whole or a part of."""
+    position: int
+    number: float | None = None
+    """The value of every element of a constant."""
+    axes: tuple[int, ...] = ()
+    value: ir.Value | None = None
+    """None for a step inside an op, which nothing else can read."""
+    users: list["Node"] = field(default_factory=list)
+    readers: list[ir.OpView] = field(default_factory=list)
+    """The ops outside the vocabulary that use the value."""
+
+    @property
+    def rounds(self) -> bool:
+        """Whether the node rounds to 16 bits. Rounding to f32 is noise that any kernel may reorder."""
+        if self.kind is Kind.CAST:
+            return self.element in NARROW and self.operands[0].element != self.element
+        return self.element in NARROW and self.kind not in _EXACT
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in NARROW or self.element in WIDE
+
+    def other(self, operand: "Node") -> "Node":
+        """The second operand of a binary node, given one."""
+        first, second = self.operands
+        return second if first is operand else first
+
+    def with_constant(self) -> tuple["Node", float] | None:
+        """The operands of a commutative binary node, if one of them is a constant."""
+        for variable, constant in (self.operands, self.operands[::-1]):
+            if constant.number is not None:
+                return variable, constant.number
+        return None
+
+
+def holds(element: str, other: str) -> bool:
+    """Whether every value of the type `other` is also one of `element`."""
+    return element == other or (element in WIDE and other in NARROW) or (element, other) == ("f64", "f32")
+
+
+def rounded(number: float, element: str) -> float:
+    if element not in STORABLE:
+        return float(number)
+    with np.errstate(over="ignore"):
+        return float(np.float64(number).astype(ELEMENTS[element].dtype))
+
+
+class Graph:
+    """The nodes of one block, each after its operands."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.by_value: dict[ir.Value, Node] = {}
+        self.op: ir.OpView | None = None
+        """The op being read."""
+
+    def input(self, shape: Shape, element: str) -> Node:
+        return self._append(Kind.INPUT, (), shape, element)
+
+    def constant(self, number: float, element: str = "f64", shape: Shape = ()) -> Node:
+        node = self._append(Kind.CONSTANT, (), shape, element)
+        node.number = rounded(number, element)
+        return node
+
+    def apply(self, kind: Kind, element: str, *operands: Node | float) -> Node:
+        """An elementwise node."""
+        nodes = tuple(each if isinstance(each, Node) else self.constant(each) for each in operands)
+        if kind is Kind.SELECT and (choice := _extremum(*nodes)):
+            kind, nodes = choice, nodes[1:]
+        return self._append(kind, nodes, shapes.broadcast(*(node.shape for node in nodes)), element)
+
+    def cast(self, node: Node, element: str) -> Node:
+        return self.apply(Kind.CAST, element, node)
+
+    def reshape(self, node: Node, shape: Shape, keeps_axes: bool = False) -> Node:
+        """`keeps_axes` vouches for the order of dynamic sizes: ?x? to ?x? may well swap them."""
+        plain = shapes.regroups(node.shape, shape) and (keeps_axes or shape.count(None) < 2)
+        return self._append(Kind.VIEW if plain else Kind.RESHAPE, (node,), shape, node.element)
+
+    def broadcast(self, node: Node, shape: Shape) -> Node:
+        if shapes.trimmed(node.shape) == shapes.trimmed(shape):
+            return self.reshape(node, shape, keeps_axes=True)
+        return self._append(Kind.BROADCAST, (node,), shape, node.element)
+
+    def reduce(self, kind: Kind, element: str, node: Node, axes: Iterable[int]) -> Node:
+        rank, axes = len(node.shape), list(axes)
+        if not axes or not all(-rank <= axis < rank for axis in axes):
+            raise Unreadable
+        ordered = tuple(sorted({axis % rank for axis in axes}))
+        result = self._append(kind, (node,), shapes.reduced(node.shape, ordered), element)
+        result.axes = ordered
+        return result
+
+    def bind(self, value: ir.Value, node: Node) -> Node:
+        node.value = value
+        self.by_value[value] = node
+        return node
+
+    def define(self, value: ir.Value, node: Node, shape: Shape, element: str) -> None:
+        """Makes `node`, brought to the type that the IR gives it, the result `value` of the current op."""
+        if node.element != element or node.value is not None or node.op is not self.op:
+            node = self.cast(node, element)
+        if node.shape != shape:
+            node = self.reshape(node, shape, keeps_axes=True)
+        self.bind(value, node)
+
+    def _append(self, kind: Kind, operands: tuple[Node, ...], shape: Shape, element: str) -> Node:
+        numbers = [np.float64(node.number) for node in operands if node.number is not None]
+        if kind in _FOLDS and len(numbers) == len(operands) and element in (*NARROW, *WIDE):
+            with np.errstate(all="ignore"):
+                if not math.isnan(number := float(_FOLDS[kind](*numbers))):
+                    return self.constant(number, element, shape)
+        self.nodes.append(Node(kind, operands, shape, element, self.op, len(self.nodes)))
+        return self.nodes[-1]
+
+
+def _extremum(condition: Node, chosen: Node, otherwise: Node) -> Kind | None:
+    """The meaning of a choice between two values by their order, which is how linalg spells a clamp."""
+    if condition.kind is not Kind.LESS:
+        return None
+    if condition.operands == (chosen, otherwise):
+        return Kind.MIN
+    return Kind.MAX if condition.operands == (otherwise, chosen) else None

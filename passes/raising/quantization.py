@@ -1,0 +1,211 @@
+"""Matches int8 quantisation: by each row's largest magnitude, or by one given scale."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+from norm_mlir.dialect.ops import SMALLEST_AMAX
+from norm_mlir.dialect.types import CODES, F32, Element, Shape, Tensor
+from norm_mlir.passes.raising import shapes
+from norm_mlir.passes.raising.columns import columns
+from norm_mlir.passes.raising.graph import REACH, RESHAPES, Kind, Node, rounded
+from norm_mlir.passes.raising.sites import Operand
+from norm_mlir.passes.raising.statistics import Statistic, Statistics, is_close
+from norm_mlir.passes.raising.tracing import (
+    Miss,
+    as_operand,
+    conversions,
+    copies,
+    origin,
+    require_private,
+    require_unrounded,
+)
+
+_FORMATS = {element.name: element for element in CODES}
+
+
+@dataclass(frozen=True)
+class Quantization:
+    source: Node
+    """The norm's result."""
+    codes: Node
+    format: Element
+    operands: tuple[Operand, ...]
+    """Those after x: a smoothing scale, or the given scale."""
+    attributes: Mapping[str, float]
+    nodes: tuple[Node, ...]
+    scales: tuple[Node, ...] | None = None
+    """The nodes that hold each row's scale, or None if the scale is given."""
+
+
+@dataclass
+class _Rounding:
+    """What lies between the scaled values and the codes."""
+
+    scaled: Node
+    nodes: list[Node] = field(default_factory=list)
+    least: float = -math.inf
+    greatest: float = math.inf
+    is_nearest: bool = False
+
+
+def match_quantization(
+    codes: Node, statistics: Statistics, norms: Mapping[Node, Shape]
+) -> Quantization | None:
+    """The quantisation that ends in `codes`, of one of the results in `norms`, which gives their rows."""
+    if codes.kind is not Kind.CAST or codes.element not in _FORMATS or codes.value is None:
+        return None
+    rounding = _rounding(codes)
+    if (scaled := rounding.scaled).kind not in (Kind.MUL, Kind.DIV):
+        return None
+    for factor in scaled.operands[scaled.kind is Kind.DIV :]:
+        values = scaled.other(factor)
+        if found := _smoothed(values, norms):
+            source, smooth, nodes = found
+            if values.shape != scaled.shape or not shapes.regroups(codes.shape, norms[source]):
+                return None
+            if not rounding.is_nearest:
+                raise Miss(codes, "it truncates towards zero instead of rounding to the nearest integer")
+            nodes = [*nodes, *rounding.nodes]
+            start = Quantization(source, codes, _FORMATS[codes.element], smooth, {}, (*nodes, codes))
+            if factor in statistics and statistics[factor].reduction.kind is Kind.AMAX:
+                return _per_row(start, values, statistics[factor], rounding, statistics, norms[source])
+            return None if smooth else _static(start, factor, rounding)
+    return None
+
+
+def _rounding(codes: Node) -> _Rounding:
+    found = _Rounding(codes.operands[0])
+    while len(found.nodes) < REACH:
+        node, bound = found.scaled, None
+        found.nodes.append(node)
+        if node.kind in (Kind.MAX, Kind.MIN) and (bound := node.with_constant()) and bound[1].is_integer():
+            limit = min(max(rounded(bound[1], node.element), found.least), found.greatest)
+            setattr(found, "least" if node.kind is Kind.MAX else "greatest", limit)
+            found.scaled = bound[0]
+        elif node.kind in (Kind.ROUND, Kind.CAST, *RESHAPES) and node.is_float:
+            found.is_nearest |= node.kind is Kind.ROUND
+            found.scaled = node.operands[0]
+        else:
+            break
+    return found
+
+
+def _smoothed(
+    values: Node, norms: Mapping[Node, Shape]
+) -> tuple[Node, tuple[Operand, ...], list[Node]] | None:
+    """The norm result that `values` is, or is a smoothed form of; the smoothing; and the nodes that do it."""
+    if source := _norm_result(values, norms):
+        return source, (), []
+    path = conversions(values)
+    if (product := path[-1]).kind is Kind.MUL:
+        for operand in product.operands:
+            source = _norm_result(operand, norms)
+            if source and operand.shape == product.shape:
+                smooth = columns(product.other(operand), product.shape, norms[source])
+                return (source, (smooth.operand,), path) if smooth else None
+    return None
+
+
+def _norm_result(node: Node, norms: Collection[Node]) -> Node | None:
+    return next((copy for copy in copies(node, [Kind.VIEW]) if copy in norms), None)
+
+
+def _per_row(
+    start: Quantization,
+    values: Node,
+    factor: Statistic,
+    rounding: _Rounding,
+    statistics: Statistics,
+    rows: Shape,
+) -> Quantization | None:
+    path = conversions(factor.reduction.operands[0])
+    if path[-1].kind is not Kind.ABS or origin(path[-1].operands[0]) is not origin(values):
+        return None
+    if factor.rows_of(values)[-1] != rows[-1]:
+        raise Miss(factor.reduction, "its scales are not one for each row of the norm")
+    scale = factor if rounding.scaled.kind is Kind.DIV else factor.raised_to(-1)
+    if scale is None or scale.flaw or scale.offset or scale.less or scale.power != 1 or scale.scale <= 0:
+        raise Miss(rounding.scaled, "its scale is not the row's largest magnitude over a constant")
+    qmax = round(1 / scale.scale)
+    if not is_close(qmax * scale.scale, 1) or qmax > _limits(start)[1]:
+        raise Miss(rounding.scaled, f"it scales to {1 / scale.scale:g}, which is no code of {start.format}")
+    if rounding.least > -qmax or rounding.greatest < qmax:
+        raise Miss(start.codes, f"it clamps to less than the {-qmax} to {qmax} that it scales to")
+    attributes: dict[str, float] = {} if qmax == _limits(start)[1] else {"qmax": qmax}
+    if scale.floor:
+        name, floor = (
+            ("scale_min", scale.floor / qmax) if scale.floor_is_scaled else ("amax_min", scale.floor)
+        )
+        if floor < SMALLEST_AMAX:
+            raise Miss(rounding.scaled, f"its floor, {floor:g}, is below the least that norm.quant takes")
+        attributes[name] = floor
+    nodes = {*start.nodes, *path, *factor.nodes}
+    scales = _scales(scale, nodes, statistics)
+    require_unrounded(nodes, "its scale or the scaled values")
+    require_private(nodes - {start.codes, *scales}, nodes)
+    return replace(start, attributes=attributes, nodes=tuple(nodes), scales=tuple(scales))
+
+
+def _scales(scale: Statistic, nodes: set[Node], statistics: Statistics) -> list[Node]:
+    """The nodes that equal norm.quant's scale. Adds to `nodes` those that lead to one, as from 127 / amax."""
+    found, pending, seen = [], [scale.reduction], {scale.reduction}
+    while pending and len(seen) < REACH:
+        node = pending.pop()
+        other = statistics[node]
+        is_equal = (other.power, other.offset, other.flaw) == (1, 0, None) and all(
+            map(is_close, (other.scale, other.floor), (scale.scale, scale.floor))
+        )
+        is_whole = shapes.regroups(node.shape, scale.reduction.shape) and node.element == "f32"
+        # Without a guard the model's scale for a row of zeros is 0, and its codes are undefined.
+        if is_equal and is_whole and node.value is not None and other.at_zero in (None, 1):
+            found.append(node)
+            nodes.update(other.nodes)
+            if node not in scale.nodes:
+                continue
+        derived = [user for user in node.users if user in statistics and user not in seen]
+        pending += [user for user in derived if statistics[user].reduction is scale.reduction]
+        seen.update(derived)
+    return found
+
+
+def _static(start: Quantization, factor: Node, rounding: _Rounding) -> Quantization:
+    nodes, scaled = set(start.nodes), rounding.scaled
+    if shapes.count(factor.shape) != 1:
+        raise Miss(scaled, "its scale is neither one value nor from each row's largest magnitude")
+    scale: Operand | None = None
+    if factor.number:
+        scale = Operand(factor.number if scaled.kind is Kind.DIV else 1 / factor.number, Tensor((1,), F32))
+    elif divisor := factor if scaled.kind is Kind.DIV else _reciprocal_of(factor):
+        scale = as_operand(divisor, divisor.shape[:1])
+    if scale is None:
+        raise Miss(scaled, "it multiplies by an inverse scale, and norm.quant_static divides by a scale")
+    limits = rounding.least, rounding.greatest
+    if limits != _limits(start) and not (0 < limits[1] <= _limits(start)[1] and limits[0] == -limits[1]):
+        raise Miss(
+            start.codes, f"it saturates at {limits[0]:g} and {limits[1]:g}, not evenly within {start.format}"
+        )
+    require_unrounded(nodes, "the scaled values")
+    require_private(nodes - {start.codes}, nodes)
+    attributes = {} if limits == _limits(start) else {"qmax": limits[1]}
+    return replace(
+        start, operands=(Operand(scale.source, Tensor(scale.type.shape, F32)),), attributes=attributes
+    )
+
+
+def _reciprocal_of(node: Node) -> Node | None:
+    node = origin(node)
+    if (
+        node.kind is Kind.MUL and (scaled := node.with_constant()) and scaled[1] == 1
+    ):  # PyTorch's `1 / scale`.
+        node = origin(scaled[0])
+    if node.rounds:
+        return None
+    if node.kind is Kind.DIV and node.operands[0].number == 1:
+        return node.operands[1]
+    return node.operands[0] if node.kind is Kind.POW and node.operands[1].number == -1 else None
+
+
+def _limits(quantization: Quantization) -> tuple[float, float]:
+    assert quantization.format.limits is not None
+    return quantization.format.limits

@@ -1,0 +1,172 @@
+"""Reads torch-mlir's linalg-on-tensors output into the vocabulary: one node for each op in a body."""
+
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.rewriting import body_of, name_of, producer
+from norm_mlir.dialect.types import Shape, shape_of
+from norm_mlir.passes.raising.graph import Graph, Kind, Node, Unreadable
+
+_SCALAR_OPS: dict[str, tuple[Kind, tuple[float, ...]]] = {
+    "arith.addf": (Kind.ADD, ()),
+    "arith.subf": (Kind.SUB, ()),
+    "arith.mulf": (Kind.MUL, ()),
+    "arith.divf": (Kind.DIV, ()),
+    "arith.negf": (Kind.MUL, (-1,)),
+    "arith.maximumf": (Kind.MAX, ()),
+    "arith.minimumf": (Kind.MIN, ()),
+    "arith.select": (Kind.SELECT, ()),
+    "arith.extf": (Kind.CAST, ()),
+    "arith.truncf": (Kind.CAST, ()),
+    "arith.fptosi": (Kind.CAST, ()),
+    "arith.sitofp": (Kind.CAST, ()),
+    "math.absf": (Kind.ABS, ()),
+    "math.roundeven": (Kind.ROUND, ()),
+    "math.powf": (Kind.POW, ()),
+    "math.fpowi": (Kind.POW, ()),
+    "math.sqrt": (Kind.POW, (0.5,)),
+    "math.rsqrt": (Kind.POW, (-0.5,)),
+}
+_COMPARISONS = {1: "eq", 2: "gt", 4: "lt", 8: "eq", 9: "gt", 11: "lt"}
+"""By `arith.cmpf` predicate. Ordered and unordered ones differ only on a NaN."""
+_REDUCTIONS = {Kind.ADD: (Kind.SUM, 0.0), Kind.MAX: (Kind.AMAX, float("-inf"))}
+"""By combiner: the reduction, and the value that it must start from."""
+
+
+def builtin_tensor(type_: ir.Type) -> tuple[Shape, str] | None:
+    if not isinstance(type_, ir.RankedTensorType) or type_.encoding is not None:
+        return None
+    return shape_of(type_), str(type_.element_type)
+
+
+def read(graph: Graph, op: ir.OpView, name: str) -> bool:
+    """Adds the nodes of `op`, if it is a linalg or tensor op that the vocabulary can express."""
+    if name == "linalg.generic":
+        _Generic(graph, op).read()
+    elif name in ("tensor.expand_shape", "tensor.collapse_shape", "tensor.cast"):
+        shape, element = _type(op.result)
+        graph.define(op.result, graph.reshape(_node(graph, op.operands[0]), shape, True), shape, element)
+    elif name == "tensor.reshape":
+        shape, element = _type(op.result)
+        graph.define(op.result, graph.reshape(_node(graph, op.operands[0]), shape), shape, element)
+    elif name == "linalg.fill" and op.results:
+        shape, element = _type(op.results[0])
+        graph.define(op.results[0], graph.broadcast(_node(graph, op.operands[0]), shape), shape, element)
+    else:
+        return False
+    return True
+
+
+def _type(value: ir.Value) -> tuple[Shape, str]:
+    if isinstance(value.type, ir.FloatType | ir.IntegerType | ir.IndexType):
+        return (), str(value.type)
+    if (type_ := builtin_tensor(value.type)) is None:
+        raise Unreadable
+    return type_
+
+
+def _node(graph: Graph, value: ir.Value) -> Node:
+    if node := graph.by_value.get(value):
+        return node
+    shape, element = _type(value)
+    node = graph.input(shape, element)
+    if constant := producer(value, "arith.constant"):
+        number = constant.attributes["value"]
+        if isinstance(number, ir.DenseElementsAttr) and number.is_splat:
+            number = number.get_splat_value()
+        if isinstance(number, ir.FloatAttr | ir.IntegerAttr):
+            node = graph.constant(number.value, element, shape)
+    return graph.bind(value, node) if builtin_tensor(value.type) else node
+
+
+class _Generic:
+    """Reads one `linalg.generic`. Its nodes have the loops as their axes."""
+
+    def __init__(self, graph: Graph, op: ir.OpView) -> None:
+        self.graph, self.op, self.body = graph, op, body_of(op)
+        self.inputs = len(op.operands) - len(op.results)
+        kinds = [str(kind) for kind in op.attributes["iterator_types"]]
+        self.reduced = [loop for loop, kind in enumerate(kinds) if "reduction" in kind]
+        self.loops = [_loops(each.value) for each in op.attributes["indexing_maps"]]
+        self.sizes: list[int | None] = [None] * len(kinds)
+        for operand, loops in zip(op.operands, self.loops):
+            for size, loop in zip(_type(operand)[0], loops):
+                if loop is None and size != 1:
+                    raise Unreadable
+                if loop is not None and size is not None:
+                    self.sizes[loop] = size
+        self.scalars: dict[ir.Value, Node] = {}
+
+    def read(self) -> None:
+        yielded = list(self.body.operations)[-1].operands
+        # A maximum comes with its index, which is no obstacle while nothing uses it.
+        used = [index for index, result in enumerate(self.op.results) if any(True for _ in result.uses)]
+        if not used:
+            raise Unreadable
+        nodes = {index: self._result(self.inputs + index, yielded[index]) for index in used}
+        for index, node in nodes.items():
+            self.graph.define(self.op.results[index], node, *_type(self.op.results[index]))
+
+    def _result(self, index: int, yielded: ir.Value) -> Node:
+        kept = [loop for loop in range(len(self.sizes)) if loop not in self.reduced]
+        if [loop for loop in self.loops[index] if loop is not None] != kept:
+            raise Unreadable
+        if not self.reduced:
+            return self._spanning(self._scalar(yielded))
+        combiner, accumulator = producer(yielded, *_SCALAR_OPS), self.body.arguments[index]
+        if combiner is None or accumulator not in list(combiner.operands):
+            raise Unreadable
+        kind, start = _REDUCTIONS.get(_SCALAR_OPS[name_of(combiner)][0], (None, None))
+        if kind is None or _node(self.graph, self.op.operands[index]).number != start:
+            raise Unreadable
+        first, second = combiner.operands
+        term = self._spanning(self._scalar(second if first == accumulator else first))
+        return self.graph.reduce(kind, str(yielded.type), term, self.reduced)
+
+    def _spanning(self, node: Node) -> Node:
+        shape = tuple(self.sizes)
+        return node if node.shape == shape else self.graph.broadcast(node, shape)
+
+    def _scalar(self, value: ir.Value) -> Node:
+        if value not in self.scalars:
+            self.scalars[value] = self._read_scalar(value)
+        return self.scalars[value]
+
+    def _read_scalar(self, value: ir.Value) -> Node:
+        op = producer(value)
+        if op is None and value.owner == self.body:
+            return self._operand(value.arg_number)
+        if op is None or op.parent != self.op.operation or name_of(op) == "arith.constant":
+            return _node(self.graph, value)
+        name, element = name_of(op), str(value.type)
+        if name == "arith.cmpf" and (relation := _COMPARISONS.get(op.attributes["predicate"].value)):
+            operands = [self._scalar(operand) for operand in op.operands][:: -1 if relation == "gt" else 1]
+            return self.graph.apply(Kind.EQUAL if relation == "eq" else Kind.LESS, element, *operands)
+        if name not in _SCALAR_OPS or "roundingmode" in op.attributes:
+            raise Unreadable
+        kind, constants = _SCALAR_OPS[name]
+        return self.graph.apply(kind, element, *map(self._scalar, op.operands), *constants)
+
+    def _operand(self, index: int) -> Node:
+        """An input, with its axes lined up with the loops."""
+        loops = self.loops[index]
+        named = [loop for loop in loops if loop is not None]
+        if index >= self.inputs or named != sorted(set(named)):
+            raise Unreadable
+        node, rank = _node(self.graph, self.op.operands[index]), len(self.sizes)
+        first = rank - len(loops)
+        if first >= 0 and all(loop in (None, first + axis) for axis, loop in enumerate(loops)):
+            return node
+        sizes = dict(zip(loops, node.shape))
+        return self.graph.reshape(node, tuple(sizes.get(loop, 1) for loop in range(rank)), keeps_axes=True)
+
+
+def _loops(indexing: ir.AffineMap) -> list[int | None]:
+    """The loop that runs along each axis; None where the index is 0."""
+    loops: list[int | None] = []
+    for index in indexing.results:
+        if isinstance(index, ir.AffineDimExpr):
+            loops.append(index.position)
+        elif isinstance(index, ir.AffineConstantExpr) and index.value == 0:
+            loops.append(None)
+        else:
+            raise Unreadable
+    return loops

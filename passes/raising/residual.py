@@ -1,0 +1,60 @@
+"""Matches the residual add in front of a norm."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.rewriting import producer
+from norm_mlir.dialect.types import Shape
+from norm_mlir.passes.raising import shapes
+from norm_mlir.passes.raising.graph import REACH, STORABLE, Kind, Node
+from norm_mlir.passes.raising.sites import Operand
+from norm_mlir.passes.raising.tracing import as_operand, copies
+
+
+@dataclass(frozen=True)
+class Residual:
+    add: Node
+    total: Node
+    """The sum as the norm sees it: `add`, or a cast that rounds it."""
+    operands: tuple[Operand, ...]
+    nodes: tuple[Node, ...]
+    """Those from `add` to `total`."""
+
+
+def match_residual(x: Node, shape: Shape, taken: Collection[Node]) -> Residual | None:
+    """The add of two tensors of one shape that gives `x`, unless another site has `taken` it as its bias."""
+    add = total = copies(x, [Kind.VIEW])[-1]
+    nodes = [total]
+    if total.kind is Kind.CAST:
+        nodes += copies(total.operands[0], [Kind.VIEW])
+        add = nodes[-1]
+        if add.element != "f32":  # One op cannot round twice.
+            return None
+    if add.kind is not Kind.ADD or add in taken or not {add.element, total.element} <= set(STORABLE):
+        return None
+    if shapes.row_start(add.shape, shape[-1]) is None:
+        return None
+    if any(term.shape != add.shape or _is_repeated(term) for term in add.operands):
+        return None
+    first, second = (as_operand(term, shape) for term in add.operands)
+    return Residual(add, total, (first, second), tuple(nodes)) if first and second else None
+
+
+def _is_repeated(term: Node) -> bool:
+    return term.number is not None or copies(term)[-1].kind is Kind.BROADCAST
+
+
+def depends_on(operands: Iterable[Operand], add: ir.OpView) -> bool:
+    """Whether an operand may be computed from the sum. One kernel cannot both take it and make the sum."""
+    pending = [operand.source for operand in operands if isinstance(operand.source, ir.Value)]
+    seen: set[ir.Value] = set()
+    while pending and len(seen) < REACH * REACH:
+        seen.add(value := pending.pop())
+        if (op := producer(value)) is None:
+            continue
+        if op == add:
+            return True
+        if op.operation.block == add.operation.block and add.is_before_in_block(op):
+            pending += [operand for operand in op.operands if operand not in seen]
+    return bool(pending)

@@ -1,0 +1,57 @@
+"""Questions about shapes. A dynamic size never broadcasts, as in torch-mlir's own lowerings."""
+
+import math
+from collections.abc import Collection
+
+from norm_mlir.dialect.types import Shape
+
+
+def count(shape: Shape) -> int | None:
+    """The number of elements, if it is static."""
+    sizes = [size for size in shape if size is not None]
+    return math.prod(sizes) if len(sizes) == len(shape) else None
+
+
+def padded(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def trimmed(shape: Shape) -> Shape:
+    """`shape` without its leading ones, which mean nothing to broadcasting."""
+    while shape and shape[0] == 1:
+        shape = shape[1:]
+    return shape
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    return tuple(
+        next((size for size in sizes if size not in (1, None)), None if None in sizes else 1)
+        for sizes in zip(*(padded(shape, rank) for shape in shapes))
+    )
+
+
+def reduced(shape: Shape, axes: Collection[int]) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def regroups(shape: Shape, other: Shape) -> bool:
+    """Whether the two differ only in how they group the static axes that follow the last dynamic one."""
+    split = max((axis + 1 for axis, size in enumerate(shape) if size is None), default=0)
+    return shape[:split] == other[:split] and count(shape[split:]) == count(other[split:])
+
+
+def row_start(shape: Shape, length: int | None) -> int | None:
+    """The axis from which the trailing axes make rows of `length`. A dynamic row is one axis."""
+    for axis in reversed(range(len(shape))):
+        if count(shape[axis:]) == length:
+            return axis
+    return None
+
+
+def as_rows(shape: Shape, per_row: Shape, length: int | None) -> Shape | None:
+    """`shape` with each row as one axis, if `per_row` broadcasts exactly one value to each of its rows."""
+    start = row_start(shape, length)
+    if start is None or trimmed(per_row) != trimmed(reduced(shape, range(start, len(shape)))):
+        return None
+    return (*shape[:start], length) if length is not None or start == len(shape) - 1 else None
