@@ -1,0 +1,11 @@
+"""Runs AMDGCN code objects with no GPU, and reports the faults that hardware would hide.
+
+`docs/simulator.md` says what is checked and what is not modelled.
+"""
+
+from norm_mlir._simulator.counts import Counts
+from norm_mlir._simulator.faults import FaultKind, SimulatorFault
+from norm_mlir._simulator.loader import CodeObject, load
+from norm_mlir._simulator.memory import Region
+
+__all__ = ["CodeObject", "Counts", "FaultKind", "Region", "SimulatorFault", "load"]

@@ -1,0 +1,189 @@
+"""Decodes loads and stores: global, buffer, scalar and LDS."""
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+
+from norm_mlir._simulator.faults import AccessTrap, FaultKind, Trap, trap_where
+from norm_mlir._simulator.gang import Action, Gang
+from norm_mlir._simulator.operands import Decoder, Operand, Reader
+from norm_mlir._simulator.transfers import Lanes, Transfer
+from norm_mlir._simulator.values import Array, if_any, undefined_bits
+from norm_mlir._simulator.waits import Pending, Queue
+
+_CACHE_HINTS = ("glc", "slc", "dlc", "scc", "sc0", "sc1", "nt", "th", "scope")
+
+_Pieces = Callable[[Gang], list[tuple[Array, Array | None]]]
+"""The address and the lanes of each equal piece that an access is made in."""
+
+
+def decode_access(decoder: Decoder) -> Action | None:
+    pattern = r"(global|buffer|s|ds)_(load|store|read|write)(2|_2addr)?(st64|_stride64)?_(\w+)"
+    match = re.fullmatch(pattern, decoder.instruction.mnemonic)
+    transfer = Transfer.parse(match[5]) if match else None
+    if match is None or transfer is None:
+        return None
+    space, store = match[1], match[2] in ("store", "write")
+    if space == "ds":
+        return _lds(decoder, transfer, store, bool(match[3]), 64 if match[4] else 1)
+    for hint in _CACHE_HINTS:
+        decoder.flag(hint)
+    if space == "s":
+        return None if store else _scalar_load(decoder, transfer)
+    if space == "global":
+        first, second, base = decoder.texts(3)
+        data, address = (second, first) if store else (first, second)
+        pieces = _global_pieces(decoder, address, base)
+    else:
+        data, address, resource, offset = decoder.texts(4)
+        pieces = _buffer_pieces(decoder, transfer, address, resource, offset)
+    return (_store if store else _load)(decoder, transfer, decoder.operand(data), pieces)
+
+
+def _address(gang: Gang, read: Reader, lanes: Array | None) -> Array:
+    return gang.defined(read(gang), "the address", lanes).astype(np.int64)
+
+
+def _global_pieces(decoder: Decoder, address: str, base: str) -> _Pieces:
+    offset = decoder.number("offset")
+    readers = [decoder.reader(decoder.operand(address), "u8" if base == "off" else "u4")]
+    if base != "off":
+        readers.append(decoder.reader(decoder.operand(base), "u8"))
+    start = np.array([[offset]])
+    return lambda gang: [(sum((_address(gang, read, gang.active) for read in readers), start), gang.active)]
+
+
+def _buffer_pieces(decoder: Decoder, transfer: Transfer, address: str, resource: str, scalar: str) -> _Pieces:
+    """A raw buffer, whose range check looks at each dword by itself and leaves out the scalar offset."""
+    cdna, start, size = decoder.chip.cdna, decoder.number("offset"), min(transfer.size, 4)
+    read_offset = decoder.reader(decoder.operand(address) if decoder.flag("offen") else Operand())
+    readers = [decoder.reader(decoder.operand(resource).dword(index)) for index in range(4)]
+    readers.append(decoder.reader(decoder.operand(scalar)))
+
+    def pieces(gang: Gang) -> list[tuple[Array, Array | None]]:
+        on = np.ones((1, gang.lanes), bool) if gang.active is None else gang.active
+        low, high, records, flags, scalar_offset = (_address(gang, read, on) for read in readers)
+        strided = (high >> 16 != 0) | (flags >> 23 & 1 != 0)
+        trap_where(strided & on, FaultKind.UNSUPPORTED, "only raw buffers, with no stride, are modelled")
+        first = (_address(gang, read_offset, on) + start) & 0xFFFFFFFF
+        found: list[tuple[Array, Array | None]] = []
+        for offset in (first + step for step in range(0, transfer.size, size)):
+            if cdna:
+                inside = offset < records
+            else:
+                # OOB_SELECT 0 compares with the stride, 1 and 2 only refuse an empty buffer, and 3 is exact.
+                select = flags >> 28 & 3
+                inside = np.where(select == 3, offset + size <= records, (select != 0) & (records != 0))
+            addresses = (high << 32 | low) + scalar_offset + offset
+            if cdna and size == 4:
+                detail = "CDNA ignores the low two bits of a buffer address"
+                trap_where(on & inside & (addresses & 3 != 0), FaultKind.MISALIGNED, detail)
+            found.append((addresses, on & inside))
+        return found
+
+    return pieces
+
+
+def _load(decoder: Decoder, transfer: Transfer, result: Operand, pieces: _Pieces) -> Action:
+    writers = transfer.writers(decoder, result)
+    pending = Pending(decoder.instruction.line, decoder.writes)
+    # gfx12 counts its loads in order, but may write their registers in any order.
+    decoder.overwrites = Queue.VECTOR if decoder.chip.generation < 12 else None
+
+    def run(gang: Gang) -> None:
+        values, found = [], pieces(gang)
+        for addresses, on in found:
+            with Lanes(gang, on) as lanes:
+                data = gang.memory.load(lanes.flatten(addresses), transfer.size // len(found))
+                values += lanes.from_bytes(transfer, data)
+        for write, value in zip(writers, values):
+            write(gang, value, gang.active)
+        gang.waits = gang.waits.issue(Queue.VECTOR, pending)
+
+    return run
+
+
+def _store(decoder: Decoder, transfer: Transfer, source: Operand, pieces: _Pieces) -> Action:
+    readers, counts_with_loads = transfer.readers(decoder, source), decoder.chip.cdna
+
+    def run(gang: Gang) -> None:
+        found = pieces(gang)
+        share = len(readers) // len(found)
+        for index, (addresses, on) in enumerate(found):
+            mine = readers[index * share : (index + 1) * share]
+            columns = [gang.defined(read(gang), "the stored value", on) for read in mine]
+            with Lanes(gang, on) as lanes:
+                gang.memory.store(lanes.flatten(addresses), lanes.to_bytes(columns))
+        if counts_with_loads:
+            gang.waits = gang.waits.issue(Queue.VECTOR, Pending(line=0))
+
+    return run
+
+
+def _scalar_load(decoder: Decoder, transfer: Transfer) -> Action:
+    result, base, *offsets = decoder.operands(2 if len(decoder.instruction.operands) == 2 else 3)
+    readers = [
+        decoder.reader(base, "u8"),
+        *(decoder.reader(each) for each in offsets if each.register is not None),
+    ]
+    start = np.array([[decoder.number("offset") + sum(int(each.constant) for each in offsets)]])
+    writers, size = transfer.writers(decoder, result), transfer.size
+    pending = Pending(decoder.instruction.line, decoder.writes)
+
+    def run(gang: Gang) -> None:
+        addresses = sum((_address(gang, read, None) for read in readers), start)
+        detail = f"a scalar load ignores the low bits of an address that is not a multiple of {min(size, 4)}"
+        trap_where(addresses % min(size, 4) != 0, FaultKind.MISALIGNED, detail)
+        distinct, rows, inverse, waves = np.unique_all(addresses[:, 0])
+        data, undefined = np.zeros((len(distinct), size), np.uint8), np.zeros((len(distinct), size), np.uint8)
+        for index, address in enumerate(distinct.tolist()):
+            try:
+                found = gang.memory.load_scalar(
+                    address, size, int(waves[index]) * len(gang.waves) // len(addresses)
+                )
+            except AccessTrap as trap:
+                raise Trap(trap.kind, trap.detail, int(rows[index])) from None
+            data[index, : len(found)], undefined[index, len(found) :] = np.frombuffer(found, np.uint8), 0xFF
+        for write, bits, mask in zip(
+            writers, transfer.dwords(data[inverse]), transfer.dwords(undefined[inverse])
+        ):
+            write(gang, (bits[:, None], if_any(mask[:, None])), None)
+        gang.waits = gang.waits.issue(Queue.SCALAR, pending)
+
+    return run
+
+
+def _lds(decoder: Decoder, transfer: Transfer, store: bool, paired: bool, stride: int) -> Action:
+    if paired:
+        offsets = [decoder.number(f"offset{index}") * transfer.size * stride for index in (0, 1)]
+    else:
+        offsets = [decoder.number("offset")]
+    if store:
+        address, *sources = decoder.operands(1 + len(offsets))
+        readers = [transfer.readers(decoder, source) for source in sources]
+    else:
+        result, address = decoder.operands(2)
+        results = [result.dword(index * transfer.size // 4) for index in range(len(offsets))]
+        writers = [transfer.writers(decoder, each) for each in results]
+        decoder.overwrites = Queue.LDS
+    read_address, pending = decoder.reader(address), Pending(decoder.instruction.line, decoder.writes, store)
+
+    def run(gang: Gang) -> None:
+        with Lanes(gang, gang.active) as lanes:
+            waves = lanes.flatten(gang.waves[:, None])
+            base = lanes.flatten(_address(gang, read_address, gang.active))
+            for index, offset in enumerate(offsets):
+                addresses = (base + offset) & 0xFFFFFFFF
+                if store:
+                    values = [read(gang) for read in readers[index]]
+                    data = lanes.to_bytes([bits for bits, _ in values])
+                    undefined = lanes.to_bytes([undefined_bits(value) for value in values])
+                    gang.lds.store(waves, addresses, data, undefined, gang.clock)
+                else:
+                    loaded = gang.lds.load(waves, addresses, transfer.size, gang.clock)
+                    for write, value in zip(writers[index], lanes.from_bytes(transfer, *loaded)):
+                        write(gang, value, gang.active)
+        gang.waits = gang.waits.issue(Queue.LDS, pending)
+
+    return run

@@ -1,0 +1,93 @@
+"""The chips, and the kernel descriptor that tells one how to start a wave."""
+
+import struct
+from dataclasses import dataclass
+
+from norm_mlir.dialect.errors import NormError, unknown
+
+
+@dataclass(frozen=True)
+class Chip:
+    generation: int
+    fnuz: bool = False
+    """Whether its fp8 and bf8 are the formats with no negative zero."""
+
+    @property
+    def cdna(self) -> bool:
+        return self.generation == 9
+
+
+CHIPS = {
+    "gfx90a": Chip(9),
+    "gfx942": Chip(9, fnuz=True),
+    "gfx950": Chip(9),
+    "gfx1100": Chip(11),
+    "gfx1201": Chip(12),
+}
+
+# In the order of their enable bits, which is also their order in the SGPRs.
+_USER_SGPRS = {
+    "private_segment_buffer": 4,
+    "dispatch_ptr": 2,
+    "queue_ptr": 2,
+    "kernarg_segment_ptr": 2,
+    "dispatch_id": 2,
+    "flat_scratch_init": 2,
+    "private_segment_size": 1,
+}
+
+
+def bit_field(word: int, low: int, width: int = 1) -> int:
+    return word >> low & ((1 << width) - 1)
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    chip: Chip
+    lanes: int
+    lds_size: int
+    vgprs: int
+    """How many are allocated, accumulation registers included."""
+    first_agpr: int
+    user_sgprs: dict[str, int]
+    """The first SGPR of each enabled user value."""
+    workgroup_id_sgprs: dict[int, int]
+    """The SGPR of each enabled axis."""
+    workitem_axes: int
+    denormals: int
+    """MODE.FP_DENORM: keep f32 inputs, f32 outputs, f16 inputs, f16 outputs, from bit 0 up."""
+    ieee: bool
+    clamp_nan_to_zero: bool
+
+
+def parse_descriptor(kernel: str, chip_name: str, descriptor: bytes) -> Descriptor:
+    if chip_name not in CHIPS:
+        raise NormError(f"cannot simulate kernel {kernel}: {unknown('chip', chip_name, CHIPS)}")
+    chip = CHIPS[chip_name]
+    lds_size, rsrc3, rsrc1, rsrc2, properties = struct.unpack("<I40xIIIH6x", descriptor)
+    if bit_field(rsrc1, 12, 4) or bit_field(rsrc1, 26):
+        raise NormError(
+            f"cannot simulate kernel {kernel}: its descriptor sets float_round_mode or fp16_overflow, "
+            "and only rounding to nearest even, with overflow to infinity, is modelled"
+        )
+    user_sgprs, position = {}, 0
+    for bit, (name, size) in enumerate(_USER_SGPRS.items()):
+        if bit_field(properties, bit):
+            user_sgprs[name] = position
+            position += size
+    axes = [axis for axis in range(3) if bit_field(rsrc2, 7 + axis)]
+    lanes = 32 if bit_field(properties, 10) else 64
+    return Descriptor(
+        chip=chip,
+        lanes=lanes,
+        lds_size=lds_size,
+        vgprs=(bit_field(rsrc1, 0, 6) + 1) * (8 if chip.cdna or lanes == 32 else 4),
+        first_agpr=(bit_field(rsrc3, 0, 6) + 1) * 4,
+        user_sgprs=user_sgprs,
+        workgroup_id_sgprs={axis: bit_field(rsrc2, 1, 5) + index for index, axis in enumerate(axes)},
+        workitem_axes=bit_field(rsrc2, 11, 2) + 1,
+        denormals=bit_field(rsrc1, 16, 4),
+        # gfx12 gave these two bits other meanings.
+        ieee=chip.generation < 12 and bool(bit_field(rsrc1, 23)),
+        clamp_nan_to_zero=chip.generation >= 12 or bool(bit_field(rsrc1, 21)),
+    )

@@ -1,0 +1,80 @@
+"""Loads a code object, and launches its kernels."""
+
+import math
+from collections.abc import Sequence
+
+from norm_mlir._simulator.counts import Counts
+from norm_mlir._simulator.descriptor import parse_descriptor
+from norm_mlir._simulator.dispatch import Dispatch, Size
+from norm_mlir._simulator.memory import Region
+from norm_mlir._simulator.program import Block, decode_kernel
+from norm_mlir._simulator.scheduler import Scheduler
+from norm_mlir._simulator.syntax import Listing, parse_kernels
+from norm_mlir.dialect.errors import NormError, unknown
+from norm_mlir.lowering import amdgcn, code_object
+
+# A wave's default limit. A kernel spends about one wave instruction on an element, or far less.
+_BASE_INSTRUCTIONS, _INSTRUCTIONS_PER_ELEMENT = 200_000, 32
+
+
+class CodeObject:
+    def __init__(self, kernels: dict[str, code_object.KernelInfo], listings: dict[str, Listing]) -> None:
+        self.kernels = kernels
+        self._listings = listings
+        self._descriptors = {
+            name: parse_descriptor(name, kernel.chip, kernel.descriptor) for name, kernel in kernels.items()
+        }
+        self._decoded: dict[str, list[Block]] = {}
+
+    def launch(
+        self,
+        name: str,
+        grid: Size,
+        block: Size,
+        kernarg: bytes,
+        regions: Sequence[Region],
+        *,
+        instruction_limit: int | None = None,
+    ) -> Counts:
+        """Runs `grid` workgroups of `block` threads, on the host memory that `regions` describe.
+
+        A wave that executes more than `instruction_limit` instructions is taken to be in an endless loop. The
+        default grows with the wave's share of the largest tensor.
+        """
+        if name not in self.kernels:
+            raise NormError(unknown("kernel", name, self.kernels))
+        descriptor = self._descriptors[name]
+        if name not in self._decoded:
+            self._decoded[name] = decode_kernel(name, self._listings[name], descriptor)
+        dispatch = Dispatch(descriptor, self.kernels[name].metadata, grid, block, kernarg, regions)
+        if instruction_limit is None:
+            elements = max((math.prod(region.shape) for region in regions), default=0)
+            share = elements // (dispatch.workgroups * dispatch.waves_per_workgroup)
+            instruction_limit = _BASE_INSTRUCTIONS + _INSTRUCTIONS_PER_ELEMENT * share
+        return Scheduler(dispatch, self._decoded[name], instruction_limit).run()
+
+
+def load(binary: bytes, assembly: str) -> CodeObject:
+    """The linked code object `binary`, which `assembly` must assemble to.
+
+    The text is what runs, for want of a disassembler. All else about a kernel comes from the binary.
+    """
+    kernels = code_object.read(binary)
+    if not kernels:
+        raise NormError("the code object has no kernels")
+    rebuilt = amdgcn.assemble(assembly, next(iter(kernels.values())).chip)
+    if rebuilt != binary:
+        _check_same(kernels, code_object.read(rebuilt))
+    return CodeObject(kernels, parse_kernels(assembly, set(kernels)))
+
+
+def _check_same(given: dict[str, code_object.KernelInfo], rebuilt: dict[str, code_object.KernelInfo]) -> None:
+    mismatch = "the assembly is not the source of this code object"
+    if given.keys() != rebuilt.keys():
+        raise NormError(f"{mismatch}: it has the kernels {sorted(rebuilt)}, and not {sorted(given)}")
+    for name, kernel in given.items():
+        if not kernel.code:
+            raise NormError(f"cannot compare the code of kernel {name} with the assembly: it has no .size")
+        for part in ("code", "descriptor", "metadata"):
+            if getattr(kernel, part) != getattr(rebuilt[name], part):
+                raise NormError(f"{mismatch}: the {part} of kernel {name} differs")

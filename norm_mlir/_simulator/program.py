@@ -1,0 +1,82 @@
+"""Decodes a kernel, once, into basic blocks of functions."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+
+from norm_mlir._simulator.accesses import decode_access
+from norm_mlir._simulator.alu import decode_alu
+from norm_mlir._simulator.control import decode_control
+from norm_mlir._simulator.descriptor import Descriptor
+from norm_mlir._simulator.faults import SimulatorFault, Trap, unsupported
+from norm_mlir._simulator.gang import Action
+from norm_mlir._simulator.lanes import decode_lanes
+from norm_mlir._simulator.operands import Decoder
+from norm_mlir._simulator.registers import EXEC, halves
+from norm_mlir._simulator.syntax import Instruction, Listing
+from norm_mlir._simulator.waits import Queue
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    instruction: Instruction
+    run: Action
+    reads: int
+    writes: int
+    overwrites: Queue | None
+    writes_exec: bool
+    ends_block: bool
+    target: int | None
+    """The index of the instruction that it may branch to."""
+
+
+@dataclass(frozen=True)
+class Block:
+    steps: list[Step]
+    target: int | None
+    """The index of the block that its last step may branch to."""
+    mnemonics: Counter[str]
+
+
+def decode_kernel(name: str, listing: Listing, descriptor: Descriptor) -> list[Block]:
+    steps = []
+    for instruction in listing.instructions:
+        try:
+            steps.append(_decode(instruction, listing, descriptor))
+        except Trap as trap:
+            raise SimulatorFault(trap.kind, trap.detail, name, instruction.line, instruction.text) from None
+    ends = {index + 1 for index, step in enumerate(steps) if step.ends_block}
+    starts = sorted({0, len(steps), *ends, *(step.target for step in steps if step.target is not None)})
+    blocks = []
+    for start, end in pairwise(starts):
+        body, target = steps[start:end], steps[end - 1].target
+        mnemonics = Counter(_counted_as(step.instruction) for step in body)
+        blocks.append(Block(body, None if target is None else starts.index(target), mnemonics))
+    return blocks
+
+
+def _decode(instruction: Instruction, listing: Listing, descriptor: Descriptor) -> Step:
+    decoder = Decoder(instruction, descriptor)
+    run = decode_control(decoder) or decode_access(decoder) or decode_lanes(decoder) or decode_alu(decoder)
+    if run is None:
+        raise unsupported(f"unknown instruction '{instruction.mnemonic}'")
+    if decoder.modifiers:
+        raise unsupported(f"unknown modifier '{next(iter(decoder.modifiers))}' for this instruction")
+    if decoder.target is not None and decoder.target not in listing.labels:
+        raise unsupported(f"'{decoder.target}' is not a label of this kernel")
+    return Step(
+        instruction,
+        run,
+        decoder.reads,
+        decoder.writes,
+        decoder.overwrites,
+        writes_exec=bool(decoder.writes & halves(EXEC, 0, 64)),
+        ends_block=decoder.ends_block,
+        target=None if decoder.target is None else listing.labels[decoder.target],
+    )
+
+
+def _counted_as(instruction: Instruction) -> str:
+    """A VOPD pair is one instruction, under both of its names."""
+    return " :: ".join(re.findall(r"v_dual_\w+", instruction.text)) or instruction.mnemonic

@@ -1,0 +1,106 @@
+"""Runs the waves of a launch: a batch of workgroups at a time, in as few gangs as their branches allow."""
+
+from collections import Counter
+
+import numpy as np
+
+from norm_mlir._simulator.counts import Counts
+from norm_mlir._simulator.dispatch import Dispatch
+from norm_mlir._simulator.faults import FaultKind, SimulatorFault, Trap
+from norm_mlir._simulator.gang import Gang, State
+from norm_mlir._simulator.program import Block, Step
+
+# Enough to hide NumPy's cost for each call, and few enough for the registers in use to stay in cache.
+_LANES_IN_A_BATCH = 16384
+
+
+class Scheduler:
+    def __init__(self, dispatch: Dispatch, blocks: list[Block], instruction_limit: int) -> None:
+        self._dispatch, self._blocks, self._limit = dispatch, blocks, instruction_limit
+        self._visits = [0] * len(blocks)
+        self._barriers = 0
+        self._batch = range(0)
+
+    def run(self) -> Counts:
+        dispatch = self._dispatch
+        size = _LANES_IN_A_BATCH // (dispatch.waves_per_workgroup * dispatch.descriptor.lanes)
+        with np.errstate(all="ignore"):
+            for first in range(0, dispatch.workgroups, size):
+                self._batch = range(first, min(first + size, dispatch.workgroups))
+                running = [dispatch.start(self._batch)]
+                while running:
+                    running = self._release(self._run_to_barrier(running))
+        mnemonics: Counter[str] = Counter()
+        for block, visits in zip(self._blocks, self._visits):
+            mnemonics += {name: count * visits for name, count in block.mnemonics.items()}
+        waves = dispatch.workgroups * dispatch.waves_per_workgroup
+        memory = dispatch.memory
+        return Counts(mnemonics, memory.read, memory.written, self._barriers, waves, dispatch.workgroups)
+
+    def _run_to_barrier(self, running: list[Gang]) -> list[Gang]:
+        """Runs every gang until it ends or waits, and returns those that wait."""
+        waiting = []
+        while running:
+            # The gang that is furthest behind goes first, so that it catches up with the others.
+            gang = min(running, key=lambda each: each.block)
+            running.remove(gang)
+            for other in [each for each in running if gang.can_join(each)]:
+                gang.join(other)
+                running.remove(other)
+            for successor in self._run_block(gang):
+                if successor.state is State.AT_BARRIER:
+                    waiting.append(successor)
+                elif successor.state is State.RUNNING:
+                    running.append(successor)
+        return waiting
+
+    def _run_block(self, gang: Gang) -> list[Gang]:
+        block = self._blocks[gang.block]
+        self._visits[gang.block] += len(gang.waves)
+        gang.executed += len(block.steps)
+        try:
+            for step in block.steps:
+                if gang.waits.busy & (step.reads | step.writes):
+                    gang.waits.check(step.reads, step.writes, step.overwrites)
+                taken = step.run(gang)
+                if step.writes_exec:
+                    gang.refresh_active()
+            if gang.executed > self._limit:
+                detail = f"it has executed more than {self._limit} instructions, so this loop may never end"
+                raise Trap(FaultKind.RUNAWAY, detail)
+        except Trap as trap:
+            raise self._fault(trap, gang, step) from None
+        gang.block += 1
+        successors = [gang]
+        if taken is not None and block.target is not None and taken.any():
+            successors = [gang] if taken.all() else [gang.subset(taken[:, 0]), gang.subset(~taken[:, 0])]
+            successors[0].block = block.target
+        for each in successors:
+            if each.block == len(self._blocks) and each.state is not State.ENDED:
+                raise self._fault(Trap(FaultKind.RUNAWAY, "it runs past the end of the kernel"), each, step)
+        return successors
+
+    def _release(self, waiting: list[Gang]) -> list[Gang]:
+        """Opens the barrier of each workgroup that waits, all of whose waves must have come to it."""
+        arrived = np.zeros((len(self._batch), self._dispatch.waves_per_workgroup), bool)
+        for gang in waiting:
+            arrived.flat[gang.waves] = True
+        complete = np.asarray(arrived.all(axis=1))
+        for gang in waiting:
+            workgroups = gang.waves // arrived.shape[1]
+            if not complete[workgroups].all():
+                row = int(complete[workgroups].argmin())
+                detail = f"wave {arrived[workgroups[row]].argmin()} ended without reaching this barrier"
+                step = self._blocks[gang.block - 1].steps[-1]
+                raise self._fault(Trap(FaultKind.BARRIER, detail, row), gang, step)
+            gang.state, gang.clock = State.RUNNING, gang.clock._replace(passed=gang.clock.signalled)
+        self._barriers += int(complete.sum())
+        return waiting
+
+    def _fault(self, trap: Trap, gang: Gang, step: Step) -> SimulatorFault:
+        dispatch, instruction = self._dispatch, step.instruction
+        index, wave = divmod(int(gang.waves[trap.row]), dispatch.waves_per_workgroup)
+        place = (dispatch.workgroup_id(self._batch[index]), wave, trap.lane)
+        return SimulatorFault(
+            trap.kind, trap.detail, dispatch.name, instruction.line, instruction.text, *place
+        )
