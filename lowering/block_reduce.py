@@ -10,7 +10,7 @@ from norm_mlir.dialect.rewriting import before, body_of, name_of, replace, walk
 from norm_mlir.dialect.values import Value, index, integer, select, when
 
 _DIRECT_WAVES = 8
-"""Up to this many waves, each thread reads all their results; beyond it, a second wave reduction is less work."""
+"""Up to this many waves, each thread reads all their results. Beyond it, reducing again is less work."""
 
 
 @dataclass(frozen=True)

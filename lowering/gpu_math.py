@@ -1,4 +1,4 @@
-"""What the AMD and NVIDIA lowerings share: math without a device library, and the frame of a wave reduction."""
+"""What the GPU lowerings share: math without a device library, and the frame of a wave reduction."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,4 @@
-"""How each kind of `norm.reduce` gathers a row: element by element over its chunks, then across one vector."""
+"""How each kind of `norm.reduce` gathers a row: over its chunks, then across one vector."""
 
 import functools
 import operator

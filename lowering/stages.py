@@ -11,6 +11,7 @@ from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.lowering import amdgcn, codegen, llvm_ir
 from norm_mlir.lowering.interface import Interface
 from norm_mlir.lowering.kernel_module import kernel_modules
+from norm_mlir.lowering.manifest import manifest
 from norm_mlir.lowering.to_gpu import ToGPU
 from norm_mlir.lowering.to_llvm import ToLLVM
 from norm_mlir.lowering.to_nvvm import ToNVVM
@@ -82,10 +83,13 @@ def build(module: ir.Module, options: ScheduleOptions, until: str = "binary") ->
     """Takes the kernels of `module` as far as the stage `until`. The module is used up."""
     target, passes = find_target(options.target), mlir_stages(options)
     stages = [*passes, *_CODE_STAGES]
+    if until == "manifest":
+        interfaces = build(module, options, "scheduled").interfaces
+        return Build({until: manifest(target.name, interfaces)}, interfaces)
     if until not in stages:
-        raise NormError(f"for {target.name}, {unknown('stage', until, stages)}")
+        raise NormError(f"for {target.name}, {unknown('stage', until, [*stages, 'manifest'])}")
     made: _Products = {"module": module}
-    interfaces: tuple[Interface, ...] = ()
+    interfaces = ()
     with session():
         for stage in stages[: stages.index(until) + 1]:
             if stage in passes:

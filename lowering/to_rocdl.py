@@ -45,7 +45,7 @@ class ToROCDL(Pass):
 
 
 def _dpp(value: Value, control: int) -> Value:
-    """The value of another lane, or 0 where `control` names none. LLVM folds this into the op that uses it."""
+    """Another lane's value, or 0 where `control` names none. LLVM folds this into the op that uses it."""
     return Value(rocdl.update_dpp(value.type, constant(0, value.type).ir, value.ir, control, 0xF, 0xF, True))
 
 
@@ -81,7 +81,7 @@ def _word(number: int) -> Value:
 
 
 def _pack(words: list[Value], selector: int) -> list[Value]:
-    """One `v_perm_b32` for each pair. A selector's bytes count 0 to 3 in the first word, 4 to 7 in the second."""
+    """One `v_perm_b32` a pair. A selector counts bytes 0 to 3 in the first word, 4 to 7 in the second."""
     pairs = zip(words[::2], words[1::2])
     return [intrinsic("llvm.amdgcn.perm", [second, first, _word(selector)]) for first, second in pairs]
 

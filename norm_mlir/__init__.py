@@ -1,6 +1,21 @@
-"""Fused, exact normalisation kernels from MLIR."""
+"""Fused, exact normalisation kernels from MLIR.
 
+The public API is what `__all__` lists here and in `norm_mlir.torch`. The other subpackages are the
+compiler's own, and may change.
+"""
+
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
+from norm_mlir._program import Program, compile
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.runtime.launches import record_launches
 
 __version__ = "0.1.0"
-__all__ = ["NormError"]
+__all__ = ["NormError", "Program", "compile", "record_launches"]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    if name == "torch":  # PyTorch is an extra, and slow to import.
+        return _importlib.import_module("norm_mlir.torch")
+    raise AttributeError(f"module 'norm_mlir' has no attribute '{name}'")

@@ -78,9 +78,13 @@ def _gather(first: _Cluster, second: _Cluster, cluster_of: dict[ir.OpView, _Clus
             pending += cluster_of.get(user, [user])
     for op in first:
         op.move_before(second[0])
-    for op in sorted(between, key=functools.cmp_to_key(lambda a, b: 1 if a.is_before_in_block(b) else -1)):
+    for op in sorted(between, key=functools.cmp_to_key(_last_first)):
         op.move_after(second[-1])
     return True
+
+
+def _last_first(a: ir.OpView, b: ir.OpView) -> int:
+    return 1 if a.is_before_in_block(b) else -1
 
 
 def _ancestor_in(block: ir.Block, op: ir.OpView) -> ir.OpView | None:

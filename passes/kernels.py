@@ -30,7 +30,7 @@ def kernels(root: ir.OpView, pass_name: str) -> Iterator[ir.OpView]:
         elif function.is_external:
             raise IRError.at(
                 function,
-                f"--{pass_name} works on tensors, but @{symbol_of(function)} has been through --norm-to-vector",
+                f"--{pass_name} works on tensors, but @{symbol_of(function)} is past --norm-to-vector",
             )
         else:
             yield function
@@ -43,3 +43,15 @@ class KernelPass(FunctionPass):
     def rewrite(self, op: ir.OpView) -> None:
         for kernel in kernels(op, self.name):
             self.rewrite_function(kernel)
+
+
+def require_kernels(module: ir.Operation) -> None:
+    """Refuses a module that would compile to nothing, or that has left the tensor stages."""
+    functions = [function for function in walk(module, "func.func") if is_kernel(function)]
+    for function in functions:
+        if function.is_external:
+            raise IRError.at(function, "this IR is already lowered; give the IR from before --norm-to-vector")
+    if not functions and not walk(module, *LAYER_OP_NAMES):
+        holds_torch = any(name_of(op).startswith(("torch.", "linalg.")) for op in walk(module))
+        hint = "; run --norm-raise or norm-import first" if holds_torch else ""
+        raise IRError.at(module, f"the module has no norm ops to compile{hint}")

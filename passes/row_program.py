@@ -101,7 +101,7 @@ class RowProgram:
 
     @property
     def passes(self) -> int:
-        """Passes over a row that does not stay in registers: one for each round of reductions, one to store."""
+        """Passes over a row that is not held in registers: one a round of reductions, and one to store."""
         return 1 + max(map(self.depth, self.outputs))
 
     @property

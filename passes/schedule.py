@@ -11,7 +11,7 @@ from norm_mlir.dialect.types import Tensor
 from norm_mlir.passes import targets
 from norm_mlir.passes.kernels import KernelPass
 from norm_mlir.passes.row_program import RowProgram
-from norm_mlir.passes.schedule_config import MAX_ACCESS, MAX_BLOCK, SCHEDULE, Schedule
+from norm_mlir.passes.schedule_config import MAX_ACCESS, MAX_BLOCK, MAX_ROW_LENGTH, SCHEDULE, Schedule
 from norm_mlir.passes.targets import Target, find_target
 
 _BLOCK = 256
@@ -42,6 +42,8 @@ class ScheduleOptions:
         find_target(self.target)
         if self.alignment not in (1, 2, 4, 8, 16):
             raise NormError(f"alignment must be 1, 2, 4, 8 or 16, but is {self.alignment}")
+        if not 0 <= self.row_length <= MAX_ROW_LENGTH:
+            raise NormError(f"row-length must be from 0 to {MAX_ROW_LENGTH}, but is {self.row_length}")
 
 
 @dataclass(frozen=True)

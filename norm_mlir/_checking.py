@@ -1,0 +1,58 @@
+"""Random inputs for a function, and the check of its results against the reference."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from norm_mlir.dialect.estimate import Array
+from norm_mlir.dialect.reference import Reference
+from norm_mlir.dialect.tolerance import Verdict, judge
+from norm_mlir.dialect.types import Tensor
+from norm_mlir.runtime.environment import host_threads
+
+_SLICE_ELEMENTS = 1 << 18
+"""The reference takes a large batch in slices of about this size, which bounds its float64 temporaries."""
+
+
+def random_inputs(types: Sequence[Tensor], rows: int, columns: int, seed: int) -> list[Array]:
+    """A dynamic last axis gets `columns`. Of the other dynamic axes the innermost gets `rows`, the rest 2."""
+    generator = np.random.default_rng(seed)
+    batch = min(
+        (len(t.shape) - a for t in types for a, size in enumerate(t.shape[:-1]) if size is None), default=0
+    )
+    arrays = []
+    for type_ in types:
+        rank, defaults = len(type_.shape), {batch: rows, 1: columns}
+        shape = [
+            defaults.get(rank - axis, 2) if size is None else size for axis, size in enumerate(type_.shape)
+        ]
+        values = np.asarray(generator.standard_normal(shape, np.float32))
+        if all(size == 1 for size in type_.shape):  # Most likely a static scale: make some codes saturate.
+            values = np.asarray((1 + np.abs(values)) / 100)
+        arrays.append(values.astype(type_.element.dtype))
+    return arrays
+
+
+def check(reference: Reference, arguments: Sequence[Array], results: Sequence[Array]) -> list[Verdict]:
+    """A verdict on each result."""
+    whole = max(arguments, key=lambda array: (array.ndim, array.size))
+
+    def is_batched(array: Array) -> bool:
+        return array.ndim == whole.ndim and len(array) == len(whole)
+
+    def judge_rows(rows: slice | None) -> list[Verdict]:
+        def cut(arrays: Sequence[Array]) -> list[Array]:
+            return [array[rows] if rows and is_batched(array) else array for array in arrays]
+
+        return list(map(judge, cut(results), reference(cut(arguments))))
+
+    if whole.ndim < 2 or whole.size <= _SLICE_ELEMENTS or not all(map(is_batched, results)):
+        return judge_rows(None)
+    step = max(1, _SLICE_ELEMENTS // math.prod(whole.shape[1:]))
+    with ThreadPoolExecutor(host_threads()) as pool:
+        parts = list(pool.map(judge_rows, [slice(row, row + step) for row in range(0, len(whole), step)]))
+    return [functools.reduce(operator.add, verdicts) for verdicts in zip(*parts)]

@@ -1,0 +1,96 @@
+"""`compile`, and the program that it returns."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.context import parse, session, to_bytecode
+from norm_mlir.dialect.diagnostics import IRError, Source, located_in
+from norm_mlir.dialect.errors import NormError, unknown
+from norm_mlir.dialect.rewriting import name_of, symbol_of
+from norm_mlir.passes import targets
+from norm_mlir.passes.decompose import Decompose
+from norm_mlir.passes.fuse import Fuse
+from norm_mlir.passes.kernels import is_kernel, require_kernels
+from norm_mlir.runtime.devices import Machine, default_target
+from norm_mlir.runtime.function import Function
+from norm_mlir.runtime.graphs import argument_names, read_graph
+from norm_mlir.runtime.kernel import Kernel
+
+
+class UnknownFunctionError(NormError, KeyError):
+    __str__ = NormError.__str__
+
+
+class Program(Mapping[str, Function]):
+    """The functions of a module that consist of norm ops, by name.
+
+    Where a function also holds other ops, as an imported model does, its kernels are listed in its place.
+    """
+
+    def __init__(self, module: ir.Module, machine: Machine, source: Source) -> None:
+        self.target = machine.target.name
+        self._functions: dict[str, Function] = {}
+        self._refused: dict[str, IRError] = {}
+        with session(), located_in(source):
+            require_kernels(module.operation)
+            names = {symbol_of(function): argument_names(function) for function in _functions(module)}
+            Fuse().run(module.operation)
+            names = {symbol_of(function): argument_names(function) for function in _functions(module)} | names
+            Decompose().run(module.operation)
+            functions = _functions(module)
+            kernels = {symbol_of(f): Kernel(f, machine, source) for f in functions if is_kernel(f)}
+            for function in functions:
+                name = symbol_of(function)
+                try:
+                    self._functions[name] = Function(
+                        name, read_graph(function, kernels, names[name]), machine
+                    )
+                except IRError as error:
+                    self._refused[name] = IRError(error.diagnostics, source)
+        hosts = [function for name, function in self._functions.items() if name not in kernels]
+        covered = {step.kernel.name for function in hosts for step in function._graph.steps}
+        self._listed = [name for name in self._functions if name not in covered]
+
+    def __getitem__(self, name: str) -> Function:
+        if name in self._refused:
+            refusal = self._refused[name]
+            raise UnknownFunctionError(f"{refusal}\nthese can run: {', '.join(self._listed) or 'none'}")
+        if name not in self._functions:
+            raise UnknownFunctionError(unknown("function", str(name), self._listed))
+        return self._functions[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._listed)
+
+    def __len__(self) -> int:
+        return len(self._listed)
+
+    def __repr__(self) -> str:
+        return f"<norm_mlir program for {self.target}: {', '.join(self._listed)}>"
+
+
+def _functions(module: ir.Module) -> list[ir.OpView]:
+    return [op for op in module.body.operations if name_of(op) == "func.func" and not op.is_external]
+
+
+def compile(code: Any, target: str | None = None, *, simulate: bool = False) -> Program:
+    """Compiles MLIR text, bytecode or a module, which is left as it was.
+
+    `target` defaults to this machine's GPU, or else to the CPU. With `simulate`, an AMD target's machine code
+    (gfx942's by default) runs in the simulator. Machine code is generated at a function's first call.
+    """
+    source = Source(text=code if isinstance(code, str) else "")
+    machine = machine_for(target, simulate)
+    with session(), located_in(source):
+        if isinstance(code, ir.Module | ir.Operation | ir.OpView):
+            code = to_bytecode(code.operation)
+        elif not isinstance(code, str | bytes):
+            raise NormError(f"code must be MLIR text, bytecode or a module, but is {type(code).__name__}")
+        return Program(parse(code), machine, source)
+
+
+def machine_for(target: str | None, simulate: bool) -> Machine:
+    if target is None:
+        target = targets.DEFAULT if simulate else default_target()
+    return Machine(targets.find_target(target), simulate)

@@ -1,0 +1,87 @@
+"""What the runtime needs from an array library, and NumPy's side of it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.types import ELEMENTS, Element
+
+
+class View(NamedTuple):
+    """Where a tensor's elements are."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements."""
+    element: Element
+
+    @property
+    def has_packed_rows(self) -> bool:
+        return not self.shape or self.strides[-1] == 1 or self.shape[-1] == 1 or 0 in self.shape
+
+
+class Place(NamedTuple):
+    vendor: str = "cpu"
+    device: int = 0
+    stream: int = 0
+
+    def __str__(self) -> str:
+        return "the CPU" if self.vendor == "cpu" else f"{self.vendor.upper()} GPU {self.device}"
+
+
+HOST = Place()
+
+_ELEMENTS = {element.dtype: element for element in ELEMENTS.values()}
+
+
+class Arrays(Protocol):
+    """A method given a `name` raises a `NormError` with it if the array cannot be used."""
+
+    def place(self, arrays: Sequence[Any], names: Sequence[str]) -> Place:
+        """The one device that holds all of `arrays`."""
+
+    def view(self, array: Any, name: str) -> View: ...
+
+    def empty(self, shape: tuple[int, ...], element: Element, place: Place) -> Any: ...
+
+    def copy(self, source: Any, destination: Any) -> None: ...
+
+    def will_write(self, array: Any, name: str) -> None: ...
+
+
+class NumPyArrays:
+    def place(self, arrays: Sequence[Any], names: Sequence[str]) -> Place:
+        for array, name in zip(arrays, names):
+            if not isinstance(array, np.ndarray):
+                raise NormError(
+                    f"{name} must be a NumPy array like the others, but is {type(array).__name__}"
+                )
+        return HOST
+
+    def view(self, array: Any, name: str) -> View:
+        if (element := _ELEMENTS.get(array.dtype)) is None:
+            raise unsupported_type(name, array.dtype)
+        if not array.flags.aligned:
+            raise NormError(f"{name} is not aligned to its own elements; copy it first")
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        return View(array.ctypes.data, array.shape, strides, element)
+
+    def empty(self, shape: tuple[int, ...], element: Element, place: Place) -> Any:
+        return np.empty(shape, element.dtype)
+
+    def copy(self, source: Any, destination: Any) -> None:
+        destination[...] = source
+
+    def will_write(self, array: Any, name: str) -> None:
+        if not array.flags.writeable:
+            raise NormError(f"{name} is read-only")
+
+
+NUMPY = NumPyArrays()
+
+
+def unsupported_type(name: str, dtype: object) -> NormError:
+    return NormError(f"{name} has the type {dtype}, but kernels take only {', '.join(ELEMENTS)}")

@@ -1,0 +1,80 @@
+"""The CUDA driver."""
+
+import ctypes
+from collections.abc import Mapping
+from ctypes import POINTER, byref, c_char_p, c_int, c_void_p
+from typing import ClassVar
+
+from norm_mlir.passes.targets import all_targets
+from norm_mlir.runtime.driver import Driver, Signatures
+
+_COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76
+
+
+class CUDA(Driver):
+    vendor = "nvidia"
+    symbols: ClassVar[Mapping[str, str]] = {
+        "init": "cuInit",
+        "device_count": "cuDeviceGetCount",
+        "load_module": "cuModuleLoadData",
+        "get_function": "cuModuleGetFunction",
+        "launch": "cuLaunchKernel",
+        "allocate": "cuMemAlloc_v2",
+        "free": "cuMemFree_v2",
+        "upload": "cuMemcpyHtoD_v2",
+        "download": "cuMemcpyDtoH_v2",
+    }
+    own_signatures: ClassVar[Signatures] = {
+        "cuDeviceGet": [POINTER(c_int), c_int],
+        "cuDeviceGetAttribute": [POINTER(c_int), c_int, c_int],
+        "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
+        "cuCtxGetCurrent": [POINTER(c_void_p)],
+        "cuCtxSetCurrent": [c_void_p],
+        "cuCtxGetDevice": [POINTER(c_int)],
+    }
+
+    def __init__(self) -> None:
+        self._contexts: dict[int, int] = {}
+        super().__init__(ctypes.CDLL("libcuda.so.1"))
+
+    def describe(self, status: int) -> str:
+        text = c_char_p()
+        self.library.cuGetErrorString(status, byref(text))
+        return f"{(text.value or b'unknown error').decode()} ({status})"
+
+    def current_device(self) -> int:
+        return self.ask("cuCtxGetDevice", c_int) if self.ask("cuCtxGetCurrent", c_void_p) else 0
+
+    def chip(self, device: int) -> str:
+        # The driver compiles PTX for any later chip, so the newest target that is old enough serves.
+        usable = [
+            name for name, t in all_targets().items() if t.vendor == self.vendor and self.runs(name, device)
+        ]
+        return max(usable, key=_version, default=f"sm_{self._capability(device)}")
+
+    def runs(self, target: str, device: int) -> bool:
+        return _version(target) <= self._capability(device)
+
+    def _capability(self, device: int) -> int:
+        handle = self.ask("cuDeviceGet", c_int, device)
+        major, minor = (
+            self.ask("cuDeviceGetAttribute", c_int, key, handle) for key in (_COMPUTE_MAJOR, _COMPUTE_MINOR)
+        )
+        return 10 * major + minor
+
+    def enter(self, device: int) -> int | None:
+        if device not in self._contexts:  # The primary context is the one that PyTorch uses.
+            handle = self.ask("cuDeviceGet", c_int, device)
+            self._contexts[device] = self.ask("cuDevicePrimaryCtxRetain", c_void_p, handle)
+        previous = self.ask("cuCtxGetCurrent", c_void_p)
+        if previous == self._contexts[device]:
+            return None
+        self.call("cuCtxSetCurrent", self._contexts[device])
+        return previous
+
+    def leave(self, previous: int) -> None:
+        self.call("cuCtxSetCurrent", previous)
+
+
+def _version(target: str) -> int:
+    return int(target.removeprefix("sm_"))

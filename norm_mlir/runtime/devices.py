@@ -1,0 +1,73 @@
+"""Finds this machine's GPU, and picks what runs a target's code."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.lowering.stages import Build
+from norm_mlir.passes.targets import Target, all_targets
+from norm_mlir.runtime.cpu import CPUExecutable
+from norm_mlir.runtime.cuda import CUDA
+from norm_mlir.runtime.driver import Driver, GPUExecutable
+from norm_mlir.runtime.executable import Executable
+
+_DRIVERS: dict[str, Callable[[], Driver]] = {"nvidia": CUDA}
+
+_WITHOUT_GPU = {
+    "amd": "simulate=True, or --simulate, runs AMD code without one",
+    "nvidia": "the target cpu needs none",
+}
+
+
+@functools.cache
+def _open(vendor: str) -> Driver | str:
+    """The vendor's driver, or why there is none."""
+    try:
+        return _DRIVERS[vendor]()
+    except (OSError, AttributeError, KeyError, NormError) as error:
+        return str(error)
+
+
+def default_target() -> str:
+    """This machine's GPU if we support it, or else the CPU."""
+    for vendor in _DRIVERS:
+        found = _open(vendor)
+        if isinstance(found, Driver) and (chip := found.chip(found.current_device())) in all_targets():
+            return chip
+    return "cpu"
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Where a program runs."""
+
+    target: Target
+    simulate: bool
+
+    def __post_init__(self) -> None:
+        if self.simulate and self.target.vendor != "amd":
+            raise NormError(f"the simulator runs only AMD targets, not {self.target.name}")
+
+    @property
+    def memory(self) -> str:
+        """The vendor whose memory the kernels read."""
+        return "cpu" if self.simulate else self.target.vendor
+
+    @property
+    def driver(self) -> Driver:
+        vendor = self.target.vendor
+        if isinstance(found := _open(vendor), str):
+            missing = f"cannot run {self.target.name} code: this machine has no {vendor.upper()} GPU"
+            raise NormError(f"{missing} ({found}); {_WITHOUT_GPU[vendor]}")
+        return found
+
+    def load(self, build: Build) -> Executable:
+        if self.simulate:
+            from norm_mlir.runtime.simulated import SimulatedExecutable
+
+            return SimulatedExecutable(build)
+        return GPUExecutable(build, self.driver) if self.target.is_gpu else CPUExecutable(build)
+
+    def __str__(self) -> str:
+        return f"{self.target.name} in the simulator" if self.simulate else self.target.name

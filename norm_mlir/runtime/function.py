@@ -1,0 +1,196 @@
+"""A compiled function: a list of kernel launches, and the checks on what callers pass to it."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.types import Tensor
+from norm_mlir.runtime.arrays import NUMPY, Arrays, Place, View
+from norm_mlir.runtime.devices import Machine
+from norm_mlir.runtime.kernel import Kernel
+from norm_mlir.runtime.staging import Staging
+
+
+@dataclass(frozen=True)
+class Step:
+    """Values are numbered in order of definition: the arguments, then each step's results."""
+
+    kernel: Kernel
+    operands: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Graph:
+    arguments: tuple[Tensor, ...]
+    steps: tuple[Step, ...]
+    returned: tuple[int, ...]
+    names: tuple[str, ...]
+    """What errors call each value."""
+
+    @property
+    def types(self) -> list[Tensor]:
+        return [*self.arguments, *(output for step in self.steps for output in step.kernel.outputs)]
+
+
+class Function:
+    """Takes NumPy arrays or torch tensors, and returns the same kind: one result bare, several as a tuple.
+
+    `out` takes a tensor for each result, or None in the place of one to allocate. A tensor there may be one
+    of the arguments, but must not otherwise share elements with them or with another result.
+    """
+
+    def __init__(self, name: str, graph: Graph, machine: Machine) -> None:
+        self.name = name
+        self._graph, self._machine = graph, machine
+        self._types = graph.types
+        self._shapes_by_arguments: dict[tuple[Any, ...], list[tuple[int, ...]]] = {}
+        # Later launches might read an argument that `out` aliases, so only a lone one writes there directly.
+        self._direct = len(graph.steps) == 1
+
+    def __call__(self, *arguments: Any, out: Any = None) -> Any:
+        graph = self._graph
+        if len(arguments) != len(graph.arguments):
+            raise NormError(f"@{self.name} takes {len(graph.arguments)} arguments, but got {len(arguments)}")
+        arrays = _library_of(arguments, graph.names)
+        place = arrays.place(arguments, graph.names)
+        views = list(map(arrays.view, arguments, graph.names))
+        shapes = self._shapes(views)
+        outs = (
+            [None] * len(graph.returned) if out is None else self._check_out(out, arrays, arguments, shapes)
+        )
+        if place.vendor == self._machine.memory:
+            results = self._run_in_place(arrays, place, list(arguments), views, shapes, outs)
+        elif arrays is NUMPY:
+            results = self._run_staged(arguments, shapes)
+        else:
+            if place.vendor == "cpu":
+                _ = self._machine.driver  # That there is no such GPU at all is the better message.
+            raise NormError(
+                f"{graph.names[0]} is on {place}, but @{self.name} is compiled for {self._machine}"
+            )
+        for position, wanted in enumerate(outs):
+            if wanted is not None and wanted is not results[position]:
+                arrays.copy(results[position], wanted)
+                results[position] = wanted
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _shapes(self, views: Sequence[View]) -> list[tuple[int, ...]]:
+        """The shape of every value, after checking the arguments."""
+        key = tuple((view.shape, view.element) for view in views)
+        if (shapes := self._shapes_by_arguments.get(key)) is not None:
+            return shapes
+        names = self._graph.names
+        for view, declared, name in zip(views, self._types, names):
+            _check_type(view, declared, name)
+        shapes = [view.shape for view in views]
+        for step in self._graph.steps:
+            operands = step.operands
+            shapes += step.kernel.output_shapes([shapes[i] for i in operands], [names[i] for i in operands])
+        if len(self._shapes_by_arguments) >= 1024:
+            self._shapes_by_arguments.clear()
+        self._shapes_by_arguments[key] = shapes
+        return shapes
+
+    def _check_out(
+        self, out: Any, arrays: Arrays, arguments: Sequence[Any], shapes: Sequence[tuple[int, ...]]
+    ) -> list[Any]:
+        outs, returned = list(out) if isinstance(out, tuple | list) else [out], self._graph.returned
+        if len(outs) != len(returned):
+            raise NormError(
+                f"out must have a tensor or None for each of {len(returned)} results, but has {len(outs)}"
+            )
+        for position, (array, value) in enumerate(zip(outs, returned)):
+            if array is None:
+                continue
+            name = f"out[{position}]"
+            arrays.place([arguments[0], array], [self._graph.names[0], name])
+            view = arrays.view(array, name)
+            _check_type(view, Tensor(shapes[value], self._types[value].element), name)
+            if 0 not in view.shape and any(
+                size > 1 and not step for size, step in zip(view.shape, view.strides)
+            ):
+                raise NormError(f"{name} is a broadcast view, whose elements share memory")
+            arrays.will_write(array, name)
+        return outs
+
+    def _run_in_place(
+        self,
+        arrays: Arrays,
+        place: Place,
+        values: list[Any],
+        views: list[View],
+        shapes: Sequence[tuple[int, ...]],
+        outs: Sequence[Any],
+    ) -> list[Any]:
+        def fresh(value: int) -> Any:
+            return arrays.empty(shapes[value], self._types[value].element, place)
+
+        def copy_of(value: int) -> Any:
+            arrays.copy(values[value], copy := fresh(value))
+            return copy
+
+        returned, count = self._graph.returned, len(values)
+        passed_through = {
+            position: copy_of(value) for position, value in enumerate(returned) if value < count
+        }
+        for value in range(count):
+            if not views[value].has_packed_rows:
+                values[value] = copy_of(value)
+                views[value] = arrays.view(values[value], "")
+        wanted = dict(zip(returned, outs)) if self._direct else {}
+        for value in range(count, len(shapes)):
+            array = wanted.get(value)
+            if array is None or not (view := arrays.view(array, "")).has_packed_rows:
+                view = arrays.view(array := fresh(value), "")
+            values.append(array)
+            views.append(view)
+        self._launch(views, place)
+        return [passed_through.get(position, values[value]) for position, value in enumerate(returned)]
+
+    def _run_staged(self, arguments: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> list[Any]:
+        with Staging(self._machine.driver) as staging:
+            elements = [type_.element for type_ in self._types]
+            views = list(map(staging.upload, arguments, elements))
+            views += map(staging.empty, shapes[len(views) :], elements[len(views) :])
+            self._launch(views, staging.place)
+            return [staging.download(views[value]) for value in self._graph.returned]
+
+    def _launch(self, views: Sequence[View], place: Place) -> None:
+        first = len(self._graph.arguments)
+        for step in self._graph.steps:
+            end = first + len(step.kernel.outputs)
+            step.kernel.run([views[value] for value in step.operands], views[first:end], place)
+            first = end
+
+    def __repr__(self) -> str:
+        return f"<norm_mlir function @{self.name} for {self._machine}>"
+
+
+def _library_of(arguments: Sequence[Any], names: Sequence[str]) -> Arrays:
+    if not arguments or isinstance(arguments[0], np.ndarray):
+        return NUMPY
+    if "torch" in sys.modules and isinstance(arguments[0], sys.modules["torch"].Tensor):
+        return _torch_arrays()
+    raise NormError(
+        f"{names[0]} must be a NumPy array or a torch tensor, but is {type(arguments[0]).__name__}"
+    )
+
+
+@functools.cache
+def _torch_arrays() -> Arrays:
+    from norm_mlir.torch._arrays import TORCH
+
+    return TORCH
+
+
+def _check_type(view: View, declared: Tensor, name: str) -> None:
+    fits = len(view.shape) == len(declared.shape) and all(
+        size in (None, found) for size, found in zip(declared.shape, view.shape)
+    )
+    if not fits or view.element is not declared.element:
+        raise NormError(f"{name} must be {declared}, but is {Tensor(view.shape, view.element)}")

@@ -1,0 +1,106 @@
+"""One kernel of a program, compiled on demand for each row length and alignment that it meets."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.context import parse, session, to_bytecode
+from norm_mlir.dialect.diagnostics import Source, located_in
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.types import format_shape
+from norm_mlir.lowering.stages import build
+from norm_mlir.passes.row_program import RowProgram
+from norm_mlir.passes.schedule import ScheduleOptions
+from norm_mlir.passes.schedule_config import MAX_ACCESS, MAX_ROW_LENGTH, Schedule
+from norm_mlir.runtime.arrays import Place, View
+from norm_mlir.runtime.devices import Machine
+from norm_mlir.runtime.executable import Executable
+from norm_mlir.runtime.launches import Piece, leading_strides, pieces
+
+_REMEMBERED_LAYOUTS = 1024
+
+
+class _Plan(NamedTuple):
+    executable: Executable
+    pieces: list[Piece]
+
+
+class Kernel:
+    def __init__(self, function: ir.OpView, machine: Machine, source: Source) -> None:
+        """`function` is a row program. Nothing of it is kept but its bytecode."""
+        program = RowProgram(function, "norm-schedule")
+        self.name, self.x, self.used = program.name, program.x, program.used
+        self.inputs, self.outputs = program.input_types, program.output_types
+        self._shape = program.shape
+        self._machine, self._source = machine, source
+        self._bytecode = to_bytecode(function.operation)
+        self._plans: dict[tuple[object, ...], _Plan] = {}
+
+    def output_shapes(self, shapes: Sequence[tuple[int, ...]], names: Sequence[str]) -> list[tuple[int, ...]]:
+        """The shapes of the results, after checking the sizes that the types left open."""
+        whole = shapes[self.x]
+        if not 1 <= whole[-1] <= MAX_ROW_LENGTH:
+            raise NormError(
+                f"{names[self.x]} must have rows of 1 to {MAX_ROW_LENGTH} elements, but has {whole[-1]}"
+            )
+        for position in self.used:
+            declared = self.inputs[position].shape
+            expected = tuple(1 if size == 1 else found for size, found in zip(declared[::-1], whole[::-1]))[
+                ::-1
+            ]
+            if shapes[position] != expected:
+                raise NormError(
+                    f"{names[position]} must have shape {format_shape(expected)} to match {names[self.x]}, "
+                    f"but has {format_shape(shapes[position])}"
+                )
+        return [whole if output.shape == self._shape else (*whole[:-1], 1) for output in self.outputs]
+
+    def run(self, inputs: Sequence[View], outputs: Sequence[View], place: Place) -> None:
+        if 0 in inputs[self.x].shape:
+            return
+        views = [*(inputs[position] for position in self.used), *outputs]
+        layout = tuple((view.shape, view.strides, view.address % MAX_ACCESS) for view in views)
+        plan = self._plans.get(layout)
+        if plan is None:
+            if len(self._plans) >= _REMEMBERED_LAYOUTS:
+                self._plans.clear()
+            plan = self._plans[layout] = self._plan(inputs, outputs, views)
+        plan.executable.run(plan.pieces, views, place)
+
+    def _plan(self, inputs: Sequence[View], outputs: Sequence[View], views: Sequence[View]) -> _Plan:
+        *leading, length = inputs[self.x].shape
+        executable = self._executable(length, MAX_ACCESS)
+        if (alignment := _alignment(views, executable.interface.schedule)) < MAX_ACCESS:
+            executable = self._executable(length, alignment)
+        schedule = executable.interface.schedule
+        if schedule.row_length not in (0, length) or _alignment(views, schedule) < MAX_ACCESS:
+            raise NormError(
+                f"the schedule of @{self.name} is for rows of {schedule.row_length or length} elements "
+                f"aligned to {schedule.alignment} bytes, but these have {length} aligned to {alignment}"
+            )
+        max_rows = executable.rows_per_launch(math.prod(leading), length)
+        return _Plan(executable, pieces(executable.interface, inputs, outputs, max_rows))
+
+    def _executable(self, length: int, alignment: int) -> Executable:
+        with located_in(self._source):
+            return _compile(self._bytecode, self._machine, length, alignment)
+
+
+@functools.lru_cache(maxsize=512)
+def _compile(bytecode: bytes, machine: Machine, length: int, alignment: int) -> Executable:
+    with session():
+        return machine.load(build(parse(bytecode), ScheduleOptions(machine.target.name, alignment, length)))
+
+
+def _alignment(views: Sequence[View], schedule: Schedule) -> int:
+    """The alignment of the worst row among those that `schedule` would misread; `MAX_ACCESS` if none."""
+    worst = MAX_ACCESS
+    for view in views:
+        if view.shape and view.shape[-1] > 1:
+            size = view.element.size
+            found = math.gcd(MAX_ACCESS, view.address, *(stride * size for stride in leading_strides(view)))
+            if found < schedule.access_alignment(size):
+                worst = min(worst, found)
+    return worst

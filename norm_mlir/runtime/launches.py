@@ -1,0 +1,98 @@
+"""Turns the layout of a call's tensors into launches, and lets callers watch them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from norm_mlir.lowering.interface import Argument, Interface
+from norm_mlir.runtime.arrays import View
+
+if TYPE_CHECKING:
+    from norm_mlir._simulator import Counts
+
+
+class Piece(NamedTuple):
+    """One launch, short of the tensors' addresses."""
+
+    rows: int
+    offsets: tuple[int, ...]
+    """The bytes to add to each pointer argument."""
+    scalars: tuple[int, ...]
+
+    def values(self, addresses: Sequence[int]) -> list[int]:
+        return [*map(int.__add__, addresses, self.offsets), *self.scalars]
+
+
+def pieces(
+    interface: Interface, inputs: Sequence[View], outputs: Sequence[View], max_rows: int
+) -> list[Piece]:
+    """Launches of at most `max_rows` rows each that together cover the tensors."""
+    shape = inputs[interface.x].shape
+
+    def view_of(argument: Argument) -> View:
+        return (outputs if argument.kind.startswith("output") else inputs)[argument.index or 0]
+
+    def piece(start: tuple[int, ...], rows: int) -> Piece:
+        offsets, scalars = [], []
+        for argument in interface.arguments:
+            view = view_of(argument)
+            if argument.kind in ("input", "output"):
+                strides = (0,) * (len(shape) - len(view.shape)) + leading_strides(view)
+                offsets.append(sum(map(int.__mul__, start, strides)) * view.element.size)
+            elif argument.axis is None:
+                scalars.append(rows)
+            else:
+                scalars.append((shape if argument.kind == "size" else leading_strides(view))[argument.axis])
+        return Piece(rows, tuple(offsets), tuple(scalars))
+
+    return [piece(start, rows) for start, rows in _split(shape[:-1], max_rows)]
+
+
+def leading_strides(view: View) -> tuple[int, ...]:
+    """An axis of one element may claim any stride; here it has 0, so that it broadcasts."""
+    return tuple(stride if size > 1 else 0 for size, stride in zip(view.shape[:-1], view.strides))
+
+
+def _split(sizes: tuple[int, ...], max_rows: int) -> Iterator[tuple[tuple[int, ...], int]]:
+    """Each part's first index and its rows. A part is a run of whole slices, so its indices start from 0."""
+    rows, inner = math.prod(sizes), math.prod(sizes[1:])
+    if rows <= max_rows:
+        yield (), rows
+    elif inner <= max_rows:
+        step = max_rows // inner
+        for first in range(0, sizes[0], step):
+            yield (first,), min(step, sizes[0] - first) * inner
+    else:
+        for first in range(sizes[0]):
+            yield from (((first, *start), count) for start, count in _split(sizes[1:], max_rows))
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel launch that was made. On the CPU, each thread's share of the rows is one."""
+
+    kernel: str
+    target: str
+    rows: int
+    grid: int
+    block: int
+    arguments: tuple[int, ...]
+    """As the manifest lists them."""
+    counts: "Counts | None"
+    """What the simulator counted, if it ran the kernel."""
+
+
+recorders: dict[int, list[Launch]] = {}
+
+
+@contextmanager
+def record_launches() -> Iterator[list[Launch]]:
+    """Collects the launches that any thread makes while the block runs."""
+    launches: list[Launch] = []
+    recorders[id(launches)] = launches
+    try:
+        yield launches
+    finally:
+        del recorders[id(launches)]
