@@ -1,0 +1,109 @@
+"""What every command shares: flags, reading input, writing output, and ending with an error."""
+
+import argparse
+import codecs
+import contextlib
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import norm_mlir
+from norm_mlir.dialect.context import BYTECODE_MAGIC
+from norm_mlir.dialect.diagnostics import IRError, Source
+from norm_mlir.dialect.errors import NormError, unknown
+
+
+class Parser(argparse.ArgumentParser):
+    """Follows mlir-opt: a long flag takes one dash or two, and a bad flag exits 1."""
+
+    def __init__(self, prog: str, description: str, **options: Any) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(
+            prog, description=description, allow_abbrev=False, formatter_class=formatter, **options
+        )
+        self.add_argument("--version", action="version", version=f"{prog} {norm_mlir.__version__}")
+
+    def error(self, message: str) -> NoReturn:
+        raise NormError(message)
+
+    @property
+    def flags(self) -> list[str]:
+        return list(self._option_string_actions)
+
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        spelt = [f"-{word}" if f"-{word.partition('=')[0]}" in self.flags else word for word in arguments]
+        options, extra = self.parse_known_args(spelt)
+        for word in extra:
+            if word.startswith("-") and word != "-":
+                raise NormError(unknown("flag", word.partition("=")[0], self.flags))
+        if extra:
+            raise NormError(f"unexpected argument '{extra[0]}'")
+        return options
+
+
+def run(name: str, body: Callable[[Sequence[str]], int], arguments: Sequence[str] | None = None) -> int:
+    """Runs a command's `body` on its arguments, and gives the exit status. Bad input is no traceback."""
+    try:
+        status = body(sys.argv[1:] if arguments is None else arguments)
+        sys.stdout.flush()
+        return status
+    except IRError as error:
+        print(error, file=sys.stderr)
+    except BrokenPipeError:  # The reader has all that it wanted; Python's last flush must not complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (NormError, OSError) as error:
+        print(f"{name}: error: {error}", file=sys.stderr)
+    except MemoryError as error:
+        print(f"{name}: error: out of memory: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
+    return 1
+
+
+def read_input(path: str) -> tuple[str | bytes, Source]:
+    """The text or bytecode in a file, or on standard input for `-`, and the source for errors to quote."""
+    name = "<stdin>" if path == "-" else path
+    try:
+        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+    except OSError as error:
+        raise NormError(f"cannot read {name}: {error.strerror}") from None
+    if data.startswith(BYTECODE_MAGIC):
+        return data, Source(name)
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    # A byte of some other encoding is harmless in a comment, and anywhere else the parser points at it.
+    text = data.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        raise NormError(f"{name} is neither MLIR text nor MLIR bytecode")
+    return text, Source(name, text)
+
+
+def write_output(path: str, content: str | bytes) -> None:
+    """Writes a file whole or not at all, creating its folder; `-` is standard output."""
+    data = content.encode() if isinstance(content, str) else content
+    if path == "-":
+        sys.stdout.flush()
+        sys.stdout.buffer.write(data)
+        return
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):  # Renaming would replace /dev/null or a pipe.
+            Path(path).write_bytes(data)
+        else:
+            _replace(Path(os.path.realpath(path)), data)
+    except OSError as error:
+        raise NormError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _replace(file: Path, data: bytes) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    temporary = file.with_name(f".norm-{uuid.uuid4().hex}")
+    try:
+        temporary.write_bytes(data)
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(file, temporary)
+        temporary.replace(file)
+    finally:
+        temporary.unlink(missing_ok=True)

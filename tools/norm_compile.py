@@ -1,0 +1,65 @@
+"""norm-compile: from norm IR to any later stage."""
+
+import sys
+from collections.abc import Sequence
+
+from norm_mlir.dialect.context import parse, session
+from norm_mlir.dialect.diagnostics import located_in
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.lowering.stages import build
+from norm_mlir.passes import targets
+from norm_mlir.passes.kernels import require_kernels
+from norm_mlir.passes.schedule import ScheduleOptions
+from norm_mlir.passes.schedule_config import MAX_ACCESS
+from norm_mlir.tools import command
+
+
+def _parser() -> command.Parser:
+    parser = command.Parser(
+        "norm-compile", "Compiles each fused cluster of norm ops in a module to one kernel."
+    )
+    add = parser.add_argument
+    add("input", nargs="?", default="-", help="text or bytecode (default: standard input)")
+    add(
+        "--target", default=targets.DEFAULT, help=f"{', '.join(targets.all_targets())} (default: %(default)s)"
+    )
+    stages = "vector, gpu, rocdl, nvvm, llvm, asm, binary or manifest"
+    add("--emit", default="binary", metavar="STAGE", help=f"{stages} (default: %(default)s)")
+    add("-o", dest="output", default="-", metavar="FILE", help="default: standard output")
+    add(
+        "--alignment",
+        type=int,
+        default=MAX_ACCESS,
+        metavar="BYTES",
+        help="of every row (default: %(default)s)",
+    )
+    add(
+        "--row-length",
+        type=int,
+        default=0,
+        metavar="N",
+        help="fixes a dynamic row length (default: an argument)",
+    )
+    return parser
+
+
+def _main(arguments: Sequence[str]) -> int:
+    options = _parser().parse(arguments)
+    schedule = ScheduleOptions(options.target, options.alignment, options.row_length)
+    code, source = command.read_input(options.input)
+    with session(), located_in(source):
+        module = parse(code)
+        require_kernels(module.operation)
+        product = build(module, schedule, options.emit).products[options.emit]
+    if isinstance(product, bytes) and options.output == "-" and sys.stdout.isatty():
+        raise NormError("a binary does not belong on a terminal; name a file with -o, or use --emit asm")
+    command.write_output(options.output, product)
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return command.run("norm-compile", _main, arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,124 @@
+"""norm-run: runs each function and checks it against the reference."""
+
+import argparse
+import functools
+import operator
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+from norm_mlir._checking import check, random_inputs
+from norm_mlir._program import Program, machine_for
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.context import parse, session
+from norm_mlir.dialect.diagnostics import located_in
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.estimate import Array
+from norm_mlir.dialect.reference import Reference, reference
+from norm_mlir.dialect.types import Tensor, format_shape
+from norm_mlir.passes.fuse import Fuse
+from norm_mlir.runtime.function import Function
+from norm_mlir.runtime.launches import record_launches
+from norm_mlir.tools import command
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number, but is '{text}'")
+    return int(text)
+
+
+def _parser() -> command.Parser:
+    parser = command.Parser(
+        "norm-run",
+        "Runs each function of a module, checks it against the reference, and exits 1 on a mismatch.",
+    )
+    add = parser.add_argument
+    add("input", nargs="?", default="-", help="text or bytecode (default: standard input)")
+    add("--target", help="default: this machine's GPU, or else the CPU")
+    add("--simulate", action="store_true", help="run an AMD target's machine code in the simulator")
+    add("--function", action="append", metavar="NAME", help="run only this function; may be repeated")
+    add(
+        "--inputs",
+        nargs="+",
+        action="extend",
+        metavar="NPY",
+        help="a .npy file for each argument (default: random)",
+    )
+    add("--rows", type=_count, default=16, help="the size of a dynamic batch axis (default: %(default)s)")
+    add("--columns", type=_count, default=4096, help="the size of a dynamic last axis (default: %(default)s)")
+    add("--seed", type=_count, default=0, help="for the random inputs (default: %(default)s)")
+    return parser
+
+
+def _main(arguments: Sequence[str]) -> int:
+    options = _parser().parse(arguments)
+    machine = machine_for(options.target, options.simulate)
+    code, source = command.read_input(options.input)
+    with session(), located_in(source):
+        program = Program(parse(code), machine, source)
+        functions = [program[name] for name in options.function or program]
+        module = parse(code)
+        Fuse().run(module.operation)
+        references = [reference(ir.SymbolTable(module.operation)[function.name]) for function in functions]
+    if options.inputs and len(functions) > 1:
+        raise NormError(f"--inputs are for one function; choose among {', '.join(program)} with --function")
+    failed = sum(not _run(function, expected, options) for function, expected in zip(functions, references))
+    print(f"{len(functions) - failed} of {len(functions)} match the reference on {machine}")
+    return 1 if failed else 0
+
+
+def _run(function: Function, expected: Reference, options: argparse.Namespace) -> bool:
+    types = function._graph.arguments
+    if not options.inputs:
+        inputs = random_inputs(types, options.rows, options.columns, options.seed)
+    elif len(options.inputs) == len(types):
+        inputs = list(map(_load, options.inputs, types))
+    else:
+        raise NormError(
+            f"@{function.name} takes {len(types)} arguments, but --inputs names {len(options.inputs)}"
+        )
+    with record_launches() as launches:
+        results = function(*inputs)
+    verdicts = check(expected, inputs, results if isinstance(results, tuple) else [results])
+    passed = all(verdict.passed for verdict in verdicts)
+    shape = format_shape(max(inputs, key=np.size).shape)
+    print(f"{'ok' if passed else 'MISMATCH'}  @{function.name}  {shape}  {'; '.join(map(str, verdicts))}")
+    if counted := [launch.counts for launch in launches if launch.counts is not None]:
+        counts = functools.reduce(operator.add, counted)
+        print(
+            f"    counted: {counts.instructions} wave instructions, {counts.bytes_read} bytes read, "
+            f"{counts.bytes_written} bytes written, {counts.barriers} barriers"
+        )
+    return passed
+
+
+def _load(path: str, type_: Tensor) -> Array:
+    try:
+        with open(path, "rb") as file:
+            array: Array = np.lib.format.read_array(file, allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise NormError(
+            f"cannot read {path} as a .npy file: {getattr(error, 'strerror', None) or error}"
+        ) from None
+    wanted = type_.element.dtype
+    if (
+        array.dtype.kind == "V"
+        and array.dtype.names is None
+        and wanted.kind == "V"
+        and array.itemsize == wanted.itemsize
+    ):
+        return array.view(wanted)  # NumPy stores ml_dtypes' types as bare bytes.
+    if array.dtype.kind not in "fiu" or (type_.element.limits and array.dtype.newbyteorder("=") != wanted):
+        raise NormError(f"{path} holds {array.dtype}, which cannot be read as {type_.element}")
+    with np.errstate(over="ignore"):
+        return array.astype(wanted, order="C")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return command.run("norm-run", _main, arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,139 @@
+"""Pass pipelines that mix our passes with MLIR's, whose own pipeline text cannot name a Python pass."""
+
+import re
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from norm_mlir.dialect.bindings import PassManager, ir
+from norm_mlir.dialect.errors import NormError, unknown
+from norm_mlir.dialect.rewriting import name_of
+from norm_mlir.lowering.stages import Lower, mlir_stages
+from norm_mlir.passes.base import Pass, run_upstream
+from norm_mlir.tools.opt.registry import PASSES
+
+_MAX_NESTING = 32
+
+
+@dataclass(frozen=True)
+class Upstream:
+    name: str
+    text: str
+
+    def run(self, op: ir.Operation) -> None:
+        run_upstream(self.text, op)
+
+
+@dataclass(frozen=True)
+class Nested:
+    """Runs on each child op of the name `anchor`."""
+
+    anchor: str
+    elements: tuple["Element", ...]
+
+
+Element: TypeAlias = Pass | Upstream | Nested
+Observer = Callable[[str, ir.Operation], AbstractContextManager[None]]
+"""Wraps the run of each pass, given its name and the op."""
+
+
+def run(elements: Sequence[Element], op: ir.Operation, observe: Observer) -> None:
+    for element in elements:
+        if isinstance(element, Nested):
+            for child in [child for region in op.regions for block in region for child in block]:
+                if element.anchor == name_of(child) or (element.anchor == "any" and _is_isolated(child)):
+                    run(element.elements, child.operation, observe)
+        elif isinstance(element, Lower):
+            run(list(mlir_stages(element).values()), op, observe)
+        else:
+            with observe(element.name, op):
+                element.run(op)
+
+
+def _is_isolated(op: ir.OpView) -> bool:
+    return bool(op.operation.has_trait(ir.IsIsolatedFromAboveTrait))
+
+
+def from_flag(name: str, options: str) -> Element:
+    """The pass for `--name=options`. As in mlir-opt, one that runs on functions is nested for the user."""
+    if name not in PASSES:
+        text = f"{name}{{{options}}}" if options else name
+        if restricted := re.search(r"restricted to '([\w.]+)'", _complaint(text, "builtin.module")):
+            return Nested(restricted[1], (_pass(name, options, restricted[1]),))
+    return _pass(name, options, "builtin.module")
+
+
+def is_pass(name: str) -> bool:
+    return name in PASSES or (
+        re.fullmatch(r"[\w-]+", name) is not None and "does not refer to a" not in _complaint(name, "any")
+    )
+
+
+def from_text(text: str) -> tuple[Element, ...]:
+    """Parses `builtin.module(pass, func.func(pass{key=value}))`."""
+    match = re.fullmatch(r"\s*(?:builtin\.module|any)\s*\((.*)\)\s*", text, re.DOTALL)
+    if not match:
+        raise NormError(f"--pass-pipeline must have the form 'builtin.module(...)', but is '{text}'")
+    return _elements(match[1], "builtin.module", 0)
+
+
+def _elements(text: str, anchor: str, depth: int) -> tuple[Element, ...]:
+    if depth > _MAX_NESTING:
+        raise NormError(f"--pass-pipeline nests more than {_MAX_NESTING} deep")
+    elements: list[Element] = []
+    for part in _split(text) if text.strip() else ():
+        match = re.fullmatch(r"\s*([\w.-]+)\s*(?:\((.*)\)|\{(.*)\})?\s*", part, re.DOTALL)
+        if not match:
+            raise NormError(f"--pass-pipeline: expected a pass or a nested pipeline, but found '{part}'")
+        name, nested, options = match.groups()
+        if nested is None:
+            elements.append(_pass(name, options or "", anchor))
+        elif name == "any" or ir.Context.current.is_registered_operation(name):
+            elements.append(Nested(name, _elements(nested, name, depth + 1)))
+        else:
+            raise NormError(f"--pass-pipeline: cannot nest under '{name}', which is not an op")
+    return tuple(elements)
+
+
+def _split(text: str) -> Iterator[str]:
+    """The parts between the commas that no bracket or quote encloses."""
+    start, closers = 0, list[str]()
+    for token in re.finditer(r"""'[^']*'|"[^"]*"|[(){},]""", text):
+        if token[0] in "({":
+            closers.append(")" if token[0] == "(" else "}")
+        elif token[0] in ")}" and (not closers or closers.pop() != token[0]):
+            raise NormError(f"--pass-pipeline has an unmatched '{token[0]}' in '{text}'")
+        elif token[0] == "," and not closers:
+            yield text[start : token.start()]
+            start = token.end()
+    if closers:
+        raise NormError(f"--pass-pipeline lacks a '{closers[-1]}' in '{text}'")
+    yield text[start:]
+
+
+def _pass(name: str, options: str, anchor: str) -> Element:
+    if name in PASSES:
+        if anchor != "any" and anchor not in PASSES[name].anchors:
+            raise NormError(f"{name} runs on {' or '.join(PASSES[name].anchors)}, not on {anchor}")
+        try:
+            words = shlex.split(options.replace(",", " "))
+        except ValueError as error:
+            raise NormError(f"--{name}: {error} in '{options}'") from None
+        return PASSES[name].with_options(dict(word.partition("=")[::2] for word in words))
+    if not is_pass(name):
+        raise NormError(unknown("pass", name, PASSES))
+    text = f"{name}{{{options}}}" if options else name
+    if complaint := _complaint(text, anchor):
+        raise NormError(f"--{name}: {complaint}")
+    return Upstream(name, text)
+
+
+def _complaint(text: str, anchor: str) -> str:
+    """Why MLIR refuses a pass of its own; empty if it does not."""
+    try:
+        PassManager.parse(f"{anchor}({text})")
+    except ValueError as error:
+        return str(error).strip()
+    return ""
