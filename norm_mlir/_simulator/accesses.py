@@ -55,7 +55,7 @@ def _global_pieces(decoder: Decoder, address: str, base: str) -> _Pieces:
 
 
 def _buffer_pieces(decoder: Decoder, transfer: Transfer, address: str, resource: str, scalar: str) -> _Pieces:
-    """A raw buffer, whose range check looks at each dword by itself and leaves out the scalar offset."""
+    """A raw buffer, whose range check looks at each dword by itself. Only RDNA counts the scalar offset."""
     cdna, start, size = decoder.chip.cdna, decoder.number("offset"), min(transfer.size, 4)
     read_offset = decoder.reader(decoder.operand(address) if decoder.flag("offen") else Operand())
     readers = [decoder.reader(decoder.operand(resource).dword(index)) for index in range(4)]
@@ -74,7 +74,8 @@ def _buffer_pieces(decoder: Decoder, transfer: Transfer, address: str, resource:
             else:
                 # OOB_SELECT 0 compares with the stride, 1 and 2 only refuse an empty buffer, and 3 is exact.
                 select = flags >> 28 & 3
-                inside = np.where(select == 3, offset + size <= records, (select != 0) & (records != 0))
+                exact = scalar_offset + offset + size <= records
+                inside = np.where(select == 3, exact, (select != 0) & (records != 0))
             addresses = (high << 32 | low) + scalar_offset + offset
             if cdna and size == 4:
                 detail = "CDNA ignores the low two bits of a buffer address"

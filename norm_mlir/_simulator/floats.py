@@ -28,6 +28,11 @@ def flushed(x: Array) -> Array:
     return np.where(np.abs(x) < np.finfo(x.dtype).smallest_normal, np.copysign(0, x), x)
 
 
+def mad(a: Array, b: Array, c: Array) -> Array:
+    """The multiply-add that rounds twice and has no denormals."""
+    return flushed(flushed(flushed(a) * flushed(b)) + flushed(c))
+
+
 def approximation(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     """A transcendental instruction. In f32 these flush denormals whatever the mode says."""
 

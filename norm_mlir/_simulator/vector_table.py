@@ -23,6 +23,8 @@ def vector_table(ieee: bool, fnuz: bool) -> Table:
     _add_integer_arithmetic(table)
     _add_float_arithmetic(table, "f32", ieee)
     _add_float_arithmetic(table, "f16", ieee)
+    table.add("v_mad_f32 v_madak_f32 v_madmk_f32", "f32 = f32 f32 f32", floats.mad)
+    table.add("v_mac_f32", "f32 = f32 f32 f32@dst", floats.mad)
     _add_division(table)
     _add_conversions(table)
     _add_fp8(table, "fp8", ml_dtypes.float8_e4m3fnuz if fnuz else ml_dtypes.float8_e4m3fn)

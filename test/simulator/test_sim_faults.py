@@ -1,0 +1,217 @@
+"""Each check, proved by a broken kernel, beside the nearest kernel that must not be reported."""
+
+import pickle
+from functools import cache
+
+import numpy as np
+import pytest
+from sim_harness import build, launch, module, run
+
+from norm_mlir._simulator import FaultKind, SimulatorFault
+
+C, R3, R4 = "gfx942", "gfx1100", "gfx1201"
+LOAD_1, LOAD_2 = (f"global_load_dword v{index}, v30, s[20:21]" for index in (1, 2))
+STORE_0, STORE_1 = (f"global_store_dword v30, v{index}, s[22:23]" for index in (0, 1))
+STORE_SHORT = "global_store_short v30, v1, s[22:23]"
+USE_1 = "v_mov_b32 v9, v1"
+LDS_STORE, LDS_WAIT = "ds_write_b32 v30, v0", "s_waitcnt lgkmcnt(0)"
+READ_OTHER_WAVE = "v_xor_b32 v3, 0x100, v30; ds_read_b32 v1, v3"
+SIGNAL, WAIT = "s_barrier_signal -1", "s_barrier_wait -1"
+WAVE_1_SKIPS = "v_readfirstlane_b32 s4, v0; s_cmp_eq_u32 s4, 64; s_cbranch_scc1 {label}"
+RESOURCE = "s_mov_b64 s[4:5], s[20:21]; s_mov_b32 s6, 2048; s_mov_b32 s7, 0x27000"
+
+# Each kernel runs as 128 threads. x holds 129 dwords and two more bytes, and y holds 128 dwords.
+BROKEN = {
+    FaultKind.OUT_OF_BOUNDS: [
+        (C, f"{LOAD_1} offset:8", "lane 63: a 4-byte load .* at byte 516 of 'x'"),
+        (R4, f"{STORE_0} offset:-4", "wave 0, lane 0: a 4-byte store .* at byte -4 of 'y'"),
+        (C, "s_load_dword s4, s[20:21], 0x208", "at byte 520 of 'x'"),
+        (C, "s_load_dwordx4 s[4:7], s[20:21], 0x1fc", "a 16-byte load"),
+        (C, "s_load_dword s4, s[0:1], 0x10", "at byte 16 of 'kernarg_segment'"),
+        (C, f"{RESOURCE}; buffer_load_dword v1, v30, s[4:7], 8 offen", "at byte 516 of 'x'"),
+        (C, f"{LDS_STORE} offset:516", "wave 1, lane 63: 4 bytes at LDS address 1024"),
+        (R3, "ds_load_b64 v[2:3], v30 offset:512", "wave 3, lane 31: 8 bytes at LDS address 1020"),
+        (R3, "v_mov_b32 v40, 0", "allocates 40 vector registers, and not v40"),
+    ],
+    FaultKind.READ_ONLY: [(C, "global_store_dword v30, v0, s[20:21]", "is in 'x'")],
+    FaultKind.MISALIGNED: [
+        (C, "s_load_dword s4, s[20:21], 0x2", "not a multiple of 4"),
+        (R4, "s_load_u16 s4, s[20:21], 0x1", "not a multiple of 2"),
+        (C, f"{RESOURCE}; buffer_load_dword v1, v30, s[4:7], 2 offen", "low two bits"),
+    ],
+    FaultKind.UNDEFINED: [
+        (C, f"v_add_f32 v1, v5, v0; {STORE_1}", "the stored value"),
+        (C, f"v_mov_b32 v1, s9; {STORE_1}", "the stored value"),
+        (C, f"s_mov_b64 exec, -3; v_mov_b32 v1, 0; s_mov_b64 exec, -1; {STORE_1}", "wave 0, lane 1:"),
+        (R3, f"v_mov_b16 v1.l, 0; {STORE_1}", "the stored value"),
+        (C, f"v_and_b32 v1, 0x100, v5; {STORE_1}", "the stored value"),
+        (C, f"v_lshlrev_b32 v1, v5, 1; {STORE_SHORT}", "the stored value"),
+        (C, f"v_and_b32 v1, 1, v5; v_add_u32 v1, v0, v1; v_lshrrev_b32 v1, 9, v1; {STORE_1}", "stored"),
+        (C, f"v_cmp_eq_u32 vcc, v5, v0; v_cndmask_b32 v1, 0, v30, vcc; {STORE_1}", "wave 0, lane 1:"),
+        ("gfx950", f"v_cvt_pk_bf16_f32 v1, v5, v0; {STORE_SHORT}", "the stored value"),
+        (C, f"v_mov_b32 v1, 0; global_load_short_d16 v1, v30, s[20:21]; s_waitcnt 0; {STORE_1}", "stored"),
+        (C, f"v_mov_b32_dpp v1, v0 row_bcast:15 bound_ctrl:1; {STORE_1}", "lane 0:"),
+        (C, f"v_readlane_b32 s4, v0, s9; v_mov_b32 v1, s4; {STORE_1}", "the stored value"),
+        (C, f"ds_read_b32 v1, v30; {LDS_WAIT}; {STORE_1}", "the stored value"),
+        (C, f"ds_write_b32 v30, v5; ds_read_b32 v1, v30; {LDS_WAIT}; {STORE_1}", "the stored value"),
+        (C, f"s_load_dword s4, s[20:21], 0x204; {LDS_WAIT}; v_mov_b32 v1, s4; {STORE_1}", "stored"),
+        (R4, f"v_mov_b32 v1, s2; {STORE_1}", "the stored value"),
+        (C, "global_load_dword v1, v5, s[20:21]", "the address"),
+        (C, "ds_read_b32 v1, v5", "the address"),
+        (C, "s_load_dword s4, s[8:9], 0", "the address"),
+        (C, "s_cmp_eq_u32 s9, 0; s_cbranch_scc1 {label}", "the branch"),
+        (C, "v_cmp_eq_u32 vcc, v5, v0; s_cbranch_vccz {label}", "the branch"),
+        (R3, "v_cmpx_eq_u32 v5, v0", "EXEC depends"),
+    ],
+    FaultKind.MISSING_WAIT: [
+        (C, f"{LOAD_1}; {USE_1}", r"v1 is read while the load of line \d+"),
+        (C, f"{LOAD_1}; v_mov_b32 v1, 0", "v1 is overwritten"),
+        (C, f"{LOAD_2}; {LOAD_1}; s_waitcnt vmcnt(1); {USE_1}", "v1 is read"),
+        (C, f"{LOAD_1}; {LDS_WAIT}; {USE_1}", "v1 is read"),
+        (C, f"{LOAD_1}; s_waitcnt 0x4070; {USE_1}", "v1 is read"),
+        (R3, f"{LOAD_1}; {STORE_0}; s_waitcnt vmcnt(1); {USE_1}", "v1 is read"),
+        (R3, f"{LOAD_1}; s_waitcnt_vscnt null, 0; {USE_1}", "v1 is read"),
+        (R3, f"{LOAD_1}; s_waitcnt 0x0400; {USE_1}", "v1 is read"),
+        (R4, f"{LOAD_1}; s_wait_storecnt_dscnt 0; {USE_1}", "v1 is read"),
+        (R4, f"{LOAD_1}; s_wait_loadcnt_dscnt 0x100; {USE_1}", "v1 is read"),
+        (R4, f"{LOAD_1}; {LOAD_1}", "v1 is overwritten"),
+        (C, f"{LOAD_1}; ds_read_b32 v1, v30", "v1 is overwritten"),
+        (
+            C,
+            "s_load_dword s4, s[0:1], 0; s_load_dword s5, s[0:1], 4; s_waitcnt lgkmcnt(1); s_mov_b32 s6, s4",
+            "s4 is read",
+        ),
+        (C, f"ds_read_b32 v1, v30; s_load_dword s4, s[0:1], 0; s_waitcnt lgkmcnt(1); {USE_1}", "v1 is read"),
+        (R4, "s_load_b32 s4, s[0:1], 0; s_wait_dscnt 0; s_mov_b32 s6, s4", "s4 is read"),
+        (R4, f"ds_load_b32 v1, v30; s_wait_kmcnt 0; {USE_1}", "v1 is read"),
+        (C, f"ds_bpermute_b32 v1, v30, v0; {USE_1}", "v1 is read"),
+        (C, f"{LDS_STORE}; s_barrier", r"the LDS store of line \d+ may land after this barrier"),
+        (R4, f"{LDS_STORE}; {SIGNAL}; s_wait_dscnt 0; {WAIT}", "may land after this barrier"),
+        (C, f"{LOAD_1}; {WAVE_1_SKIPS}; s_waitcnt vmcnt(0); {{label}}: {USE_1}", "wave 1: v1 is read"),
+    ],
+    FaultKind.LDS_RACE: [
+        (C, f"{LDS_STORE}; {LDS_WAIT}; {READ_OTHER_WAVE}", "LDS byte 256: wave 1 wrote it with no barrier"),
+        (C, f"{READ_OTHER_WAVE}; {LDS_WAIT}; {LDS_STORE}", "LDS byte 0: wave 1 read it"),
+        (C, f"v_mov_b32 v3, 0; ds_read_b32 v1, v3; {LDS_STORE}", "LDS byte 0: another wave read it"),
+        (C, "v_and_b32 v3, 0xff, v30; ds_write_b32 v3, v3", "another wave wrote it"),
+        (C, "v_and_b32 v3, 0x100, v30; ds_write_b32 v3, v0", "lanes of this wave store different values"),
+        (R4, f"{LDS_STORE}; s_wait_dscnt 0; {SIGNAL}; {READ_OTHER_WAVE}; {WAIT}", "wave 2 wrote it"),
+        (R4, f"{SIGNAL}; {LDS_STORE}; s_wait_dscnt 0; {WAIT}; {READ_OTHER_WAVE}", "wave 2 wrote it"),
+    ],
+    FaultKind.BARRIER: [
+        (C, f"{WAVE_1_SKIPS}; s_barrier", "wave 0: wave 1 ended without reaching this barrier"),
+        (R4, f"{WAVE_1_SKIPS}; {SIGNAL}; {WAIT}", "wave 2 ended without"),
+        (R4, WAIT, "has not signalled"),
+        (R4, SIGNAL, "has not waited"),
+        (R4, f"{SIGNAL}; {SIGNAL}; {WAIT}", "has not waited"),
+    ],
+    FaultKind.RUNAWAY: [(C, "{label}: s_branch {label}", "more than 1000 instructions")],
+    FaultKind.UNSUPPORTED: [
+        (C, "v_sin_f32 v1, v0", "unknown instruction 'v_sin_f32'"),
+        (C, "global_atomic_add v30, v0, s[22:23]", "unknown instruction 'global_atomic_add'"),
+        (C, "v_pk_fmac_f16 v1, v0, v0", "unknown instruction 'v_pk_fmac_f16'"),
+        (R3, "v_dual_mov_b32 v1, v0 :: v_dual_mul_dx9_zero_f32 v2, v5, v6", "'v_dual_mul_dx9_zero_f32'"),
+        (C, ".long 0xbf800000", "unknown instruction '.long'"),
+        (C, "v_add_f32 v1, v0, v0 mul:2", "unknown modifier 'mul'"),
+        (C, "v_add_co_u32 v1, vcc, v0, v0 clamp", "unknown modifier 'clamp'"),
+        (C, f"{RESOURCE}; buffer_load_dword v1, v0, s[4:7], 0 idxen", "unknown modifier 'idxen'"),
+        (C, f"{RESOURCE}; s_bitset1_b32 s5, 18; buffer_load_dword v1, off, s[4:7], 0", "only raw buffers"),
+        (C, "v_mov_b32 v1, 1+2", r"'1\+2' is not a register or a plain number"),
+        (C, "v_mov_b32 v1 v0", "expected 2 operands"),
+        (C, "v_pk_add_f32 v[2:3], v[2:3], 1.0", "high dword of a packed constant"),
+        (C, "ds_swizzle_b32 v1, v0 offset:0xc020", "unknown swizzle"),
+        (C, "s_branch 1", "'1' is not a label"),
+        (C, "s_setreg_imm32_b32 hwreg(HW_REG_MODE, 0, 2), 3", "only the denormal fields"),
+        (R4, "s_barrier_signal -2", "only the workgroup's barrier"),
+    ],
+}
+
+SOUND = [
+    (C, f"{LOAD_1} offset:6"),
+    (C, f"s_mov_b64 exec, 0; {LOAD_1} offset:4000; s_waitcnt 0; {STORE_1} offset:4000"),
+    (C, f"s_load_dword s4, s[20:21], 0x204; {LDS_WAIT}; v_mov_b32 v1, s4; {STORE_SHORT}"),
+    (C, "v_add_f32 v1, v5, v0; ds_write_b32 v30, v1"),
+    (C, f"s_mov_b64 exec, 5; v_mov_b32 v2, 0; v_add_f32 v1, v2, v2; {STORE_1}"),
+    (R3, f"v_mov_b16 v1.l, 0; {STORE_SHORT}"),
+    (R3, f"v_mov_b16 v2.l, 0; v_cvt_f32_f16 v1, v2.l; {STORE_1}"),
+    (R3, f"v_mov_b16 v2.l, 0; v_lshlrev_b32 v1, 16, v2; {STORE_1}"),
+    (R3, f"v_mov_b16 v2.l, 0; v_and_b32 v1, 0xffff, v2; {STORE_1}"),
+    (R3, f"v_mov_b16 v2.l, 0; v_add_nc_u32 v1, v0, v2; {STORE_SHORT}"),
+    (R3, f"v_perm_b32 v1, v5, v0, 0x03020100; {STORE_1}"),
+    ("gfx950", f"v_cvt_pk_bf16_f32 v1, v0, v5; {STORE_SHORT}"),
+    (C, f"v_mov_b32 v2, 0; v_mad_u64_u32 v[4:5], vcc, v0, v0, v[2:3]; v_mov_b32 v1, v4; {STORE_1}"),
+    (C, f"s_mov_b64 vcc, -1; v_cndmask_b32 v1, v5, v0, vcc; {STORE_1}"),
+    (C, "s_andn2_b64 s[8:9], s[8:9], exec; s_cbranch_scc1 {label}"),
+    (C, "s_or_b32 s8, s8, 1; s_cbranch_scc1 {label}"),
+    (C, f"{LOAD_1}; {LOAD_2}; s_waitcnt vmcnt(1); {USE_1}"),
+    (C, f"{LOAD_1}; {STORE_0}; s_waitcnt vmcnt(1); {USE_1}"),
+    (C, f"{LOAD_1}; s_waitcnt 0x0f70; {USE_1}"),
+    (C, f"{LOAD_1}; {LOAD_1}"),
+    (R3, f"{LOAD_1}; s_waitcnt 0x03f7; {USE_1}"),
+    (R3, "global_load_d16_hi_b16 v1, v30, s[20:21]; v_mov_b16 v1.l, 0"),
+    (R4, f"{LOAD_1}; {LOAD_2}; s_wait_loadcnt_dscnt 0x100; {USE_1}"),
+    (R4, f"{LOAD_1}; global_inv scope:SCOPE_SE; s_wait_loadcnt 1; {USE_1}"),
+    (C, f"ds_read_b32 v1, v30; ds_read_b32 v2, v30; s_waitcnt lgkmcnt(1); {USE_1}"),
+    (C, f"{LOAD_1}; s_barrier"),
+    (C, f"{LDS_STORE}; ds_read_b32 v1, v30; {LDS_WAIT}; {STORE_1}"),
+    (C, "v_and_b32 v3, 0x100, v30; ds_write_b32 v3, v3"),
+    (C, f"{LDS_STORE}; {LDS_WAIT}; s_barrier; {READ_OTHER_WAVE}; {LDS_WAIT}; s_barrier; {LDS_STORE}"),
+    (R4, f"{LDS_STORE}; s_wait_dscnt 0; {SIGNAL}; {WAIT}; {READ_OTHER_WAVE}; s_wait_dscnt 0; {STORE_1}"),
+    (C, f"{WAVE_1_SKIPS}; s_barrier; s_endpgm; {{label}}: s_barrier"),
+]
+
+FAULTS = [(kind, *row) for kind, rows in BROKEN.items() for row in rows]
+KERNELS = [(chip, body) for _, chip, body, _ in FAULTS] + SOUND
+
+
+@cache
+def code_object(chip):
+    """`{label}` is the end of a kernel that does not place it."""
+    bodies = {
+        f"k{index}": (body if "{label}:" in body else f"{body}; {{label}}:").format(label=f".L{index}")
+        for index, (its_chip, body) in enumerate(KERNELS)
+        if its_chip == chip
+    }
+    return build(chip, bodies)
+
+
+def execute(chip, body):
+    # The space around the tensors keeps an access that misses one from landing in the other.
+    space = np.zeros(16384, np.uint8)
+    space = space[-space.ctypes.data % 64 :]
+    x, y = space[1024:][:518], space[8192:][:512]
+    return launch(code_object(chip), f"k{KERNELS.index((chip, body))}", x, y, 128, instruction_limit=1000)
+
+
+@pytest.mark.parametrize(("kind", "chip", "body", "message"), FAULTS)
+def test_a_broken_kernel_is_reported(kind, chip, body, message):
+    with pytest.raises(SimulatorFault, match=message) as raised:
+        execute(chip, body)
+    assert raised.value.kind is kind
+
+
+@pytest.mark.parametrize(("chip", "body"), SOUND)
+def test_a_sound_kernel_runs_to_its_end(chip, body):
+    counts = execute(chip, body)
+    assert counts.mnemonics["s_endpgm"] == counts.waves
+
+
+def test_a_fault_says_where_it_happened():
+    body = f"s_mul_i32 s2, s2, 0x200; v_add_u32 v30, s2, v30; v_cmpx_lt_u32 vcc, 2, v0; {STORE_0}"
+    with pytest.raises(SimulatorFault) as raised:
+        run(C, body, y=np.zeros(300 * 128 + 70, np.uint32), block=128, grid=301)
+    fault = pickle.loads(pickle.dumps(raised.value))
+    line = module(C, {"k": body}).splitlines().index(STORE_0) + 1
+    assert (fault.kernel, fault.workgroup, fault.wave, fault.lane) == ("k", (300, 0, 0), 1, 6)
+    assert str(fault).startswith("out-of-bounds access in kernel k, workgroup (300, 0, 0), wave 1, lane 6: ")
+    assert str(fault).endswith(f"\n  line {line}: {STORE_0}")
+
+
+def test_an_endless_loop_ends_by_default():
+    with pytest.raises(SimulatorFault, match="this loop may never end"):
+        run(C, ".Lagain: " + "s_nop 0; " * 50 + "s_branch .Lagain")
+
+
+def test_a_wave_may_not_run_past_the_end_of_its_kernel():
+    with pytest.raises(SimulatorFault, match="runs past the end"):
+        run(C, "s_branch .Lend; s_endpgm; .Lend: s_nop 0; .size k, .-k")
