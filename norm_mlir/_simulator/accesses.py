@@ -8,6 +8,7 @@ import numpy as np
 from norm_mlir._simulator.faults import AccessTrap, FaultKind, Trap, trap_where
 from norm_mlir._simulator.gang import Action, Gang
 from norm_mlir._simulator.operands import Decoder, Operand, Reader
+from norm_mlir._simulator.registers import halves
 from norm_mlir._simulator.transfers import Lanes, Transfer
 from norm_mlir._simulator.values import Array, if_any, undefined_bits
 from norm_mlir._simulator.waits import Pending, Queue
@@ -107,6 +108,7 @@ def _load(decoder: Decoder, transfer: Transfer, result: Operand, pieces: _Pieces
 
 def _store(decoder: Decoder, transfer: Transfer, source: Operand, pieces: _Pieces) -> Action:
     readers, counts_with_loads = transfer.readers(decoder, source), decoder.chip.cdna
+    decoder.stores = halves(source.first, 0, 8 * transfer.size)
 
     def run(gang: Gang) -> None:
         found = pieces(gang)

@@ -51,6 +51,8 @@ _COUNTERS = {
 
 def decode_control(decoder: Decoder) -> Action | None:
     name, text = decoder.instruction.mnemonic, decoder.instruction.text
+    if name == "s_nop":
+        decoder.wait_states += integer(decoder.texts(1)[0]) & 15
     if name in _NO_EFFECT or text == "s_sendmsg sendmsg(MSG_DEALLOC_VGPRS)":
         decoder.modifiers.clear()
         return lambda gang: None

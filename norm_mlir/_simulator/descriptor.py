@@ -9,18 +9,16 @@ from norm_mlir.dialect.errors import NormError, unknown
 @dataclass(frozen=True)
 class Chip:
     generation: int
+    cdna: int = 0
+    """Its CDNA version, or 0 for RDNA."""
     fnuz: bool = False
     """Whether its fp8 and bf8 are the formats with no negative zero."""
 
-    @property
-    def cdna(self) -> bool:
-        return self.generation == 9
-
 
 CHIPS = {
-    "gfx90a": Chip(9),
-    "gfx942": Chip(9, fnuz=True),
-    "gfx950": Chip(9),
+    "gfx90a": Chip(9, cdna=2),
+    "gfx942": Chip(9, cdna=3, fnuz=True),
+    "gfx950": Chip(9, cdna=4),
     "gfx1100": Chip(11),
     "gfx1201": Chip(12),
 }

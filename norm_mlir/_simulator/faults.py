@@ -14,6 +14,7 @@ class FaultKind(StrEnum):
     MISALIGNED = "misaligned access"
     UNDEFINED = "undefined value"
     MISSING_WAIT = "missing wait"
+    HAZARD = "missing wait states"
     LDS_RACE = "LDS race"
     BARRIER = "missed barrier"
     RUNAWAY = "runaway wave"

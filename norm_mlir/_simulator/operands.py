@@ -81,9 +81,10 @@ class Decoder:
     def __init__(self, instruction: Instruction, descriptor: Descriptor) -> None:
         self.instruction, self.descriptor, self.chip = instruction, descriptor, descriptor.chip
         self.modifiers = dict(instruction.modifiers)
-        self.reads = self.writes = 0
+        self.reads = self.writes = self.stores = 0
         self.overwrites: Queue | None = None
         """The queue whose earlier loads this one is sure to follow."""
+        self.wait_states = 1
         self.ends_block = False
         self.target: str | None = None
 

@@ -10,25 +10,12 @@ from norm_mlir._simulator.alu import decode_alu
 from norm_mlir._simulator.control import decode_control
 from norm_mlir._simulator.descriptor import Descriptor
 from norm_mlir._simulator.faults import SimulatorFault, Trap, unsupported
-from norm_mlir._simulator.gang import Action
+from norm_mlir._simulator.hazards import check_hazards
 from norm_mlir._simulator.lanes import decode_lanes
 from norm_mlir._simulator.operands import Decoder
 from norm_mlir._simulator.registers import EXEC, halves
+from norm_mlir._simulator.step import Step
 from norm_mlir._simulator.syntax import Instruction, Listing
-from norm_mlir._simulator.waits import Queue
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    instruction: Instruction
-    run: Action
-    reads: int
-    writes: int
-    overwrites: Queue | None
-    writes_exec: bool
-    ends_block: bool
-    target: int | None
-    """The index of the instruction that it may branch to."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +33,7 @@ def decode_kernel(name: str, listing: Listing, descriptor: Descriptor) -> list[B
             steps.append(_decode(instruction, listing, descriptor))
         except Trap as trap:
             raise SimulatorFault(trap.kind, trap.detail, name, instruction.line, instruction.text) from None
+    check_hazards(name, steps, descriptor.chip)
     ends = {index + 1 for index, step in enumerate(steps) if step.ends_block}
     starts = sorted({0, len(steps), *ends, *(step.target for step in steps if step.target is not None)})
     blocks = []
@@ -70,8 +58,10 @@ def _decode(instruction: Instruction, listing: Listing, descriptor: Descriptor) 
         run,
         decoder.reads,
         decoder.writes,
+        decoder.stores,
         decoder.overwrites,
         writes_exec=bool(decoder.writes & halves(EXEC, 0, 64)),
+        wait_states=decoder.wait_states,
         ends_block=decoder.ends_block,
         target=None if decoder.target is None else listing.labels[decoder.target],
     )

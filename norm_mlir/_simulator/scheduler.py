@@ -8,7 +8,8 @@ from norm_mlir._simulator.counts import Counts
 from norm_mlir._simulator.dispatch import Dispatch
 from norm_mlir._simulator.faults import FaultKind, SimulatorFault, Trap
 from norm_mlir._simulator.gang import Gang, State
-from norm_mlir._simulator.program import Block, Step
+from norm_mlir._simulator.program import Block
+from norm_mlir._simulator.step import Step
 
 # Enough to hide NumPy's cost for each call, and few enough for the registers in use to stay in cache.
 _LANES_IN_A_BATCH = 16384

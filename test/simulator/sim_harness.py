@@ -37,9 +37,10 @@ def module(chip, bodies, lanes=None, **directives):
         **({"accum_offset": 32} if is_cdna(chip) else {"wavefront_size32": int(lanes == 32)}),
         **directives,
     }
+    prologue = f"s_load_dwordx4 s[20:23], s[0:1], 0; v_lshlrev_b32 v30, 2, v0; {wait_all(chip)}"
     lines, entries = [], []
     for name, body in bodies.items():
-        code = f"s_load_dwordx4 s[20:23], s[0:1], 0; v_lshlrev_b32 v30, 2, v0; {wait_all(chip)}; {body}; s_endpgm"
+        code = f"{prologue}; {body}; s_endpgm"
         lines += [".text", f".globl {name}", ".p2align 8", f".type {name},@function", f"{name}:"]
         lines += [
             *code.split("; "),

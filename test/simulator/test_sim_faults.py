@@ -13,6 +13,8 @@ C, R3, R4 = "gfx942", "gfx1100", "gfx1201"
 LOAD_1, LOAD_2 = (f"global_load_dword v{index}, v30, s[20:21]" for index in (1, 2))
 STORE_0, STORE_1 = (f"global_store_dword v30, v{index}, s[22:23]" for index in (0, 1))
 STORE_SHORT = "global_store_short v30, v1, s[22:23]"
+STORE_WIDE = "global_store_dwordx4 v30, v[2:5], s[22:23]"
+DPP = "v_mov_b32_dpp v2, v1 row_mirror"
 USE_1 = "v_mov_b32 v9, v1"
 LDS_STORE, LDS_WAIT = "ds_write_b32 v30, v0", "s_waitcnt lgkmcnt(0)"
 READ_OTHER_WAVE = "v_xor_b32 v3, 0x100, v30; ds_read_b32 v1, v3"
@@ -51,7 +53,7 @@ BROKEN = {
         ("gfx950", f"v_cvt_pk_bf16_f32 v1, v5, v0; {STORE_SHORT}", "the stored value"),
         (C, f"v_mov_b32 v1, 0; global_load_short_d16 v1, v30, s[20:21]; s_waitcnt 0; {STORE_1}", "stored"),
         (C, f"v_mov_b32_dpp v1, v0 row_bcast:15 bound_ctrl:1; {STORE_1}", "lane 0:"),
-        (C, f"v_readlane_b32 s4, v0, s9; v_mov_b32 v1, s4; {STORE_1}", "the stored value"),
+        (C, f"v_readlane_b32 s4, v0, s9; s_nop 1; v_mov_b32 v1, s4; {STORE_1}", "the stored value"),
         (C, f"ds_read_b32 v1, v30; {LDS_WAIT}; {STORE_1}", "the stored value"),
         (C, f"ds_write_b32 v30, v5; ds_read_b32 v1, v30; {LDS_WAIT}; {STORE_1}", "the stored value"),
         (C, f"s_load_dword s4, s[20:21], 0x204; {LDS_WAIT}; v_mov_b32 v1, s4; {STORE_1}", "stored"),
@@ -88,6 +90,21 @@ BROKEN = {
         (C, f"{LDS_STORE}; s_barrier", r"the LDS store of line \d+ may land after this barrier"),
         (R4, f"{LDS_STORE}; {SIGNAL}; s_wait_dscnt 0; {WAIT}", "may land after this barrier"),
         (C, f"{LOAD_1}; {WAVE_1_SKIPS}; s_waitcnt vmcnt(0); {{label}}: {USE_1}", "wave 1: v1 is read"),
+    ],
+    FaultKind.HAZARD: [
+        ("gfx90a", f"v_mov_b32 v1, 0; s_nop 0; {DPP}", r"v1 needs 2 wait states .* has 1; add s_nop 0"),
+        (C, f"v_mov_b32 v1, 0; s_branch {{label}}; s_nop 7; {{label}}: {DPP}", "v1 needs 2"),
+        (C, f"v_cmpx_eq_u32 vcc, 0, v0; s_nop 3; {DPP}", "exec_lo needs 5"),
+        (C, "v_cmp_eq_u32 vcc, 0, v0; s_nop 2; v_div_fmas_f32 v1, v0, v0, v0", "vcc_lo needs 4"),
+        (C, "v_readfirstlane_b32 s4, v0; s_nop 2; v_readlane_b32 s5, v0, s4", "s4 needs 4"),
+        (C, f"v_readfirstlane_b32 s20, v0; s_nop 3; {LOAD_1}", "s20 needs 5"),
+        ("gfx90a", f"{STORE_WIDE}; v_mov_b32 v5, 0", "v5 needs 1"),
+        (C, f"{STORE_WIDE}; s_nop 0; v_mov_b32 v5, 0", "v5 needs 2"),
+        (C, "v_readfirstlane_b32 s4, v0; s_nop 0; v_mov_b32 v1, s4", "s4 needs 2"),
+        (C, "v_mov_b32 v1, 0; v_readlane_b32 s4, v1, 0", "v1 needs 1"),
+        ("gfx950", "v_mov_b32 v1, 0; s_nop 0; v_permlane32_swap_b32 v1, v0", "v1 needs 2"),
+        (C, f"v_rsq_f32 v1, v0; {USE_1}", "v1 needs 1"),
+        (C, f"v_mov_b32_sdwa v1, v0 dst_sel:WORD_1 dst_unused:UNUSED_PAD; {USE_1}", "v1 needs 1"),
     ],
     FaultKind.LDS_RACE: [
         (C, f"{LDS_STORE}; {LDS_WAIT}; {READ_OTHER_WAVE}", "LDS byte 256: wave 1 wrote it with no barrier"),
@@ -153,6 +170,9 @@ SOUND = [
     (R4, f"{LOAD_1}; global_inv scope:SCOPE_SE; s_wait_loadcnt 1; {USE_1}"),
     (C, f"ds_read_b32 v1, v30; ds_read_b32 v2, v30; s_waitcnt lgkmcnt(1); {USE_1}"),
     (C, f"{LOAD_1}; s_barrier"),
+    (C, f"v_mov_b32 v1, 0; s_nop 1; {DPP}"),
+    (R3, f"v_mov_b32 v1, 0; {DPP}"),
+    ("gfx90a", f"v_rsq_f32 v1, v0; {USE_1}"),
     (C, f"{LDS_STORE}; ds_read_b32 v1, v30; {LDS_WAIT}; {STORE_1}"),
     (C, "v_and_b32 v3, 0x100, v30; ds_write_b32 v3, v3"),
     (C, f"{LDS_STORE}; {LDS_WAIT}; s_barrier; {READ_OTHER_WAVE}; {LDS_WAIT}; s_barrier; {LDS_STORE}"),

@@ -65,7 +65,8 @@ CASES = [
     loads(C, "ds_write_b32 v30, v1; ds_read2_b32 v[10:11], v2 offset0:3 offset1:1", FIRST + 3, FIRST + 1),
     loads(
         R3,
-        "ds_store_2addr_stride64_b32 v30, v1, v10 offset1:2; ds_load_2addr_b32 v[10:11], v2 offset0:128 offset1:1",
+        "ds_store_2addr_stride64_b32 v30, v1, v10 offset1:2; "
+        "ds_load_2addr_b32 v[10:11], v2 offset0:128 offset1:1",
         *(0xAAAABBBB, FIRST + 1),
     ),
     loads(C, "ds_write_b16_d16_hi v30, v1; ds_read_i8 v10, v30 offset:1", 0xFFFFFF84),
@@ -83,7 +84,8 @@ def test_stores_write_their_own_bytes_only():
         C,
         "v_mov_b32 v1, 0; v_mov_b32 v2, 0x44332211; v_mov_b32 v3, 0x88776655; "
         "global_store_byte v1, v2, s[22:23]; global_store_short_d16_hi v1, v2, s[22:23] offset:2; "
-        "global_store_byte_d16_hi v1, v3, s[22:23] offset:5; global_store_dwordx2 v1, v[2:3], s[22:23] offset:7",
+        "global_store_byte_d16_hi v1, v3, s[22:23] offset:5; "
+        "global_store_dwordx2 v1, v[2:3], s[22:23] offset:7",
         y=np.zeros(16, np.uint8),
         block=1,
     )
