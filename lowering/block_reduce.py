@@ -1,35 +1,12 @@
 """The ladder that reduces a row on a GPU: within a thread, across a wave, then across the workgroup."""
 
-import operator
-from collections.abc import Callable
-from dataclasses import dataclass
-
 from norm_mlir.dialect.bindings import gpu, ir, memref, vector
-from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import before, body_of, name_of, replace, walk
 from norm_mlir.dialect.values import Value, index, integer, select, when
+from norm_mlir.lowering.thread_reduce import Combiner, combiner_of, in_thread
 
 _DIRECT_WAVES = 8
 """Up to this many waves, each thread reads all their results. Beyond it, reducing again is less work."""
-
-
-@dataclass(frozen=True)
-class Combiner:
-    """Commutative, with 0 as its identity."""
-
-    name: str
-    combine: Callable[[Value, Value], Value]
-
-
-COMBINERS = (Combiner("add", operator.add), Combiner("maxui", Value.maximum))
-
-
-def combiner_of(op: ir.OpView, attribute: str) -> Combiner:
-    spelling = str(op.attributes[attribute]).rstrip(">")
-    for combiner in COMBINERS:
-        if spelling.endswith((f"<{combiner.name}", f" {combiner.name}")):
-            return combiner
-    raise IRError.at(op, f"cannot reduce by {op.attributes[attribute]}; only by add and maxui")
 
 
 def address_space(name: str) -> ir.Attribute:
@@ -40,7 +17,7 @@ def lower_reductions(kernel: ir.OpView, threads: int, wave: int, thread: Value) 
     for group in _groups(kernel):
         combiners = [combiner_of(op, "kind") for op in group]
         with before(group[0]):
-            totals = [_in_thread(Value(op.vector), combiner) for op, combiner in zip(group, combiners)]
+            totals = [in_thread(Value(op.vector), combiner) for op, combiner in zip(group, combiners)]
             totals = [
                 _in_wave(total, combiner, min(threads, wave)) for total, combiner in zip(totals, combiners)
             ]
@@ -59,17 +36,6 @@ def _groups(kernel: ir.OpView) -> list[list[ir.OpView]]:
         elif groups[-1]:
             groups.append([])
     return [group for group in groups if group]
-
-
-def _in_thread(values: Value, combiner: Combiner) -> Value:
-    """Folds the vector in halves, which suits packed instructions."""
-    while values.lanes > 2 and values.lanes % 2 == 0:
-        half = values.lanes // 2
-        values = combiner.combine(values.pick(range(half)), values.pick(range(half, 2 * half)))
-    total, *others = values.elements()
-    for other in others:
-        total = combiner.combine(total, other)
-    return total
 
 
 def _in_wave(value: Value, combiner: Combiner, lanes: int) -> Value:
@@ -94,7 +60,7 @@ def _in_workgroup(
     def gather(buffer: ir.Value, combiner: Combiner) -> Value:
         if waves <= _DIRECT_WAVES:
             type_ = ir.VectorType.get([waves], buffer.type.element_type)
-            return _in_thread(Value(vector.load(type_, buffer, [index(0).ir])), combiner)
+            return in_thread(Value(vector.load(type_, buffer, [index(0).ir])), combiner)
         lanes = 1 << (waves - 1).bit_length()
         slot = lane % lanes
         loaded = Value(memref.load(buffer, [select(slot < waves, slot, 0).ir]))

@@ -6,16 +6,16 @@ from norm_mlir.dialect.bindings import ir, llvm
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import before, name_of, replace, walk
 from norm_mlir.dialect.values import Value, from_elements
-from norm_mlir.lowering.block_reduce import Combiner, combiner_of
+from norm_mlir.lowering.thread_reduce import Combiner, combiner_of
 from norm_mlir.passes.row_program import NORMAL
 
 _EXACT = {"math.absf": "llvm.fabs", "math.fma": "llvm.fma", "math.roundeven": "llvm.roundeven"}
 
 
-def intrinsic(name: str, operands: Sequence[Value], result: ir.Type | None = None) -> Value:
-    """Calls an LLVM intrinsic. The result has the first operand's type unless one is given."""
+def intrinsic(name: str, operands: Sequence[Value]) -> Value:
+    """Calls an LLVM intrinsic whose result has its first operand's type."""
     values = [operand.ir for operand in operands]
-    return Value(llvm.call_intrinsic(result or operands[0].type, name, values, [], []))
+    return Value(llvm.call_intrinsic(operands[0].type, name, values, [], []))
 
 
 def lower_math(root: ir.OpView, rsqrt: str, reciprocal: str) -> None:

@@ -9,7 +9,7 @@ from norm_mlir.passes.schedule_config import Schedule
 
 _MAX_THREADS = (1 << 32) - 1
 """HIP counts a launch's threads in 32 bits."""
-_MAX_ROWS = (1 << 31) - 1
+MAX_ROWS = (1 << 31) - 1
 """CUDA's limit on workgroups. It also lets a kernel split a row's number into indices in 32 bits."""
 
 
@@ -53,7 +53,7 @@ class Interface:
     def max_rows(self) -> int:
         """The most rows that one launch may cover."""
         schedule = self.schedule
-        return min(_MAX_THREADS // schedule.block * schedule.rows_per_block, _MAX_ROWS)
+        return min(_MAX_THREADS // schedule.block * schedule.rows_per_block, MAX_ROWS)
 
 
 def strided_axes(tensor: Tensor) -> list[int]:

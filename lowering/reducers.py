@@ -45,14 +45,15 @@ class _Mean(Reducer):
 
     def step(self, chunks: list[Chunk], state: list[Value]) -> list[Value]:
         # Summing a step's chunks apart from the running sum keeps a long row's rounding error small.
-        total, product = self._zero(), producer(self._x, "arith.mulf")
+        apart = not self._row.schedule.resident
+        total, product = self._zero() if apart else state[0], producer(self._x, "arith.mulf")
         for chunk in chunks:
             if product is None:
                 added = total + self._evaluate(self._x, chunk)
             else:
                 added = fma(self._evaluate(product.lhs, chunk), self._evaluate(product.rhs, chunk), total)
             total = _inside(chunk, added, total)
-        return [state[0] + total.to(state[0].element)]
+        return [state[0] + total.to(state[0].element) if apart else total]
 
 
 class _Amax(Reducer):

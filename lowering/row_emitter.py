@@ -1,7 +1,7 @@
 """The kernel generator: evaluates any row program on one row, phase by phase between its reductions."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import ir, memref, ub, vector
@@ -36,55 +36,74 @@ class _Emitter:
         self._inputs = {program.inputs[position]: view for position, view in inputs.items()}
         self._outputs = list(zip(program.outputs, outputs))
         self._scalars: dict[ir.Value, Value] = {}
+        self._reads = [self._find_reads(phase) for phase in range(program.passes)]
 
     def emit_phase(self, phase: int) -> None:
-        program, row = self._program, self._row
+        program = self._program
         # A scalar is computed before the pass, so that it stays outside the loop.
         for value in (*self._inputs, *(op.result for op in program.ops)):
             if not program.varies(value) and program.depth(value) == phase:
                 self._scalar(value)
-        due = [op for op in program.reductions if program.depth(op.result) == phase + 1]
-        reducers = [reducer_for(op, row, self._vector) for op in due]
-        stores = [(value, view) for value, view in self._outputs if self._store_phase(value) == phase]
-        row_stores = [(value, view) for value, view in stores if shape_of(value.type) == program.shape]
-        needed = self._loads(phase, [*(op.operands[0] for op in due), *(value for value, _ in row_stores)])
+        reducers = [reducer_for(op, self._row, self._vector) for op in self._reductions(phase)]
         starts = [reducer.start() for reducer in reducers]
 
         def step(chunks: list[Chunk], state: list[Value]) -> list[Value]:
-            # Every load goes out before the first use, and before any store that may alias it.
-            for group in needed:
-                for chunk, value in itertools.product(chunks, group):
-                    self._vector(value, chunk)
-            for chunk, (value, view) in itertools.product(chunks, row_stores):
-                self._store(self._vector(value, chunk), view, chunk)
-            parts = zip(reducers, _split(state, starts))
-            return [value for reducer, part in parts for value in reducer.step(chunks, part)]
+            for batch in self._batches(phase, chunks):
+                parts = zip(reducers, _split(state, starts))
+                state = [value for reducer, part in parts for value in reducer.step(batch, part)]
+                for chunk, (value, view) in itertools.product(batch, self._stores(phase, whole_rows=True)):
+                    self._store(self._vector(value, chunk), view, chunk)
+            return state
 
-        if reducers or row_stores:
-            state = row.sweep([value for start in starts for value in start], step)
+        if reducers or self._stores(phase, whole_rows=True):
+            state = self._row.sweep([value for start in starts for value in start], step)
             self._finish(list(zip(reducers, _split(state, starts))))
-        for value, view in stores:
-            if shape_of(value.type) != program.shape:
-                memref.store(self._scalar(value).ir, view, [index(0).ir])
+        for value, view in self._stores(phase, whole_rows=False):
+            memref.store(self._scalar(value).ir, view, [index(0).ir])
 
-    def _store_phase(self, value: ir.Value) -> int:
+    def _reductions(self, phase: int) -> list[ops.Reduce]:
+        return [op for op in self._program.reductions if self._program.depth(op.result) == phase + 1]
+
+    def _stores(self, phase: int, whole_rows: bool) -> list[tuple[ir.Value, ir.Value]]:
         """An output may alias an input, so nothing is stored until the row's last read from memory."""
-        return self._program.depth(value) if self._schedule.resident else self._program.passes - 1
-
-    def _loads(self, phase: int, values: Iterable[ir.Value]) -> tuple[list[ir.Value], list[ir.Value]]:
-        """The inputs that a pass computing `values` loads: those from memory, then those that stay cached."""
         program = self._program
-        pending, reached = list(values), set[ir.Value]()
-        streamed = [program.inputs[position] for position in program.streamed]
-        if self._schedule.resident and phase == 0:
-            pending += self._inputs if self._schedule.prefetch else streamed
+        return [
+            (value, view)
+            for value, view in self._outputs
+            if phase == (program.depth(value) if self._schedule.resident else program.passes - 1)
+            and whole_rows == (shape_of(value.type) == program.shape)
+        ]
+
+    def _batches(self, phase: int, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
+        """The chunks in the groups that are computed together, each once its loads are under way."""
+        if not self._schedule.resident:
+            self._request(self._reads[phase], chunks)
+            yield chunks
+            return
+        # All that comes from memory goes out first, and so before any store that may alias it.
+        self._request([self._program.inputs[position] for position in self._program.streamed], chunks)
+        # Finishing one chunk before the next keeps few values alive. Weights run a little way ahead.
+        agenda = list(itertools.product(range(phase, self._program.passes), chunks))
+        for position, chunk in enumerate(chunks):
+            for later_phase, later_chunk in agenda[position : position + self._schedule.prefetch + 1]:
+                self._request(self._reads[later_phase], [later_chunk])
+            yield [chunk]
+
+    def _request(self, inputs: list[ir.Value], chunks: list[Chunk]) -> None:
+        for chunk, value in itertools.product(chunks, inputs):
+            self._vector(value, chunk)
+
+    def _find_reads(self, phase: int) -> list[ir.Value]:
+        """The inputs that a phase needs for itself, and not just through an earlier reduction."""
+        pending = [op.operands[0] for op in self._reductions(phase)]
+        pending += [value for value, _ in self._stores(phase, whole_rows=True)]
+        reached = set[ir.Value]()
         while pending:
             value = pending.pop()
-            if program.varies(value) and value not in reached:
+            if self._program.varies(value) and value not in reached:
                 reached.add(value)
                 pending += op.operands if (op := producer(value)) is not None else []
-        loads = [value for value in self._inputs if value in reached]
-        return [v for v in loads if v in streamed], [v for v in loads if v not in streamed]
+        return [value for value in self._inputs if value in reached]
 
     def _finish(self, pending: list[tuple[Reducer, list[Value]]]) -> None:
         """Reduces across the vector. Reductions that stand together share a barrier on a GPU."""

@@ -8,6 +8,7 @@ from norm_mlir.dialect.rewriting import before, body_of, name_of, retype, symbol
 from norm_mlir.dialect.values import Value, when
 from norm_mlir.lowering.block_reduce import address_space, lower_reductions
 from norm_mlir.lowering.distribute import distribute
+from norm_mlir.lowering.interface import MAX_ROWS
 from norm_mlir.lowering.kernel_module import TARGET, expect, functions_of
 from norm_mlir.passes.base import Pass, tidy
 from norm_mlir.passes.schedule_config import Schedule
@@ -52,7 +53,7 @@ def _lower(function: ir.OpView, schedule: Schedule, target: Target) -> None:
         op.move_before(end)
     with ir.InsertionPoint(end):
         thread = Value(gpu.thread_id(gpu.Dimension.x, upper_bound=schedule.block))
-        row = Value(gpu.block_id(gpu.Dimension.x))
+        row = Value(gpu.block_id(gpu.Dimension.x, upper_bound=MAX_ROWS))
         if schedule.rows_per_block == 1:
             _inline(rows, row)
         else:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from norm_mlir.dialect.bindings import gpu, ir
 from norm_mlir.dialect.values import Value, constant, integer
 from norm_mlir.lowering import conversions
-from norm_mlir.lowering.block_reduce import Combiner
 from norm_mlir.lowering.gpu_math import lower_math, lower_wave_reductions
 from norm_mlir.lowering.kernel_module import expect
+from norm_mlir.lowering.thread_reduce import Combiner
 from norm_mlir.lowering.to_llvm import convert_to_llvm
 from norm_mlir.passes.base import Pass
 

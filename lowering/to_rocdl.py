@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import ir, rocdl, vector
 from norm_mlir.dialect.values import Value, constant, from_elements, integer
-from norm_mlir.lowering import conversions
-from norm_mlir.lowering.block_reduce import Combiner
+from norm_mlir.lowering import amd_memory, conversions
 from norm_mlir.lowering.gpu_math import intrinsic, lower_math, lower_wave_reductions
-from norm_mlir.lowering.kernel_module import expect
+from norm_mlir.lowering.kernel_module import expect, functions_of
+from norm_mlir.lowering.thread_reduce import Combiner
 from norm_mlir.lowering.to_llvm import convert_to_llvm
 from norm_mlir.passes.base import Pass
+from norm_mlir.passes.schedule_config import Schedule
 
 # DPP controls. A row is 16 lanes.
 _SWAP_NEIGHBOURS = 0xB1  # quad_perm:[1,0,3,2]
@@ -33,6 +34,12 @@ class ToROCDL(Pass):
 
     def rewrite(self, op: ir.OpView) -> None:
         for module, target in expect(op, self.name, "gpu.func", "amd"):
+            for kernel in functions_of(module):
+                schedule = Schedule.of(kernel, self.name)
+                if schedule.resident:
+                    amd_memory.keep_order(kernel)
+                if schedule.rows_per_block == 1:
+                    amd_memory.use_buffers(kernel)
             conversions.lower_int8(module, _low_bytes)
             if not target.native_bf16:
                 conversions.emulate_bf16(module, _high_halves)

@@ -22,8 +22,8 @@ _ELEMENTS_PER_THREAD = ((10, 32), (24, 16), (math.inf, 8))
 """By the bytes of all operands in one column: the most elements that a thread holds without spilling."""
 _MAX_CHUNKS = 16
 """A narrow vector takes a whole register, so a thread holds fewer elements of an odd row."""
-_PREFETCH_BYTES = 6
-"""Up to this many bytes in one column, all of a thread's loads can be in flight in 64 registers."""
+_LOAD_REGISTERS = 44
+"""What loads in flight may take of the 64 registers that let a chip hold its most waves."""
 _F32_STEPS = 64
 """On the CPU, the most additions in a chain before a running sum moves to f64."""
 
@@ -93,7 +93,7 @@ def choose(program: RowProgram, length: int, alignment: int, target: Target) -> 
         chunks=layout.chunks,
         resident=layout.resident,
         passes=1 if layout.resident else program.passes,
-        prefetch=layout.resident and _column_bytes(program) <= _PREFETCH_BYTES,
+        prefetch=_prefetch(program, layout),
         wide_sums=layout.wide_sums,
         alignment=alignment,
         row_length=length,
@@ -130,6 +130,16 @@ def _cpu_layout(length: int, target: Target) -> _Layout:
         return _Layout(1, _power_of_two(length), 1, resident=True)
     long = not 0 < length <= _F32_STEPS * 4 * width
     return _Layout(1, width, 4 if long or length > _F32_STEPS * width else 1, resident=False, wide_sums=long)
+
+
+def _prefetch(program: RowProgram, layout: _Layout) -> int:
+    streamed = sum(program.input_types[i].element.size for i in program.streamed)
+    cached = _column_bytes(program) - streamed
+    if not (layout.resident and cached):
+        return 0
+    held = max(streamed, 3)  # A lone 16-bit x grows to 4 bytes an element as the pass goes on.
+    spare = _LOAD_REGISTERS * 4 - held * layout.chunks * max(layout.width, 2)
+    return min(max(spare // (cached * max(layout.width, 2)) - 1, 0), program.passes * layout.chunks - 1)
 
 
 def _column_bytes(program: RowProgram) -> int:

@@ -36,8 +36,8 @@ class Schedule:
     """Whether the row is read once and stays in registers."""
     passes: int
     """How often the row is read."""
-    prefetch: bool
-    """Whether a resident row loads its weights along with x, rather than in the phase that uses them."""
+    prefetch: int
+    """How many chunks ahead of their use a resident row loads its weights."""
     wide_sums: bool
     """Whether a loop keeps its running sums in f64."""
     alignment: int
@@ -85,6 +85,7 @@ class Schedule:
             ("rows_per_block * threads_per_row", self.block, 1, most_threads),
             ("vector_width", self.vector_width, 1, _MAX_VECTOR),
             ("chunks", self.chunks, 1, _MAX_CHUNKS),
+            ("prefetch", self.prefetch, 0, 16 * _MAX_CHUNKS),
             ("alignment", self.alignment, 1, MAX_ACCESS),
             ("row_length", length, 0, MAX_ROW_LENGTH),
         ):

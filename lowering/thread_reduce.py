@@ -1,0 +1,100 @@
+"""Reduces one thread's vector to a scalar."""
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.diagnostics import IRError
+from norm_mlir.dialect.rewriting import before, name_of, producer
+from norm_mlir.dialect.values import Value, fma, integer, select
+
+_PAIR = 2
+
+
+@dataclass(frozen=True)
+class Combiner:
+    """Commutative, with 0 as its identity."""
+
+    name: str
+    combine: Callable[[Value, Value], Value]
+
+
+_ADD, _MAXUI = Combiner("add", operator.add), Combiner("maxui", Value.maximum)
+
+
+def combiner_of(op: ir.OpView, attribute: str) -> Combiner:
+    spelling = str(op.attributes[attribute]).rstrip(">")
+    for combiner in (_ADD, _MAXUI):
+        if spelling.endswith((f"<{combiner.name}", f" {combiner.name}")):
+            return combiner
+    raise IRError.at(op, f"cannot reduce by {op.attributes[attribute]}; only by add and maxui")
+
+
+def in_thread(values: Value, combiner: Combiner) -> Value:
+    if values.lanes > _PAIR and values.lanes % _PAIR == 0:
+        values = _Narrower(combiner).narrow(values.ir)
+    return functools.reduce(combiner.combine, values.elements())
+
+
+class _Narrower:
+    """Rebuilds the chain of ops that accumulated a vector so that it accumulates a pair instead.
+
+    That frees all but two of the accumulator's registers, and a pair is what packed instructions take.
+    """
+
+    def __init__(self, combiner: Combiner) -> None:
+        self._combiner = combiner
+        self._done: dict[ir.Value, Value] = {}
+
+    def narrow(self, wide: ir.Value) -> Value:
+        """A pair with the same reduction as `wide`."""
+        if wide not in self._done:
+            op = producer(wide)
+            narrowed = None
+            if op is not None:
+                with before(op):
+                    narrowed = self._follow(op)
+            if narrowed is None:
+                with _after(wide):
+                    narrowed = functools.reduce(self._combine, _pairs(wide))
+            self._done[wide] = narrowed
+        return self._done[wide]
+
+    def _follow(self, op: ir.OpView) -> Value | None:
+        name, adds = name_of(op), self._combiner is _ADD
+        if (
+            name == "vector.broadcast"
+            and (zero := producer(op.source, "arith.constant"))
+            and not zero.value.value
+        ):
+            return Value(op.source).broadcast(ir.VectorType.get([_PAIR], op.source.type))
+        if name == "arith.select" and (mask := producer(op.condition, "vector.broadcast")):
+            return select(Value(mask.source), self.narrow(op.true_value), self.narrow(op.false_value))
+        if adds and name == "math.fma":
+            total = self.narrow(op.c)
+            for a, b in zip(_pairs(op.a), _pairs(op.b)):
+                total = fma(a, b, total)
+            return total
+        if not adds and name == "arith.bitcast":
+            return self.narrow(op.operands[0]).bitcast(op.result.type.element_type)
+        if not adds and name == "arith.maxnumf" and producer(op.rhs, "math.absf"):
+            return functools.reduce(Value.maxnum, _pairs(op.rhs), self.narrow(op.lhs))
+        if name == ("arith.addf" if adds else "arith.maxui"):
+            return functools.reduce(self._combiner.combine, _pairs(op.rhs), self.narrow(op.lhs))
+        return None
+
+    def _combine(self, a: Value, b: Value) -> Value:
+        if self._combiner is _MAXUI and a.is_float:  # Inside a bitcast; the reduction is still on the bits.
+            return a.bitcast(integer(32)).maximum(b.bitcast(integer(32))).bitcast(a.element)
+        return self._combiner.combine(a, b)
+
+
+def _after(value: ir.Value) -> ir.InsertionPoint:
+    op = producer(value)
+    return ir.InsertionPoint.at_block_begin(value.owner) if op is None else ir.InsertionPoint.after(op)
+
+
+def _pairs(wide: ir.Value) -> list[Value]:
+    return [Value(wide).pick([start, start + 1]) for start in range(0, Value(wide).lanes, _PAIR)]
