@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping
-from ctypes import POINTER, byref, c_char_p, c_int, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
 from typing import ClassVar
 
 from norm_mlir.passes.targets import all_targets
@@ -10,11 +10,20 @@ from norm_mlir.runtime.driver import Driver, Signatures
 
 _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76
 
+_SIGNATURES: Signatures = {
+    "cuInit": [c_uint],
+    "cuDeviceGet": [POINTER(c_int), c_int],
+    "cuDeviceGetAttribute": [POINTER(c_int), c_int, c_int],
+    "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
+    "cuCtxGetCurrent": [POINTER(c_void_p)],
+    "cuCtxSetCurrent": [c_void_p],
+    "cuCtxGetDevice": [POINTER(c_int)],
+}
+
 
 class CUDA(Driver):
     vendor = "nvidia"
     symbols: ClassVar[Mapping[str, str]] = {
-        "init": "cuInit",
         "device_count": "cuDeviceGetCount",
         "load_module": "cuModuleLoadData",
         "get_function": "cuModuleGetFunction",
@@ -24,18 +33,13 @@ class CUDA(Driver):
         "upload": "cuMemcpyHtoD_v2",
         "download": "cuMemcpyDtoH_v2",
     }
-    own_signatures: ClassVar[Signatures] = {
-        "cuDeviceGet": [POINTER(c_int), c_int],
-        "cuDeviceGetAttribute": [POINTER(c_int), c_int, c_int],
-        "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
-        "cuCtxGetCurrent": [POINTER(c_void_p)],
-        "cuCtxSetCurrent": [c_void_p],
-        "cuCtxGetDevice": [POINTER(c_int)],
-    }
 
     def __init__(self) -> None:
         self._contexts: dict[int, int] = {}
-        super().__init__(ctypes.CDLL("libcuda.so.1"))
+        super().__init__(ctypes.CDLL("libcuda.so.1"), _SIGNATURES)
+
+    def start(self) -> None:
+        self.call("cuInit", 0)
 
     def describe(self, status: int) -> str:
         text = c_char_p()

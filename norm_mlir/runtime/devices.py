@@ -11,8 +11,10 @@ from norm_mlir.runtime.cpu import CPUExecutable
 from norm_mlir.runtime.cuda import CUDA
 from norm_mlir.runtime.driver import Driver, GPUExecutable
 from norm_mlir.runtime.executable import Executable
+from norm_mlir.runtime.hip import HIP
 
-_DRIVERS: dict[str, Callable[[], Driver]] = {"nvidia": CUDA}
+_DRIVERS: dict[str, Callable[[], Driver]] = {"amd": HIP, "nvidia": CUDA}
+"""In order of preference."""
 
 _WITHOUT_GPU = {
     "amd": "simulate=True, or --simulate, runs AMD code without one",
@@ -25,7 +27,7 @@ def _open(vendor: str) -> Driver | str:
     """The vendor's driver, or why there is none."""
     try:
         return _DRIVERS[vendor]()
-    except (OSError, AttributeError, KeyError, NormError) as error:
+    except (OSError, AttributeError, NormError) as error:
         return str(error)
 
 

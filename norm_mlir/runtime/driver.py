@@ -13,7 +13,6 @@ from norm_mlir.runtime.executable import Executable
 Signatures = Mapping[str, Sequence[Any]]
 
 SHARED_SIGNATURES: Signatures = {
-    "init": [c_uint],
     "device_count": [POINTER(c_int)],
     "load_module": [POINTER(c_void_p), c_char_p],
     "get_function": [POINTER(c_void_p), c_void_p, c_char_p],
@@ -31,18 +30,21 @@ class Driver:
     vendor: ClassVar[str]
     symbols: ClassVar[Mapping[str, str]]
     """The library's name for each of `SHARED_SIGNATURES`."""
-    own_signatures: ClassVar[Signatures]
-    """Further functions, by the library's names."""
 
-    def __init__(self, library: ctypes.CDLL) -> None:
+    def __init__(self, library: ctypes.CDLL, own_signatures: Signatures) -> None:
+        """`own_signatures` are further functions, by the library's names."""
         self._functions = {}
-        for name, argument_types in {**SHARED_SIGNATURES, **self.own_signatures}.items():
+        for name, argument_types in {**SHARED_SIGNATURES, **own_signatures}.items():
             function = self._functions[name] = library[self.symbols.get(name, name)]
             function.argtypes, function.restype = argument_types, c_int
         self.library = library
-        self.call("init", 0)
+        self._images: list[bytes] = []
+        self.start()
         if not self.ask("device_count", c_int):
             raise NormError("the driver finds no device")
+
+    def start(self) -> None:
+        """Makes the calls that the library needs before any other."""
 
     def call(self, name: str, *arguments: Any) -> None:
         if status := self._functions[name](*arguments):
@@ -53,6 +55,12 @@ class Driver:
         result = result_type()
         self.call(name, byref(result), *arguments)
         return int(result.value or 0)
+
+    def load(self, binary: bytes, name: str) -> int:
+        """The kernel `name` of `binary`, on the current device."""
+        self._images.append(binary)  # HIP keeps a pointer into the image, and makes no copy.
+        module = self.ask("load_module", c_void_p, binary)
+        return self.ask("get_function", c_void_p, module, name.encode())
 
     def describe(self, status: int) -> str:
         """The library's own text for an error."""
@@ -122,6 +130,5 @@ class GPUExecutable(Executable):
             raise NormError(
                 f"the program is compiled for {target}, but GPU {device} is {driver.chip(device)}"
             )
-        module = driver.ask("load_module", c_void_p, self.binary)
-        self._functions[device] = driver.ask("get_function", c_void_p, module, self.interface.name.encode())
+        self._functions[device] = driver.load(self.binary, self.interface.name)
         return self._functions[device]

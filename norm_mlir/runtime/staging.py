@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.types import Element
 from norm_mlir.runtime.arrays import Place, View
 from norm_mlir.runtime.driver import Driver
@@ -23,10 +24,17 @@ class Staging(ExitStack):
 
     def empty(self, shape: tuple[int, ...], element: Element) -> View:
         address = self._driver.ask("allocate", c_void_p, max(math.prod(shape), 1) * element.size)
-        self.callback(self._driver.call, "free", address)
+        self.push(lambda failure, *_: self._free(address, failure is not None))
         return View(
             address, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), element
         )
+
+    def _free(self, address: int, failing: bool) -> None:
+        try:
+            self._driver.call("free", address)
+        except NormError:
+            if not failing:  # After a kernel's fault every call fails, and the first error tells most.
+                raise
 
     def upload(self, array: Any, element: Element) -> View:
         view, packed = self.empty(array.shape, element), np.ascontiguousarray(array)
