@@ -40,6 +40,15 @@ def default_target() -> str:
     return "cpu"
 
 
+def target_of(vendor: str, device: int) -> str:
+    """The target for one of this machine's GPUs."""
+    if isinstance(found := _open(vendor), str):
+        raise NormError(f"cannot open the driver of {vendor.upper()} GPU {device}: {found}")
+    if (chip := found.chip(device)) not in all_targets():
+        raise NormError(f"{vendor.upper()} GPU {device} is a {chip}, for which there is no target")
+    return chip
+
+
 @dataclass(frozen=True)
 class Machine:
     """Where a program runs."""

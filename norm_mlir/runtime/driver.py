@@ -124,6 +124,10 @@ class GPUExecutable(Executable):
                 "launch", function, grid, 1, 1, self.block, 1, 1, 0, place.stream, pointers, None
             )
 
+    def handle(self, device: int) -> int:
+        """The driver's name for the kernel, once it has been launched on `device`."""
+        return self._functions[device]
+
     def _load(self, device: int) -> int:
         driver, target = self._driver, self.interface.schedule.target
         if not driver.runs(target, device):

@@ -26,11 +26,13 @@ class Executable:
         for piece in pieces:
             grid, values = -(-piece.rows // schedule.rows_per_block), piece.values(addresses)
             counts = self.launch(grid, values, views, place)
-            for launches in list(recorders.values()) if recorders else ():
-                name = self.interface.name
-                launches.append(
-                    Launch(name, schedule.target, piece.rows, grid, self.block, tuple(values), counts)
-                )
+            if recorders:
+                self.record(piece.rows, grid, values, counts)
+
+    def record(self, rows: int, grid: int, values: Sequence[int], counts: "Counts | None" = None) -> None:
+        name, target = self.interface.name, self.interface.schedule.target
+        for launches in list(recorders.values()):
+            launches.append(Launch(name, target, rows, grid, self.block, tuple(values), counts))
 
     def launch(self, grid: int, values: list[int], views: Sequence[View], place: Place) -> "Counts | None":
         raise NotImplementedError

@@ -61,13 +61,18 @@ class Kernel:
         if 0 in inputs[self.x].shape:
             return
         views = [*(inputs[position] for position in self.used), *outputs]
+        plan = self.plan(inputs, outputs, views)
+        plan.executable.run(plan.pieces, views, place)
+
+    def plan(self, inputs: Sequence[View], outputs: Sequence[View], views: Sequence[View]) -> _Plan:
+        """The launches for tensors laid out as these. `views` are those behind the pointer arguments."""
         layout = tuple((view.shape, view.strides, view.address % MAX_ACCESS) for view in views)
         plan = self._plans.get(layout)
         if plan is None:
             if len(self._plans) >= _REMEMBERED_LAYOUTS:
                 self._plans.clear()
             plan = self._plans[layout] = self._plan(inputs, outputs, views)
-        plan.executable.run(plan.pieces, views, place)
+        return plan
 
     def _plan(self, inputs: Sequence[View], outputs: Sequence[View], views: Sequence[View]) -> _Plan:
         *leading, length = inputs[self.x].shape
