@@ -90,6 +90,7 @@ BROKEN = {
         (C, f"{LDS_STORE}; s_barrier", r"the LDS store of line \d+ may land after this barrier"),
         (R4, f"{LDS_STORE}; {SIGNAL}; s_wait_dscnt 0; {WAIT}", "may land after this barrier"),
         (C, f"{LOAD_1}; {WAVE_1_SKIPS}; s_waitcnt vmcnt(0); {{label}}: {USE_1}", "wave 1: v1 is read"),
+        (C, f"{WAVE_1_SKIPS}; {LOAD_1}; {{label}}: {USE_1}", "wave 0: v1 is read"),
     ],
     FaultKind.HAZARD: [
         ("gfx90a", f"v_mov_b32 v1, 0; s_nop 0; {DPP}", r"v1 needs 2 wait states .* has 1; add s_nop 0"),
@@ -110,6 +111,12 @@ BROKEN = {
         (C, f"{LDS_STORE}; {LDS_WAIT}; {READ_OTHER_WAVE}", "LDS byte 256: wave 1 wrote it with no barrier"),
         (C, f"{READ_OTHER_WAVE}; {LDS_WAIT}; {LDS_STORE}", "LDS byte 0: wave 1 read it"),
         (C, f"v_mov_b32 v3, 0; ds_read_b32 v1, v3; {LDS_STORE}", "LDS byte 0: another wave read it"),
+        (
+            C,
+            f"v_mov_b32 v3, 0; {WAVE_1_SKIPS}; ds_read_b32 v1, v3; s_endpgm; "
+            "{label}: ds_read_b32 v1, v3; ds_write_b32 v3, v3",
+            "wave 1, lane 0: LDS byte 0: another wave read it",
+        ),
         (C, "v_and_b32 v3, 0xff, v30; ds_write_b32 v3, v3", "another wave wrote it"),
         (C, "v_and_b32 v3, 0x100, v30; ds_write_b32 v3, v0", "lanes of this wave store different values"),
         (R4, f"{LDS_STORE}; s_wait_dscnt 0; {SIGNAL}; {READ_OTHER_WAVE}; {WAIT}", "wave 2 wrote it"),

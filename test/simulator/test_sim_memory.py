@@ -176,6 +176,7 @@ def test_lanes_of_one_load_may_read_different_tensors():
     assert (y.tolist(), counts.read_by_region) == ([6, 5], {"a": 4, "b": 4, "p": 16})
 
 
-def test_a_region_needs_a_stride_for_each_axis():
-    with pytest.raises(NormError, match=r"region 'x' is not a tensor: shape \(2, 3\), strides \(4,\)"):
-        Region("x", 4096, (2, 3), (4,), 4, writable=False)
+@pytest.mark.parametrize(("shape", "itemsize"), [((2, 3), 4), ((-1,), 4), ((2,), 0)])
+def test_a_region_must_describe_a_tensor(shape, itemsize):
+    with pytest.raises(NormError, match=rf"region 'x' is not a tensor: .* itemsize {itemsize}"):
+        Region("x", 4096, shape, (4,), itemsize, writable=False)
