@@ -5,7 +5,7 @@ import sys
 import lit.formats
 
 config.name = "norm"
-config.test_format = lit.formats.ShTest(execute_external=True)
+config.test_format = lit.formats.ShTest()
 config.suffixes = [".mlir"]
 config.excludes = ["inputs"]
 config.test_source_root = os.path.dirname(__file__)
@@ -16,6 +16,6 @@ config.test_exec_root = lit_config.params.get("output", default_output)
 config.environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
 config.substitutions += [
     ("%variants", os.path.join(config.test_source_root, "inputs", "variants.mlir")),
-    # LLVM's `not` has no wheel. This one also insists on the status 1, which a crash would not give.
+    # Unlike `not`, this insists on the status 1, which a crash would not give.
     ("%fails", """sh -c '"$@"; test $? -eq 1' fails"""),
 ]
