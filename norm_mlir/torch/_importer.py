@@ -1,8 +1,10 @@
 """From a PyTorch model to torch-dialect IR, through `torch.export` and torch-mlir's FX importer."""
 
+import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,12 +54,52 @@ def export(
 def import_program(program: torch.export.ExportedProgram) -> ir.Module:
     """Raw torch-dialect IR. torch-mlir's own lowerings would move the program's roundings."""
     with failing_as("PyTorch cannot make the program functional"):
-        program = program.run_decompositions({})
+        program = program.run_decompositions(_missing_from_the_dialect(program.graph))
+        _inline_scalars(program)
+        _hide_pytorch_frames(program.graph)
     with session() as context, failing_as("torch-mlir cannot import the program"):
         importer = fx_importer().FxImporter(context=context)
         importer.import_graph_module(program.graph_module)
         verify(importer.module.operation)
     return importer.module
+
+
+def _missing_from_the_dialect(graph: torch.fx.Graph) -> dict[Any, Callable[..., Any]]:
+    """Expands ops such as `aten.diff` as PyTorch itself does, since torch-mlir could not lower them later."""
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    targets = {node.target for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)}
+    with session() as context:
+        missing = [
+            op
+            for op in targets
+            if op.has_kernel_for_dispatch_key(composite)
+            and not context.is_registered_operation(f"torch.{op}".removesuffix(".default"))
+        ]
+    table: Any = torch.export.default_decompositions() if missing else {}
+    return {op: table[op] for op in missing if op in table}
+
+
+def _hide_pytorch_frames(graph: torch.fx.Graph) -> None:
+    """Locates an op at the model's own line, and not inside `torch.nn.LayerNorm`."""
+    inside = f'File "{Path(torch.__file__).parent}{os.sep}'
+    for node in graph.nodes:
+        frames = [line for line in (node.stack_trace or "").split("\n") if line.lstrip().startswith('File "')]
+        if own := [frame for frame in frames if inside not in frame]:
+            node.stack_trace = "\n".join(own)
+
+
+def _inline_scalars(program: torch.export.ExportedProgram) -> None:
+    """Export makes an argument of a `torch.tensor(1e-6)` in the code, where no pass could see its value."""
+    graph, lifted = program.graph, program.graph_signature.inputs_to_lifted_tensor_constants
+    for node in graph.find_nodes(op="placeholder"):
+        tensor = program.constants.get(lifted.get(node.name, ""))
+        if type(tensor) is not torch.Tensor or tensor.is_meta or tensor.numel() != 1 or tensor.is_complex():
+            continue
+        with graph.inserting_before(next(each for each in graph.nodes if each.op != "placeholder")):
+            arguments = (list(tensor.shape), tensor.item())
+            constant = graph.call_function(torch.ops.aten.full.default, arguments, {"dtype": tensor.dtype})
+        node.replace_all_uses_with(constant, propagate_meta=True)
+        graph.erase_node(node)
 
 
 @contextmanager

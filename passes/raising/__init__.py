@@ -47,17 +47,17 @@ class Raise(FunctionPass):
 
     def rewrite_function(self, function: ir.OpView) -> None:
         for block in _blocks(function):
-            graph, expressed = read_block(block)
+            graph = read_block(block)
             findings = find_in_graph(graph, self.f32_statistics)
             for miss in findings.near_misses if self.explain else ():
                 remark(miss.op, miss.message)
             if findings.sites:
-                build(findings.sites, block, expressed)
+                build(findings.sites, block, graph)
 
 
 def find_sites(function: ir.OpView, *, f32_statistics: bool = False) -> Findings:
     """What `Raise` would do to `function`, block by block in order."""
-    found = [find_in_graph(read_block(block)[0], f32_statistics) for block in _blocks(function)]
+    found = [find_in_graph(read_block(block), f32_statistics) for block in _blocks(function)]
     return Findings(
         tuple(site for each in found for site in each.sites),
         tuple(miss for each in found for miss in each.near_misses),

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from norm_mlir.dialect.types import F32, Shape, Tensor
+from norm_mlir.dialect.types import F32, Shape, Tensor, format_shape
+from norm_mlir.passes.raising import shapes
 from norm_mlir.passes.raising.columns import columns
 from norm_mlir.passes.raising.graph import REACH, STORABLE, Kind, Node
 from norm_mlir.passes.raising.normalization import Core
@@ -54,6 +55,22 @@ def match_affine(core: Core) -> list[Affine]:
         divisor = f"by {length * core.scale**2:.6g}, not by the row length {length}" if length else "wrongly"
         raise Miss(core.product, f"in effect it divides the sum of squares {divisor}")
     raise Miss(core.product, "its result is a step inside an op that does more")
+
+
+def left_outside(affine: Affine, core: Core) -> Miss | None:
+    """Why what follows the norm, though it looks like its weight or its bias, is not part of it."""
+    last = affine.last
+    if len(last.users) != 1 or (user := last.users[0]).kind not in (Kind.MUL, Kind.ADD):
+        return None
+    other = user.other(last)
+    fits = user.shape == last.shape and columns(other, user.shape, core.shape)
+    if user.kind is Kind.MUL and not (affine.weight or fits or other.number is not None):
+        factor, rows = format_shape(other.shape), format_shape(last.shape)
+        return Miss(user, f"a factor of shape {factor} is no weight for rows of shape {rows}")
+    is_bias = user.kind is Kind.ADD and fits and not affine.bias and fits.declared == affine.weight_shape
+    if is_bias and affine.rounding:
+        return Miss(user, f"the model rounds to {affine.rounding} between the weight and the bias")
+    return None
 
 
 def _longest(affine: Affine, core: Core) -> list[Affine]:
@@ -120,7 +137,7 @@ def _biased(affine: Affine, node: Node, term: Node, core: Core) -> Affine | None
     if affine.weight is None:
         # With one row, only the rank tells a bias from a residual. The op takes a bias only after a weight.
         is_residual = shape == node.shape and node.op is not core.product.op and len(shape) > 1
-        if is_residual or None in bias.type.shape:
+        if is_residual or len(shapes.trimmed(bias.type.shape)) > 1 or None in bias.type.shape:
             return None
         affine = replace(affine, weight=Operand(1.0, bias.type), round_before_weight=affine.rounding)
     elif shape != affine.weight_shape or bias.type.shape != affine.weight.type.shape:

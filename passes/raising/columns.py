@@ -20,14 +20,9 @@ class Columns:
 
 def columns(node: Node, shape: Shape, rows: Shape) -> Columns | None:
     """`node` as one value for each column, if that is how it broadcasts to `shape`, a reshape of `rows`."""
-    node = next(
-        (
-            each.operands[0]
-            for each in reversed(copies(node, [Kind.BROADCAST]))
-            if each.kind is Kind.BROADCAST
-        ),
-        node,
-    )
+    for copy in copies(node, [Kind.BROADCAST]):
+        if copy.kind is Kind.BROADCAST:
+            node = copy.operands[0]
     sizes = shapes.padded(node.shape, len(shape))
     if len(sizes) != len(shape) or shapes.broadcast(sizes, shape) != shape:
         return None
@@ -38,7 +33,7 @@ def columns(node: Node, shape: Shape, rows: Shape) -> Columns | None:
         return None
     is_usable = len(node.shape) <= len(rows) and shapes.trimmed(node.shape) == shapes.trimmed(target)
     operand = as_operand(node, node.shape if is_usable else shapes.trimmed(target) or (1,))
-    return operand and Columns(operand, node, conversions(node, [Kind.VIEW])[-1].shape)
+    return Columns(operand, node, conversions(node, [Kind.VIEW])[-1].shape) if operand else None
 
 
 def _along_rows(sizes: Shape, shape: Shape, rows: Shape) -> Shape | None:

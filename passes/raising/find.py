@@ -6,14 +6,23 @@ from dataclasses import dataclass, field
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.types import F32, Element, Shape, Tensor, per_row
-from norm_mlir.passes.raising.affine import Affine, match_affine
-from norm_mlir.passes.raising.graph import STORABLE, Graph, Kind, Node
+from norm_mlir.passes.raising.affine import Affine, left_outside, match_affine
+from norm_mlir.passes.raising.graph import STORABLE, Graph, Node
 from norm_mlir.passes.raising.normalization import Core, match_core
 from norm_mlir.passes.raising.quantization import Quantization, match_quantization
-from norm_mlir.passes.raising.residual import Residual, depends_on, match_residual
+from norm_mlir.passes.raising.residual import Residual, match_residual
 from norm_mlir.passes.raising.sites import Findings, NearMiss, Operand, Result, Site, Step
 from norm_mlir.passes.raising.statistics import Statistic, find_statistics
-from norm_mlir.passes.raising.tracing import Miss, as_operand, in_order, ops_of, require_private
+from norm_mlir.passes.raising.tracing import (
+    Miss,
+    as_operand,
+    covered_ops,
+    depends_on,
+    in_order,
+    is_used,
+    require_private,
+    require_unrounded,
+)
 
 _Saved = tuple[Node | None, ...]
 
@@ -51,37 +60,37 @@ def find_in_graph(graph: Graph, f32_statistics: bool) -> Findings:
     norms: dict[Node, _Norm] = {}
     for node in live:
         with explaining("norm"):
-            if core := match_core(node, statistics, f32_statistics):
-                norms.update((norm.affine.last, norm) for norm in _norms(core))
+            if core := match_core(node, statistics):
+                norms.update((norm.affine.last, norm) for norm in _norms(core, f32_statistics))
     rows = {result: norm.core.shape for result, norm in norms.items()}
     for node in live:
         with explaining("quantisation"):
             if quantization := match_quantization(node, statistics, rows):
+                if depends_on(quantization.operands, quantization.source.op):
+                    raise Miss(node, "its scale is computed from the norm's result")
                 norms[quantization.source].quantizations.append(quantization)
+    for norm in norms.values():
+        if not norm.quantizations and (miss := left_outside(norm.affine, norm.core)):
+            misses.append(NearMiss(miss.node.op, f"left outside the norm: {miss}"))
     return Findings(tuple(_sites(list(norms.values()))), tuple(misses))
 
 
-def _norms(core: Core) -> list[_Norm]:
+def _norms(core: Core, f32_statistics: bool) -> list[_Norm]:
     affines = match_affine(core)
     if (x := as_operand(core.x, core.shape)) is None:
         raise Miss(core.product, "its input is not a tensor of f32, f16 or bf16")
     saved = tuple(_saved(statistic, core) for statistic in (core.mean, core.rstd) if statistic)
     site = {*core.inner, *(node for affine in affines for node in affine.nodes)}
-    is_saved = len(affines) == 1 and any(node and _is_used(node, site) for node in saved)
+    is_saved = len(affines) == 1 and any(node and is_used(node, site) for node in saved)
     require_private((node for node in core.inner if not (is_saved and node in saved)), site)
+    if not f32_statistics:  # Last, so that the option is offered only where it would help.
+        require_unrounded(core.inner, "its statistics", " (the option f32-statistics allows f32 instead)")
     return [_Norm(core, affine, x, saved if is_saved else ()) for affine in affines]
 
 
 def _saved(statistic: Statistic, core: Core) -> Node | None:
     node = statistic.nodes[-1]
     return node if node.op is core.product.op and node.value is not None and node.element == "f32" else None
-
-
-def _is_used(node: Node, site: Collection[Node]) -> bool:
-    """Whether anything outside `site` reads `node` or a copy of it."""
-    outside = [user for user in node.users if user not in site]
-    is_copy = (Kind.CAST, Kind.VIEW, Kind.RESHAPE)
-    return bool(node.readers) or any(user.kind not in is_copy or _is_used(user, site) for user in outside)
 
 
 def _sites(norms: Sequence[_Norm]) -> Iterator[Site]:
@@ -108,14 +117,14 @@ def _chained(step: Step) -> Operand:
 
 def _result(nodes: Sequence[Node], shape: Shape, element: Element, site: Collection[Node]) -> Result:
     values = tuple(node.value for node in nodes if node.value is not None)
-    return Result(Tensor(shape, element), values, any(_is_used(node, site) for node in nodes))
+    return Result(Tensor(shape, element), values, any(is_used(node, site) for node in nodes))
 
 
 def _add_step(residual: Residual, norms: Sequence[_Norm]) -> Step:
     total, site = residual.total, {node for norm in norms for node in norm.nodes}
     result = _result([total], norms[0].core.shape, STORABLE[total.element], site)
-    location = residual.add.op.location
-    return Step(ops.FusedAdd, residual.operands, (result,), {}, ops_of(residual.nodes), total.op, location)
+    covers, location = covered_ops(residual.nodes, residual.operands), residual.add.op.location
+    return Step(ops.FusedAdd, residual.operands, (result,), {}, covers, total.op, location)
 
 
 def _norm_step(norm: _Norm, x: Operand) -> Step:
@@ -130,7 +139,8 @@ def _norm_step(norm: _Norm, x: Operand) -> Step:
         attributes["round_before_weight"] = STORABLE[affine.round_before_weight]
     op = ops.LayerNorm if core.mean else ops.RMSNorm
     operands = (x, *norm.parameters)
-    return Step(op, operands, tuple(results), attributes, ops_of(norm.nodes), y.op, core.product.op.location)
+    covers = covered_ops(norm.nodes, operands)
+    return Step(op, operands, tuple(results), attributes, covers, y.op, core.product.op.location)
 
 
 def _quant_step(quantization: Quantization, x: Operand) -> Step:
@@ -142,5 +152,11 @@ def _quant_step(quantization: Quantization, x: Operand) -> Step:
     anchor = in_order([codes, *(scales or ())])[0].op
     operands = (x, *quantization.operands)
     return Step(
-        op, operands, tuple(results), quantization.attributes, ops_of(site), anchor, codes.op.location
+        op,
+        operands,
+        tuple(results),
+        quantization.attributes,
+        covered_ops(site, operands),
+        anchor,
+        codes.op.location,
     )

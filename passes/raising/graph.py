@@ -61,7 +61,10 @@ _FOLDS: dict[Kind, Callable[..., float]] = {
     Kind.MUL: operator.mul,
     Kind.DIV: operator.truediv,
     Kind.POW: operator.pow,
-    **dict.fromkeys((Kind.CAST, Kind.BROADCAST, *RESHAPES), lambda number: number),
+    Kind.CAST: float,
+    Kind.VIEW: float,
+    Kind.RESHAPE: float,
+    Kind.BROADCAST: float,
 }
 
 
@@ -75,7 +78,7 @@ class Node:
     operands: tuple["Node", ...]
     shape: Shape
     element: str
-    op: ir.OpView | None
+    op: ir.OpView
     """The op that this node is the whole or a part of."""
     position: int
     number: float | None = None
@@ -129,8 +132,10 @@ class Graph:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.by_value: dict[ir.Value, Node] = {}
-        self.op: ir.OpView | None = None
+        self.op: ir.OpView = None
         """The op being read."""
+        self.expressed: set[ir.Operation] = set()
+        """The ops that have been read. They are all pure."""
 
     def input(self, shape: Shape, element: str) -> Node:
         return self._append(Kind.INPUT, (), shape, element)

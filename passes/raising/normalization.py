@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from norm_mlir.dialect.types import Shape
-from norm_mlir.passes.raising.graph import NARROW, Kind, Node
+from norm_mlir.passes.raising import shapes
+from norm_mlir.passes.raising.graph import STORABLE, Kind, Node
 from norm_mlir.passes.raising.statistics import Statistic, Statistics, is_close
 from norm_mlir.passes.raising.tracing import Miss, conversions, copies, origin, require_unrounded
 
@@ -42,7 +43,7 @@ class _Rows:
         return origin(self.x) is origin(other.x) and lengths[0] == lengths[1]
 
 
-def match_core(node: Node, statistics: Statistics, f32_statistics: bool) -> Core | None:
+def match_core(node: Node, statistics: Statistics) -> Core | None:
     """The norm in which `node` applies the statistic. Raises `Miss` for one that no norm op computes."""
     if node.kind not in (Kind.MUL, Kind.DIV) or node in statistics:
         return None
@@ -56,16 +57,17 @@ def match_core(node: Node, statistics: Statistics, f32_statistics: bool) -> Core
                 found = _rows(numerator, statistics)
                 if found.agrees_with(rows):
                     shape = statistic.rows_of(numerator)
-                    nodes = (*inner, *found.nodes, *statistic.nodes)
-                    core = Core(found.x, product, shape, statistic, found.mean, weight, (*nodes, *between))
-                    _check(core, nodes, between, f32_statistics)
+                    nodes = (*inner, *found.nodes, *statistic.nodes, *between)
+                    core = Core(found.x, product, shape, statistic, found.mean, weight, nodes)
+                    _check(core)
+                    require_unrounded(between, "a product with the weight")
                     return core
                 if origin(found.x) is origin(rows.x):
                     raise Miss(node, "it centres the rows for their statistic or for their result, not both")
     return None
 
 
-def _check(core: Core, nodes: tuple[Node, ...], between: tuple[Node, ...], f32_statistics: bool) -> None:
+def _check(core: Core) -> None:
     rstd, product = core.rstd, core.product
     if rstd.flaw:
         raise Miss(*rstd.flaw)
@@ -77,11 +79,10 @@ def _check(core: Core, nodes: tuple[Node, ...], between: tuple[Node, ...], f32_s
         raise Miss(product, f"its epsilon, {rstd.offset:g}, is not an f32 of at least 0")
     if core.mean and core.mean.length != rstd.length:
         raise Miss(product, "it takes its mean and its variance over different axes")
-    if product.element not in (*NARROW, "f32") or origin(core.x).element == "f64" == core.x.element:
+    if product.element not in STORABLE:
         raise Miss(product, f"it computes in {product.element}, and norm ops compute in f32")
-    require_unrounded(between, "a product with the weight")
-    if not f32_statistics:
-        require_unrounded(nodes, "its statistics", " (the option f32-statistics allows f32 instead)")
+    if not shapes.regroups(product.shape, core.shape):
+        raise Miss(product, "it multiplies in a broadcast that is no weight")
 
 
 def _products(node: Node, other: Node) -> list[tuple[Node, Node | None, Node, tuple[Node, ...]]]:
@@ -95,7 +96,7 @@ def _products(node: Node, other: Node) -> list[tuple[Node, Node | None, Node, tu
 
 
 def _rows(node: Node, statistics: Statistics) -> _Rows:
-    path = conversions(node)
+    path = conversions(node, [Kind.VIEW])
     if (difference := path[-1]).kind in (Kind.SUB, Kind.ADD):
         sign = 1 if difference.kind is Kind.SUB else -1
         for operand in difference.operands[sign == 1 :]:

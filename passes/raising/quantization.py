@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from norm_mlir.dialect.ops import SMALLEST_AMAX
-from norm_mlir.dialect.types import CODES, F32, Element, Shape, Tensor
+from norm_mlir.dialect.types import CODES, F32, Element, Shape, Tensor, per_row
 from norm_mlir.passes.raising import shapes
 from norm_mlir.passes.raising.columns import columns
-from norm_mlir.passes.raising.graph import REACH, RESHAPES, Kind, Node, rounded
+from norm_mlir.passes.raising.graph import REACH, Kind, Node, rounded
 from norm_mlir.passes.raising.sites import Operand
 from norm_mlir.passes.raising.statistics import Statistic, Statistics, is_close
 from norm_mlir.passes.raising.tracing import (
@@ -83,7 +83,7 @@ def _rounding(codes: Node) -> _Rounding:
             limit = min(max(rounded(bound[1], node.element), found.least), found.greatest)
             setattr(found, "least" if node.kind is Kind.MAX else "greatest", limit)
             found.scaled = bound[0]
-        elif node.kind in (Kind.ROUND, Kind.CAST, *RESHAPES) and node.is_float:
+        elif node.kind in (Kind.ROUND, Kind.CAST, Kind.VIEW) and node.is_float:
             found.is_nearest |= node.kind is Kind.ROUND
             found.scaled = node.operands[0]
         else:
@@ -141,13 +141,13 @@ def _per_row(
             raise Miss(rounding.scaled, f"its floor, {floor:g}, is below the least that norm.quant takes")
         attributes[name] = floor
     nodes = {*start.nodes, *path, *factor.nodes}
-    scales = _scales(scale, nodes, statistics)
+    scales = _scales(scale, per_row(rows), nodes, statistics)
     require_unrounded(nodes, "its scale or the scaled values")
     require_private(nodes - {start.codes, *scales}, nodes)
     return replace(start, attributes=attributes, nodes=tuple(nodes), scales=tuple(scales))
 
 
-def _scales(scale: Statistic, nodes: set[Node], statistics: Statistics) -> list[Node]:
+def _scales(scale: Statistic, shape: Shape, nodes: set[Node], statistics: Statistics) -> list[Node]:
     """The nodes that equal norm.quant's scale. Adds to `nodes` those that lead to one, as from 127 / amax."""
     found, pending, seen = [], [scale.reduction], {scale.reduction}
     while pending and len(seen) < REACH:
@@ -156,9 +156,10 @@ def _scales(scale: Statistic, nodes: set[Node], statistics: Statistics) -> list[
         is_equal = (other.power, other.offset, other.flaw) == (1, 0, None) and all(
             map(is_close, (other.scale, other.floor), (scale.scale, scale.floor))
         )
-        is_whole = shapes.regroups(node.shape, scale.reduction.shape) and node.element == "f32"
+        is_whole = shapes.regroups(node.shape, shape) and all(n.kind is not Kind.RESHAPE for n in other.nodes)
+        has_value = node.value is not None and node.element == "f32"
         # Without a guard the model's scale for a row of zeros is 0, and its codes are undefined.
-        if is_equal and is_whole and node.value is not None and other.at_zero in (None, 1):
+        if is_equal and is_whole and has_value and other.at_zero in (None, 1):
             found.append(node)
             nodes.update(other.nodes)
             if node not in scale.nodes:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from norm_mlir.dialect.bindings import ir
-from norm_mlir.dialect.rewriting import name_of
+from norm_mlir.dialect.rewriting import name_of, users
 from norm_mlir.passes.raising import read_linalg, read_torch
 from norm_mlir.passes.raising.graph import Graph, Unreadable
 
@@ -12,23 +12,30 @@ ANNOTATIONS = ("torch.aten._assert_tensor_metadata", "torch.bind_symbolic_shape"
 SIZE_QUERIES = ("tensor.dim", "torch.aten.size.int")
 
 
-def read_block(block: ir.Block) -> tuple[Graph, list[ir.OpView]]:
-    """The graph of `block`, and the ops that it expresses."""
-    graph, expressed = Graph(), []
+def read_block(block: ir.Block) -> Graph:
+    graph = Graph()
     for op in block.operations:
         graph.op, name = op, name_of(op)
         with suppress(Unreadable):
             if (read_torch if name.startswith("torch.") else read_linalg).read(graph, op, name):
-                expressed.append(op)
-    _find_users(graph, {op.operation for op in expressed})
-    return graph, expressed
+                graph.expressed.add(op.operation)
+    _find_users(graph)
+    return graph
 
 
-def _find_users(graph: Graph, expressed: set[ir.Operation]) -> None:
+def _find_users(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if node.value is not None and node.operands:
-            owners = [use.owner for use in node.value.uses if use.owner.operation not in expressed]
-            node.readers = [op for op in owners if name_of(op) not in (*ANNOTATIONS, *SIZE_QUERIES)]
+            node.readers = [op for op in users(node.value) if _is_foreign(op, graph)]
         if node.readers or node.users:  # A dead node uses nothing.
             for operand in node.operands:
                 operand.users.append(node)
+
+
+def _is_foreign(op: ir.OpView, graph: Graph) -> bool:
+    """Whether `op` reads the elements of its operands in a way that `graph` does not show."""
+    if name_of(op) == "torch.prim.ListConstruct":
+        return any(_is_foreign(user, graph) for user in users(op.result))
+    if name_of(op) == "tensor.extract":
+        return op.parent not in graph.expressed
+    return op.operation not in graph.expressed and name_of(op) not in (*ANNOTATIONS, *SIZE_QUERIES)

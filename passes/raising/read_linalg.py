@@ -27,6 +27,7 @@ _SCALAR_OPS: dict[str, tuple[Kind, tuple[float, ...]]] = {
 }
 _COMPARISONS = {1: "eq", 2: "gt", 4: "lt", 8: "eq", 9: "gt", 11: "lt"}
 """By `arith.cmpf` predicate. Ordered and unordered ones differ only on a NaN."""
+_INTEGERS_EQUAL = 0
 _REDUCTIONS = {Kind.ADD: (Kind.SUM, 0.0), Kind.MAX: (Kind.AMAX, float("-inf"))}
 """By combiner: the reduction, and the value that it must start from."""
 
@@ -133,10 +134,15 @@ class _Generic:
     def _read_scalar(self, value: ir.Value) -> Node:
         op = producer(value)
         if op is None and value.owner == self.body:
-            return self._operand(value.arg_number)
+            if value.arg_number >= self.inputs:
+                raise Unreadable
+            return self._along(self.op.operands[value.arg_number], self.loops[value.arg_number])
         if op is None or op.parent != self.op.operation or name_of(op) == "arith.constant":
             return _node(self.graph, value)
         name, element = name_of(op), str(value.type)
+        if name == "tensor.extract":
+            tensor, *indices = op.operands
+            return self._along(tensor, [_loop_of(index) for index in indices])
         if name == "arith.cmpf" and (relation := _COMPARISONS.get(op.attributes["predicate"].value)):
             operands = [self._scalar(operand) for operand in op.operands][:: -1 if relation == "gt" else 1]
             return self.graph.apply(Kind.EQUAL if relation == "eq" else Kind.LESS, element, *operands)
@@ -145,18 +151,38 @@ class _Generic:
         kind, constants = _SCALAR_OPS[name]
         return self.graph.apply(kind, element, *map(self._scalar, op.operands), *constants)
 
-    def _operand(self, index: int) -> Node:
-        """An input, with its axes lined up with the loops."""
-        loops = self.loops[index]
+    def _along(self, tensor: ir.Value, loops: list[int | None]) -> Node:
+        """A tensor that is read whole and in order, with its axes lined up with the loops."""
+        node, rank = _node(self.graph, tensor), len(self.sizes)
         named = [loop for loop in loops if loop is not None]
-        if index >= self.inputs or named != sorted(set(named)):
+        spans = tuple(1 if loop is None else self.sizes[loop] for loop in loops)
+        if named != sorted(set(named)) or node.shape != spans:
             raise Unreadable
-        node, rank = _node(self.graph, self.op.operands[index]), len(self.sizes)
         first = rank - len(loops)
         if first >= 0 and all(loop in (None, first + axis) for axis, loop in enumerate(loops)):
             return node
         sizes = dict(zip(loops, node.shape))
         return self.graph.reshape(node, tuple(sizes.get(loop, 1) for loop in range(rank)), keeps_axes=True)
+
+
+def _loop_of(index: ir.Value) -> int | None:
+    """The same for an index in a body. torch-mlir broadcasts a dynamic size as `size == 1 ? 0 : index`."""
+    choice = producer(index, "arith.select")
+    test = choice and producer(choice.operands[0], "arith.cmpi")
+    if choice and test and test.attributes["predicate"].value == _INTEGERS_EQUAL:
+        is_size = producer(test.operands[0], "tensor.dim", "arith.index_cast")
+        if is_size and (_integer(test.operands[1]), _integer(choice.operands[1])) == (1, 0):
+            index = choice.operands[2]
+    if loop := producer(index, "linalg.index"):
+        return int(loop.attributes["dim"].value)
+    if _integer(index) != 0:
+        raise Unreadable
+    return None
+
+
+def _integer(value: ir.Value) -> int | None:
+    constant = producer(value, "arith.constant")
+    return constant.attributes["value"].value if constant else None
 
 
 def _loops(indexing: ir.AffineMap) -> list[int | None]:

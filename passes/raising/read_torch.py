@@ -276,7 +276,12 @@ def read(graph: Graph, op: ir.OpView, name: str) -> bool:
     if types[0] is None or None in types:
         return False
     arguments = [_Op(graph, *types[0]), *(_argument(graph, operand) for operand in op.operands)]
-    found = _READERS[name](*arguments)
+    try:
+        found = _READERS[name](*arguments)
+    except (TypeError, AttributeError):
+        if name_of(op) != "torch.operator":  # No verifier has checked such an op's operands.
+            raise
+        return False
     nodes = [found] if isinstance(found, Node) else found
     if any(node is None and any(True for _ in result.uses) for node, result in zip(nodes, op.results)):
         return False

@@ -1,13 +1,11 @@
 """Matches the residual add in front of a norm."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from norm_mlir.dialect.bindings import ir
-from norm_mlir.dialect.rewriting import producer
 from norm_mlir.dialect.types import Shape
 from norm_mlir.passes.raising import shapes
-from norm_mlir.passes.raising.graph import REACH, STORABLE, Kind, Node
+from norm_mlir.passes.raising.graph import STORABLE, Kind, Node
 from norm_mlir.passes.raising.sites import Operand
 from norm_mlir.passes.raising.tracing import as_operand, copies
 
@@ -43,18 +41,3 @@ def match_residual(x: Node, shape: Shape, taken: Collection[Node]) -> Residual |
 
 def _is_repeated(term: Node) -> bool:
     return term.number is not None or copies(term)[-1].kind is Kind.BROADCAST
-
-
-def depends_on(operands: Iterable[Operand], add: ir.OpView) -> bool:
-    """Whether an operand may be computed from the sum. One kernel cannot both take it and make the sum."""
-    pending = [operand.source for operand in operands if isinstance(operand.source, ir.Value)]
-    seen: set[ir.Value] = set()
-    while pending and len(seen) < REACH * REACH:
-        seen.add(value := pending.pop())
-        if (op := producer(value)) is None:
-            continue
-        if op == add:
-            return True
-        if op.operation.block == add.operation.block and add.is_before_in_block(op):
-            pending += [operand for operand in op.operands if operand not in seen]
-    return bool(pending)

@@ -115,7 +115,7 @@ def _derived(node: Node, found: Statistics) -> Statistic | None:
         return None
     other = node.other(source)
     if other.number is not None:
-        return _with_constant(statistic, node, other.number, source is node.operands[0])
+        return _with_constant(statistic, node, node.kind, other.number, source is node.operands[0])
     if other is source and node.kind is Kind.MUL:
         return statistic.raised_to(2)
     if other in found and node.kind is Kind.SUB:
@@ -126,8 +126,10 @@ def _derived(node: Node, found: Statistics) -> Statistic | None:
     return None
 
 
-def _with_constant(statistic: Statistic, node: Node, number: float, is_first: bool) -> Statistic | None:
-    match node.kind:
+def _with_constant(
+    statistic: Statistic, node: Node, kind: Kind, number: float, is_first: bool
+) -> Statistic | None:
+    match kind:
         case Kind.MUL:
             return statistic.times(number)
         case Kind.DIV if is_first:
@@ -137,6 +139,8 @@ def _with_constant(statistic: Statistic, node: Node, number: float, is_first: bo
             return inverse and inverse.times(number)
         case Kind.POW if is_first:
             return statistic.raised_to(number)
+        case Kind.SUB if is_first:
+            return _with_constant(statistic, node, Kind.ADD, -number, is_first)
         case Kind.ADD if statistic.power != 1 or statistic.at_zero is not None:
             return (
                 statistic.flawed(node, "it adds its epsilon outside the square root") if number else statistic
@@ -178,7 +182,9 @@ def _guarded(node: Node, found: Statistics) -> Statistic | None:
     if condition.kind is Kind.LESS:
         chosen, otherwise = otherwise, chosen
     test, statistic = found.get(tested), found.get(otherwise)
-    if zero != 0 or test is None or statistic is None or chosen.number is None or chosen.number <= 0:
+    if statistic is None or statistic.floor or statistic.offset:
+        return None
+    if zero != 0 or test is None or chosen.number is None or chosen.number <= 0:
         return None
     if test.reduction is not statistic.reduction or test.shape != statistic.shape:
         return None

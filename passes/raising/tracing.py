@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable
 
 from norm_mlir.dialect.bindings import ir
-from norm_mlir.dialect.rewriting import name_of
+from norm_mlir.dialect.rewriting import name_of, producer
 from norm_mlir.dialect.types import Shape, Tensor
 from norm_mlir.passes.raising import shapes
 from norm_mlir.passes.raising.graph import REACH, RESHAPES, STORABLE, Kind, Node, holds
-from norm_mlir.passes.raising.sites import Operand
+from norm_mlir.passes.raising.sites import Operand, Result
 
 
 class Miss(Exception):
@@ -55,6 +55,33 @@ def as_operand(node: Node, shape: Shape) -> Operand | None:
     return None if best is None else Operand(best.value, Tensor(shape, STORABLE[best.element]))
 
 
+def depends_on(operands: Iterable[Operand], maker: ir.OpView) -> bool:
+    """Whether an operand may be computed from what `maker` makes. One kernel cannot then do both."""
+    pending = [operand.source for operand in operands if isinstance(operand.source, ir.Value)]
+    seen: set[ir.Value] = set()
+    while pending and len(seen) < REACH * REACH:
+        seen.add(value := pending.pop())
+        if (op := producer(value)) is None:
+            continue
+        if op == maker:
+            return True
+        if op.operation.block == maker.operation.block and maker.is_before_in_block(op):
+            pending += [operand for operand in op.operands if operand not in seen]
+    return bool(pending)
+
+
+def is_used(node: Node, site: Collection[Node]) -> bool:
+    """Whether anything outside `site` reads `node` or a copy of it."""
+    pending = [node]
+    while pending:
+        copy = pending.pop()
+        outside = [user for user in copy.users if user not in site]
+        if copy.readers or any(user.kind not in (Kind.CAST, *RESHAPES) for user in outside):
+            return True
+        pending += outside
+    return False
+
+
 def require_private(nodes: Iterable[Node], site: Collection[Node]) -> None:
     """Raises `Miss` if anything outside `site` uses one of `nodes`."""
     for node in in_order(nodes):
@@ -72,5 +99,14 @@ def in_order(nodes: Iterable[Node]) -> list[Node]:
     return sorted(set(nodes), key=lambda node: node.position)
 
 
-def ops_of(nodes: Iterable[Node]) -> tuple[ir.OpView, ...]:
-    return tuple({id(node.op): node.op for node in in_order(nodes)}.values())
+def covered_ops(nodes: Collection[Node], operands: Collection[Operand]) -> tuple[ir.OpView, ...]:
+    """The ops of `nodes`, and of the casts on the way to them from `operands`."""
+    sources = [operand.source for operand in operands if isinstance(operand.source, ir.Value)]
+    sources += [
+        value for each in operands if isinstance(each.source, Result) for value in each.source.replaces
+    ]
+    covered = set(nodes)
+    for path in (copies(operand) for node in nodes for operand in node.operands if operand not in nodes):
+        reached = [end for end, copy in enumerate(path) if copy.value is not None and copy.value in sources]
+        covered.update(path[: reached[0]] if reached else ())
+    return tuple({id(node.op): node.op for node in in_order(covered)}.values())
