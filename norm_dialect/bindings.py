@@ -3,7 +3,22 @@
 from typing import Any
 
 from torch_mlir import ir
-from torch_mlir.dialects import amdgpu, arith, ext, func, gpu, llvm, math, memref, rocdl, scf, ub, vector
+from torch_mlir.dialects import _linalg_ops_gen as linalg  # The package `linalg` needs PyYAML.
+from torch_mlir.dialects import (
+    amdgpu,
+    arith,
+    ext,
+    func,
+    gpu,
+    llvm,
+    math,
+    memref,
+    rocdl,
+    scf,
+    tensor,
+    ub,
+    vector,
+)
 from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.passmanager import PassManager
 
@@ -16,11 +31,13 @@ __all__ = [
     "fx_importer",
     "gpu",
     "ir",
+    "linalg",
     "llvm",
     "math",
     "memref",
     "rocdl",
     "scf",
+    "tensor",
     "torch_dialect",
     "ub",
     "vector",

@@ -26,11 +26,17 @@ class Decompose(KernelPass):
 
     def rewrite_function(self, function: ir.OpView) -> None:
         for op in walk(function, *LAYER_OP_NAMES):
-            with before(op):
-                values = _RULES[type(op)](op, *(Value(operand).to(f32()) for operand in op.operands))
-                rounded = [value.to(result.type.element_type).ir for value, result in zip(values, op.results)]
-            replace(op, rounded)
+            decompose(op)
         tidy(function)
+
+
+def decompose(op: ops.NormOp) -> list[ir.Value]:
+    """Replaces one op with its part of a row program, and gives the values that stand for its results."""
+    with before(op):
+        values = _RULES[type(op)](op, *(Value(operand).to(f32()) for operand in op.operands))
+        rounded = [value.to(result.type.element_type).ir for value, result in zip(values, op.results)]
+    replace(op, rounded)
+    return rounded
 
 
 def _rmsnorm(op: ops.NormOp, x: Value, weight: Value | None = None, bias: Value | None = None) -> list[Value]:

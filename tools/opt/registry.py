@@ -4,6 +4,7 @@ import dataclasses
 
 from norm_mlir.lowering.stages import Lower
 from norm_mlir.lowering.to_gpu import ToGPU
+from norm_mlir.lowering.to_linalg import ToLinalg
 from norm_mlir.lowering.to_llvm import ToLLVM
 from norm_mlir.lowering.to_nvvm import ToNVVM
 from norm_mlir.lowering.to_rocdl import ToROCDL
@@ -27,6 +28,7 @@ _IN_ORDER: tuple[type[Pass], ...] = (
     ToNVVM,
     ToLLVM,
     Lower,
+    ToLinalg,
 )
 
 PASSES = {pass_.name: pass_ for pass_ in _IN_ORDER}

@@ -1,0 +1,123 @@
+// RUN: split-file %s %t
+// RUN: norm-opt %t/valid.mlir --norm-to-linalg \
+// RUN:   | FileCheck %t/valid.mlir --implicit-check-not=norm.
+// RUN: norm-opt %t/sums.mlir --norm-fuse --norm-decompose --norm-schedule --norm-to-linalg=f32-sums=true \
+// RUN:   | FileCheck %t/sums.mlir --implicit-check-not=norm. --implicit-check-not=f64
+// RUN: norm-opt %t/invalid.mlir --norm-to-linalg --split-input-file --verify-diagnostics
+
+//--- valid.mlir
+
+// CHECK-DAG: #[[$PER_ROW:.*]] = affine_map<(d0, d1) -> (d0, 0)>
+// CHECK-DAG: #[[$PER_COLUMN:.*]] = affine_map<(d0, d1) -> (d1)>
+
+// Squares are summed in f64, and the rounding before the weight stays. The root is taken once a row.
+// CHECK-LABEL: func @rounds_before_weight
+// CHECK-SAME:    (%[[X:.*]]: tensor<?x64xbf16>,
+// CHECK:         %[[ROWS:.*]] = tensor.dim %[[X]]
+// CHECK:         tensor.empty(%[[ROWS]]) : tensor<?xf64>
+// CHECK:         iterator_types = ["parallel", "reduction"]} ins(%[[X]] : tensor<?x64xbf16>)
+// CHECK:           %[[SQUARE:.*]] = arith.mulf %[[WIDE:.*]], %[[WIDE]] : f32
+// CHECK:           arith.extf %[[SQUARE]] : f32 to f64
+// CHECK:           math.rsqrt
+// CHECK-NEXT:      linalg.yield
+// CHECK-NEXT:    -> tensor<?x1xf32>
+// CHECK:         %[[Y:.*]] = linalg.generic
+// CHECK-SAME:      #[[$PER_ROW]], #[[$PER_COLUMN]]
+// CHECK:           %[[ROUNDED:.*]] = arith.truncf %{{.*}} : f32 to bf16
+// CHECK-NEXT:      %[[AGAIN:.*]] = arith.extf %[[ROUNDED]]
+// CHECK-NEXT:      %[[WEIGHTED:.*]] = arith.mulf %[[AGAIN]],
+// CHECK-NEXT:      arith.truncf %[[WEIGHTED]] : f32 to bf16
+// CHECK:         return %[[Y]]
+func.func @rounds_before_weight(%x: tensor<?x64xbf16>, %w: tensor<64xbf16>) -> tensor<?x64xbf16> {
+  %y = "norm.rmsnorm"(%x, %w) {eps = 1.0e-6 : f32, round_before_weight = bf16}
+      : (tensor<?x64xbf16>, tensor<64xbf16>) -> tensor<?x64xbf16>
+  return %y : tensor<?x64xbf16>
+}
+
+// Each op's result is a tensor, so the second add does not repeat the first.
+// CHECK-LABEL: func @chain
+// CHECK-SAME:    (%[[X:.*]]: tensor<4x8xf32>, %[[R:.*]]: tensor<4x8xf32>)
+// CHECK:         %[[FIRST:.*]] = linalg.generic {{.*}} ins(%[[X]], %[[R]] :
+// CHECK:         linalg.generic {{.*}} ins(%[[FIRST]], %[[R]] :
+func.func @chain(%x: tensor<4x8xf32>, %r: tensor<4x8xf32>) -> tensor<4x8xf32> {
+  %a = "norm.fused_add"(%x, %r) : (tensor<4x8xf32>, tensor<4x8xf32>) -> tensor<4x8xf32>
+  %b = "norm.fused_add"(%a, %r) : (tensor<4x8xf32>, tensor<4x8xf32>) -> tensor<4x8xf32>
+  return %b : tensor<4x8xf32>
+}
+
+// One broadcast serves two sizes, as it may after CSE. Any elementwise op can follow it.
+// CHECK-LABEL: func @shared_broadcast
+// CHECK-SAME:    (%[[A:.*]]: tensor<?xf32>, %[[B:.*]]: tensor<?xf32>, %[[S:.*]]: f32)
+// CHECK:         %[[SIZE_A:.*]] = tensor.dim %[[A]]
+// CHECK:         tensor.empty(%[[SIZE_A]])
+// CHECK:           arith.addf %{{.*}}, %[[S]] : f32
+// CHECK:         %[[SIZE_B:.*]] = tensor.dim %[[B]]
+// CHECK:         tensor.empty(%[[SIZE_B]])
+// CHECK:           math.powf %{{.*}}, %[[S]] : f32
+func.func @shared_broadcast(%a: tensor<?xf32>, %b: tensor<?xf32>, %s: f32) -> (tensor<?xf32>, tensor<?xf32>) {
+  %wide = "norm.broadcast"(%s) : (f32) -> tensor<?xf32>
+  %y = arith.addf %a, %wide : tensor<?xf32>
+  %z = math.powf %b, %wide : tensor<?xf32>
+  return %y, %z : tensor<?xf32>, tensor<?xf32>
+}
+
+// CHECK-LABEL: func @size_implied_by_x
+// CHECK-SAME:    %[[X:[^:]*]]: tensor<2x?xf32>)
+// CHECK:           arith.maxnumf
+// CHECK:         %[[LENGTH:.*]] = tensor.dim %[[X]]
+// CHECK-NEXT:    tensor.empty(%[[LENGTH]]) : tensor<2x?xf32>
+func.func @size_implied_by_x(%unused: tensor<?xf32>, %x: tensor<2x?xf32>) -> tensor<2x?xf32>
+    attributes {norm.kernel} {
+  %amax = "norm.reduce"(%x) {kind = "amaxnum"} : (tensor<2x?xf32>) -> tensor<2x1xf32>
+  %wide = "norm.broadcast"(%amax) : (tensor<2x1xf32>) -> tensor<2x?xf32>
+  return %wide : tensor<2x?xf32>
+}
+
+// CHECK-LABEL: func @reduces_a_broadcast
+// CHECK:         %[[EXTENT:.*]] = tensor.empty() : tensor<2x8xf32>
+// CHECK:         "reduction"]} ins(%{{.*}}, %[[EXTENT]] :
+func.func @reduces_a_broadcast(%x: tensor<2x1xf32>) -> tensor<2x1xf32> {
+  %wide = "norm.broadcast"(%x) : (tensor<2x1xf32>) -> tensor<2x8xf32>
+  %mean = "norm.reduce"(%wide) {kind = "mean"} : (tensor<2x8xf32>) -> tensor<2x1xf32>
+  return %mean : tensor<2x1xf32>
+}
+
+// CHECK-LABEL: func @negative_other_ops
+// CHECK:         %[[SUM:.*]] = linalg.generic
+// CHECK:         math.exp %[[SUM]] : tensor<4x8xf32>
+func.func @negative_other_ops(%x: tensor<4x8xf32>) -> tensor<4x8xf32> {
+  %sum = "norm.fused_add"(%x, %x) : (tensor<4x8xf32>, tensor<4x8xf32>) -> tensor<4x8xf32>
+  %y = math.exp %sum : tensor<4x8xf32>
+  return %y : tensor<4x8xf32>
+}
+
+// CHECK-LABEL: func @negative_unused
+// CHECK-NEXT:    return
+func.func @negative_unused(%x: tensor<4x8xf32>) {
+  %y = "norm.layernorm"(%x) {eps = 1.0e-5 : f32} : (tensor<4x8xf32>) -> tensor<4x8xf32>
+  return
+}
+
+//--- sums.mlir
+
+// CHECK-LABEL: func private @mean_kernel
+// CHECK:         "reduction"
+// CHECK:         ^bb0(%{{.*}}: f16, %[[TOTAL:.*]]: f32)
+// CHECK:           arith.addf %[[TOTAL]],
+func.func @mean(%x: tensor<?x64xf16>) -> tensor<?x64xf16> {
+  %y = "norm.rmsnorm"(%x) {eps = 1.0e-6 : f32} : (tensor<?x64xf16>) -> tensor<?x64xf16>
+  return %y : tensor<?x64xf16>
+}
+
+//--- invalid.mlir
+
+func.func @no_size(%s: f32, %other: tensor<?xf32>) -> (tensor<?xf32>, tensor<?xf32>) {
+  // expected-error@+1 {{cannot tell the dynamic sizes of tensor<?xf32>}}
+  %wide = "norm.broadcast"(%s) : (f32) -> tensor<?xf32>
+  return %wide, %other : tensor<?xf32>, tensor<?xf32>
+}
+
+// -----
+
+// expected-error@+1 {{--norm-to-linalg works on tensors, but @lowered is past --norm-to-vector}}
+func.func private @lowered(tensor<?x8xf32>) -> tensor<?x8xf32> attributes {norm.kernel}
