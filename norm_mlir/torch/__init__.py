@@ -1,5 +1,20 @@
-"""norm-mlir for PyTorch."""
+"""norm-mlir for PyTorch. Importing it registers the custom ops and the `torch.compile` backends."""
 
+from norm_mlir.torch import _backends
+from norm_mlir.torch._functional import layer_norm, rms_norm
 from norm_mlir.torch._importer import import_model
+from norm_mlir.torch._inductor import InductorPass
+from norm_mlir.torch._modules import LayerNorm, RMSNorm
+from norm_mlir.torch._rewrite import LeftToPyTorchWarning
 
-__all__ = ["import_model"]
+__all__ = [
+    "InductorPass",
+    "LayerNorm",
+    "LeftToPyTorchWarning",
+    "RMSNorm",
+    "import_model",
+    "layer_norm",
+    "rms_norm",
+]
+
+_backends.register()

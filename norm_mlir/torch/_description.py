@@ -1,0 +1,76 @@
+"""A kernel as one line of IR, which is how it travels through PyTorch's graphs and caches."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from norm_mlir.dialect import ops
+from norm_mlir.dialect.bindings import func, ir
+from norm_mlir.dialect.context import parse, session, verify
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of
+from norm_mlir.dialect.types import Element, Shape, Tensor, is_supported
+
+
+class Op(NamedTuple):
+    """Values are numbered in order of definition: the inputs, then each op's results."""
+
+    kind: type[ops.NormOp]
+    operands: Sequence[int]
+    results: Sequence[Tensor]
+    attributes: Mapping[str, float | Element | None]
+
+
+class Signature(NamedTuple):
+    name: str
+    inputs: tuple[Tensor, ...]
+    results: tuple[Tensor, ...]
+
+
+def any_rows(shape: Shape) -> Shape:
+    """`shape` with its leading axes dynamic, so that one kernel serves every batch and sequence length."""
+    return (*[None] * (len(shape) - 1), *shape[-1:])
+
+
+def any_columns(shape: Shape) -> Shape:
+    """The same for a weight or a scale, whose axes of one element broadcast."""
+    return (*(1 if size == 1 else None for size in shape[:-1]), *shape[-1:])
+
+
+def describe(inputs: Sequence[Tensor], body: Sequence[Op], returned: Sequence[int]) -> str:
+    """A function named after its ops, such as `add_rmsnorm_quant`. Its first input must be an x."""
+    name = "_".join(op.kind.OPERATION_NAME.removeprefix("norm.").removeprefix("fused_") for op in body)
+    types = [*inputs, *(result for op in body for result in op.results)]
+    with session():
+        module = ir.Module.create()
+        with ir.InsertionPoint(module.body):
+            function = func.FuncOp(
+                name, ([t.type for t in inputs], [types[value].type for value in returned])
+            )
+        with ir.InsertionPoint(function.add_entry_block()):
+            values = list(function.arguments)
+            for op in body:
+                operands = [values[operand] for operand in op.operands]
+                values += op.kind.create(operands, [result.type for result in op.results], **op.attributes)
+            func.ReturnOp([values[value] for value in returned])
+        verify(module.operation)
+        # Inductor quotes an op's arguments in comments, which a line break would end.
+        return " ".join(function.get_asm(assume_verified=True).split())
+
+
+@functools.lru_cache(maxsize=1024)
+def signature(text: str) -> Signature:
+    with session():
+        module = parse(text)
+        found = list(module.body.operations)
+        if len(found) != 1 or name_of(found[0]) != "func.func" or found[0].is_external:
+            raise NormError(f"ir must be one function with a body, but holds {[*map(name_of, found)]}")
+        *_, terminator = (body := body_of(found[0])).operations
+        if not all(is_supported(value.type) for value in (*body.arguments, *terminator.operands)):
+            raise NormError(f"ir must take and return tensors, but has the type {found[0].type}")
+        inputs, results = (tuple(map(Tensor.of, values)) for values in (body.arguments, terminator.operands))
+        if not inputs or any(len(result.shape) != len(inputs[0].shape) for result in results):
+            raise NormError(
+                f"ir's results must have the rank of its first input, but its type is {found[0].type}"
+            )
+        return Signature(symbol_of(found[0]), inputs, results)

@@ -1,0 +1,84 @@
+"""The pass for Inductor, and the way in which its generated code calls our kernels."""
+
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from torch import fx
+from torch._inductor import custom_graph_pass
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+from norm_mlir.dialect import ops
+from norm_mlir.passes import raising
+from norm_mlir.torch._ops import KERNEL
+from norm_mlir.torch._rewrite import rewrite
+
+
+class InductorPass(CustomGraphPass):
+    """Replaces a graph's norms by our kernels. Give it to Inductor as `post_grad_custom_pre_pass`.
+
+    `f32_statistics` also takes the norms that round their statistics to 16 bits, and computes them in f32.
+    """
+
+    def __init__(self, *, f32_statistics: bool = False) -> None:
+        self._f32_statistics = f32_statistics
+
+    def __call__(self, graph: fx.Graph) -> None:
+        _register_lowering()
+        rewrite(graph, self._f32_statistics)
+
+    def uuid(self) -> Any:
+        return f"norm-mlir {_source_digest()} f32_statistics={self._f32_statistics}"
+
+
+def appended(hook: Any, ours: InductorPass) -> Any:
+    """The value for `post_grad_custom_pre_pass` that runs a user's `hook`, if any, and then `ours`."""
+    if not hook:
+        return ours
+    if hasattr(custom_graph_pass, "get_custom_graph_passes"):  # This PyTorch takes a list.
+        return [*custom_graph_pass.get_custom_graph_passes(hook), ours]
+    return _Both(hook, ours)
+
+
+class _Both(CustomGraphPass):
+    def __init__(self, hook: Any, ours: InductorPass) -> None:
+        self._hook, self._ours = hook, ours
+
+    def __call__(self, graph: fx.Graph) -> None:
+        self._hook(graph)
+        self._ours(graph)
+
+    def uuid(self) -> Any:
+        """None turns the cache off, as a hook without an identity does by itself."""
+        theirs = self._hook.uuid() if isinstance(self._hook, CustomGraphPass) else None
+        return (theirs, self._ours.uuid()) if theirs else None
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Covers what decides the rewritten graph. Machine code is made later, from the op's arguments."""
+    digest = hashlib.sha256()
+    for file in (__file__, raising.__file__, ops.__file__):
+        for path in sorted(Path(file).parent.glob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+@functools.cache
+def _register_lowering() -> None:
+    """Has the generated code skip the dispatcher, which would cost as much as the launch itself."""
+    from torch._inductor import ir, lowering
+    from torch._inductor.virtualized import V
+
+    fallback = lowering.fallback_handler(KERNEL, add_to_fallback_set=False)
+
+    def lower(*args: Any) -> Any:
+        first = len(V.graph.operations)
+        results = fallback(*args)
+        for operation in V.graph.operations[first:]:
+            if isinstance(operation, ir.FallbackKernel) and operation.op_overload is KERNEL:
+                operation.python_kernel_name = f"torch.ops.{KERNEL}.undispatched"
+        return results
+
+    lowering.register_lowering(KERNEL, type_promotion_kind=None)(lower)

@@ -1,0 +1,90 @@
+"""The custom ops `norm_mlir::kernel` and `norm_mlir::kernel_out`.
+
+Their arguments describe the kernel fully, so a graph from a cache or a file needs only this module's import.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.torch._launch import Tensors, allocate, launch
+
+# `torch.library.custom_op` would wrap each call in several more layers of Python.
+_library = torch.library.Library("norm_mlir", "DEF")
+# Any strides give the right result, but a compiler that moved the row's axis would cause a copy.
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
+_library.define("kernel(str ir, Tensor[] inputs, int[] order) -> Tensor[]", tags=_TAGS)
+_library.define("kernel_out(str ir, Tensor[] inputs, Tensor(a!)[] outs) -> ()", tags=_TAGS)
+
+KERNEL = torch.ops.norm_mlir.kernel.default
+KERNEL_OUT = torch.ops.norm_mlir.kernel_out.default
+
+
+def refuse_gradient(name: str, tensor: torch.Tensor) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise NormError(f"{name} needs a gradient, which kernels do not give; call under torch.no_grad()")
+
+
+def _kernel(ir: str, inputs: Tensors, order: Sequence[int]) -> Tensors:
+    return launch(ir, inputs, order)
+
+
+def _kernel_out(ir: str, inputs: Tensors, outs: Tensors) -> None:
+    if not outs:
+        raise NormError("outs must have a tensor for each result, but is empty")
+    launch(ir, inputs, (), outs)
+
+
+def _fake_kernel(ir: str, inputs: Tensors, order: Sequence[int]) -> Tensors:
+    return allocate(ir, inputs, order)
+
+
+def _fake_kernel_out(ir: str, inputs: Tensors, outs: Tensors) -> None:
+    return None
+
+
+def _without_gradients(op: Any) -> Callable[..., Any]:
+    """The op's autograd kernel. PyTorch's default one would drop a gradient with only a warning."""
+
+    def call(ir: str, inputs: Tensors, last: Sequence[Any]) -> Any:
+        for name, tensors in (("inputs", inputs), ("outs", last if op is KERNEL_OUT else ())):
+            for position, tensor in enumerate(tensors):
+                refuse_gradient(f"{name}[{position}]", tensor)
+                if forward_ad.unpack_dual(tensor).tangent is not None:
+                    raise NormError(f"{name}[{position}] has a tangent, which kernels do not carry forward")
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(ir, inputs, last)
+
+    return call
+
+
+for _op, _real, _fake in ((KERNEL, _kernel, _fake_kernel), (KERNEL_OUT, _kernel_out, _fake_kernel_out)):
+    _library.impl(_op, _real, "CompositeExplicitAutograd")
+    _library.impl(_op, _without_gradients(_op), "Autograd")
+    torch.library.register_fake(_op, _fake, lib=_library)
+
+# Inductor's generated code calls this in the op's place: it has no name of ours in scope but the op's.
+KERNEL.undispatched = launch
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def may_skip_dispatcher(tensors: Sequence[Any]) -> bool:
+    """Whether nothing in PyTorch would act on a call with these tensors, or wants to see it."""
+    for tensor in tensors:
+        if (
+            type(tensor) not in _PLAIN
+            or tensor.is_neg()
+            or (tensor.requires_grad and torch.is_grad_enabled())
+        ):
+            return False
+    return not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    )

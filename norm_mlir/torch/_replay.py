@@ -1,0 +1,103 @@
+"""Repeats a launch that the runtime has checked and planned, on other tensors of the same layouts.
+
+At decode sizes the host's time is most of a call's cost, so this path does nothing that can be done ahead.
+"""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from norm_mlir.passes.schedule_config import MAX_ACCESS
+from norm_mlir.runtime.arrays import HOST, Place
+from norm_mlir.runtime.driver import Driver, GPUExecutable
+from norm_mlir.runtime.executable import Executable
+from norm_mlir.runtime.function import Function
+from norm_mlir.runtime.launches import Piece, recorders
+from norm_mlir.torch._arrays import TORCH
+
+# What Inductor's own code allocates with. They skip the dispatcher, and use the current device.
+_allocators: Any = torch._C._dynamo.guards
+
+
+class Replay:
+    """Not for sharing between threads."""
+
+    def __init__(
+        self, executable: Executable, piece: Piece, pointers: Sequence[int], results: Sequence[torch.Tensor]
+    ) -> None:
+        """`pointers` gives each pointer argument's position among the inputs followed by the results."""
+        self._executable, self._pointers = executable, pointers
+        self._rows, self._scalars = piece.rows, list(piece.scalars)
+        self._grid = -(-piece.rows // executable.interface.schedule.rows_per_block)
+        self._layouts = [(tuple(result.shape), result.stride(), result.dtype) for result in results]
+        self._allocate = _allocators._empty_strided_cpu
+
+    def __call__(
+        self, inputs: Sequence[torch.Tensor], outs: Sequence[torch.Tensor] | None
+    ) -> Sequence[torch.Tensor] | None:
+        """The results, or None if nothing was launched and the call must take the general path."""
+        allocate = self._allocate
+        results = outs or [allocate(*layout) for layout in self._layouts]
+        tensors = (*inputs, *results)
+        addresses = [tensors[position].data_ptr() for position in self._pointers]
+        if 0 in addresses or math.gcd(MAX_ACCESS, *addresses) != MAX_ACCESS or not self._launch(addresses):
+            return None
+        if recorders:
+            self._executable.record(self._rows, self._grid, addresses + self._scalars)
+        if outs:
+            torch.autograd.graph.increment_version(outs)
+        return results
+
+    def _launch(self, addresses: list[int]) -> bool:
+        self._executable.launch(self._grid, addresses + self._scalars, (), HOST)
+        return True
+
+
+class GPUReplay(Replay):
+    def bind(self, executable: GPUExecutable, driver: Driver, device: int) -> None:
+        self._device, self._allocate = device, _allocators._empty_strided_cuda
+        values = [0] * len(self._pointers) + self._scalars
+        self._values = (ctypes.c_int64 * len(values))(*values)
+        self._addresses = slice(len(self._pointers))
+        self._stream = ctypes.c_void_p()
+        first = ctypes.addressof(self._values)
+        parameters = (ctypes.c_void_p * len(values))(*range(first, first + 8 * len(values), 8))
+        kernel, grid, block = ctypes.c_void_p(executable.handle(device)), self._grid, executable.block
+        self._arguments = (kernel, grid, 1, 1, block, 1, 1, 0, self._stream, parameters, None)
+        # A second binding, without the argument types that ctypes would check at every call.
+        self._enqueue = driver.library[driver.symbols["launch"]]
+
+    def _launch(self, addresses: list[int]) -> bool:
+        if torch._C._cuda_getDevice() != self._device:
+            return False
+        self._values[self._addresses] = addresses
+        self._stream.value = torch._C._cuda_getCurrentRawStream(self._device)
+        # After a failure the general path sets the thread's context and tries again, or reports the error.
+        return not self._enqueue(*self._arguments)
+
+
+def replay_of(
+    function: Function, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor], place: Place
+) -> Replay | None:
+    """For a call that has just succeeded, if it was one launch on aligned tensors with no copy."""
+    graph, tensors = function._graph, (*inputs, *results)
+    views = [TORCH.view(tensor, "") for tensor in tensors]
+    if any(not view.has_packed_rows or view.address % MAX_ACCESS or 0 in view.shape for view in views):
+        return None
+    made = range(len(inputs), len(graph.names))
+    if len(graph.steps) != 1 or sorted(graph.returned) != list(made):
+        return None
+    kernel, operands = graph.steps[0].kernel, graph.steps[0].operands
+    outputs = [len(inputs) + graph.returned.index(value) for value in made]
+    pointers = [*(operands[position] for position in kernel.used), *outputs]
+    executable, pieces = kernel.plan(*([views[i] for i in each] for each in (operands, outputs, pointers)))
+    if len(pieces) != 1:
+        return None
+    if not isinstance(executable, GPUExecutable):
+        return Replay(executable, pieces[0], pointers, results)
+    replay = GPUReplay(executable, pieces[0], pointers, results)
+    replay.bind(executable, function._machine.driver, place.device)
+    return replay

@@ -1,0 +1,32 @@
+"""The example and the benchmark run."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def output_of(script, *arguments):
+    command = [sys.executable, ROOT / script, *arguments]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+@pytest.mark.slow
+def test_benchmark():
+    sizes = "--layers 1 --hidden 64 --intermediate 96 --heads 4 --kv-heads 2 --vocabulary 128 --context 8"
+    output = output_of("benchmarks/llama.py", "--device=cpu", "--repeats=3", "--sample-ms=5", *sizes.split())
+    assert re.findall(r"(\w+) +[\d.]+ \(.* of Inductor's time", output) == 2 * ["eager", "inductor", "norm"]
+    assert re.findall(r"(\d+) launches of ours", output) == 2 * ["0", "3"]
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_example():
+    output = output_of("examples/generate.py")
+    print(output)
+    assert "blue" in output
+    assert re.search(r"\d+ launches of add_rmsnorm_kernel", output)

@@ -1,0 +1,35 @@
+"""Every model of the zoo runs its norms in our kernels, and matches eager PyTorch."""
+
+import pytest
+import torch
+from torch_harness import count_norms, error, kernels_run, on_each_device
+from zoo import ZOO
+
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+
+
+def cases():
+    for backend in ("norm_eager", "norm"):
+        for name in ZOO:
+            for dtype in DTYPES:
+                is_quick = dtype == "bf16" if backend == "norm_eager" else (name, dtype) == ("llama", "f32")
+                yield pytest.param(backend, name, dtype, marks=() if is_quick else pytest.mark.slow)
+
+
+@on_each_device
+@pytest.mark.parametrize(("backend", "name", "dtype"), list(cases()))
+def test_model(backend, name, dtype, device):
+    entry = ZOO[name]
+    model = entry.make(DTYPES[dtype]).to(device)
+    inputs = [tensor.to(device) for tensor in entry.inputs(DTYPES[dtype])]
+    expected = model(*inputs)
+    with kernels_run() as kernels:
+        found = torch.compile(model, backend=backend, fullgraph=True)(*inputs)
+
+    assert count_norms(kernels) == entry.sites
+    assert count_norms(kernel for kernel in kernels if kernel.startswith("add_")) == entry.residual_fed
+    bound = 1e-5 if dtype == "f32" else 5e-3
+    if (backend, dtype) == ("norm", "bf16"):
+        bound = error(torch.compile(model, fullgraph=True)(*inputs), expected)
+    print(f"{backend} {name} {dtype} on {device}: error {error(found, expected):.2e}, bound {bound:.2e}")
+    assert error(found, expected) <= bound
