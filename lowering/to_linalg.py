@@ -1,7 +1,9 @@
 """--norm-to-linalg"""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import arith, ir, linalg, tensor
@@ -13,18 +15,23 @@ from norm_mlir.passes.base import FunctionPass
 from norm_mlir.passes.decompose import decompose
 from norm_mlir.passes.kernels import LAYER_OP_NAMES, is_kernel
 
+_CHUNK = 64
+"""linalg may add in sequence, which loses too much on a long row. So a sum is a tree of chunks."""
+_DYNAMIC_LEVELS = 2
+"""Levels of chunks in a row of unknown length, which keep each sum short up to half a million elements."""
+
+_Size: TypeAlias = "int | ir.Value"
+
 
 @dataclass(frozen=True)
 class ToLinalg(FunctionPass):
     """Rewrite norm ops as linalg on tensors, for another compiler to take on.
 
     Needs norm ops on tensors, at any stage before --norm-to-vector and among any other ops. Leaves only
-    upstream ops in their place, with the same roundings. linalg adds a row's elements one by one, which in
-    f32 loses too much on a long row, so sums are in f64 unless `f32-sums` is given.
+    upstream ops in their place, with the same roundings.
     """
 
     name = "norm-to-linalg"
-    f32_sums: bool = False
 
     def rewrite(self, op: ir.OpView) -> None:
         for function in walk(op, "func.func"):
@@ -40,7 +47,7 @@ class ToLinalg(FunctionPass):
         foreign = set() if is_row_program else {op.result for op in walk(function) if _is_elementwise(op)}
         results = {value for op in walk(function, *LAYER_OP_NAMES) for value in decompose(op)}
         program = [op for op in walk(function) if _is_row_op(op) and op.result not in foreign]
-        _Lowering(function, program, f32() if self.f32_sums else ir.F64Type.get()).run(results)
+        _Lowering(function, program).run(results)
         for op in walk(function):
             for name in [name for name in op.attributes if name.startswith("norm.")]:
                 del op.attributes[name]
@@ -48,23 +55,22 @@ class ToLinalg(FunctionPass):
 
 @dataclass(frozen=True)
 class _Reduction:
-    """Each starts from zero."""
-
-    step: Callable[..., Value]
-    """From the result so far and one element of each operand, to the next result."""
+    term: Callable[..., Value]
+    """What an element contributes, given one of each operand."""
+    combine: Callable[[Value, Value], Value]
+    """Zero must be neutral among the terms."""
     averages: bool = False
 
 
-def _add_square(total: Value, x: Value, centre: Value) -> Value:
-    deviation = x - centre
-    return total + (deviation * deviation).to(total.element)
+def _square(x: Value) -> Value:
+    return x * x
 
 
 _REDUCTIONS = {
-    "mean": _Reduction(lambda total, x: total + x.to(total.element), averages=True),
-    "variance": _Reduction(_add_square, averages=True),
-    "amax": _Reduction(lambda amax, x: amax.maximum(abs(x))),
-    "amaxnum": _Reduction(lambda amax, x: amax.maxnum(abs(x))),
+    "mean": _Reduction(lambda x: x, operator.add, averages=True),
+    "variance": _Reduction(lambda x, centre: _square(x - centre), operator.add, averages=True),
+    "amax": _Reduction(abs, Value.maximum),
+    "amaxnum": _Reduction(abs, Value.maxnum),
 }
 
 
@@ -84,10 +90,9 @@ class _Lowering:
     That keeps a broadcast right when CSE has shared it between rows of different dynamic sizes.
     """
 
-    def __init__(self, function: ir.OpView, program: list[ir.OpView], sum_type: ir.Type) -> None:
+    def __init__(self, function: ir.OpView, program: list[ir.OpView]) -> None:
         # By result, since an op's hash changes with its operands.
         self._pending = {op.result: op for op in program}
-        self._sum_type = sum_type
         # Only a kernel's arguments are known to share their dynamic sizes.
         arguments = body_of(function).arguments if is_kernel(function) else ()
         self._implied = [argument for argument in arguments if _is_tensor(argument) and users(argument)]
@@ -98,7 +103,7 @@ class _Lowering:
         stored = [op for op in self._pending.values() if op.result in results or self._needs_tensor(op)]
         for op in stored:
             with before(op):
-                lowered = self._reduce(op) if isinstance(op, ops.Reduce) else self._map(op.result)
+                lowered = self._reduce(op) if isinstance(op, ops.Reduce) else self._map([op.result])
             del self._pending[op.result]
             replace(op, [lowered])
         self._erase_unused()
@@ -123,29 +128,28 @@ class _Lowering:
     def _is_pending(self, op: ir.OpView) -> bool:
         return any(result in self._pending for result in op.results)
 
-    def _map(self, value: ir.Value) -> ir.Value:
-        shape, inputs = shape_of(value.type), self._inputs([value])
-        output = tensor.empty(self._sizes(value, inputs), value.type.element_type)
-        return _generic(shape, inputs, output, lambda known, _: self._element(value, known))
+    def _map(self, values: Sequence[ir.Value], function: Callable[..., Value] = lambda x: x) -> ir.Value:
+        """A tensor like the first of `values`, with `function` of their elements."""
+        like, inputs = values[0], self._inputs(values)
+
+        def body(known: dict[ir.Value, ir.Value], _: ir.Value) -> ir.Value:
+            return function(*(Value(self._element(value, known)) for value in values)).ir
+
+        output = tensor.empty(self._sizes(like, inputs), like.type.element_type)
+        return _generic(shape_of(like.type), inputs, output, body)
 
     def _reduce(self, op: ops.Reduce) -> ir.Value:
-        reduction, operands = _REDUCTIONS[op.option("kind")], list(op.operands)
-        element, inputs = self._sum_type if reduction.averages else f32(), self._inputs(operands)
-        *leading, length = self._sizes(operands[0], inputs)
-        shape = shape_of(operands[0].type)
-        if shape[-1] != 1 and all(shape_of(value.type)[-1:] in ((), (1,)) for value in inputs):
-            # Only an operand can give a loop its extent.
-            inputs.append(tensor.empty([*leading, length], f32()))
-
-        def step(known: dict[ir.Value, ir.Value], so_far: ir.Value) -> ir.Value:
-            return reduction.step(Value(so_far), *(Value(self._element(v, known)) for v in operands)).ir
-
-        reduced = _generic(shape, inputs, _zeros(leading, element), step)
-        count = _as_float(length, element) if reduction.averages else None
+        reduction = _REDUCTIONS[op.option("kind")]
+        partial = self._map(list(op.operands), reduction.term)
+        *leading, length = _sizes_of(partial)
+        if reduction.averages:
+            for _ in range(_levels(length)):
+                partial = _fold(_chunks(partial), reduction.combine)
+        reduced = _fold(partial, reduction.combine)
 
         def finish(known: dict[ir.Value, ir.Value], _: ir.Value) -> ir.Value:
             total = Value(known[reduced])
-            return (total if count is None else total / count).to(f32()).ir
+            return (total / _as_float(length) if reduction.averages else total).ir
 
         output = tensor.empty([*leading, 1], f32())
         return _generic(shape_of(output.type), [reduced], output, finish, inputs_lack_row=True)
@@ -177,7 +181,7 @@ class _Lowering:
             known[value] = scalar.result
         return known.get(value, value)
 
-    def _sizes(self, value: ir.Value, inputs: Sequence[ir.Value]) -> list[int | ir.Value]:
+    def _sizes(self, value: ir.Value, inputs: Sequence[ir.Value]) -> list[_Size]:
         def dynamic_size(axis: int) -> ir.Value:
             for source in (*inputs, *self._implied):
                 if len(shape := shape_of(source.type)) >= -axis and shape[axis] != 1:
@@ -194,18 +198,65 @@ def _is_tensor(value: ir.Value) -> bool:
     return isinstance(value.type, ir.RankedTensorType)
 
 
-def _as_float(size: int | ir.Value, element: ir.Type) -> Value:
+def _sizes_of(value: ir.Value) -> list[_Size]:
+    shape = shape_of(value.type)
+    return [tensor.dim(value, index(axis).ir) if size is None else size for axis, size in enumerate(shape)]
+
+
+def _as_float(size: _Size) -> Value:
     if isinstance(size, int):
-        return constant(size, element)
-    return Value(size).apply(arith.index_cast, integer(64)).apply(arith.sitofp, element)
+        return constant(size, f32())
+    return Value(size).apply(arith.index_cast, integer(64)).apply(arith.sitofp, f32())
 
 
-def _zeros(sizes: Sequence[int | ir.Value], element: ir.Type) -> ir.Value:
-    empty = tensor.empty(sizes, element)
-    op = linalg.FillOp([empty.type], [constant(0, element).ir], [empty])
-    with ir.InsertionPoint(block := op.regions[0].blocks.append(element, element)):
+def _levels(length: _Size) -> int:
+    if not isinstance(length, int):
+        return _DYNAMIC_LEVELS
+    return 1 + _levels(-(-length // _CHUNK)) if length > 2 * _CHUNK else 0
+
+
+def _chunks(rows: ir.Value) -> ir.Value:
+    """`rows` with its last axis split in two, after filling the last chunk with zeros."""
+    *leading, length = _sizes_of(rows)
+    if isinstance(length, int):
+        count, padding = -(-length // _CHUNK), -length % _CHUNK
+    else:
+        chunks = (Value(length) + (_CHUNK - 1)) // _CHUNK
+        count, padding = chunks.ir, (chunks * _CHUNK - Value(length)).ir
+    if not isinstance(padding, int) or padding:
+        whole = count * _CHUNK if isinstance(count, int) else count
+        none, zero = [0] * len(leading), constant(0, f32())
+        dynamic, static = _mixed([*none, padding])
+        pad = tensor.PadOp(_f32_tensor([*leading, whole]), rows, [], dynamic, [*none, 0], static)
+        with ir.InsertionPoint(pad.region.blocks.append(*[ir.IndexType.get()] * rows.type.rank)):
+            tensor.YieldOp(zero.ir)
+        rows = pad.result
+    sizes, last = [*leading, count, _CHUNK], len(leading)
+    groups = [*([axis] for axis in range(last)), [last, last + 1]]
+    return tensor.expand_shape(_f32_tensor(sizes), rows, groups, *_mixed(sizes))
+
+
+def _mixed(sizes: Sequence[_Size]) -> tuple[list[ir.Value], list[int]]:
+    """The operands and the attribute by which MLIR's ops take sizes."""
+    static = [size if isinstance(size, int) else ir.ShapedType.get_dynamic_size() for size in sizes]
+    return [size for size in sizes if not isinstance(size, int)], static
+
+
+def _f32_tensor(sizes: Sequence[_Size]) -> ir.Type:
+    return ir.RankedTensorType.get(_mixed(sizes)[1], f32())
+
+
+def _fold(terms: ir.Value, combine: Callable[[Value, Value], Value]) -> ir.Value:
+    """Reduces away the last axis."""
+    empty = tensor.empty(_sizes_of(terms)[:-1], f32())
+    zeros = linalg.FillOp([empty.type], [constant(0, f32()).ir], [empty])
+    with ir.InsertionPoint(block := zeros.regions[0].blocks.append(f32(), f32())):
         linalg.YieldOp([block.arguments[0]])
-    return op.result
+
+    def step(known: dict[ir.Value, ir.Value], so_far: ir.Value) -> ir.Value:
+        return combine(Value(so_far), Value(known[terms])).ir
+
+    return _generic(shape_of(terms.type), [terms], zeros.result, step)
 
 
 def _generic(

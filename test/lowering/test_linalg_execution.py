@@ -1,4 +1,4 @@
-"""What --norm-to-linalg leaves, compiled by upstream passes alone and judged against the reference."""
+"""What --norm-to-linalg leaves, compiled by stock passes and judged against the reference."""
 
 import ctypes
 from pathlib import Path
@@ -28,9 +28,11 @@ STAGES = {
     "fused": [Fuse()],
     "scheduled": [Fuse(), Decompose(), MergeReductions(), AttachSchedule()],
 }
+# The one pass of torch-mlir's turns copies into loops, for want of MLIR's runner library.
 TO_LLVM = """
     one-shot-bufferize{bufferize-function-boundaries function-boundary-type-conversion=identity-layout-map},
-    convert-linalg-to-loops, lower-affine, convert-scf-to-cf, expand-strided-metadata,
+    func.func(refback-munge-memref-copy),
+    convert-linalg-to-loops, expand-strided-metadata, lower-affine, convert-scf-to-cf,
     arith-expand{include-bf16}, func.func(llvm-request-c-wrappers), convert-to-llvm,
     reconcile-unrealized-casts
 """
@@ -41,11 +43,11 @@ func.func @llama(%x: tensor<?x?x?xbf16>, %w: tensor<?xbf16>) -> tensor<?x?x?xbf1
       : (tensor<?x?x?xbf16>, tensor<?xbf16>) -> tensor<?x?x?xbf16>
   return %y : tensor<?x?x?xbf16>
 }
-func.func @heads(%x: tensor<?x4x33xf16>, %w: tensor<1x4x33xf32>, %b: tensor<1x4x33xf32>)
-    -> tensor<?x4x33xf16> {
+func.func @heads(%x: tensor<?x4x133xf16>, %w: tensor<1x4x133xf32>, %b: tensor<1x4x133xf32>)
+    -> tensor<?x4x133xf16> {
   %y = "norm.layernorm"(%x, %w, %b) {eps = 1.0e-5 : f32}
-      : (tensor<?x4x33xf16>, tensor<1x4x33xf32>, tensor<1x4x33xf32>) -> tensor<?x4x33xf16>
-  return %y : tensor<?x4x33xf16>
+      : (tensor<?x4x133xf16>, tensor<1x4x133xf32>, tensor<1x4x133xf32>) -> tensor<?x4x133xf16>
+  return %y : tensor<?x4x133xf16>
 }
 func.func @one_row(%x: tensor<?xf32>) -> (tensor<?xf32>, tensor<1xf32>) {
   %y, %rstd = "norm.rmsnorm"(%x) {eps = 0.0 : f32} : (tensor<?xf32>) -> (tensor<?xf32>, tensor<1xf32>)

@@ -1,8 +1,8 @@
 // RUN: split-file %s %t
 // RUN: norm-opt %t/valid.mlir --norm-to-linalg \
 // RUN:   | FileCheck %t/valid.mlir --implicit-check-not=norm.
-// RUN: norm-opt %t/sums.mlir --norm-fuse --norm-decompose --norm-schedule --norm-to-linalg=f32-sums=true \
-// RUN:   | FileCheck %t/sums.mlir --implicit-check-not=norm. --implicit-check-not=f64
+// RUN: norm-opt %t/sums.mlir --norm-fuse --norm-decompose --norm-schedule --norm-to-linalg \
+// RUN:   | FileCheck %t/sums.mlir --implicit-check-not=norm. --implicit-check-not=tensor.pad
 // RUN: norm-opt %t/invalid.mlir --norm-to-linalg --split-input-file --verify-diagnostics
 
 //--- valid.mlir
@@ -10,14 +10,13 @@
 // CHECK-DAG: #[[$PER_ROW:.*]] = affine_map<(d0, d1) -> (d0, 0)>
 // CHECK-DAG: #[[$PER_COLUMN:.*]] = affine_map<(d0, d1) -> (d1)>
 
-// Squares are summed in f64, and the rounding before the weight stays. The root is taken once a row.
+// The rounding before the weight stays. The root is taken once a row.
 // CHECK-LABEL: func @rounds_before_weight
 // CHECK-SAME:    (%[[X:.*]]: tensor<?x64xbf16>,
 // CHECK:         %[[ROWS:.*]] = tensor.dim %[[X]]
-// CHECK:         tensor.empty(%[[ROWS]]) : tensor<?xf64>
-// CHECK:         iterator_types = ["parallel", "reduction"]} ins(%[[X]] : tensor<?x64xbf16>)
-// CHECK:           %[[SQUARE:.*]] = arith.mulf %[[WIDE:.*]], %[[WIDE]] : f32
-// CHECK:           arith.extf %[[SQUARE]] : f32 to f64
+// CHECK:         tensor.empty(%[[ROWS]]) : tensor<?x64xf32>
+// CHECK-NOT:     tensor.expand_shape
+// CHECK:         iterator_types = ["parallel", "reduction"]
 // CHECK:           math.rsqrt
 // CHECK-NEXT:      linalg.yield
 // CHECK-NEXT:    -> tensor<?x1xf32>
@@ -73,13 +72,13 @@ func.func @size_implied_by_x(%unused: tensor<?xf32>, %x: tensor<2x?xf32>) -> ten
   return %wide : tensor<2x?xf32>
 }
 
-// CHECK-LABEL: func @reduces_a_broadcast
-// CHECK:         %[[EXTENT:.*]] = tensor.empty() : tensor<2x8xf32>
-// CHECK:         "reduction"]} ins(%{{.*}}, %[[EXTENT]] :
-func.func @reduces_a_broadcast(%x: tensor<2x1xf32>) -> tensor<2x1xf32> {
-  %wide = "norm.broadcast"(%x) : (tensor<2x1xf32>) -> tensor<2x8xf32>
-  %mean = "norm.reduce"(%wide) {kind = "mean"} : (tensor<2x8xf32>) -> tensor<2x1xf32>
-  return %mean : tensor<2x1xf32>
+// A maximum is exact in any order.
+// CHECK-LABEL: func @negative_amax_in_chunks
+// CHECK-NOT:     tensor.expand_shape
+// CHECK:           arith.maximumf
+func.func @negative_amax_in_chunks(%x: tensor<2x8192xf32>) -> tensor<2x1xf32> {
+  %amax = "norm.reduce"(%x) {kind = "amax"} : (tensor<2x8192xf32>) -> tensor<2x1xf32>
+  return %amax : tensor<2x1xf32>
 }
 
 // CHECK-LABEL: func @negative_other_ops
@@ -100,13 +99,21 @@ func.func @negative_unused(%x: tensor<4x8xf32>) {
 
 //--- sums.mlir
 
-// CHECK-LABEL: func private @mean_kernel
-// CHECK:         "reduction"
-// CHECK:         ^bb0(%{{.*}}: f16, %[[TOTAL:.*]]: f32)
-// CHECK:           arith.addf %[[TOTAL]],
-func.func @mean(%x: tensor<?x64xf16>) -> tensor<?x64xf16> {
-  %y = "norm.rmsnorm"(%x) {eps = 1.0e-6 : f32} : (tensor<?x64xf16>) -> tensor<?x64xf16>
-  return %y : tensor<?x64xf16>
+// CHECK-LABEL: func private @whole_chunks_kernel
+// CHECK:         %[[CHUNKS:.*]] = tensor.expand_shape {{.*}} into tensor<?x128x64xf32>
+// CHECK:         %[[SUMS:.*]] = linalg.generic {{.*}} "reduction"]} ins(%[[CHUNKS]] :
+// CHECK:         "reduction"]} ins(%[[SUMS]] :
+func.func @whole_chunks(%x: tensor<?x8192xf16>) -> tensor<?x8192xf16> {
+  %y = "norm.rmsnorm"(%x) {eps = 1.0e-6 : f32} : (tensor<?x8192xf16>) -> tensor<?x8192xf16>
+  return %y : tensor<?x8192xf16>
+}
+
+// CHECK-LABEL: func private @odd_width_kernel
+// CHECK:         %[[PADDED:.*]] = tensor.pad %{{.*}} low[0, 0] high[0, 63]
+// CHECK:         tensor.expand_shape %[[PADDED]] {{.*}} into tensor<?x13x64xf32>
+func.func @odd_width(%x: tensor<?x769xf16>) -> tensor<?x769xf16> {
+  %y = "norm.rmsnorm"(%x) {eps = 1.0e-6 : f32} : (tensor<?x769xf16>) -> tensor<?x769xf16>
+  return %y : tensor<?x769xf16>
 }
 
 //--- invalid.mlir
