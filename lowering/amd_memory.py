@@ -8,6 +8,7 @@ from norm_mlir.dialect.values import Value, constant, from_elements, integer
 from norm_mlir.passes.schedule_config import MAX_ACCESS
 
 _ONLY_SCALAR_OPS_CROSS = 0x4
+_DWORD = 4
 _IMMEDIATE_RANGE = 4096
 """The bytes that a buffer instruction's own offset field spans on every chip."""
 
@@ -25,6 +26,8 @@ def use_buffers(kernel: ir.OpView) -> None:
         type_ = (op.valueToStore if stores else op.result).type
         lanes, size = type_.shape[0], type_.element_type.width // 8
         step = min(lanes, MAX_ACCESS // size)
+        if op.alignment is None or op.alignment.value < min(step * size, _DWORD):
+            continue  # CDNA's buffer instructions ignore the low two bits of a dword's address.
         with before(op):
             places = [_place(op.indices[0], start, size) for start in range(0, lanes, step)]
             if stores:

@@ -1,11 +1,14 @@
 """The calling convention of a kernel, which the emitter, the runtime and the manifest all read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from norm_mlir.dialect.types import Tensor
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule_config import Schedule
+
+_T = TypeVar("_T")
 
 _MAX_THREADS = (1 << 32) - 1
 """HIP counts a launch's threads in 32 bits."""
@@ -48,6 +51,10 @@ class Interface:
             *(Argument("output_stride", i, axis) for i, t in enumerate(outputs) for axis in strided_axes(t)),
         )
         return Interface(program.name, inputs, outputs, program.x, arguments, schedule)
+
+    def pointers(self, inputs: Sequence[_T], outputs: Sequence[_T]) -> list[_T]:
+        """The tensors behind the pointer arguments, in order."""
+        return [*(inputs[a.index or 0] for a in self.arguments if a.kind == "input"), *outputs]
 
     @property
     def max_rows(self) -> int:

@@ -41,9 +41,8 @@ class ToGPU(Pass):
 def _lower(function: ir.OpView, schedule: Schedule, target: Target) -> None:
     *setup, rows, _ = _expect_row_loop(function)
     retype(function, _in_global_memory)
-    kernel = gpu.GPUFuncOp(
-        function.type, symbol_of(function), kernel=True, known_block_size=[schedule.block, 1, 1]
-    )
+    kernel = gpu.GPUFuncOp(function.type, symbol_of(function), known_block_size=[schedule.block, 1, 1])
+    kernel.attributes["kernel"] = ir.UnitAttr.get()  # The builder sets an older spelling.
     schedule.attach(kernel)
     for old, new in zip(body_of(function).arguments, kernel.add_entry_block().arguments):
         old.replace_all_uses_with(new)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import ir, rocdl, vector
-from norm_mlir.dialect.values import Value, constant, from_elements, integer
+from norm_mlir.dialect.rewriting import before, producer, walk
+from norm_mlir.dialect.values import Value, constant, element_of, from_elements, integer
 from norm_mlir.lowering import amd_memory, conversions
 from norm_mlir.lowering.gpu_math import intrinsic, lower_math, lower_wave_reductions
 from norm_mlir.lowering.kernel_module import expect, functions_of
@@ -43,12 +44,21 @@ class ToROCDL(Pass):
             conversions.lower_int8(module, _low_bytes)
             if not target.native_bf16:
                 conversions.emulate_bf16(module, _high_halves)
+            _keep_f16_roundings_apart(module)
             lower_wave_reductions(
                 module, target.wave, _reduce_wave64 if target.wave == 64 else _reduce_wave32
             )
             lower_math(module, rsqrt="llvm.amdgcn.rsq", reciprocal="llvm.amdgcn.rcp")
             options = f"chipset={target.name} use-bare-ptr-memref-call-conv=true"
             convert_to_llvm(module, f"convert-gpu-to-rocdl{{{options}}}")
+
+
+def _keep_f16_roundings_apart(module: ir.OpView) -> None:
+    """LLVM would fold a multiply and its rounding into `v_fma_mix` with an addend of +0, and so lose a -0."""
+    for op in walk(module, "arith.truncf"):
+        if isinstance(element_of(op.result.type), ir.F16Type) and producer(op.operands[0], "arith.mulf"):
+            with before(op):
+                op.operands[0] = intrinsic("llvm.arithmetic.fence", [Value(op.operands[0])]).ir
 
 
 def _dpp(value: Value, control: int) -> Value:

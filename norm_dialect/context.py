@@ -34,13 +34,14 @@ def _context() -> ir.Context:
         torch_dialect.register_dialect(context)
         # The only way to load torch_c and tm_tensor is to run passes that depend on them.
         loaders = "builtin.module(func.func(convert-torch-to-tmtensor,convert-torch-to-linalg))"
-        PassManager.parse(loaders).run(ir.Module.create().operation)
+        empty = ir.Module.create()
+        PassManager.parse(loaders).run(empty.operation)
         NormDialect.load()
     return context
 
 
 def parse(code: str | bytes) -> ir.Module:
-    """Parses and verifies text or bytecode."""
+    """Parses and verifies text or bytecode. Hold on to the module: its ops do not keep it alive."""
     with session():
         try:
             with mlir_errors():

@@ -27,6 +27,12 @@ _SUBNORMAL = 2.0**-149
 class Estimate:
     value: Array
     error: Array
+    bounds: tuple[Array, Array] | None = None
+    """After a rounding the error lies on one side only, which these keep."""
+
+    @property
+    def interval(self) -> tuple[Array, Array]:
+        return self.bounds or (self.value - self.error, self.value + self.error)
 
     @staticmethod
     def exact(value: Array | float) -> "Estimate":
@@ -69,14 +75,15 @@ class Estimate:
 
     def through(self, monotonic: Callable[[Array], Array]) -> "Estimate":
         value = monotonic(self.value)
-        low, high = monotonic(self.value - self.error), monotonic(self.value + self.error)
-        error = np.fmax(np.abs(high - value), np.abs(value - low))
-        return Estimate(value, np.where(np.isnan(error), 0, error))
+        ends = list(map(monotonic, self.interval))
+        low, high = np.fmin(*ends), np.fmax(*ends)
+        error = np.fmax(high - value, value - low)
+        return Estimate(value, np.where(np.isnan(error), 0, error), (low, high))
 
     def admits(self, actual: Array) -> Array:
         """Which elements of `actual` are right. A NaN is right only for a NaN, or for an integer code."""
-        found = actual.astype(np.float64)
-        close = (found == self.value) | (np.abs(found - self.value) <= self.error)
+        found, (low, high) = actual.astype(np.float64), self.interval
+        close = (found == self.value) | ((low <= found) & (found <= high))
         unspecified = np.isnan(found) | (actual.dtype.kind == "i")
         return np.where(np.isnan(self.value), unspecified, close)
 

@@ -1,9 +1,10 @@
 """Element types, and tensor types as plain records that outlive an MLIR context."""
 
+import functools
+import importlib
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from norm_mlir.dialect.bindings import ir
@@ -16,13 +17,17 @@ Shape = tuple[int | None, ...]
 class Element:
     name: str
     """MLIR's spelling."""
-    dtype: np.dtype[Any]
+    dtype_name: str
+    """NumPy's and PyTorch's spelling."""
+    size: int
+    """In bytes."""
     limits: tuple[float, float] | None = None
     """The least and greatest code of a quantised format."""
 
-    @property
-    def size(self) -> int:
-        return self.dtype.itemsize
+    @functools.cached_property
+    def dtype(self) -> np.dtype[Any]:
+        # ml_dtypes takes most of a second to import, which commands that run no kernel need not pay.
+        return np.dtype(getattr(importlib.import_module("ml_dtypes"), self.dtype_name, self.dtype_name))
 
     @property
     def type(self) -> ir.Type:
@@ -32,10 +37,10 @@ class Element:
         return self.name
 
 
-F32 = Element("f32", np.dtype(np.float32))
-F16 = Element("f16", np.dtype(np.float16))
-BF16 = Element("bf16", np.dtype(ml_dtypes.bfloat16))
-I8 = Element("i8", np.dtype(np.int8), limits=(-128, 127))
+F32 = Element("f32", "float32", 4)
+F16 = Element("f16", "float16", 2)
+BF16 = Element("bf16", "bfloat16", 2)
+I8 = Element("i8", "int8", 1, limits=(-128, 127))
 
 FLOATS = (F32, F16, BF16)
 CODES = (I8,)

@@ -1,12 +1,15 @@
 """norm-compile: from norm IR to any later stage."""
 
+import dataclasses
 import sys
 from collections.abc import Sequence
+
+from tabulate import tabulate
 
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.diagnostics import located_in
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.lowering.stages import build
+from norm_mlir.lowering.stages import Build, build
 from norm_mlir.passes import targets
 from norm_mlir.passes.kernels import require_kernels
 from norm_mlir.passes.schedule import ScheduleOptions
@@ -24,7 +27,12 @@ def _parser() -> command.Parser:
         "--target", default=targets.DEFAULT, help=f"{', '.join(targets.all_targets())} (default: %(default)s)"
     )
     stages = "vector, gpu, rocdl, nvvm, llvm, asm, binary or manifest"
-    add("--emit", default="binary", metavar="STAGE", help=f"{stages} (default: %(default)s)")
+    add("--emit", metavar="STAGE", help=f"{stages} (default: binary)")
+    add(
+        "--stats",
+        action="store_true",
+        help="print each AMD kernel's registers, occupancy and simulated counts",
+    )
     add("-o", dest="output", default="-", metavar="FILE", help="default: standard output")
     add(
         "--alignment",
@@ -47,14 +55,34 @@ def _main(arguments: Sequence[str]) -> int:
     options = _parser().parse(arguments)
     schedule = ScheduleOptions(options.target, options.alignment, options.row_length)
     code, source = command.read_input(options.input)
-    with session(), located_in(source):
-        module = parse(code)
-        require_kernels(module.operation)
-        product = build(module, schedule, options.emit).products[options.emit]
-    if isinstance(product, bytes) and options.output == "-" and sys.stdout.isatty():
+
+    def build_until(stage: str) -> Build:
+        with session(), located_in(source):
+            module = parse(code)
+            require_kernels(module.operation)
+            return build(module, schedule, stage)
+
+    stage = options.emit or "binary"
+    built = build_until(stage)
+    product, to_stdout = built.products[stage], options.output == "-"
+    if options.stats:
+        table = _table(built if stage == "binary" else build_until("binary"), options.target)
+        print(table, file=sys.stderr if to_stdout and options.emit else sys.stdout)
+        if to_stdout and not options.emit:
+            return 0
+    if isinstance(product, bytes) and to_stdout and sys.stdout.isatty():
         raise NormError("a binary does not belong on a terminal; name a file with -o, or use --emit asm")
     command.write_output(options.output, product)
     return 0
+
+
+def _table(built: Build, target: str) -> str:
+    from norm_mlir._statistics import Statistics, statistics  # It loads the simulator.
+
+    rows = map(dataclasses.astuple, statistics(built, targets.find_target(target)))
+    headers = [field.name.replace("_", " ") for field in dataclasses.fields(Statistics)]
+    note = f"The last four columns are for one row, counted in the {target} simulator. They are not times."
+    return f"{tabulate(rows, headers, floatfmt='.10g')}\n\n{note}"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

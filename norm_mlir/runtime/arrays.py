@@ -1,5 +1,6 @@
 """What the runtime needs from an array library, and NumPy's side of it."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -34,7 +35,10 @@ class Place(NamedTuple):
 
 HOST = Place()
 
-_ELEMENTS = {element.dtype: element for element in ELEMENTS.values()}
+
+@functools.cache
+def _element_of(dtype: np.dtype[Any]) -> Element | None:
+    return next((element for element in ELEMENTS.values() if element.dtype == dtype), None)
 
 
 class Arrays(Protocol):
@@ -62,7 +66,7 @@ class NumPyArrays:
         return HOST
 
     def view(self, array: Any, name: str) -> View:
-        if (element := _ELEMENTS.get(array.dtype)) is None:
+        if (element := _element_of(array.dtype)) is None:
             raise unsupported_type(name, array.dtype)
         if not array.flags.aligned:
             raise NormError(f"{name} is not aligned to its own elements; copy it first")

@@ -10,7 +10,7 @@ from norm_mlir.dialect.types import ELEMENTS, Element
 from norm_mlir.runtime.arrays import HOST, Place, View, unsupported_type
 
 DTYPES: dict[Element, torch.dtype] = {
-    element: getattr(torch, element.dtype.name) for element in ELEMENTS.values()
+    element: getattr(torch, element.dtype_name) for element in ELEMENTS.values()
 }
 ELEMENT_OF = {dtype: element for element, dtype in DTYPES.items()}
 

@@ -1,0 +1,79 @@
+"""What an AMD kernel takes of the chip, and what the simulator counts for one row of it."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.estimate import Array
+from norm_mlir.dialect.types import Tensor
+from norm_mlir.lowering import code_object
+from norm_mlir.lowering.interface import Interface
+from norm_mlir.lowering.stages import Build
+from norm_mlir.passes.targets import Target
+from norm_mlir.runtime.arrays import HOST, NUMPY
+from norm_mlir.runtime.launches import pieces
+from norm_mlir.runtime.simulated import SimulatedExecutable
+
+_ANY_LENGTH = 8192
+"""The row length at which a kernel that takes it as an argument is counted."""
+
+
+@dataclass(frozen=True)
+class Statistics:
+    kernel: str
+    columns: int
+    threads: int
+    vgprs: int
+    sgprs: int
+    lds_bytes: int
+    scratch_bytes: int
+    occupancy: str
+    """Waves on a SIMD, of the most that it holds."""
+    instructions: float
+    """For one row, summed over its waves, waits included. So are the figures below."""
+    bytes_read: float
+    bytes_written: float
+    barriers: float
+
+
+def statistics(build: Build, target: Target) -> list[Statistics]:
+    if target.register_file is None:
+        raise NormError(f"statistics come from the AMD simulator, which cannot run {target.name}")
+    kernels = code_object.read(build.products["binary"])
+    found = []
+    for interface in build.interfaces:
+        metadata, schedule = kernels[interface.name].metadata, interface.schedule
+        vgprs, lds = metadata[".vgpr_count"], metadata[".group_segment_fixed_size"]
+        file, waves = target.register_file, math.ceil(schedule.block / target.wave)
+        by_registers = file.registers // (math.ceil(max(vgprs, 1) / file.granule) * file.granule)
+        workgroups = min(
+            min(by_registers, file.max_waves) * file.simds // waves, file.lds_bytes // max(lds, 1)
+        )
+        occupancy = f"{workgroups * waves / file.simds:g}/{file.max_waves}"
+        columns = schedule.row_length or _ANY_LENGTH
+        resources = vgprs, metadata[".sgpr_count"], lds, metadata[".private_segment_fixed_size"], occupancy
+        counts = _count(replace(build, interfaces=(interface,)), interface, columns)
+        found.append(Statistics(interface.name, columns, schedule.block, *resources, *counts))
+    return found
+
+
+def _count(build: Build, interface: Interface, columns: int) -> tuple[float, float, float, float]:
+    """Runs one workgroup on zeros. No kernel branches on its data, and untouched zeros take no memory."""
+    per_block = interface.schedule.rows_per_block
+
+    def zeros(type_: Tensor) -> Array:
+        *leading, last = type_.shape or (1,)
+        shape = (*(per_block if size is None else max(size, 1) for size in leading), last or columns)
+        return np.zeros(shape[: len(type_.shape)], type_.element.dtype)
+
+    arrays = list(map(zeros, (*interface.inputs, *interface.outputs)))
+    views = [NUMPY.view(array, "") for array in arrays]
+    inputs, outputs = views[: len(interface.inputs)], views[len(interface.inputs) :]
+    piece = pieces(interface, inputs, outputs, interface.max_rows)[0]
+    pointers = interface.pointers(inputs, outputs)
+    values = piece.values([view.address for view in pointers])
+    counts = SimulatedExecutable(build).launch(1, values, pointers, HOST)
+    rows = min(per_block, piece.rows)
+    return counts.instructions / rows, counts.bytes_read / rows, counts.bytes_written / rows, counts.barriers
