@@ -1,0 +1,50 @@
+"""Runs each execution test on the CPU, on this machine's GPU if it has one, and in the simulator."""
+
+import zlib
+
+import pytest
+from harness import CHIPS, Machine, gpu_target
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all-chips", action="store_true", help="simulate every AMD chip, not one for each test"
+    )
+    parser.addoption("--chip-seed", default="0", help="decides which chip simulates which test")
+    parser.addoption("--machines", help="a comma-separated choice of cpu, gpu and the AMD chips")
+
+
+def pytest_generate_tests(metafunc):
+    if "machine" in metafunc.fixturenames:
+        chosen = metafunc.config.getoption("machines")
+        names = chosen.split(",") if chosen else ["cpu", *(["gpu"] if gpu_target() else []), *CHIPS]
+        metafunc.parametrize("machine", list(map(Machine, names)), ids=str)
+    if "chip" in metafunc.fixturenames:
+        metafunc.parametrize("chip", list(map(Machine, CHIPS)), ids=str)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("all_chips") or config.getoption("machines"):
+        return
+
+    def is_sampled(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        machine = parameters.get("machine") or parameters.get("chip")
+        if not isinstance(machine, Machine) or not machine.simulated:
+            return True
+        test = item.nodeid.replace(machine.name, "") + config.getoption("chip_seed")
+        return CHIPS[zlib.crc32(test.encode()) % len(CHIPS)] == machine.name
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_sampled(item)])
+    items[:] = filter(is_sampled, items)
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a command's `main` in this process, and gives its status, output and errors."""
+
+    def run(tool, *arguments):
+        status = tool.main(list(map(str, arguments)))
+        return status, *capsys.readouterr()
+
+    return run

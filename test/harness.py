@@ -1,0 +1,163 @@
+"""What the execution tests share: programs, machines to run them on, and the check against the reference."""
+
+import ctypes
+import functools
+import mmap
+import re
+from contextlib import contextmanager
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+import norm_mlir
+from norm_mlir._checking import check, random_inputs
+from norm_mlir.dialect.context import parse, session
+from norm_mlir.dialect.reference import reference
+from norm_mlir.dialect.types import Tensor
+from norm_mlir.runtime.devices import default_target
+
+BF16 = ml_dtypes.bfloat16
+CHIPS = ("gfx942", "gfx950", "gfx90a", "gfx1100", "gfx1201")
+VARIANTS_FILE = Path(__file__).parent / "inputs" / "variants.mlir"
+_ALIASES, *_FUNCTIONS = VARIANTS_FILE.read_text().split("func.func ")
+_BODIES = {re.match(r"@(\w+)", text)[1]: text for text in _FUNCTIONS}
+VARIANTS = tuple(_BODIES)
+
+
+def variant(name, columns=8192, element="bf16", rows="?"):
+    """One function of variants.mlir, named @f, for another shape or type."""
+    aliases = _ALIASES.replace("8192", str(columns)).replace("bf16", element)
+    aliases = re.sub(
+        r"(!(?:rows|wide|codes|per_row) = tensor<)\?x", rf"\g<1>{rows}x" if rows else r"\1", aliases
+    )
+    return f"{aliases}func.func {_BODIES[name].replace(f'@{name}', '@f')}"
+
+
+def one_op(op, operands, results, attributes=""):
+    """A function @f of one op. Types are given without `tensor<>`."""
+    ins, outs = ([f"tensor<{type_}>" for type_ in types] for types in (operands, results))
+    names, values = [f"%a{i}" for i in range(len(ins))], ", ".join(f"%r{i}" for i in range(len(outs)))
+    return f"""
+    func.func @f({", ".join(map("{}: {}".format, names, ins))}) -> ({", ".join(outs)}) {{
+      {values} = "norm.{op}"({", ".join(names)}) {{{attributes}}} : ({", ".join(ins)}) -> ({", ".join(outs)})
+      return {values} : {", ".join(outs)}
+    }}"""
+
+
+@contextmanager
+def _function(text):
+    with session():
+        module = parse(text)  # Its ops do not keep it alive.
+        yield next(op for op in module.body.operations if op.name.value == "f")
+
+
+def inputs_for(text, rows=5, columns=None, seed=0):
+    with _function(text) as function:
+        return random_inputs([Tensor.of(argument) for argument in function.arguments], rows, columns, seed)
+
+
+def verdicts(text, arguments, results):
+    with _function(text) as function:
+        expected = reference(function)
+    return check(expected, arguments, results)
+
+
+def assert_within_tolerance(text, arguments, results):
+    for position, verdict in enumerate(verdicts(text, arguments, results)):
+        assert verdict.passed, f"result {position}: {verdict}"
+
+
+def same_bits(first, second):
+    return all(a.shape == b.shape and a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
+
+
+def fenced(array, at_end):
+    """A copy that starts or ends at a page which no one may touch, so that a stray access crashes."""
+    pages = -(-array.nbytes // mmap.PAGESIZE) + 2
+    memory = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), np.uint8)
+    for page in (0, pages - 1):
+        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, 0) == 0
+    start = len(memory) - mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@functools.cache
+def gpu_target():
+    return None if default_target() == "cpu" else default_target()
+
+
+class Machine:
+    def __init__(self, name):
+        self.name, self.simulated = name, name in CHIPS
+        self.target = gpu_target() if name == "gpu" else name
+
+    def __str__(self):
+        return self.name
+
+    def rows(self, rows, columns):
+        """The simulator gets a few workgroups of a batch; real hardware gets all of it."""
+        return min(rows, max(2, 20_000 // columns), 300) if self.simulated else rows
+
+    def compile(self, text):
+        return norm_mlir.compile(text, self.target, simulate=self.simulated)["f"]
+
+    def run(self, text, *arguments, out=None):
+        """The results of @f, always as a tuple. `launches` then tells how they were made."""
+        function = self.compile(text)
+        with norm_mlir.record_launches() as self.launches:
+            results = (
+                _on_gpu(function, arguments, out) if self.name == "gpu" else function(*arguments, out=out)
+            )
+        assert all(launch.target == self.target for launch in self.launches)
+        return results if isinstance(results, tuple) else (results,)
+
+    def check(self, text, *arguments, kernels=1):
+        results = self.run(text, *arguments)
+        assert len({launch.kernel for launch in self.launches}) == kernels
+        assert_within_tolerance(text, arguments, results)
+        return results
+
+
+def _on_gpu(function, arguments, out):
+    """Mirrors each view's whole buffer on the device, so that offsets, strides, gaps and aliases carry over."""
+    import torch
+
+    buffers = {}
+
+    def buffer_of(array):
+        while isinstance(array.base, np.ndarray) or hasattr(array.base, "base"):
+            array = array.base if isinstance(array.base, np.ndarray) else array.base.base
+        if id(array) not in buffers:
+            host = torch.from_numpy(array.ravel("K").view(np.uint8))
+            buffers[id(array)] = array.ctypes.data, host, host.cuda()
+        return buffers[id(array)]
+
+    def upload(array):
+        start, _, device = buffer_of(array)
+        size, dtype = array.itemsize, getattr(torch, array.dtype.name)
+        if not array.size:
+            return torch.empty(array.shape, dtype=dtype, device="cuda")
+        elements = device[: len(device) // size * size].view(dtype)
+        strides = [stride // size for stride in array.strides]
+        return elements.as_strided(array.shape, strides, (array.ctypes.data - start) // size)
+
+    def download(tensor):
+        dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+        flat = tensor.contiguous().reshape(-1).cpu()
+        return (flat.view(torch.uint8).numpy().view(dtype) if flat.numel() else np.empty(0, dtype)).reshape(
+            tensor.shape
+        )
+
+    outs = list(out) if isinstance(out, tuple | list) else [out]
+    results = function(
+        *map(upload, arguments), out=out if out is None else [a if a is None else upload(a) for a in outs]
+    )
+    for array in outs:
+        if array is not None:
+            _, host, device = buffer_of(array)
+            host.copy_(device)
+    return tuple(map(download, results if isinstance(results, tuple) else [results]))
