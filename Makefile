@@ -1,0 +1,34 @@
+# Each target sets up what it needs, in a virtual environment of its own.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: demo test test-all lint lit clean
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/demo.py
+
+test: lint lit
+	$(BIN)/pytest -n auto --dist loadfile -q -m "not slow"
+
+# Adds the full-size shapes, the downloaded models, and every execution test on every simulated chip.
+test-all: lint lit
+	$(BIN)/pytest -n auto -q --all-chips
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy -p norm_mlir
+
+lit: $(INSTALLED)
+	$(BIN)/lit -sv test
+
+clean:
+	rm -rf build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
