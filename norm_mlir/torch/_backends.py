@@ -53,8 +53,10 @@ def with_eager(
     f32_statistics = bool(_options(options, []).get(_F32_STATISTICS))
 
     def forward(graph_module: fx.GraphModule, _: Sequence[Any]) -> Any:
-        rewrite(graph_module.graph, f32_statistics)
-        graph_module.recompile()
+        for part in graph_module.modules():  # The bodies of `cond` and its like are graphs of their own.
+            if isinstance(part, fx.GraphModule):
+                rewrite(part.graph, f32_statistics)
+                part.recompile()
         return make_boxed_func(graph_module.forward)
 
     def backward(graph_module: fx.GraphModule, _: Sequence[Any]) -> Any:
@@ -103,8 +105,8 @@ def _is_near_root(node: fx.Node) -> bool:
     return False
 
 
-def _specialize(node: fx.Node, number: object) -> None:
+def _specialize(node: fx.Node, number: float) -> None:
     for user in list(node.users):
-        user.args, user.kwargs = fx.map_arg(  # type: ignore[assignment]
+        user.args, user.kwargs = fx.map_arg(
             (user.args, user.kwargs), lambda source: number if source is node else source
         )

@@ -123,8 +123,7 @@ def _completed(outs: Sequence[Any], text: str, x: torch.Tensor) -> list[torch.Te
             tensor = x.new_empty(shape, dtype=dtype)
         check_tensor(name, tensor, x)
         if tensor.shape != shape or tensor.dtype != dtype:
-            raise NormError(
-                f"{name} must be {dtype} of shape {shape}, but is {tensor.dtype} of shape {tuple(tensor.shape)}"
-            )
+            found = f"{tensor.dtype} of shape {tuple(tensor.shape)}"
+            raise NormError(f"{name} must be {dtype} of shape {shape}, but is {found}")
         completed.append(tensor)
     return completed

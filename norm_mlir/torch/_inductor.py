@@ -11,6 +11,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from norm_mlir.dialect import ops
 from norm_mlir.passes import raising
+from norm_mlir.torch._editing import order_of
 from norm_mlir.torch._ops import KERNEL
 from norm_mlir.torch._rewrite import rewrite
 
@@ -71,11 +72,17 @@ def _register_lowering() -> None:
     from torch._inductor import ir, lowering
     from torch._inductor.virtualized import V
 
-    fallback = lowering.fallback_handler(KERNEL, add_to_fallback_set=False)
+    fallback = lowering.fallback_handler(KERNEL, add_to_fallback_set=False)  # type: ignore[no-untyped-call]
 
-    def lower(*args: Any) -> Any:
+    def laid_out(buffer: Any, traced: Any) -> Any:
+        """What the op's layout tag asks for, which PyTorch 2.11 does not apply inside a list."""
+        order = order_of(traced)
+        return ir.ExternKernel.require_stride_order(buffer, [order[::-1].index(a) for a in sorted(order)])
+
+    def lower(text: str, inputs: list[Any], order: list[int]) -> Any:
+        inputs = list(map(laid_out, inputs, V.graph.current_node.args[1]))
         first = len(V.graph.operations)
-        results = fallback(*args)
+        results = fallback(text, inputs, order)
         for operation in V.graph.operations[first:]:
             if isinstance(operation, ir.FallbackKernel) and operation.op_overload is KERNEL:
                 operation.python_kernel_name = f"torch.ops.{KERNEL}.undispatched"

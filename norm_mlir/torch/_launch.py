@@ -33,7 +33,7 @@ def allocate(text: str, inputs: Tensors, order: Sequence[int] = ()) -> list[torc
     return [
         torch.empty_permuted(
             [found if size is None else size for size, found in zip(result.shape, x.shape)],
-            order or axes,
+            list(order or axes),
             dtype=DTYPES[result.element],
             device=x.device,
         )

@@ -13,14 +13,14 @@ from norm_mlir.dialect.errors import NormError
 from norm_mlir.torch._launch import Tensors, allocate, launch
 
 # `torch.library.custom_op` would wrap each call in several more layers of Python.
-_library = torch.library.Library("norm_mlir", "DEF")
+_library: Any = torch.library.Library("norm_mlir", "DEF")  # type: ignore[no-untyped-call]
 # Any strides give the right result, but a compiler that moved the row's axis would cause a copy.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
 _library.define("kernel(str ir, Tensor[] inputs, int[] order) -> Tensor[]", tags=_TAGS)
 _library.define("kernel_out(str ir, Tensor[] inputs, Tensor(a!)[] outs) -> ()", tags=_TAGS)
 
-KERNEL = torch.ops.norm_mlir.kernel.default
-KERNEL_OUT = torch.ops.norm_mlir.kernel_out.default
+KERNEL: Any = torch.ops.norm_mlir.kernel.default
+KERNEL_OUT: Any = torch.ops.norm_mlir.kernel_out.default
 
 
 def refuse_gradient(name: str, tensor: torch.Tensor) -> None:
@@ -53,7 +53,7 @@ def _without_gradients(op: Any) -> Callable[..., Any]:
         for name, tensors in (("inputs", inputs), ("outs", last if op is KERNEL_OUT else ())):
             for position, tensor in enumerate(tensors):
                 refuse_gradient(f"{name}[{position}]", tensor)
-                if forward_ad.unpack_dual(tensor).tangent is not None:
+                if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
                     raise NormError(f"{name}[{position}] has a tangent, which kernels do not carry forward")
         with torch._C._AutoDispatchBelowAutograd():
             return op(ir, inputs, last)

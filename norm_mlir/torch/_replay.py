@@ -60,7 +60,7 @@ class GPUReplay(Replay):
     def bind(self, executable: GPUExecutable, driver: Driver, device: int) -> None:
         self._device, self._allocate = device, _allocators._empty_strided_cuda
         values = [0] * len(self._pointers) + self._scalars
-        self._values = (ctypes.c_int64 * len(values))(*values)
+        self._values: Any = (ctypes.c_int64 * len(values))(*values)
         self._addresses = slice(len(self._pointers))
         self._stream = ctypes.c_void_p()
         first = ctypes.addressof(self._values)

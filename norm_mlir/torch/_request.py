@@ -99,7 +99,8 @@ def _check_shape(role: str, shape: torch.Size, whole: torch.Size) -> None:
         and all(size == 1 or size == other for size, other in zip(shape[::-1], whole[::-1]))
     ):
         raise NormError(
-            f"{role} must have x's row length and broadcast to x's shape {tuple(whole)}, but has {tuple(shape)}"
+            f"{role} must have x's row length and broadcast to x's shape {tuple(whole)}, "
+            f"but has {tuple(shape)}"
         )
 
 
@@ -113,9 +114,9 @@ def kernel_for(options: Options, tensors: Mapping[str, torch.Tensor]) -> str:
         shape = (1,) * tensor.ndim if role == "scale" else (*leading, length)
         types.append((role, shape, tensor.dtype))
     eps = _F32_EPSILON if options.eps is None else guard_scalar(options.eps)
-    return _constant_kernel(
-        (options.centred, eps, guard_scalar(options.weight_offset), *options[3:]), tuple(types)
-    )
+    constants = (options.centred, eps, guard_scalar(options.weight_offset), *options[3:])
+    text: str = _constant_kernel(constants, tuple(types))
+    return text
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -91,7 +91,7 @@ def _is_readable(node: fx.Node) -> bool:
         return False
     if results is value and any(user.target is not operator.getitem for user in node.users):
         return False
-    values = [source.meta.get("val") for source in node.all_input_nodes]
+    values: list[Any] = [source.meta.get("val") for source in node.all_input_nodes]
     tensors = [each for each in values if not isinstance(each, torch.SymInt | torch.SymFloat)]
     if not all(map(_is_importable, tensors)) or _has_complex_number(node):
         return False

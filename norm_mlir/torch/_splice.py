@@ -68,7 +68,7 @@ class _Splicer:
         editor, device = Editor(min(replaced)), replaced[0].meta["val"].device
         arguments = [_argument(editor, source, type_, device) for source, type_, _ in inputs]
         call = editor.call(KERNEL, text, arguments, _order(replaced, inputs[0][1]))
-        successors = {}
+        successors: dict[fx.Node, fx.Node] = {}
         for position, nodes in enumerate(needed.values()):
             value = editor.call(operator.getitem, call, position)
             # Later views, and the caller, rely on the strides that were traced.

@@ -1,5 +1,12 @@
+import logging
+
 import pytest
 import torch
+
+# pytest gives a handler to each logger that does not propagate, and with one PyTorch prints every graph.
+_trace = logging.getLogger("torch.__trace")
+_trace.propagate = True
+_trace.setLevel(logging.WARNING)
 
 
 @pytest.fixture(autouse=True)

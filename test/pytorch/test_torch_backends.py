@@ -92,14 +92,14 @@ def test_mutated_input_and_control_flow(backend):
         residual += x
         y = spelt_out(residual, weight)
         x.zero_()
-        return torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,))
+        return torch.cond(y.abs().sum() > 0, lambda y: F.layer_norm(y, (64,)), torch.cos, (y,))
 
     inputs = block_inputs(3)
     copies = [tensor.clone() for tensor in inputs]
     with kernels_run() as kernels:
         found = torch.compile(step, backend=backend, fullgraph=True)(*inputs)
     assert_close((found, *inputs), (step(*copies), *copies))
-    assert kernels == ["add_rmsnorm"]
+    assert kernels == ["add_rmsnorm", "layernorm"]
 
 
 @with_each_backend_slowly
@@ -192,7 +192,7 @@ def test_generate(cache, backend, device):
 @with_each_backend_slowly
 def test_only_norms_that_need_a_gradient_are_left(backend):
     def tuned(x, frozen, trained):
-        return F.layer_norm(spelt_out(x, frozen).sin(), (64,), trained)
+        return F.layer_norm(spelt_out(x, frozen).sin() * trained, (64,), trained)
 
     x, frozen, trained = randn(3, 64), randn(64), randn(64).requires_grad_()
     for _ in range(2):  # Inductor's cache serves the second.

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from harness import Machine, inputs_for
 from torch_harness import count_norms, kernels_run, with_each_backend
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
+from norm_mlir.tools import norm_run
 from norm_mlir.torch import _launch
 
 pytestmark = [pytest.mark.slow, pytest.mark.hub]
@@ -28,7 +28,7 @@ LETTER = (
     ],
     ids=["distilgpt2", "t5", "smollm2"],
 )
-def test_greedy_tokens(name, auto, text, sites, backend, monkeypatch):
+def test_greedy_tokens(name, auto, text, sites, backend, monkeypatch, tmp_path):
     model = auto.from_pretrained(name, dtype=torch.float32)
     prompt = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")
 
@@ -53,5 +53,6 @@ def test_greedy_tokens(name, auto, text, sites, backend, monkeypatch):
 
     assert described
     for ir in described:
-        Machine("gfx942").check(ir, *inputs_for(ir))
+        (file := tmp_path / "kernel.mlir").write_text(ir)
+        assert norm_run.main([str(file), "--target=gfx942", "--simulate"]) == 0
     print(f"{name} under {backend}: {sites} sites, {len(described)} kernels, {TOKENS} equal tokens")

@@ -30,6 +30,7 @@ def test_model(backend, name, dtype, device):
     assert count_norms(kernel for kernel in kernels if kernel.startswith("add_")) == entry.residual_fed
     bound = 1e-5 if dtype == "f32" else 5e-3
     if (backend, dtype) == ("norm", "bf16"):
-        bound = error(torch.compile(model, fullgraph=True)(*inputs), expected)
+        # For a lone norm Inductor's error can be 0, and ours that of a rounding that fell the other way.
+        bound = max(error(torch.compile(model, fullgraph=True)(*inputs), expected), 5e-4)
     print(f"{backend} {name} {dtype} on {device}: error {error(found, expected):.2e}, bound {bound:.2e}")
     assert error(found, expected) <= bound

@@ -36,7 +36,7 @@ def spelt_out(x, weight, eps=1e-6):
 
 @contextmanager
 def kernels_run():
-    """Gives a list that gets the ops of each launch, such as "add_rmsnorm". No norm may be left to PyTorch."""
+    """Collects the ops of each launch, such as "add_rmsnorm". No norm may be left to PyTorch."""
     names = []
     with warnings.catch_warnings(), norm_mlir.record_launches() as launches:
         warnings.simplefilter("error", LeftToPyTorchWarning)

@@ -1,0 +1,61 @@
+"""The short path that repeats a GPU launch, on a mock of the driver's launch function."""
+
+import ctypes
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from norm_mlir.runtime.launches import Piece
+from norm_mlir.torch import _replay
+
+KERNEL, STREAM, STRIDE = 7 << 40, 9 << 40, 5 << 40  # None of them survives a cut to 32 bits.
+LAUNCH = ctypes.CFUNCTYPE(
+    ctypes.c_int,
+    ctypes.c_void_p,
+    *[ctypes.c_uint] * 7,
+    ctypes.c_void_p,
+    ctypes.POINTER(ctypes.POINTER(ctypes.c_int64)),
+    ctypes.c_void_p,
+)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    gpu = SimpleNamespace(calls=[], status=0, current=1)
+
+    @LAUNCH
+    def launch(*arguments):
+        gpu.calls.append((*arguments[:9], [arguments[9][position][0] for position in range(4)], arguments[10]))
+        return gpu.status
+
+    gpu.callback, untyped = launch, ctypes.cast(launch, ctypes.CFUNCTYPE(ctypes.c_int))
+    untyped.argtypes = None
+    allocators = SimpleNamespace(_empty_strided_cpu=None, _empty_strided_cuda=None)
+    monkeypatch.setattr(_replay, "_allocators", allocators)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: gpu.current, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: STREAM + device, raising=False)
+    interface = SimpleNamespace(schedule=SimpleNamespace(rows_per_block=4))
+    executable = SimpleNamespace(interface=interface, block=256, handle={1: KERNEL}.get)
+    driver = SimpleNamespace(library={"theLaunch": untyped}, symbols={"launch": "theLaunch"})
+    gpu.replay = _replay.GPUReplay(executable, Piece(9, (0, 0), (9, STRIDE)), [0, 1], [])
+    gpu.replay.bind(executable, driver, 1)
+    return gpu
+
+
+def test_each_launch_gets_its_own_addresses(gpu):
+    for _ in range(2):
+        x, y = torch.empty(9, 64), torch.empty(9, 64)
+        assert gpu.replay([x], [y])[0] is y
+        values = [x.data_ptr(), y.data_ptr(), 9, STRIDE]
+        assert gpu.calls[-1] == (KERNEL, 3, 1, 1, 256, 1, 1, 0, STREAM + 1, values, None)
+
+
+def test_another_current_device_or_a_failure_is_left_to_the_general_path(gpu):
+    x = torch.empty(9, 64)
+    gpu.current = 0
+    assert gpu.replay([x], [x]) is None
+    assert not gpu.calls
+    gpu.current, gpu.status = 1, 201
+    assert gpu.replay([x], [x]) is None
+    assert len(gpu.calls) == 1
