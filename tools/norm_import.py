@@ -1,7 +1,6 @@
 """norm-import: from a model to IR with norm ops."""
 
 import argparse
-import contextlib
 import re
 import sys
 from collections.abc import Sequence
@@ -47,45 +46,49 @@ def _parser() -> command.Parser:
     return parser
 
 
-def _load(options: argparse.Namespace) -> tuple[ir.Module, Source]:
-    name, path = options.model, Path(options.model)
-    is_pretrained = path.is_dir() or path.name == "config.json"
-    if not is_pretrained and not path.exists():
-        is_pretrained = bool(re.fullmatch(_HUB_NAME, name)) and path.suffix not in _FILE_SUFFIXES
-    for flag in ("dtype", "batch", "sequence", "dynamic", "trust_remote_code"):
-        if (value := getattr(options, flag)) is None:
-            continue
-        if not is_pretrained:
-            raise NormError(f"--{flag.replace('_', '-')} is for a Hugging Face model, and {name} is not one")
-        if flag in ("batch", "sequence") and value < 1 + bool(options.dynamic):
-            raise NormError(
-                f"--{flag} must be at least {'2 with --dynamic' if options.dynamic else 1}, but is {value}"
-            )
-    if is_pretrained or path.suffix == ".pt2":
-        with contextlib.redirect_stdout(sys.stderr):  # A model may print.
-            return _from_pytorch(options, is_pretrained), Source(name)
-    code, source = command.read_input(name)
+def _is_pretrained(name: str) -> bool:
+    path = Path(name)
+    if path.exists():
+        return path.is_dir() or path.name == "config.json"
+    return bool(re.fullmatch(_HUB_NAME, name)) and path.suffix not in _FILE_SUFFIXES
+
+
+def _check_flags(options: argparse.Namespace) -> None:
+    least, condition = (2, " with --dynamic") if options.dynamic else (1, "")  # PyTorch fixes a size of 1.
+    for name in ("dtype", "batch", "sequence", "dynamic", "trust_remote_code"):
+        flag, value = f"--{name.replace('_', '-')}", getattr(options, name)
+        if value is not None and not _is_pretrained(options.model):
+            raise NormError(f"{flag} is for a Hugging Face model, and {options.model} is not one")
+        if type(value) is int and value < least:
+            raise NormError(f"{flag} must be at least {least}{condition}, but is {value}")
+
+
+def _read(options: argparse.Namespace) -> tuple[ir.Module, Source]:
+    if _is_pretrained(options.model) or options.model.endswith(".pt2"):
+        return _from_pytorch(options), Source(options.model)
+    code, source = command.read_input(options.model)
     with located_in(source):
         return parse(code), source
 
 
-def _from_pytorch(options: argparse.Namespace, is_pretrained: bool) -> ir.Module:
+def _from_pytorch(options: argparse.Namespace) -> ir.Module:
     try:
         from norm_mlir.torch import _importer, _load
     except ImportError as error:
         raise NormError(f"{options.model} needs PyTorch; install norm-mlir[torch] ({error})") from None
-    if not is_pretrained:
-        return _importer.import_program(_load.load_program(Path(options.model)))
-    sizes = options.batch or _BATCH, options.sequence or _SEQUENCE
-    example = _load.Example(*sizes, options.dtype, bool(options.dynamic))
-    return _importer.import_program(
-        _load.export_pretrained(options.model, example, bool(options.trust_remote_code))
-    )
+    with _load.quietly():
+        if not _is_pretrained(options.model):
+            return _importer.import_program(_load.load_program(Path(options.model)))
+        sizes = options.batch or _BATCH, options.sequence or _SEQUENCE
+        example = _load.Example(*sizes, options.dtype, bool(options.dynamic))
+        program = _load.export_pretrained(options.model, example, bool(options.trust_remote_code))
+        return _importer.import_program(program)
 
 
 def _main(arguments: Sequence[str]) -> int:
     options = _parser().parse(arguments)
-    module, source = _load(options)
+    _check_flags(options)
+    module, source = _read(options)
     with session(), located_in(source):
         functions = walk(module.operation, "func.func")
         report = Report(

@@ -47,7 +47,8 @@ def export(
         )
     if not isinstance(args, tuple | list):
         raise NormError(f"example_args must be a tuple of arguments, but is {type(args).__name__}")
-    with failing_as(f"torch.export cannot trace {type(model).__name__}"), torch.no_grad():
+    name = model._get_name()  # type: ignore[no-untyped-call]
+    with failing_as(f"torch.export cannot trace {name}"), torch.no_grad():
         return torch.export.export(model, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
 
 

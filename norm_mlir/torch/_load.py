@@ -1,7 +1,10 @@
 """Exported programs from the things that `norm-import` is given: a `.pt2` file or a Hugging Face model."""
 
 import inspect
-import zipfile
+import io
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,13 +33,26 @@ class Example:
     dynamic: bool = False
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """A model may print into the IR, and PyTorch dumps graphs and tracebacks before it raises an error."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
+
+
 def load_program(path: Path) -> torch.export.ExportedProgram:
     if not path.exists():
         raise NormError(f"cannot read {path}: No such file or directory")
-    if not zipfile.is_zipfile(path):
-        raise NormError(f"{path} is not a file from torch.export.save")
-    with failing_as(f"cannot load {path}"):
+    try:
         return torch.export.load(path)
+    except Exception as error:  # Its message only points to a logged traceback.
+        reason = f"is not a file from torch.export.save that PyTorch {torch.__version__} can read"
+        raise NormError(f"{path} {reason}") from error
 
 
 def export_pretrained(name: str, example: Example, trust_remote_code: bool) -> torch.export.ExportedProgram:
@@ -47,7 +63,8 @@ def export_pretrained(name: str, example: Example, trust_remote_code: bool) -> t
         raise NormError(
             f"'{name}' is no file, and a Hugging Face model needs the package transformers"
         ) from None
-    with failing_as(f"cannot read the config of '{name}'"):
+    where = "" if Path(name).exists() else ", which is no file or folder, from the Hugging Face hub"
+    with failing_as(f"cannot read the config of '{name}'{where}"):
         settings = transformers.PretrainedConfig.get_config_dict(name)[0]
         if not settings:
             raise NormError("there is no config.json")
@@ -82,7 +99,7 @@ def instantiate(
         for part in model.modules():
             if hasattr(getattr(part, "config", None), "use_cache"):
                 part.config.use_cache = False
-        if hasattr(model, "set_experts_implementation") and model._can_set_experts_implementation():
+        if model._can_set_experts_implementation():
             model.set_experts_implementation("batched_mm")
         return _TensorsOnly(model).eval().requires_grad_(False), _inputs(model, example, dtype)
 
@@ -119,6 +136,9 @@ class _TensorsOnly(torch.nn.Module):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self.model = model
+
+    def _get_name(self) -> str:
+        return type(self.model).__name__
 
     def forward(self, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
         outputs = self.model(**inputs)

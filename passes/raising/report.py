@@ -1,6 +1,5 @@
 """What `norm-import` says about the sites of a module."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
@@ -9,17 +8,11 @@ from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import UNNAMED, Diagnostic, Source, file_location
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, walk
-from norm_mlir.dialect.types import Shape, Tensor
+from norm_mlir.dialect.types import Tensor
 from norm_mlir.passes.fuse import Fuse
 from norm_mlir.passes.kernels import LAYER_OP_NAMES, is_kernel
-from norm_mlir.passes.raising.read_linalg import builtin_tensor
-from norm_mlir.passes.raising.read_torch import torch_tensor
 from norm_mlir.passes.raising.sites import Findings, Site, Step
-
-_DYNAMIC_SIZE = 32
-"""What a dynamic size counts as in a number of bytes."""
-_FREE = ("view", "reshape", "squeeze", "flatten", "expand", "broadcast_to", "alias", "detach", "_shape")
-"""Parts of the names of ops that move no data."""
+from norm_mlir.passes.raising.traffic import DYNAMIC_SIZE, bytes_moved
 
 
 class Report:
@@ -31,7 +24,7 @@ class Report:
         self._sites = Counter((_describe(site), _place(site.norm.location, source.name)) for site in sites)
         self._added = sum(site.steps[0].op is ops.FusedAdd for site in sites)
         self._quantised = sum(issubclass(site.steps[-1].op, ops.Quantization) for site in sites)
-        self._as_written = sum(map(_moved_by, {op.operation for step in steps for op in step.covers}))
+        self._as_written = sum(map(bytes_moved, {op.operation for step in steps for op in step.covers}))
         self._is_dynamic = any(None in step.results[0].type.shape for step in steps)
         self._misses = Counter(
             Diagnostic.at(miss.op.location, "remark", miss.message).render(source)
@@ -65,8 +58,8 @@ class Report:
             [f"{count} x", f"@{name}", *_contents(kernels[name])]
             for name, count in Counter(call.callee.value for call in calls).items()
         )
-        apart = sum(map(_moved_by, walk(raised.operation, *LAYER_OP_NAMES)))
-        return lines + self._traffic(apart, sum(map(_moved_by, calls)))
+        apart = sum(map(bytes_moved, walk(raised.operation, *LAYER_OP_NAMES)))
+        return lines + self._traffic(apart, sum(map(bytes_moved, calls)))
 
     def _traffic(self, apart: int, fused: int) -> list[str]:
         def row(label: str, moved: int) -> list[str]:
@@ -74,7 +67,7 @@ class Report:
 
         baselines = {"op by op, as written": self._as_written, "one kernel for each norm op": apart}
         rows = [row(label, moved) for label, moved in baselines.items() if moved >= max(fused, 1)]
-        assumption = f", with each dynamic size taken as {_DYNAMIC_SIZE}" if self._is_dynamic else ""
+        assumption = f", with each dynamic size taken as {DYNAMIC_SIZE}" if self._is_dynamic else ""
         return [f"memory traffic of the sites{assumption}", *_table([["fused", _bytes(fused), ""], *rows])]
 
 
@@ -107,33 +100,6 @@ def _place(location: ir.Location, source_name: str) -> str:
     if (place := file_location(location)) is None:
         return ""
     return f"{PurePath(source_name if place.filename == UNNAMED else place.filename).name}:{place.start_line}"
-
-
-def _moved_by(op: ir.OpView) -> int:
-    """The bytes that `op` moves if it reads each operand once and writes each result once."""
-    name, operands = name_of(op), list(op.operands)
-    if any(part in name for part in _FREE):
-        return 0
-    if name == "linalg.generic":
-        operands = operands[: -len(op.results)]
-    is_conversion = any(
-        part in name for part in (".to.", "_to_copy", "type_as", "convert_element_type", "clone")
-    )
-    if (
-        is_conversion and operands[0].type == op.results[0].type
-    ):  # Eager PyTorch skips these, as it does dropout.
-        return 0
-    values = [
-        *operands[: 1 if is_conversion else None],
-        *(r for r in op.results if any(True for _ in r.uses)),
-    ]
-    types = [torch_tensor(value.type) or builtin_tensor(value.type) for value in set(values)]
-    return sum(_size(*type_) for type_ in types if type_)
-
-
-def _size(shape: Shape, element: str) -> int:
-    bits = int(element.lstrip("bfiu").partition("E")[0])
-    return math.prod(_DYNAMIC_SIZE if size is None else size for size in shape) * math.ceil(bits / 8)
 
 
 def _bytes(count: int) -> str:
