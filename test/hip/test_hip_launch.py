@@ -132,14 +132,14 @@ def test_amd_is_tried_before_nvidia(bench, monkeypatch):
 
 
 @both_layouts
-@pytest.mark.parametrize("chip", ["gfx942", "gfx1100"])
-def test_numpy_arrays_are_staged_on_the_current_device(bench, chip):
-    bench.gpus.chips = ("gfx950", chip)
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
+def test_numpy_arrays_are_staged_on_the_current_device(bench, target):
+    bench.gpus.chips = ("gfx950", target)
     bench.library.hipSetDevice(1)
     x, residual = np.random.default_rng(0).standard_normal((2, 5, 256)).astype(ml_dtypes.bfloat16)
     arguments = x[:, ::2], residual[::-1, :128], x[0, :128], residual[0, :128].astype(np.float32)
     results = norm_mlir.compile(only("rmsnorm_add_sq"))["rmsnorm_add_sq"](*arguments)
-    expected = norm_mlir.compile(only("rmsnorm_add_sq"), chip, simulate=True)["rmsnorm_add_sq"](*arguments)
+    expected = norm_mlir.compile(only("rmsnorm_add_sq"), target, simulate=True)["rmsnorm_add_sq"](*arguments)
     assert [r.tobytes() for r in results] == [e.tobytes() for e in expected]
     assert [launch.device for launch in bench.gpus.launches] == [1]
     assert not bench.gpus.allocations
