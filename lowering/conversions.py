@@ -2,15 +2,30 @@
 
 from collections.abc import Callable
 
-from norm_mlir.dialect.bindings import arith, ir
+from norm_mlir.dialect.bindings import arith, ir, vector
 from norm_mlir.dialect.rewriting import before, producer, replace, retype, walk
-from norm_mlir.dialect.values import Value, element_of, f32, fma, integer, select, with_element
+from norm_mlir.dialect.values import Value, element_of, f32, fma, from_elements, integer, select, with_element
 
 SHORT_NAN = "norm.short_nan"
 """On `arith.truncf`: the operand comes from bf16 inputs alone, so a NaN's low 16 bits are zero."""
 
 _ROUNDER = 1.5 * 2**23
 """Adding this rounds to a whole number, to nearest even, and leaves that number in the low bits."""
+
+
+def packs(words: Value, count: int) -> bool:
+    """Whether `words` is a vector whose elements make whole groups of `count`."""
+    return isinstance(words.type, ir.VectorType) and words.lanes % count == 0
+
+
+def in_pairs(words: list[Value], combine: Callable[[Value, Value], Value]) -> list[Value]:
+    return list(map(combine, words[::2], words[1::2]))
+
+
+def reinterpret(words: list[Value], lanes: int) -> Value:
+    """The bits of `words`, as a vector of `lanes` integers."""
+    type_ = ir.VectorType.get([lanes], integer(words[0].type.width * len(words) // lanes))
+    return Value(vector.bitcast(type_, from_elements(words).ir))
 
 
 def low_bytes(words: Value) -> Value:

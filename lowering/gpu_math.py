@@ -1,11 +1,12 @@
 """What the GPU lowerings share: math without a device library, and the frame of a wave reduction."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from norm_mlir.dialect.bindings import ir, llvm
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import before, name_of, replace, walk
-from norm_mlir.dialect.values import Value, from_elements
+from norm_mlir.dialect.values import Value, elementwise
 from norm_mlir.lowering.thread_reduce import Combiner, combiner_of
 from norm_mlir.passes.row_program import NORMAL
 
@@ -29,7 +30,8 @@ def lower_math(root: ir.OpView, rsqrt: str, reciprocal: str) -> None:
             if name in _EXACT:
                 lowered = intrinsic(_EXACT[name], operands)
             elif NORMAL in op.attributes:
-                fast = _each(rsqrt if name == "math.rsqrt" else reciprocal, operands[-1])
+                unit = rsqrt if name == "math.rsqrt" else reciprocal
+                fast = elementwise(functools.partial(_unary, unit), operands[-1])
                 lowered = fast if name == "math.rsqrt" else operands[0] * fast
             elif name == "math.rsqrt":
                 lowered = 1.0 / intrinsic("llvm.sqrt", operands)
@@ -38,9 +40,7 @@ def lower_math(root: ir.OpView, rsqrt: str, reciprocal: str) -> None:
         replace(op, [lowered.ir])
 
 
-def _each(name: str, value: Value) -> Value:
-    if isinstance(value.type, ir.VectorType):
-        return from_elements([intrinsic(name, [element]) for element in value.elements()])
+def _unary(name: str, value: Value) -> Value:
     return intrinsic(name, [value])
 
 

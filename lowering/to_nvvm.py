@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from norm_mlir.dialect.bindings import gpu, ir
-from norm_mlir.dialect.values import Value, constant, integer
+from norm_mlir.dialect.bindings import gpu, ir, llvm
+from norm_mlir.dialect.values import Value, constant, elementwise, integer
 from norm_mlir.lowering import conversions
 from norm_mlir.lowering.gpu_math import lower_math, lower_wave_reductions
 from norm_mlir.lowering.kernel_module import expect
@@ -25,10 +25,28 @@ class ToNVVM(Pass):
 
     def rewrite(self, op: ir.OpView) -> None:
         for module, _ in expect(op, self.name, "gpu.func", "nvidia"):
-            conversions.lower_int8(module)
+            conversions.lower_int8(module, _low_bytes)
             lower_wave_reductions(module, _WARP, _butterfly)
             lower_math(module, rsqrt="llvm.nvvm.rsqrt.approx.ftz.f", reciprocal="llvm.nvvm.rcp.approx.ftz.f")
             convert_to_llvm(module, "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=true}")
+
+
+def _low_bytes(words: Value) -> Value:
+    """CUDA 13's ptxas miscompiles a byte store of a register that a float op wrote.
+
+    So the bytes go through a `prmt`, as inline assembly, which LLVM cannot see to be needless.
+    """
+
+    def permute(first: Value, second: Value, selector: int) -> Value:
+        text = f"prmt.b32 $0, $1, $2, {selector:#06x};"
+        return Value(llvm.inline_asm(first.type, [first.ir, second.ir], text, "=r,r,r"))
+
+    if not conversions.packs(words, 4):
+        return conversions.low_bytes(elementwise(lambda word: permute(word, word, 0), words))
+    halves = conversions.in_pairs(words.elements(), lambda a, b: permute(a, b, 0x4040))
+    return conversions.reinterpret(
+        conversions.in_pairs(halves, lambda a, b: permute(a, b, 0x5410)), words.lanes
+    )
 
 
 def _butterfly(value: Value, combiner: Combiner, lanes: int) -> Value:

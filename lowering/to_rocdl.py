@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from norm_mlir.dialect.bindings import ir, rocdl, vector
+from norm_mlir.dialect.bindings import ir, rocdl
 from norm_mlir.dialect.rewriting import before, producer, walk
-from norm_mlir.dialect.values import Value, constant, element_of, from_elements, integer
+from norm_mlir.dialect.values import Value, constant, element_of, integer
 from norm_mlir.lowering import amd_memory, conversions
 from norm_mlir.lowering.gpu_math import intrinsic, lower_math, lower_wave_reductions
 from norm_mlir.lowering.kernel_module import expect, functions_of
@@ -99,26 +99,16 @@ def _word(number: int) -> Value:
 
 def _pack(words: list[Value], selector: int) -> list[Value]:
     """One `v_perm_b32` a pair. A selector counts bytes 0 to 3 in the first word, 4 to 7 in the second."""
-    pairs = zip(words[::2], words[1::2])
-    return [intrinsic("llvm.amdgcn.perm", [second, first, _word(selector)]) for first, second in pairs]
-
-
-def _reinterpret(words: list[Value], lanes: int) -> Value:
-    type_ = ir.VectorType.get([lanes], integer(32 * len(words) // lanes))
-    return Value(vector.bitcast(type_, from_elements(words).ir))
-
-
-def _packs(words: Value, count: int) -> bool:
-    return isinstance(words.type, ir.VectorType) and words.lanes % count == 0
+    return conversions.in_pairs(words, lambda a, b: intrinsic("llvm.amdgcn.perm", [b, a, _word(selector)]))
 
 
 def _high_halves(words: Value) -> Value:
-    if not _packs(words, 2):
+    if not conversions.packs(words, 2):
         return conversions.high_halves(words)
-    return _reinterpret(_pack(words.elements(), 0x07060302), words.lanes)
+    return conversions.reinterpret(_pack(words.elements(), 0x07060302), words.lanes)
 
 
 def _low_bytes(words: Value) -> Value:
-    if not _packs(words, 4):
+    if not conversions.packs(words, 4):
         return conversions.low_bytes(words)
-    return _reinterpret(_pack(_pack(words.elements(), 0x04000400), 0x05040100), words.lanes)
+    return conversions.reinterpret(_pack(_pack(words.elements(), 0x04000400), 0x05040100), words.lanes)

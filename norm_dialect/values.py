@@ -140,6 +140,13 @@ def from_elements(values: Sequence[Value]) -> Value:
     return Value(vector.from_elements(type_, [value.ir for value in values]))
 
 
+def elementwise(function: Callable[[Value], Value], value: Value) -> Value:
+    """Applies a function of scalars to a scalar, or to each element of a vector."""
+    if isinstance(value.type, ir.VectorType):
+        return from_elements(list(map(function, value.elements())))
+    return function(value)
+
+
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
     return Value(math.fma(*_unify(a, b, c)))
 

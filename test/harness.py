@@ -75,12 +75,13 @@ def same_bits(first, second):
 def fenced(array, at_end):
     """A copy that starts or ends at a page which no one may touch, so that a stray access crashes."""
     pages = -(-array.nbytes // mmap.PAGESIZE) + 2
-    memory = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), np.uint8)
+    mapping = mmap.mmap(-1, pages * mmap.PAGESIZE)
+    memory = np.frombuffer(mapping, np.uint8)
     for page in (0, pages - 1):
         address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
         assert ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, 0) == 0
     start = len(memory) - mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy = np.frombuffer(mapping, np.uint8, array.nbytes, start).view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
 
@@ -123,14 +124,14 @@ class Machine:
 
 
 def _on_gpu(function, arguments, out):
-    """Mirrors each view's whole buffer on the device, so that offsets, strides, gaps and aliases carry over."""
+    """Mirrors each view's whole buffer on the device, so offsets, strides, gaps and aliases carry over."""
     import torch
 
     buffers = {}
 
     def buffer_of(array):
-        while isinstance(array.base, np.ndarray) or hasattr(array.base, "base"):
-            array = array.base if isinstance(array.base, np.ndarray) else array.base.base
+        while isinstance(array.base, np.ndarray):
+            array = array.base
         if id(array) not in buffers:
             host = torch.from_numpy(array.ravel("K").view(np.uint8))
             buffers[id(array)] = array.ctypes.data, host, host.cuda()

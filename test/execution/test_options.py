@@ -102,7 +102,7 @@ def test_y_is_returned_beside_its_codes(machine, columns, middle):
 def test_weights_by_head_and_by_batch(machine, weight):
     text = one_op("rmsnorm", ["?x?x5x64xf16", f"{weight}xf16"], ["?x?x5x64xf16"], EPS)
     generator = np.random.default_rng(0)
-    sizes = [size for size in weight.split("x")]
+    sizes = weight.split("x")
     shape = [whole if size == "?" else int(size) for size, whole in zip(sizes, (3, 7, 5, 64)[-len(sizes) :])]
     machine.check(text, *(generator.standard_normal(s).astype(np.float16) for s in ((3, 7, 5, 64), shape)))
 

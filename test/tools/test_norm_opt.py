@@ -4,7 +4,11 @@ from harness import VARIANTS_FILE
 from norm_mlir.tools import norm_opt
 
 GOOD = "func.func @good() { return }\n"
-BAD = 'func.func @bad(%x: tensor<8xf32>) {\n  %y = "norm.rmsnorm"(%x) : (tensor<8xf32>) -> tensor<8xf32>\n  return\n}\n'
+BAD = """func.func @bad(%x: tensor<8xf32>) {
+  %y = "norm.rmsnorm"(%x) : (tensor<8xf32>) -> tensor<8xf32>
+  return
+}
+"""
 
 
 @pytest.fixture
