@@ -23,6 +23,11 @@ class View(NamedTuple):
     def has_packed_rows(self) -> bool:
         return not self.shape or self.strides[-1] == 1 or self.shape[-1] == 1 or 0 in self.shape
 
+    @property
+    def needs_copy(self) -> bool:
+        """Weights mapped from an old safetensors file can start in the middle of an element's slot."""
+        return not self.has_packed_rows or self.address % self.element.size != 0
+
 
 class Place(NamedTuple):
     vendor: str = "cpu"

@@ -139,13 +139,13 @@ class Function:
             position: copy_of(value) for position, value in enumerate(returned) if value < count
         }
         for value in range(count):
-            if not views[value].has_packed_rows:
+            if views[value].needs_copy:
                 values[value] = copy_of(value)
                 views[value] = arrays.view(values[value], "")
         wanted = dict(zip(returned, outs)) if self._direct else {}
         for value in range(count, len(shapes)):
             array = wanted.get(value)
-            if array is None or not (view := arrays.view(array, "")).has_packed_rows:
+            if array is None or (view := arrays.view(array, "")).needs_copy:
                 view = arrays.view(array := fresh(value), "")
             values.append(array)
             views.append(view)

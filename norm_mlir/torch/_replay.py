@@ -1,10 +1,9 @@
-"""Repeats a launch that the runtime has checked and planned, on other tensors of the same layouts.
+"""Repeats a launch that the runtime has checked and planned, on other tensors laid out alike.
 
 At decode sizes the host's time is most of a call's cost, so this path does nothing that can be done ahead.
 """
 
 import ctypes
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,9 +25,15 @@ class Replay:
     """Not for sharing between threads."""
 
     def __init__(
-        self, executable: Executable, piece: Piece, pointers: Sequence[int], results: Sequence[torch.Tensor]
+        self,
+        executable: Executable,
+        piece: Piece,
+        pointers: Sequence[int],
+        inputs: Sequence[torch.Tensor],
+        results: Sequence[torch.Tensor],
     ) -> None:
         """`pointers` gives each pointer argument's position among the inputs followed by the results."""
+        self._residues = [(*inputs, *results)[position].data_ptr() % MAX_ACCESS for position in pointers]
         self._executable, self._pointers = executable, pointers
         self._rows, self._scalars = piece.rows, list(piece.scalars)
         self._grid = -(-piece.rows // executable.interface.schedule.rows_per_block)
@@ -43,7 +48,8 @@ class Replay:
         results = outs or [allocate(*layout) for layout in self._layouts]
         tensors = (*inputs, *results)
         addresses = [tensors[position].data_ptr() for position in self._pointers]
-        if 0 in addresses or math.gcd(MAX_ACCESS, *addresses) != MAX_ACCESS or not self._launch(addresses):
+        residues = [address % MAX_ACCESS for address in addresses]
+        if 0 in addresses or residues != self._residues or not self._launch(addresses):
             return None
         if recorders:
             self._executable.record(self._rows, self._grid, addresses + self._scalars)
@@ -82,10 +88,10 @@ class GPUReplay(Replay):
 def replay_of(
     function: Function, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor], place: Place
 ) -> Replay | None:
-    """For a call that has just succeeded, if it was one launch on aligned tensors with no copy."""
+    """For a call that has just succeeded, if it was one launch with no copy."""
     graph, tensors = function._graph, (*inputs, *results)
     views = [TORCH.view(tensor, "") for tensor in tensors]
-    if any(not view.has_packed_rows or view.address % MAX_ACCESS or 0 in view.shape for view in views):
+    if any(view.needs_copy or 0 in view.shape for view in views):
         return None
     made = range(len(inputs), len(graph.names))
     if len(graph.steps) != 1 or sorted(graph.returned) != list(made):
@@ -97,7 +103,7 @@ def replay_of(
     if len(pieces) != 1:
         return None
     if not isinstance(executable, GPUExecutable):
-        return Replay(executable, pieces[0], pointers, results)
-    replay = GPUReplay(executable, pieces[0], pointers, results)
+        return Replay(executable, pieces[0], pointers, inputs, results)
+    replay = GPUReplay(executable, pieces[0], pointers, inputs, results)
     replay.bind(executable, function._machine.driver, place.device)
     return replay

@@ -128,6 +128,12 @@ def test_layouts(device):
         assert len(launches) == bool(x.numel())
 
 
+def test_a_weight_at_an_odd_address():
+    x, weight = randn(6, 64), torch.frombuffer(bytearray(257), dtype=torch.float32, offset=1).copy_(randn(64))
+    for _ in range(2):
+        assert_close(rms_norm(x, weight, 1e-6), reference(x, weight))
+
+
 def test_a_lazily_negated_tensor():
     x = randn(6, 64)
     assert_close(rms_norm(x, None, 1e-6), reference(x))

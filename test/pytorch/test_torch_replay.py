@@ -26,7 +26,9 @@ def gpu(monkeypatch):
 
     @LAUNCH
     def launch(*arguments):
-        gpu.calls.append((*arguments[:9], [arguments[9][position][0] for position in range(4)], arguments[10]))
+        gpu.calls.append(
+            (*arguments[:9], [arguments[9][position][0] for position in range(4)], arguments[10])
+        )
         return gpu.status
 
     gpu.callback, untyped = launch, ctypes.cast(launch, ctypes.CFUNCTYPE(ctypes.c_int))
@@ -38,7 +40,9 @@ def gpu(monkeypatch):
     interface = SimpleNamespace(schedule=SimpleNamespace(rows_per_block=4))
     executable = SimpleNamespace(interface=interface, block=256, handle={1: KERNEL}.get)
     driver = SimpleNamespace(library={"theLaunch": untyped}, symbols={"launch": "theLaunch"})
-    gpu.replay = _replay.GPUReplay(executable, Piece(9, (0, 0), (9, STRIDE)), [0, 1], [])
+    gpu.replay = _replay.GPUReplay(
+        executable, Piece(9, (0, 0), (9, STRIDE)), [0, 1], [torch.empty(9, 64)], [torch.empty(9, 64)]
+    )
     gpu.replay.bind(executable, driver, 1)
     return gpu
 
