@@ -93,17 +93,23 @@ def _saved(statistic: Statistic, core: Core) -> Node | None:
     return node if node.op is core.product.op and node.value is not None and node.element == "f32" else None
 
 
-def _sites(norms: Sequence[_Norm]) -> Iterator[Site]:
+def _add_steps(norms: Sequence[_Norm]) -> dict[Node, Step]:
+    """The add in front of each norm that has one, by the norm's result."""
     taken = {node for norm in norms for node in norm.affine.nodes}
-    adds: dict[tuple[Node, Shape], tuple[Residual, list[_Norm]]] = {}
+    adds: dict[Node, tuple[Residual, list[_Norm]]] = {}
     for norm in norms:
         residual = match_residual(norm.core.x, norm.core.shape, taken)
         others = [*norm.parameters, *(operand for each in norm.quantizations for operand in each.operands)]
         if residual and not depends_on(others, residual.add.op):
-            adds.setdefault((residual.total, norm.core.shape), (residual, []))[1].append(norm)
-    add_steps: dict[Node, Step] = {}
-    for residual, fed in {total: group for (total, _), group in reversed(adds.items())}.values():
-        add_steps.update(dict.fromkeys((norm.affine.last for norm in fed), _add_step(residual, fed)))
+            fed = adds.setdefault(residual.total, (residual, []))[1]
+            if not fed or fed[0].core.shape == norm.core.shape:  # One add has one shape.
+                fed.append(norm)
+    steps = [(_add_step(residual, fed), fed) for residual, fed in adds.values()]
+    return {norm.affine.last: step for step, fed in steps for norm in fed}
+
+
+def _sites(norms: Sequence[_Norm]) -> Iterator[Site]:
+    add_steps = _add_steps(norms)
     for norm in norms:
         add = add_steps.get(norm.affine.last)
         step = _norm_step(norm, _chained(add) if add else norm.x)

@@ -77,13 +77,13 @@ def match_quantization(
 def _rounding(codes: Node) -> _Rounding:
     found = _Rounding(codes.operands[0])
     while len(found.nodes) < REACH:
-        node, bound = found.scaled, None
-        found.nodes.append(node)
+        found.nodes.append(node := found.scaled)
+        is_harmless = node.element in ("i32", "i64") and not found.is_nearest  # It comes after the rounding.
         if node.kind in (Kind.MAX, Kind.MIN) and (bound := node.with_constant()) and bound[1].is_integer():
             limit = min(max(rounded(bound[1], node.element), found.least), found.greatest)
             setattr(found, "least" if node.kind is Kind.MAX else "greatest", limit)
             found.scaled = bound[0]
-        elif node.kind in (Kind.ROUND, Kind.CAST, Kind.VIEW) and node.is_float:
+        elif node.kind in (Kind.ROUND, Kind.CAST, Kind.VIEW) and (node.is_float or is_harmless):
             found.is_nearest |= node.kind is Kind.ROUND
             found.scaled = node.operands[0]
         else:
@@ -134,12 +134,10 @@ def _per_row(
         raise Miss(start.codes, f"it clamps to less than the {-qmax} to {qmax} that it scales to")
     attributes: dict[str, float] = {} if qmax == _limits(start)[1] else {"qmax": qmax}
     if scale.floor:
-        name, floor = (
-            ("scale_min", scale.floor / qmax) if scale.floor_is_scaled else ("amax_min", scale.floor)
-        )
+        floor = scale.floor / qmax if scale.floor_is_scaled else scale.floor
         if floor < SMALLEST_AMAX:
             raise Miss(rounding.scaled, f"its floor, {floor:g}, is below the least that norm.quant takes")
-        attributes[name] = floor
+        attributes["scale_min" if scale.floor_is_scaled else "amax_min"] = floor
     nodes = {*start.nodes, *path, *factor.nodes}
     scales = _scales(scale, per_row(rows), nodes, statistics)
     require_unrounded(nodes, "its scale or the scaled values")
@@ -196,9 +194,8 @@ def _static(start: Quantization, factor: Node, rounding: _Rounding) -> Quantizat
 
 def _reciprocal_of(node: Node) -> Node | None:
     node = origin(node)
-    if (
-        node.kind is Kind.MUL and (scaled := node.with_constant()) and scaled[1] == 1
-    ):  # PyTorch's `1 / scale`.
+    # PyTorch spells `1 / scale` as a reciprocal times 1.
+    if node.kind is Kind.MUL and (scaled := node.with_constant()) and scaled[1] == 1:
         node = origin(scaled[0])
     if node.rounds:
         return None

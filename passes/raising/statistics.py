@@ -55,7 +55,7 @@ class Statistic:
         return replace(self, scale=1.0 if is_close(scale, 1) else scale, at_zero=at_zero)
 
     def raised_to(self, exponent: float) -> "Statistic | None":
-        if self.scale <= 0 or abs(exponent) > 2:
+        if self.scale <= 0 or abs(self.power * exponent) > 2:
             return None
         at_zero = self.at_zero and self.at_zero**exponent
         return replace(self, scale=self.scale**exponent, power=self.power * exponent, at_zero=at_zero)
@@ -137,14 +137,12 @@ def _with_constant(
         case Kind.DIV:
             inverse = statistic.raised_to(-1)
             return inverse and inverse.times(number)
-        case Kind.POW if is_first:
+        case Kind.POW if is_first and abs(statistic.power) < 2:  # The root of a square has lost its sign.
             return statistic.raised_to(number)
         case Kind.SUB if is_first:
             return _with_constant(statistic, node, Kind.ADD, -number, is_first)
-        case Kind.ADD if statistic.power != 1 or statistic.at_zero is not None:
-            return (
-                statistic.flawed(node, "it adds its epsilon outside the square root") if number else statistic
-            )
+        case Kind.ADD if number and (statistic.power != 1 or statistic.at_zero is not None):
+            return statistic.flawed(node, "it adds its epsilon outside the square root")
         case Kind.ADD:
             return replace(statistic, offset=statistic.offset + number / statistic.scale)
         case Kind.MAX if statistic.power != 1 or statistic.offset or statistic.scale < 0 or statistic.at_zero:

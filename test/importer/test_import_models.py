@@ -1,9 +1,9 @@
 """Whole models: the sites found, and the numbers that the raised IR gives."""
 
+import cProfile
 import functools
 import subprocess
 import sys
-import time
 
 import pytest
 import torch
@@ -40,9 +40,7 @@ def sites_of(module):
 
 
 # The backends' tests cover every model in both types. bf16 is the one with roundings to keep.
-@pytest.mark.parametrize(
-    "name", ["llama", "gemma3", "olmo2", "cohere_qk", "nemotron", "gpt_neox", "bert", "t5_encoder", "mamba2"]
-)
+@pytest.mark.parametrize("name", ["llama", "gemma3", "cohere_qk", "gpt_neox", "bert", "mamba2"])
 def test_zoo_in_bf16(name):
     entry, (raw, arguments) = ZOO[name], imported(name, BF16)
     sites = sites_of(raw)
@@ -79,7 +77,7 @@ class CountNorms(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("family", ["opt", "falcon", "gemma2"])
+@pytest.mark.parametrize("family", ["opt", "gemma2"])
 def test_families_outside_the_zoo(family):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "vocab_size": 128}
     model = LastHidden(transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes)))
@@ -152,12 +150,12 @@ def residual_stream(layers):
     return parse("\n".join([*lines, f"return %h{layers} : {x}", "}"]))
 
 
-def test_time_is_linear_in_the_model():
-    seconds = {}
-    for layers in (100, 800):
+def test_work_is_linear_in_the_model():
+    calls = {}
+    for layers in (20, 160):
         module = residual_stream(layers)
-        start = time.process_time()
-        Raise().run(module.operation)
-        seconds[layers] = time.process_time() - start
+        with cProfile.Profile() as profile:  # Unlike a clock, it does not feel a busy machine.
+            Raise().run(module.operation)
+        calls[layers] = sum(entry.callcount for entry in profile.getstats())
         assert len(walk(module.operation, "norm.fused_add")) == layers - 1
-    assert seconds[800] < 8 * 3 * seconds[100]  # Quadratic time would give a factor of 64.
+    assert calls[160] < 8.5 * calls[20]

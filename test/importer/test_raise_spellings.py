@@ -230,6 +230,9 @@ SITES = {
         shapes={"x": (1, 1, N), "r": (1, 1, N)},
     ),
     "negative_broadcast_add": Case(lambda x, heads: rms(x + heads), [RMS]),
+    "negative_mean_without_its_sign": Case(
+        lambda x: rms(x - (mean(x) ** 2) ** 0.5), [RMS], dtype=F32, shapes={"x": (64, 2)}, forms=RAW
+    ),
     "negative_scaled_add": Case(lambda x, r: rms(torch.add(x, r, alpha=2)), [RMS], forms=("raw", "torch")),
     "negative_sum_rounded_twice": Case(lambda x, r: rms((x + r).to(BF16)), [RMS], dtype=F16),
     "negative_weight_from_the_sum": Case(weight_from_sum, [LLAMA]),
@@ -255,6 +258,11 @@ SITES = {
     "quant_static": Case(lambda x, scale: codes(rms(x) / scale), [RMS, "quant_static(2)"]),
     "quant_static_symmetric": Case(
         lambda x, scale: codes(rms(x) * (1 / scale), -127), [RMS, "quant_static(2) qmax=127"]
+    ),
+    "quant_through_int32": Case(
+        lambda x, scale: (rms(x) / scale).round().int().clamp(-128, 127).to(torch.int8),
+        [RMS, "quant_static(2)"],
+        forms=("raw", "torch"),
     ),
     "quant_static_constant": Case(lambda x: codes(rms(x) / 0.01), [RMS, "quant_static(2)"]),
 }
@@ -323,7 +331,7 @@ def test_spelling(name):
         assert all(remark.file == __file__ for remark in remarks)
         if not case.ops:
             assert str(module) == str(lowered(raw, form))
-        if name in SITES:
+        if name in SITES and not name.startswith("negative"):
             names = {name_of(op) for op in walk(module.operation)}
             assert not [each for each in names if "sqrt" in each or "pow" in each], form
     if case.ops:
