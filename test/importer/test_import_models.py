@@ -39,7 +39,7 @@ def sites_of(module):
         return find_sites(walk(module.operation, "func.func")[0]).sites
 
 
-# The backends' tests cover every model in both types. bf16 is the one with roundings to keep.
+# One model for each way to round or to share a sum. In f32 there would be no rounding to keep.
 @pytest.mark.parametrize("name", ["llama", "gemma3", "cohere_qk", "gpt_neox", "bert", "mamba2"])
 def test_zoo_in_bf16(name):
     entry, (raw, arguments) = ZOO[name], imported(name, BF16)
