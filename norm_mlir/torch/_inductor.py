@@ -80,7 +80,8 @@ def _register_lowering() -> None:
         return ir.ExternKernel.require_stride_order(buffer, [order[::-1].index(a) for a in sorted(order)])
 
     def lower(text: str, inputs: list[Any], order: list[int]) -> Any:
-        inputs = list(map(laid_out, inputs, V.graph.current_node.args[1]))
+        traced: Any = V.graph.current_node.args[1]
+        inputs = list(map(laid_out, inputs, traced))
         first = len(V.graph.operations)
         results = fallback(text, inputs, order)
         for operation in V.graph.operations[first:]:

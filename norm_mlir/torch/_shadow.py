@@ -86,7 +86,7 @@ def _is_readable(node: fx.Node) -> bool:
     if not isinstance(target, torch._ops.OpOverload) or str(target).removesuffix(".default") not in TORCH_OPS:
         return False
     value = node.meta.get("val")
-    results = value if isinstance(value, tuple | list) else [value]
+    results: Any = value if isinstance(value, tuple | list) else [value]
     if not all(map(_is_importable, results)):
         return False
     if results is value and any(user.target is not operator.getitem for user in node.users):
