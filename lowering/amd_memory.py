@@ -1,5 +1,6 @@
 """How an AMD kernel addresses memory, and in what order."""
 
+import math
 from typing import Any
 
 from norm_mlir.dialect.bindings import amdgpu, arith, ir, llvm
@@ -25,7 +26,7 @@ def use_buffers(kernel: ir.OpView) -> None:
         stores = name_of(op) == "vector.store"
         type_ = (op.valueToStore if stores else op.result).type
         lanes, size = type_.shape[0], type_.element_type.width // 8
-        step = min(lanes, MAX_ACCESS // size)
+        step = math.gcd(lanes, MAX_ACCESS // size)
         if op.alignment is None or op.alignment.value < min(step * size, _DWORD):
             continue  # CDNA's buffer instructions ignore the low two bits of a dword's address.
         with before(op):

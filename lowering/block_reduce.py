@@ -1,9 +1,10 @@
 """The ladder that reduces a row on a GPU: within a thread, across a wave, then across the workgroup."""
 
 from norm_mlir.dialect.bindings import gpu, ir, memref, vector
+from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import before, body_of, name_of, replace, walk
 from norm_mlir.dialect.values import Value, index, integer, select, when
-from norm_mlir.lowering.thread_reduce import Combiner, combiner_of, in_thread
+from norm_mlir.lowering.thread_reduce import MAXUI, Combiner, by_halves, combiner_of, in_thread
 
 _DIRECT_WAVES = 8
 """Up to this many waves, each thread reads all their results. Beyond it, reducing again is less work."""
@@ -25,6 +26,18 @@ def lower_reductions(kernel: ir.OpView, threads: int, wave: int, thread: Value) 
                 totals = _in_workgroup(kernel, totals, combiners, threads // wave, wave, thread)
         for op, total in zip(group, totals):
             replace(op, [total.ir])
+
+
+def in_group(op: ir.OpView, magnitudes: Value, threads: int) -> Value:
+    """The largest of a group's magnitudes, given this thread's. Across lanes they are compared as bits."""
+    if str(op.attributes["kind"]).rstrip(">").rpartition("<")[2] != (
+        "maxnumf" if magnitudes.is_float else "maxui"
+    ):
+        raise IRError.at(op, f"cannot reduce groups by {op.attributes['kind']}")
+    if not magnitudes.is_float:
+        return _in_wave(by_halves(magnitudes, Value.maximum), MAXUI, threads)
+    largest = by_halves(magnitudes, Value.maxnum).bitcast(integer(32))
+    return _in_wave(largest, MAXUI, threads).bitcast(magnitudes.element)
 
 
 def _groups(kernel: ir.OpView) -> list[list[ir.OpView]]:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from norm_mlir.dialect.bindings import ir, vector
+from norm_mlir.dialect import columns
+from norm_mlir.dialect.bindings import arith, ir, vector
 from norm_mlir.dialect.values import Value, index, integer, loop
 from norm_mlir.passes.schedule_config import Schedule
 
@@ -11,10 +13,27 @@ from norm_mlir.passes.schedule_config import Schedule
 @dataclass
 class Chunk:
     column: Value
-    mask: Value | None
-    """Which elements are inside the row; None if all are."""
-    values: dict[ir.Value, Value] = field(default_factory=dict)
-    """The row program's values that have been computed for these columns."""
+    remaining: Value | None = None
+    """The columns from here to the row's end; None if that is all of the chunk's."""
+    mask: Value | None = None
+    maps: tuple[ir.AffineMap, ...] = ()
+    """In a chunk seen through gathers, their maps from the outermost in."""
+    values: dict[tuple[ir.Value, int], Value] = field(default_factory=dict)
+    """The row program's values that have been computed for these columns, by grain."""
+    _seen_through: dict[ir.AffineMap, "Chunk"] = field(default_factory=dict)
+
+    def through(self, *maps: ir.AffineMap) -> "Chunk":
+        """The columns that a gather reads for these. Its operand is simply computed again there."""
+        if not maps:
+            return self
+        if maps[0] not in self._seen_through:
+            self._seen_through[maps[0]] = Chunk(self.column, self.remaining, self.mask, (*self.maps, maps[0]))
+        return self._seen_through[maps[0]].through(*maps[1:])
+
+    def source_of(self, column: Any) -> Any:
+        for columns_map in self.maps:
+            column = columns.apply(columns_map, column)
+        return column
 
 
 Step = Callable[[list[Chunk], list[Value]], list[Value]]
@@ -28,15 +47,26 @@ class Row:
         if schedule.resident:
             for start in range(0, schedule.row_length, schedule.chunk_length):
                 left = schedule.row_length - start
-                mask = self.mask(index(left)) if left < schedule.chunk_length else None
-                self._held.append(Chunk(index(start), mask))
+                ragged = left < schedule.chunk_length
+                self._held.append(self._chunk(index(start), index(left) if ragged else None))
 
-    def vector_of(self, element: ir.Type) -> ir.Type:
-        return ir.VectorType.get([self.schedule.chunk_length], element)
+    def _chunk(self, column: Value, remaining: Value | None = None) -> Chunk:
+        return Chunk(column, remaining, None if remaining is None else self.mask(remaining))
 
-    def mask(self, count: Value) -> Value:
-        """True for the first `count` elements of a chunk."""
-        return Value(vector.create_mask(self.vector_of(integer(1)), [count.ir]))
+    def vector_of(self, element: ir.Type, grain: int = 1) -> ir.Type:
+        return ir.VectorType.get([self.schedule.chunk_length // grain], element)
+
+    def mask(self, count: Value, grain: int = 1) -> Value:
+        """True for the first `count` elements."""
+        return Value(vector.create_mask(self.vector_of(integer(1), grain), [count.ir]))
+
+    def columns(self, chunk: Chunk) -> Value:
+        """The index of each column that `chunk` reads."""
+        own = (Value(vector.step(self.vector_of(chunk.column.type))) + chunk.column).apply(
+            arith.index_castui, integer(32)
+        )
+        source: Value = chunk.source_of(own)
+        return source.apply(arith.index_castui, chunk.column.type)
 
     def sweep(self, state: Sequence[Value], step: Step) -> list[Value]:
         """One pass over the row. A resident row gives every pass the same chunks, values and all."""
@@ -46,11 +76,11 @@ class Row:
         tile = size * self.schedule.chunks
 
         def whole(column: Value, state: list[Value]) -> list[Value]:
-            return step([Chunk(column + at if at else column, None) for at in range(0, tile, size)], state)
+            return step([Chunk(column + at if at else column) for at in range(0, tile, size)], state)
 
         def rest(column: Value, state: list[Value]) -> list[Value]:
-            mask = None if known and known % size == 0 else self.mask(self.length - column)
-            return step([Chunk(column, mask)], state)
+            remaining = None if known and known % size == 0 else self.length - column
+            return step([self._chunk(column, remaining)], state)
 
         split = index(known // tile * tile) if known else self.length // tile * tile
         state = loop(index(0), split, tile, state, whole)

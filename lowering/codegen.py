@@ -1,7 +1,6 @@
 """Runs LLVM's optimiser and back ends."""
 
 import functools
-import threading
 from typing import Any
 
 from llvmlite import binding as llvm
@@ -12,14 +11,13 @@ from norm_mlir.passes.targets import Target
 _CODE_OBJECT_VERSION = 500
 """Version 5. LLVM's default, 6, is refused by older releases of ROCm."""
 
-_lock = threading.Lock()
-
 
 def target_machine(target: Target) -> Any:
     _initialise()
+    # PTX 8.1 gave sm_89 its fp8 converts. For the other chips, LLVM's own choice of version has them.
     triple, chip, features = {
         "amd": (amdgcn.TRIPLE, target.name, ""),
-        "nvidia": ("nvptx64-nvidia-cuda", target.name, ""),
+        "nvidia": ("nvptx64-nvidia-cuda", target.name, "+ptx81" if target.name == "sm_89" else ""),
         "cpu": (llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()),
     }[target.vendor]
     machine = llvm.Target.from_triple(triple)

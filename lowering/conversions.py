@@ -9,7 +9,7 @@ from norm_mlir.dialect.values import Value, element_of, f32, fma, from_elements,
 SHORT_NAN = "norm.short_nan"
 """On `arith.truncf`: the operand comes from bf16 inputs alone, so a NaN's low 16 bits are zero."""
 
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 """Adding this rounds to a whole number, to nearest even, and leaves that number in the low bits."""
 
 
@@ -40,9 +40,9 @@ def lower_int8(root: ir.OpView, narrow: Callable[[Value], Value] = low_bytes) ->
             continue
         with before(op):
             if (product := producer(rounding.operands[0], "arith.mulf")) is not None:
-                shifted = fma(Value(product.lhs), Value(product.rhs), _ROUNDER)
+                shifted = fma(Value(product.lhs), Value(product.rhs), ROUNDER)
             else:
-                shifted = Value(rounding.operands[0]) + _ROUNDER
+                shifted = Value(rounding.operands[0]) + ROUNDER
             codes = narrow(shifted.bitcast(integer(32)))
         replace(op, [codes.ir])
 

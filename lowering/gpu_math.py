@@ -10,13 +10,18 @@ from norm_mlir.dialect.values import Value, elementwise
 from norm_mlir.lowering.thread_reduce import Combiner, combiner_of
 from norm_mlir.passes.row_program import NORMAL
 
-_EXACT = {"math.absf": "llvm.fabs", "math.fma": "llvm.fma", "math.roundeven": "llvm.roundeven"}
+_EXACT = {
+    "math.sqrt": "llvm.sqrt",
+    "math.absf": "llvm.fabs",
+    "math.fma": "llvm.fma",
+    "math.roundeven": "llvm.roundeven",
+}
 
 
-def intrinsic(name: str, operands: Sequence[Value]) -> Value:
-    """Calls an LLVM intrinsic whose result has its first operand's type."""
+def intrinsic(name: str, operands: Sequence[Value], result: ir.Type | None = None) -> Value:
+    """Calls an LLVM intrinsic. The result has the first operand's type unless one is given."""
     values = [operand.ir for operand in operands]
-    return Value(llvm.call_intrinsic(operands[0].type, name, values, [], []))
+    return Value(llvm.call_intrinsic(result or operands[0].type, name, values, [], []))
 
 
 def lower_math(root: ir.OpView, rsqrt: str, reciprocal: str) -> None:

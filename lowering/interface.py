@@ -1,10 +1,12 @@
 """The calling convention of a kernel, which the emitter, the runtime and the manifest all read."""
 
+import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from norm_mlir.dialect.types import Tensor
+from norm_mlir.dialect.types import SHUFFLE_ROWS, SHUFFLED, Tensor
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule_config import Schedule
 
@@ -32,36 +34,86 @@ class Interface:
     outputs: tuple[Tensor, ...]
     x: int
     """The input whose shape is the kernel's."""
-    arguments: tuple[Argument, ...]
+    used: tuple[int, ...]
+    tables: tuple[int, ...]
+    """The inputs whose rows are picked by position."""
+    output_grains: tuple[int, ...]
     schedule: Schedule
 
     @staticmethod
     def of(program: RowProgram, schedule: Schedule) -> "Interface":
-        inputs, outputs = program.input_types, program.output_types
-        # The first axis's size follows from the number of rows.
-        sizes = [axis for axis in range(1, len(program.shape) - 1) if program.shape[axis] is None]
-        if not schedule.row_length:
-            sizes.append(len(program.shape) - 1)
-        arguments = (
-            *(Argument("input", i) for i in program.used),
-            *(Argument("output", i) for i in range(len(outputs))),
-            Argument("rows"),
-            *(Argument("size", program.x, axis) for axis in sizes),
-            *(Argument("input_stride", i, axis) for i in program.used for axis in strided_axes(inputs[i])),
-            *(Argument("output_stride", i, axis) for i, t in enumerate(outputs) for axis in strided_axes(t)),
+        types, grains = (
+            (program.input_types, program.output_types),
+            tuple(map(program.output_grain, program.outputs)),
         )
-        return Interface(program.name, inputs, outputs, program.x, arguments, schedule)
+        return Interface(
+            program.name, *types, program.x, tuple(program.used), tuple(program.tables), grains, schedule
+        )
+
+    @functools.cached_property
+    def arguments(self) -> tuple[Argument, ...]:
+        pointers = [Argument("input", i) for i in self.used] + [
+            Argument("output", i) for i in range(len(self.outputs))
+        ]
+        *leading, _ = self.inputs[self.x].shape
+        # The first axis's size follows from the number of rows.
+        axes = [axis for axis in range(1, len(leading)) if leading[axis] is None]
+        return (
+            *pointers,
+            Argument("rows"),
+            *(
+                Argument("size", self.x, axis)
+                for axis in (axes if self.schedule.row_length else [*axes, len(leading)])
+            ),
+            *(Argument("size", table, 0) for table in self.tables if self.inputs[table].shape[0] is None),
+            *(stride for pointer in pointers for stride in self.strides(pointer)),
+        )
+
+    def tensor(self, pointer: Argument) -> Tensor:
+        return (self.inputs if pointer.kind == "input" else self.outputs)[pointer.index or 0]
+
+    def is_table(self, pointer: Argument) -> bool:
+        return pointer.kind == "input" and pointer.index in self.tables
+
+    def grain(self, pointer: Argument) -> int:
+        """The columns that share one of the tensor's elements; 0 if the whole row does."""
+        if pointer.kind == "output":
+            return self.output_grains[pointer.index or 0]
+        return int(self.tensor(pointer).shape[-1:] not in ((), (1,)))
+
+    def strides(self, pointer: Argument) -> list[Argument]:
+        """One for each leading axis. Scales by group have one for the last too, and so any plain layout."""
+        tensor = self.tensor(pointer)
+        sizes = (
+            ()
+            if tensor.layout == SHUFFLED
+            else tensor.shape
+            if self.grain(pointer) > 1
+            else tensor.shape[:-1]
+        )
+        kind: Literal["input_stride", "output_stride"] = (
+            "input_stride" if pointer.kind == "input" else "output_stride"
+        )
+        return [Argument(kind, pointer.index, axis) for axis, size in enumerate(sizes) if size != 1]
+
+    def alignment(self, pointer: Argument) -> int:
+        """The bytes that the address of each of the tensor's rows must be a multiple of."""
+        element, schedule = self.tensor(pointer).element, self.schedule
+        vector = schedule.vector_width * element.size // element.per_byte if self.grain(pointer) == 1 else 1
+        return max(element.size, math.gcd(schedule.alignment, vector))
 
     def pointers(self, inputs: Sequence[_T], outputs: Sequence[_T]) -> list[_T]:
         """The tensors behind the pointer arguments, in order."""
-        return [*(inputs[a.index or 0] for a in self.arguments if a.kind == "input"), *outputs]
+        return [*(inputs[position] for position in self.used), *outputs]
 
     @property
     def max_rows(self) -> int:
         """The most rows that one launch may cover."""
         schedule = self.schedule
-        return min(_MAX_THREADS // schedule.block * schedule.rows_per_block, MAX_ROWS)
+        most = min(_MAX_THREADS // schedule.block * schedule.rows_per_block, MAX_ROWS)
+        return most - most % self.row_multiple
 
-
-def strided_axes(tensor: Tensor) -> list[int]:
-    return [axis for axis, size in enumerate(tensor.shape[:-1]) if size != 1]
+    @property
+    def row_multiple(self) -> int:
+        """A launch that covers part of a batch must start at a multiple of this."""
+        return SHUFFLE_ROWS if any(output.layout == SHUFFLED for output in self.outputs) else 1

@@ -5,8 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from norm_mlir.dialect.types import Tensor
-from norm_mlir.lowering.interface import Interface
+from norm_mlir.lowering.interface import Argument, Interface
 
 VERSION = 1
 
@@ -19,10 +18,14 @@ def manifest(target: str, interfaces: Sequence[Interface]) -> str:
 def _kernel(interface: Interface) -> dict[str, Any]:
     schedule = interface.schedule
 
-    def tensor(type_: Tensor) -> dict[str, Any]:
-        varies = type_.shape[-1:] not in ((), (1,))
-        alignment = schedule.access_alignment(type_.element.size) if varies else type_.element.size
-        return {"shape": type_.shape, "type": type_.element.name, "alignment": alignment}
+    def tensor(pointer: Argument) -> dict[str, Any]:
+        type_, alignment = interface.tensor(pointer), interface.alignment(pointer)
+        return {
+            "shape": type_.shape,
+            "type": type_.element.name,
+            "layout": type_.layout,
+            "alignment": alignment,
+        }
 
     return {
         "name": interface.name,
@@ -31,6 +34,6 @@ def _kernel(interface: Interface) -> dict[str, Any]:
         "max_rows": interface.max_rows,
         "args": [dataclasses.asdict(argument) for argument in interface.arguments],
         "x": interface.x,
-        "inputs": list(map(tensor, interface.inputs)),
-        "outputs": list(map(tensor, interface.outputs)),
+        "inputs": [tensor(Argument("input", i)) for i in range(len(interface.inputs))],
+        "outputs": [tensor(Argument("output", i)) for i in range(len(interface.outputs))],
     }

@@ -144,6 +144,25 @@ def reducer_for(op: ops.Reduce, row: Row, evaluate: Evaluate) -> Reducer:
     return kinds[op.option("kind")](op, row, evaluate)
 
 
+def reduce_groups(op: ops.Reduce, values: Value) -> Value:
+    """The amax of each group in a chunk. A group lies wholly inside the row or wholly outside it."""
+    size, magnitudes, kind = op.option("group_size"), abs(values), vector.CombiningKind.MAXNUMF
+    if op.option("kind") == "amax":
+        magnitudes, kind = magnitudes.bitcast(integer(32)), vector.CombiningKind.MAXUI
+    groups = values.lanes // size
+    by_group = vector.shape_cast(ir.VectorType.get([groups, size], magnitudes.element), magnitudes.ir)
+    zeros = constant(0, ir.VectorType.get([groups], magnitudes.element))
+    amax = Value(vector.multi_reduction(kind, by_group, zeros.ir, [1]))
+    return amax if amax.is_float else amax.bitcast(f32())
+
+
+def spread_groups(values: Value, size: int) -> Value:
+    """Repeats each group's value for each of its columns."""
+    upright = vector.shape_cast(ir.VectorType.get([values.lanes, 1], values.element), values.ir)
+    repeated = vector.broadcast(ir.VectorType.get([values.lanes, size], values.element), upright)
+    return Value(vector.shape_cast(ir.VectorType.get([values.lanes * size], values.element), repeated))
+
+
 def _inside(chunk: Chunk, new: Value, old: Value) -> Value:
     return new if chunk.mask is None else select(chunk.mask, new, old)
 

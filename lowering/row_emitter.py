@@ -1,40 +1,37 @@
 """The kernel generator: evaluates any row program on one row, phase by phase between its reductions."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 
-from norm_mlir.dialect import ops
-from norm_mlir.dialect.bindings import ir, memref, ub, vector
+from norm_mlir.dialect import elementwise, ops
+from norm_mlir.dialect.bindings import arith, ir, vector
 from norm_mlir.dialect.rewriting import name_of, producer
-from norm_mlir.dialect.types import BF16, Tensor, shape_of
-from norm_mlir.dialect.values import Value, element_of, index
+from norm_mlir.dialect.types import BF16, Tensor
+from norm_mlir.dialect.values import Value, element_of
+from norm_mlir.lowering.addresses import Addresses
 from norm_mlir.lowering.chunks import Chunk, Row
 from norm_mlir.lowering.conversions import SHORT_NAN
-from norm_mlir.lowering.reducers import Reducer, reducer_for
+from norm_mlir.lowering.reducers import Reducer, reduce_groups, reducer_for, spread_groups
+from norm_mlir.lowering.row_memory import RowMemory
 from norm_mlir.passes.row_program import RowProgram
-from norm_mlir.passes.schedule_config import Schedule
+
+_Read = tuple[tuple[ir.AffineMap, ...], ir.Value]
+"""Something loaded, and the gathers that it is seen through: an input, or a gather from a table."""
 
 
-def emit_row(
-    program: RowProgram,
-    schedule: Schedule,
-    inputs: Mapping[int, ir.Value],
-    outputs: Sequence[ir.Value],
-    length: Value,
-) -> None:
-    """Emits the code for one row, given a memref of that row for each input and output."""
-    emitter = _Emitter(program, Row(schedule, length), inputs, outputs)
+def emit_row(program: RowProgram, addresses: Addresses) -> None:
+    emitter = _Emitter(program, addresses)
     for phase in range(program.passes):
         emitter.emit_phase(phase)
 
 
 class _Emitter:
-    def __init__(
-        self, program: RowProgram, row: Row, inputs: Mapping[int, ir.Value], outputs: Sequence[ir.Value]
-    ) -> None:
-        self._program, self._row, self._schedule = program, row, row.schedule
-        self._inputs = {program.inputs[position]: view for position, view in inputs.items()}
-        self._outputs = list(zip(program.outputs, outputs))
+    def __init__(self, program: RowProgram, addresses: Addresses) -> None:
+        self._program, self._schedule = program, addresses.interface.schedule
+        self._row = Row(self._schedule, addresses.length)
+        divides = any(name_of(op) in (*elementwise.DIVISIONS, "arith.remf") for op in program.ops)
+        self._memory = RowMemory(addresses, self._row, fill_with_zeros=divides)
+        self._inputs = {program.inputs[position]: position for position in program.used}
         self._scalars: dict[ir.Value, Value] = {}
         self._reads = [self._find_reads(phase) for phase in range(program.passes)]
 
@@ -51,27 +48,31 @@ class _Emitter:
             for batch in self._batches(phase, chunks):
                 parts = zip(reducers, _split(state, starts))
                 state = [value for reducer, part in parts for value in reducer.step(batch, part)]
-                for chunk, (value, view) in itertools.product(batch, self._stores(phase, whole_rows=True)):
-                    self._store(self._vector(value, chunk), view, chunk)
+                for chunk, (position, value) in itertools.product(
+                    batch, self._stores(phase, whole_rows=True)
+                ):
+                    self._memory.store(
+                        position, self._vector(value, chunk, program.output_grain(value)), chunk
+                    )
             return state
 
         if reducers or self._stores(phase, whole_rows=True):
             state = self._row.sweep([value for start in starts for value in start], step)
             self._finish(list(zip(reducers, _split(state, starts))))
-        for value, view in self._stores(phase, whole_rows=False):
-            memref.store(self._scalar(value).ir, view, [index(0).ir])
+        for position, value in self._stores(phase, whole_rows=False):
+            self._memory.store_scalar(position, self._scalar(value))
 
     def _reductions(self, phase: int) -> list[ops.Reduce]:
         return [op for op in self._program.reductions if self._program.depth(op.result) == phase + 1]
 
-    def _stores(self, phase: int, whole_rows: bool) -> list[tuple[ir.Value, ir.Value]]:
+    def _stores(self, phase: int, whole_rows: bool) -> list[tuple[int, ir.Value]]:
         """An output may alias an input, so nothing is stored until the row's last read from memory."""
         program = self._program
         return [
-            (value, view)
-            for value, view in self._outputs
+            (position, value)
+            for position, value in enumerate(program.outputs)
             if phase == (program.depth(value) if self._schedule.resident else program.passes - 1)
-            and whole_rows == (shape_of(value.type) == program.shape)
+            and whole_rows == (program.output_grain(value) > 0)
         ]
 
     def _batches(self, phase: int, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
@@ -81,7 +82,8 @@ class _Emitter:
             yield chunks
             return
         # All that comes from memory goes out first, and so before any store that may alias it.
-        self._request([self._program.inputs[position] for position in self._program.streamed], chunks)
+        streamed = [self._program.inputs[position] for position in self._program.streamed]
+        self._request([read for reads in self._reads for read in reads if read[1] in streamed], chunks)
         # Finishing one chunk before the next keeps few values alive. Weights run a little way ahead.
         agenda = list(itertools.product(range(phase, self._program.passes), chunks))
         for position, chunk in enumerate(chunks):
@@ -89,21 +91,26 @@ class _Emitter:
                 self._request(self._reads[later_phase], [later_chunk])
             yield [chunk]
 
-    def _request(self, inputs: list[ir.Value], chunks: list[Chunk]) -> None:
-        for chunk, value in itertools.product(chunks, inputs):
-            self._vector(value, chunk)
+    def _request(self, reads: list[_Read], chunks: list[Chunk]) -> None:
+        for chunk, (maps, value) in itertools.product(chunks, reads):
+            self._vector(value, chunk.through(*maps))
 
-    def _find_reads(self, phase: int) -> list[ir.Value]:
-        """The inputs that a phase needs for itself, and not just through an earlier reduction."""
-        pending = [op.operands[0] for op in self._reductions(phase)]
-        pending += [value for value, _ in self._stores(phase, whole_rows=True)]
-        reached = set[ir.Value]()
+    def _find_reads(self, phase: int) -> list[_Read]:
+        """What a phase loads for itself, and does not just get through an earlier reduction."""
+        roots = [op.operands[0] for op in self._reductions(phase)]
+        roots += [value for _, value in self._stores(phase, whole_rows=True)]
+        pending: list[_Read] = [((), value) for value in roots]
+        reached: dict[_Read, bool] = {}
         while pending:
-            value = pending.pop()
-            if self._program.varies(value) and value not in reached:
-                reached.add(value)
-                pending += op.operands if (op := producer(value)) is not None else []
-        return [value for value in self._inputs if value in reached]
+            maps, value = read = pending.pop()
+            if self._program.varies(value) and read not in reached:
+                op = producer(value)
+                reached[read] = op is None or _reads_table(op)
+                if op is not None and not reached[read]:
+                    maps = (*maps, op.option("columns")) if isinstance(op, ops.Gather) else maps
+                    pending += [(maps, operand) for operand in op.operands]
+        loads = [read for read, is_load in reached.items() if is_load]
+        return sorted(loads, key=lambda read: self._inputs.get(read[1], len(self._program.inputs)))
 
     def _finish(self, pending: list[tuple[Reducer, list[Value]]]) -> None:
         """Reduces across the vector. Reductions that stand together share a barrier on a GPU."""
@@ -130,24 +137,37 @@ class _Emitter:
     def _scalar(self, value: ir.Value) -> Value:
         if value not in self._scalars:
             if value in self._inputs:
-                self._scalars[value] = Value(memref.load(self._inputs[value], [index(0).ir]))
+                self._scalars[value] = self._memory.load_scalar(self._inputs[value])
             else:
                 op = value.owner.opview
                 operands = [self._scalar(operand) for operand in op.operands]
                 self._scalars[value] = self._copy(op, operands, element_of(value.type))
         return self._scalars[value]
 
-    def _vector(self, value: ir.Value, chunk: Chunk) -> Value:
-        if value not in chunk.values:
-            type_ = self._row.vector_of(element_of(value.type))
-            if not self._program.varies(value):
-                chunk.values[value] = self._scalar(value).broadcast(type_)
-            elif value in self._inputs:
-                chunk.values[value] = self._load(type_, self._inputs[value], chunk)
-            else:
-                op = value.owner.opview
-                chunk.values[value] = self._copy(op, [self._vector(v, chunk) for v in op.operands], type_)
-        return chunk.values[value]
+    def _vector(self, value: ir.Value, chunk: Chunk, grain: int = 1) -> Value:
+        """`value` for the columns of `chunk`, with an element for every `grain` of them."""
+        if (value, grain) not in chunk.values:
+            chunk.values[value, grain] = self._compute(value, chunk, grain)
+        return chunk.values[value, grain]
+
+    def _compute(self, value: ir.Value, chunk: Chunk, grain: int) -> Value:
+        type_, op = self._row.vector_of(element_of(value.type), grain), producer(value)
+        if not self._program.varies(value):
+            return self._scalar(value).broadcast(type_)
+        if op is None:
+            return self._memory.load(self._inputs[value], chunk)
+        if isinstance(op, ops.Column):
+            return self._row.columns(chunk).apply(arith.index_castui, type_.element_type)
+        if isinstance(op, ops.Gather):
+            source, there = op.operands[0], chunk.through(op.option("columns"))
+            if not _reads_table(op):
+                return self._vector(source, there)
+            return self._memory.load(self._inputs[source], there, table_row=self._scalar(op.operands[1]))
+        if isinstance(op, ops.Reduce):
+            return reduce_groups(op, self._vector(op.operands[0], chunk))
+        if isinstance(op, ops.Broadcast) and (size := op.option("group_size")):
+            return spread_groups(self._vector(op.operands[0], chunk, size), size)
+        return self._copy(op, [self._vector(operand, chunk, grain) for operand in op.operands], type_)
 
     def _copy(self, op: ir.OpView, operands: list[Value], type_: ir.Type) -> Value:
         """An elementwise op of the row program, on scalars or on one chunk."""
@@ -159,23 +179,13 @@ class _Emitter:
         copy.result.set_type(type_)
         if name_of(op) == "arith.truncf":
             sources = [Tensor.of(self._program.inputs[i]).element for i in self._program.leaves([op.result])]
-            if set(sources) == {BF16}:
+            if set(sources) == {BF16} and element_of(type_) == BF16.type:
                 copy.attributes[SHORT_NAN] = ir.UnitAttr.get()
         return Value(copy.result)
 
-    def _load(self, type_: ir.Type, view: ir.Value, chunk: Chunk) -> Value:
-        at, alignment = [chunk.column.ir], self._schedule.access_alignment(type_.element_type.width // 8)
-        if chunk.mask is None:
-            return Value(vector.load(type_, view, at, alignment=alignment))
-        # What lies outside the row is never stored or reduced, so any value will do.
-        return Value(vector.maskedload(type_, view, at, chunk.mask.ir, ub.poison(type_), alignment=alignment))
 
-    def _store(self, value: Value, view: ir.Value, chunk: Chunk) -> None:
-        at, alignment = [chunk.column.ir], self._schedule.access_alignment(value.element.width // 8)
-        if chunk.mask is None:
-            vector.store(value.ir, view, at, alignment=alignment)
-        else:
-            vector.maskedstore(view, at, chunk.mask.ir, value.ir, alignment=alignment)
+def _reads_table(op: ir.OpView) -> bool:
+    return isinstance(op, ops.Gather) and op.operand("positions") is not None
 
 
 def _split(values: list[Value], like: list[list[Value]]) -> list[list[Value]]:

@@ -11,6 +11,7 @@ from norm_mlir.dialect.rewriting import before, name_of, producer
 from norm_mlir.dialect.values import Value, fma, integer, select
 
 _PAIR = 2
+_NARROW = 8
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,12 @@ class Combiner:
     combine: Callable[[Value, Value], Value]
 
 
-_ADD, _MAXUI = Combiner("add", operator.add), Combiner("maxui", Value.maximum)
+_ADD, MAXUI = Combiner("add", operator.add), Combiner("maxui", Value.maximum)
 
 
 def combiner_of(op: ir.OpView, attribute: str) -> Combiner:
     spelling = str(op.attributes[attribute]).rstrip(">")
-    for combiner in (_ADD, _MAXUI):
+    for combiner in (_ADD, MAXUI):
         if spelling.endswith((f"<{combiner.name}", f" {combiner.name}")):
             return combiner
     raise IRError.at(op, f"cannot reduce by {op.attributes[attribute]}; only by add and maxui")
@@ -36,6 +37,14 @@ def in_thread(values: Value, combiner: Combiner) -> Value:
     if values.lanes > _PAIR and values.lanes % _PAIR == 0:
         values = _Narrower(combiner).narrow(values.ir)
     return functools.reduce(combiner.combine, values.elements())
+
+
+def by_halves(values: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Folds a vector onto itself while it is wide, which suits a CPU's registers."""
+    while values.lanes > _NARROW and values.lanes % 2 == 0:
+        half = values.lanes // 2
+        values = combine(values.pick(range(half)), values.pick(range(half, 2 * half)))
+    return functools.reduce(combine, values.elements())
 
 
 class _Narrower:
@@ -86,7 +95,7 @@ class _Narrower:
         return None
 
     def _combine(self, a: Value, b: Value) -> Value:
-        if self._combiner is _MAXUI and a.is_float:  # Inside a bitcast; the reduction is still on the bits.
+        if self._combiner is MAXUI and a.is_float:  # Inside a bitcast; the reduction is still on the bits.
             return a.bitcast(integer(32)).maximum(b.bitcast(integer(32))).bitcast(a.element)
         return self._combiner.combine(a, b)
 

@@ -3,10 +3,15 @@
 from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.rewriting import body_of, walk
+from norm_mlir.dialect.values import index
 from norm_mlir.lowering import conversions
+from norm_mlir.lowering.distribute import distribute
+from norm_mlir.lowering.elementary import lower_elementary
 from norm_mlir.lowering.kernel_module import expect, functions_of
+from norm_mlir.lowering.minifloats import lower_minifloats
 from norm_mlir.passes.base import Pass, run_upstream
-from norm_mlir.passes.schedule_config import SCHEDULE
+from norm_mlir.passes.schedule_config import SCHEDULE, Schedule
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,12 @@ class ToLLVM(Pass):
 
     def rewrite(self, op: ir.OpView) -> None:
         for module, _ in expect(op, self.name, "func.func", "cpu"):
+            for function in functions_of(module):  # One thread has the whole row.
+                with ir.InsertionPoint.at_block_begin(body_of(function)):
+                    thread = index(0)
+                distribute(function, Schedule.of(function, self.name), thread)
+            lower_elementary(module)
+            lower_minifloats(module, conversions.low_bytes)
             conversions.lower_int8(module)
             conversions.emulate_bf16(module)
             convert_to_llvm(
@@ -34,6 +45,8 @@ def convert_to_llvm(module: ir.OpView, *target_passes: str) -> None:
     for function in functions_of(module):
         if SCHEDULE in function.attributes:
             del function.attributes[SCHEDULE]
+    if walk(module, "arith.ceildivsi", "arith.ceildivui", "arith.floordivsi"):
+        run_upstream("arith-expand", module)
     # arith goes first, or the GPU conversions would claim its maxima for their device libraries.
     before = ("cse", "convert-scf-to-cf", "convert-arith-to-llvm")
     after = ("convert-vector-to-llvm", "convert-to-llvm", "reconcile-unrealized-casts")

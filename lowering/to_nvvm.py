@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import gpu, ir, llvm
+from norm_mlir.dialect.types import E4M3, Element
 from norm_mlir.dialect.values import Value, constant, elementwise, integer
 from norm_mlir.lowering import conversions
-from norm_mlir.lowering.gpu_math import lower_math, lower_wave_reductions
+from norm_mlir.lowering.elementary import lower_elementary
+from norm_mlir.lowering.gpu_math import intrinsic, lower_math, lower_wave_reductions
 from norm_mlir.lowering.kernel_module import expect
+from norm_mlir.lowering.minifloats import lower_minifloats
 from norm_mlir.lowering.thread_reduce import Combiner
 from norm_mlir.lowering.to_llvm import convert_to_llvm
 from norm_mlir.passes.base import Pass
@@ -24,7 +27,9 @@ class ToNVVM(Pass):
     name = "norm-to-nvvm"
 
     def rewrite(self, op: ir.OpView) -> None:
-        for module, _ in expect(op, self.name, "gpu.func", "nvidia"):
+        for module, target in expect(op, self.name, "gpu.func", "nvidia"):
+            lower_elementary(module)
+            lower_minifloats(module, _low_bytes, target.native_codes, _to_fp8)
             conversions.lower_int8(module, _low_bytes)
             lower_wave_reductions(module, _WARP, _butterfly)
             lower_math(module, rsqrt="llvm.nvvm.rsqrt.approx.ftz.f", reciprocal="llvm.nvvm.rcp.approx.ftz.f")
@@ -47,6 +52,12 @@ def _low_bytes(words: Value) -> Value:
     return conversions.reinterpret(
         conversions.in_pairs(halves, lambda a, b: permute(a, b, 0x5410)), words.lanes
     )
+
+
+def _to_fp8(values: list[Value], codes: Element) -> Value:
+    name = f"llvm.nvvm.ff.to.{'e4m3' if codes is E4M3 else 'e5m2'}x2.rn"
+    halves = conversions.in_pairs(values, lambda low, high: intrinsic(name, [high, low], integer(16)))
+    return conversions.reinterpret(halves, 1).elements()[0]
 
 
 def _butterfly(value: Value, combiner: Combiner, lanes: int) -> Value:

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
-from norm_mlir.dialect.bindings import ir, rocdl
+from norm_mlir.dialect.bindings import ir, rocdl, ub
 from norm_mlir.dialect.rewriting import before, producer, walk
+from norm_mlir.dialect.types import E4M3, E4M3_FNUZ, Element
 from norm_mlir.dialect.values import Value, constant, element_of, integer
 from norm_mlir.lowering import amd_memory, conversions
+from norm_mlir.lowering.elementary import lower_elementary
 from norm_mlir.lowering.gpu_math import intrinsic, lower_math, lower_wave_reductions
 from norm_mlir.lowering.kernel_module import expect, functions_of
+from norm_mlir.lowering.minifloats import lower_minifloats
 from norm_mlir.lowering.thread_reduce import Combiner
 from norm_mlir.lowering.to_llvm import convert_to_llvm
 from norm_mlir.passes.base import Pass
@@ -41,6 +44,8 @@ class ToROCDL(Pass):
                     amd_memory.keep_order(kernel)
                 if schedule.rows_per_block == 1:
                     amd_memory.use_buffers(kernel)
+            lower_elementary(module)
+            lower_minifloats(module, _low_bytes, target.native_codes, _to_minifloats)
             conversions.lower_int8(module, _low_bytes)
             if not target.native_bf16:
                 conversions.emulate_bf16(module, _high_halves)
@@ -100,6 +105,19 @@ def _word(number: int) -> Value:
 def _pack(words: list[Value], selector: int) -> list[Value]:
     """One `v_perm_b32` a pair. A selector counts bytes 0 to 3 in the first word, 4 to 7 in the second."""
     return conversions.in_pairs(words, lambda a, b: intrinsic("llvm.amdgcn.perm", [b, a, _word(selector)]))
+
+
+def _to_minifloats(values: list[Value], codes: Element) -> Value:
+    """Each instruction converts a pair, into its own part of the word."""
+    word = Value(ub.poison(integer(32)))
+    for part, pair in enumerate(zip(values[::2], values[1::2])):
+        if codes.per_byte > 1:
+            operands = [word, *pair, constant(1, values[0].type), _word(part)]
+            word = intrinsic("llvm.amdgcn.cvt.scalef32.pk.fp4.f32", operands)
+        else:
+            name = f"llvm.amdgcn.cvt.pk.{'fp8' if codes in (E4M3, E4M3_FNUZ) else 'bf8'}.f32"
+            word = intrinsic(name, [*pair, word, constant(part, integer(1))], word.type)
+    return word
 
 
 def _high_halves(words: Value) -> Value:

@@ -3,18 +3,20 @@
 import re
 from dataclasses import dataclass
 
-from norm_mlir.dialect.bindings import arith, func, ir, memref
+from norm_mlir.dialect.bindings import func, ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import body_of, symbol_of
-from norm_mlir.dialect.types import Tensor
-from norm_mlir.dialect.values import Value, index, integer, loop
-from norm_mlir.lowering.interface import Argument, Interface, strided_axes
+from norm_mlir.dialect.values import Value, index, loop
+from norm_mlir.lowering.addresses import Addresses, memory_element
+from norm_mlir.lowering.interface import Argument, Interface
 from norm_mlir.lowering.kernel_module import TARGET
 from norm_mlir.lowering.row_emitter import emit_row
 from norm_mlir.passes.base import Pass, tidy
 from norm_mlir.passes.kernels import KERNEL, kernels
+from norm_mlir.passes.layouts import Layout, misfit
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule_config import SCHEDULE, Schedule
+from norm_mlir.passes.targets import find_target
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class ToVector(Pass):
             if (key := (kernel.parent, schedule.target)) not in modules:
                 modules[key] = _add_module(*key)
             with ir.InsertionPoint(body_of(modules[key])), kernel.location:
-                _Kernel(program, Interface.of(program, schedule)).emit()
+                _emit(program, Interface.of(program, schedule))
             _leave_declaration(kernel)
         for module in modules.values():
             tidy(module)
@@ -45,6 +47,9 @@ class ToVector(Pass):
 def _check(kernel: ir.OpView, program: RowProgram, schedule: Schedule) -> None:
     if not re.fullmatch(r"[A-Za-z_]\w+|[A-Za-z]", program.name, re.ASCII):
         raise IRError.at(kernel, f"a kernel's name must be an identifier, but is '{program.name}'")
+    layout = Layout(schedule.threads_per_row, schedule.vector_width, schedule.chunks, schedule.resident)
+    if reason := misfit(program, layout, schedule.row_length, find_target(schedule.target)):
+        raise IRError.at(kernel, f"bad {SCHEDULE}: {reason}")
     passes = 1 if schedule.resident else program.passes
     for name, needed in (("row_length", program.shape[-1]), ("passes", passes)):
         if needed not in (None, found := getattr(schedule, name)):
@@ -73,70 +78,23 @@ def _leave_declaration(kernel: ir.OpView) -> None:
     kernel.operation.erase()
 
 
-class _Kernel:
-    """The function around a row: its arguments, the loop over rows, and each operand's address."""
+def _emit(program: RowProgram, interface: Interface) -> None:
+    # Only a memref of static shape is passed as a bare pointer.
+    types = [
+        ir.MemRefType.get([], memory_element(interface.tensor(a)))
+        if a.kind in ("input", "output")
+        else ir.IndexType.get()
+        for a in interface.arguments
+    ]
+    function = func.FuncOp(interface.name, (types, []))
+    interface.schedule.attach(function)
+    block = function.add_entry_block()
+    arguments = dict(zip(interface.arguments, map(Value, block.arguments)))
 
-    def __init__(self, program: RowProgram, interface: Interface) -> None:
-        self._program, self._interface = program, interface
-        self._tensors = {"input": interface.inputs, "output": interface.outputs}
-        self._arguments: dict[Argument, Value] = {}
+    def one_row(row: Value, state: list[Value]) -> list[Value]:
+        emit_row(program, Addresses(interface, arguments, row))
+        return state
 
-    def emit(self) -> None:
-        interface = self._interface
-        function = func.FuncOp(interface.name, (list(map(self._type, interface.arguments)), []))
-        interface.schedule.attach(function)
-        block = function.add_entry_block()
-        self._arguments = dict(zip(interface.arguments, map(Value, block.arguments)))
-        with ir.InsertionPoint(block):
-            loop(index(0), self._arguments[Argument("rows")], 1, [], self._row)
-            func.ReturnOp([])
-
-    def _type(self, argument: Argument) -> ir.Type:
-        if argument.kind in self._tensors and argument.index is not None:
-            # Only a memref of static shape is passed as a bare pointer.
-            return ir.MemRefType.get([], self._tensors[argument.kind][argument.index].element.type)
-        return ir.IndexType.get()
-
-    def _size(self, axis: int) -> Value:
-        last = axis == len(self._program.shape) - 1
-        size = self._interface.schedule.row_length or None if last else self._program.shape[axis]
-        # A kernel with an empty axis is never launched, but must not divide by a constant 0.
-        return self._arguments[Argument("size", self._program.x, axis)] if size is None else index(size or 1)
-
-    def _row(self, row: Value, _: list[Value]) -> list[Value]:
-        length, indices = self._size(len(self._program.shape) - 1), self._indices(row)
-        inputs = {i: self._view(Argument("input", i), indices, length) for i in self._program.used}
-        outputs = [
-            self._view(Argument("output", i), indices, length) for i in range(len(self._program.outputs))
-        ]
-        emit_row(self._program, self._interface.schedule, inputs, outputs, length)
-        return []
-
-    def _indices(self, row: Value) -> list[Value]:
-        """The row's index on each leading axis. GPUs divide in software, and far faster in 32 bits."""
-        axes = len(self._program.shape) - 1
-        if axes <= 1:
-            return [row] * axes
-        rest, indices = row.apply(arith.index_castui, integer(32)), []
-        for axis in range(axes - 1, 0, -1):
-            size = self._size(axis).apply(arith.index_castui, integer(32))
-            indices.append(rest % size)
-            rest = rest // size
-        return [part.apply(arith.index_castui, row.type) for part in (rest, *reversed(indices))]
-
-    def _view(self, pointer: Argument, indices: list[Value], length: Value) -> ir.Value:
-        """The operand's current row."""
-        assert pointer.index is not None
-        tensor: Tensor = self._tensors[pointer.kind][pointer.index]
-        missing_axes = len(self._program.shape) - len(tensor.shape)
-        offset = index(0)
-        for axis in strided_axes(tensor):
-            stride = Argument(
-                "input_stride" if pointer.kind == "input" else "output_stride", pointer.index, axis
-            )
-            offset += indices[missing_axes + axis] * self._arguments[stride]
-        size = index(1) if tensor.shape[-1:] in ((), (1,)) else length
-        dynamic = ir.ShapedType.get_dynamic_size()
-        type_ = ir.MemRefType.get([dynamic], tensor.element.type, ir.StridedLayoutAttr.get(dynamic, [1]))
-        base = self._arguments[pointer].ir
-        return memref.reinterpret_cast(type_, base, [offset.ir], [size.ir], [], [dynamic], [dynamic], [1])
+    with ir.InsertionPoint(block):
+        loop(index(0), arguments[Argument("rows")], 1, [], one_row)
+        func.ReturnOp([])

@@ -5,7 +5,20 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.errors import unknown
-from norm_mlir.dialect.types import FLOATS, Element, Shape, Tensor, broadcasts_to, format_shape, is_supported
+from norm_mlir.dialect.types import (
+    COLUMN_MAJOR,
+    FLOATS,
+    I32,
+    I64,
+    SHUFFLED,
+    Element,
+    Shape,
+    Tensor,
+    broadcasts_to,
+    format_shape,
+    is_supported,
+    per_row,
+)
 
 AttributeCheck = Callable[[str, ir.Attribute], None]
 
@@ -20,10 +33,20 @@ def count(what: str, found: int, allowed: Sequence[int], roles: Sequence[str]) -
         raise Invalid(f"takes the {what} {forms}, but has {found}")
 
 
-def tensor(role: str, value: ir.Value, elements: Collection[Element], shape: Shape | None = None) -> Tensor:
+def tensor(
+    role: str,
+    value: ir.Value,
+    elements: Collection[Element],
+    shape: Shape | None = None,
+    laid_out: bool = False,
+) -> Tensor:
+    if isinstance(value.type, ir.RankedTensorType) and isinstance(value.type.encoding, ir.StringAttr):
+        one_of(COLUMN_MAJOR, SHUFFLED)("layout", value.type.encoding)
     if not is_supported(value.type) or (found := Tensor.of(value)).element not in elements:
         names = " or ".join(element.name for element in elements)
         raise Invalid(f"{role} must be a ranked tensor of {names}, but is {value.type}")
+    if found.layout and not laid_out:
+        raise Invalid(f"{role} cannot have a layout, but is {found}")
     if shape is not None and found.shape != shape:
         raise Invalid(f"{role} must have shape {format_shape(shape)}, but is {found}")
     return found
@@ -46,6 +69,17 @@ def columns(role: str, value: ir.Value, x: Tensor) -> None:
         )
 
 
+def table(value: ir.Value, positions: ir.Value, shape: Shape) -> int:
+    """Checks a table, and the position in it of each row of `shape`. Gives the table's row length."""
+    found = tensor("table", value, FLOATS)
+    if len(found.shape) != 2 or not found.shape[1] or found.shape[0] == 0:
+        raise Invalid(f"table must have two axes, at least one row and a static row length, but is {found}")
+    places = tensor("positions", positions, [I32, I64])
+    if places.shape[-1:] != (1,) or not broadcasts_to(places.shape, per_row(shape)):
+        raise Invalid(f"positions must broadcast to {format_shape(per_row(shape))}, but is {places}")
+    return found.shape[1]
+
+
 def attributes(op: ir.OpView, known: Mapping[str, AttributeCheck], required: Collection[str]) -> None:
     """MLIR accepts undeclared attributes, so without this a misspelt one would change the result."""
     for name, attribute in op.attributes.items():
@@ -65,6 +99,14 @@ def f32(least: float = -math.inf) -> AttributeCheck:
         if not (math.isfinite(attribute.value) and attribute.value >= least):
             bound = f" and at least {least:g}" if math.isfinite(least) else ""
             raise Invalid(f"'{name}' must be finite{bound}, but is {attribute.value:g}")
+
+    return check
+
+
+def whole(least: int) -> AttributeCheck:
+    def check(name: str, attribute: ir.Attribute) -> None:
+        if not isinstance(attribute, ir.IntegerAttr) or attribute.value < least:
+            raise Invalid(f"'{name}' must be a whole number of at least {least}, but is {attribute}")
 
     return check
 

@@ -5,7 +5,8 @@ tolerance: a rounding may fall to either neighbour when its operand is within f3
 and nothing else may differ.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -16,7 +17,9 @@ from norm_mlir.dialect.types import F32, Element
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 _STEP = 2.0**-23
-"""The relative error of one f32 operation, with room for a reciprocal in place of a division."""
+"""The relative error of one f32 operation."""
+_QUOTIENT = 6 * _STEP
+"""A division may be a multiplication by an approximate reciprocal."""
 _RSQRT = 2.0**-22
 _SUM = 3e-6
 """The error of an f32 sum in any sensible order, relative to the sum of its terms' magnitudes."""
@@ -32,11 +35,17 @@ class Estimate:
 
     @property
     def interval(self) -> tuple[Array, Array]:
+        if self.bounds is None and not self.error.any():
+            return self.value, self.value
         return self.bounds or (self.value - self.error, self.value + self.error)
 
     @staticmethod
     def exact(value: Array | float) -> "Estimate":
-        return Estimate(np.asarray(value).astype(np.float64), np.zeros(()))
+        """Integers stay integers, which float64 could not hold."""
+        array = np.asarray(value)
+        return Estimate(
+            array if array.dtype.kind in "ib" else array.astype(np.float64), np.zeros((), np.int8)
+        )
 
     def __add__(self, other: "Estimate") -> "Estimate":
         return _noisy(self.value + other.value, self.error + other.error)
@@ -50,7 +59,8 @@ class Estimate:
 
     def __truediv__(self, other: "Estimate") -> "Estimate":
         value = self.value / other.value
-        return _noisy(value, (self.error + np.abs(value) * other.error) / np.abs(other.value))
+        least = np.fmin(*map(np.abs, other.interval))
+        return _noisy(value, (self.error + np.abs(value) * other.error) / least, _QUOTIENT)
 
     def rsqrt(self) -> "Estimate":
         root = self.through(lambda value: np.maximum(value, 0) ** -0.5)
@@ -66,6 +76,26 @@ class Estimate:
         lowest = (np.abs(self.value) - self.error).max(-1, keepdims=True)
         return Estimate(value, _finite(np.maximum(highest - value, value - lowest)))
 
+    def rearranged(self, move: Callable[[Array], Array]) -> "Estimate":
+        """With `move` picking, repeating or reshaping the elements."""
+        value, error, low, high = (
+            move(a) for a in np.broadcast_arrays(self.value, self.error, *self.interval)
+        )
+        return Estimate(value, error, (low, high))
+
+    @staticmethod
+    def of(function: Callable[..., Array], operands: Sequence["Estimate"], noise: float = 0.0) -> "Estimate":
+        """Any elementwise function, bounded by its values at the ends of its operands' intervals."""
+        value = low = high = function(*(operand.value for operand in operands))
+        if any(operand.error.any() for operand in operands):
+            for corner in itertools.product(*(operand.interval for operand in operands)):
+                found = function(*corner)
+                low, high = np.fmin(low, found), np.fmax(high, found)
+        if noise:
+            margin = _finite(noise * np.abs(value) + _SUBNORMAL)
+            low, high = low - margin, high + margin
+        return _between(value, low, high)
+
     def add_once(self, other: "Estimate") -> "Estimate":
         """A lone f32 addition, which IEEE 754 fixes to the bit and so brings no noise of its own."""
         return Estimate(self.value + other.value, self.error + other.error).rounded(F32)
@@ -76,16 +106,19 @@ class Estimate:
     def through(self, monotonic: Callable[[Array], Array]) -> "Estimate":
         value = monotonic(self.value)
         ends = list(map(monotonic, self.interval))
-        low, high = np.fmin(*ends), np.fmax(*ends)
-        error = np.fmax(high - value, value - low)
-        return Estimate(value, np.where(np.isnan(error), 0, error), (low, high))
+        return _between(value, np.fmin(*ends), np.fmax(*ends))
 
-    def admits(self, actual: Array) -> Array:
-        """Which elements of `actual` are right. A NaN is right only for a NaN, or for an integer code."""
-        found, (low, high) = actual.astype(np.float64), self.interval
+    def admits(self, actual: Array, is_code: bool) -> Array:
+        """Which elements of `actual` are right. Only a NaN is right for a NaN, but any quantised code is."""
+        found, (low, high) = Estimate.exact(actual).value, self.interval
         close = (found == self.value) | ((low <= found) & (found <= high))
-        unspecified = np.isnan(found) | (actual.dtype.kind == "i")
+        unspecified = np.isnan(found) | is_code
         return np.where(np.isnan(self.value), unspecified, close)
+
+
+def _between(value: Array, low: Array, high: Array) -> Estimate:
+    error = np.fmax(np.subtract(high, value, dtype=np.float64), np.subtract(value, low, dtype=np.float64))
+    return Estimate(value, np.where(np.isnan(error), 0, error), (low, high))
 
 
 def _noisy(value: Array, error: Array, noise: float = _STEP) -> Estimate:

@@ -1,30 +1,49 @@
 """What each op computes, in NumPy: float64, rounded at the same points as a kernel."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from norm_mlir.dialect import ops
+from norm_mlir.dialect import elementwise, ops
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.estimate import Array, Estimate
 from norm_mlir.dialect.rewriting import body_of, name_of
-from norm_mlir.dialect.types import F32, Tensor
+from norm_mlir.dialect.types import FLOATS, Element, Shape, Tensor, shape_of
 
-Reference = Callable[[Sequence[Array]], list[Estimate]]
 _Step = Callable[..., list[Estimate]]
 
 
-def reference(function: ir.OpView) -> Reference:
-    """`function` as a NumPy function. It holds no IR, so any thread may call it."""
-    evaluate = _function(function, ())
+class Reference:
+    """A function of norm ops as a NumPy function. It holds no IR, so any thread may call it."""
 
-    def call(arguments: Sequence[Array]) -> list[Estimate]:
+    def __init__(self, function: ir.OpView) -> None:
+        self._evaluate = _function(function, ())
+        self.tables = [i for i, argument in enumerate(body_of(function).arguments) if _is_table(argument)]
+        """The arguments whose rows are picked by position, and so do not follow the batch."""
+        self.results = [Tensor.of(value) for value in list(body_of(function).operations)[-1].operands]
+
+    def __call__(self, arguments: Sequence[Array]) -> list[Estimate]:
+        """Each result in its type's shape, whatever its layout or packing in memory."""
         with np.errstate(all="ignore"):
-            return evaluate(*map(Estimate.exact, arguments))
+            return self._evaluate(*map(Estimate.exact, arguments))
 
-    return call
+
+def _is_table(value: ir.Value) -> bool:
+    for use in value.uses:
+        if name_of(user := use.owner) == "func.call":
+            callee = ir.SymbolTable(user.parent.parent)[user.callee.value]
+            if _is_table(body_of(callee).arguments[use.operand_number]):
+                return True
+        elif isinstance(user, ops.Rope) and use.operand_number == 1:
+            return True
+    return False
+
+
+def reference(function: ir.OpView) -> Reference:
+    return Reference(function)
 
 
 def _function(function: ir.OpView, callers: tuple[ir.OpView, ...]) -> _Step:
@@ -50,18 +69,26 @@ def _function(function: ir.OpView, callers: tuple[ir.OpView, ...]) -> _Step:
 def _step(op: ir.OpView, callers: tuple[ir.OpView, ...]) -> _Step:
     if name_of(op) == "func.call":
         return _function(ir.SymbolTable(callers[-1].parent)[op.callee.value], callers)
+    if elementwise.is_elementwise(op) or elementwise.is_constant(op):
+        return elementwise.reference_step(op)
     if type(op) not in _SEMANTICS:
         raise IRError.at(op, f"'{name_of(op)}' has no reference; give the IR from before --norm-decompose")
     options = {name: op.option(name) for name in op.known if name in op.attributes}
+    if isinstance(op, ops.Broadcast):
+        options["shape"] = shape_of(op.result.type)
     if isinstance(op, ops.Quantization):
         options.pop("qmax", None)
-        options["limits"] = op.limits
+        options.update(limits=op.limits, codes=Tensor.of(op.results[0]).element)
+    if isinstance(op, ops.Quant):
+        options.update(
+            group_size=op.group, scale_rule=options.get("scale_rule", "round_up" if op.is_mx else None)
+        )
     elements = [Tensor.of(result).element for result in op.results]
     semantics = _SEMANTICS[type(op)]
 
     def step(*operands: Estimate) -> list[Estimate]:
         results = zip(semantics(*operands, **options), elements)
-        return [result if element.limits else result.rounded(element) for result, element in results]
+        return [result.rounded(element) if element in FLOATS else result for result, element in results]
 
     return step
 
@@ -97,24 +124,108 @@ def _fused_add(x: Estimate, residual: Estimate) -> list[Estimate]:
 
 
 def _quant(
+    x: Estimate, smooth: Estimate | None = None, *, group_size: int | None, **options: Any
+) -> list[Estimate]:
+    encoding = {name: options.pop(name) for name in ("limits", "codes", "rounding") if name in options}
+    v = x if smooth is None else x * smooth
+    *leading, length = v.value.shape
+    size = group_size or length
+    groups = v.rearranged(lambda values: values.reshape(*leading, length // size, size))
+    scale, divisor = _scale(groups.amax(), encoding["limits"][1], **options)
+    (q,) = _quant_static(groups, divisor, **encoding)
+    return [
+        q.rearranged(lambda q: q.reshape(*leading, length)),
+        scale.rearranged(lambda scale: scale[..., 0]),
+    ]
+
+
+def _scale(
+    amax: Estimate,
+    qmax: float,
+    *,
+    scale_rule: str | None,
+    amax_min: float = 0.0,
+    amax_max: float = np.inf,
+    scale_min: float = 0.0,
+    zero_scale: float = 1.0,
+) -> tuple[Estimate, Estimate]:
+    """The scale to store, and the one to divide by. They differ where amax is zero, or MX meets infinity."""
+    amax = amax.through(lambda amax: np.clip(amax, amax_min, amax_max))
+    if scale_rule is not None:
+        scale, zero_scale = amax.through(functools.partial(_mx_scale, qmax=qmax, rule=scale_rule)), 2.0**-127
+    else:
+        scale = (amax / Estimate.exact(float(qmax))).through(lambda scale: np.maximum(scale, scale_min))
+    zero, largest = (
+        (amax.value < ops.SMALLEST_AMAX) & (not scale_min),
+        np.inf if scale_rule is None else 2.0**127,
+    )
+    stored = scale.through(lambda scale: np.where(zero, zero_scale, np.minimum(scale, largest)))
+    return stored, scale.through(lambda scale: np.where(zero, 1.0, scale))
+
+
+def _mx_scale(amax: Array, qmax: float, rule: str) -> Array:
+    """The power of two that lines amax's exponent up with qmax's, or the next one where the rule says."""
+    (fraction, exponent), (top_fraction, top_exponent) = np.frexp(amax), np.frexp(qmax)
+    higher = {"round_up": fraction > top_fraction, "even": fraction >= 1.75 / 2, "floor": False}[rule]
+    scale = np.ldexp(1.0, exponent - top_exponent + higher)
+    return np.where(np.isfinite(amax), scale, amax)
+
+
+def _quant_static(
     x: Estimate,
-    smooth: Estimate | None = None,
+    scale: Estimate,
     *,
     limits: tuple[float, float],
-    amax_min: float = 0.0,
-    scale_min: float = 0.0,
+    codes: Element,
+    rounding: str = "nearest_even",
 ) -> list[Estimate]:
-    v = x if smooth is None else x * smooth
-    amax = v.amax().through(lambda amax: np.maximum(amax, amax_min))
-    scale = (amax / Estimate.exact(limits[1])).through(lambda scale: np.maximum(scale, scale_min))
-    if not scale_min:
-        zero = amax.value < ops.SMALLEST_AMAX
-        scale = Estimate(np.where(zero, 1.0, scale.value), np.where(zero, 0.0, scale.error))
-    return [*_quant_static(v, scale, limits=limits), scale.rounded(F32)]
+    def encode(scaled: Array) -> Array:
+        clamped = np.clip(scaled, *limits)
+        if codes.minifloat:
+            return np.where(np.isnan(scaled), np.nan, clamped.astype(codes.dtype).astype(np.float64))
+        # The factor keeps float64's own noise from cutting a whole number, such as amax / scale, to one less.
+        whole: Array = np.rint(clamped) if rounding == "nearest_even" else np.trunc(clamped * (1 + 2.0**-50))
+        return whole
+
+    return [(x / scale).through(encode)]
 
 
-def _quant_static(x: Estimate, scale: Estimate, *, limits: tuple[float, float]) -> list[Estimate]:
-    return [(x / scale).through(lambda scaled: np.clip(np.rint(scaled), *limits))]
+def _rotate(x: Estimate, *, style: str = "half") -> list[Estimate]:
+    partner, sign = _pairs(x.value.shape[-1], style)
+    return [x.rearranged(lambda x: x[..., partner]).through(lambda x: x * sign)]
+
+
+def _rope(x: Estimate, table: Estimate, positions: Estimate, *, style: str = "half") -> list[Estimate]:
+    length, (count, rotary) = x.value.shape[-1], table.value.shape
+    rows = np.clip(positions.value[..., 0], 0, count - 1)
+    angle = np.tile(np.arange(rotary // 2), 2) if style == "half" else np.arange(rotary) // 2
+    cos, sin = (
+        table.rearranged(lambda t, c=columns: t[rows][..., c]) for columns in (angle, angle + rotary // 2)
+    )  # type: ignore[misc]
+    head = x.rearranged(lambda x: x[..., :rotary])
+    turned = (head * cos + _rotate(head, style=style)[0] * sin).rearranged(
+        lambda y: y[..., np.arange(length) % rotary]
+    )
+    return [Estimate.of(functools.partial(np.where, np.arange(length) < rotary), [turned, x])]
+
+
+def _pairs(length: int, style: str) -> tuple[Array, Array]:
+    """Each column's partner, and the sign that the partner takes in a quarter turn."""
+    column = np.arange(length)
+    partner = (column + length // 2) % length if style == "half" else column ^ 1
+    return partner, np.where(partner > column, -1.0, 1.0)
+
+
+def _broadcast(x: Estimate, *, shape: Shape, group_size: int = 1) -> list[Estimate]:
+    """A dynamic size is left for NumPy to broadcast when the value is used."""
+
+    def repeat(values: Array) -> Array:
+        values = np.repeat(values, group_size, -1) if group_size > 1 else values
+        return np.broadcast_to(
+            values, np.broadcast_shapes(values.shape, (*(1,) * (len(shape) - 1), shape[-1] or 1))
+        )
+
+    return [x.rearranged(repeat) if shape else x]
 
 
 _SEMANTICS: dict[type, _Step] = {
@@ -123,4 +234,7 @@ _SEMANTICS: dict[type, _Step] = {
     ops.FusedAdd: _fused_add,
     ops.Quant: _quant,
     ops.QuantStatic: _quant_static,
+    ops.Rope: _rope,
+    ops.Rotate: _rotate,
+    ops.Broadcast: _broadcast,
 }

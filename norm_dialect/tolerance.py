@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from norm_mlir.dialect.estimate import Array, Estimate
+from norm_mlir.dialect.types import CODES, Element
 
 BIT_EQUAL_SHARE = 0.995
 BIT_EQUAL_SAMPLE = 100_000
@@ -39,9 +40,11 @@ class Verdict:
         return "within f32 noise"
 
 
-def judge(actual: Array, expected: Estimate) -> Verdict:
+def judge(actual: Array, expected: Estimate, element: Element) -> Verdict:
+    # A broadcast's dynamic sizes are still open in the reference.
+    expected = expected.rearranged(lambda values: np.broadcast_to(values, actual.shape))
     with np.errstate(all="ignore"):
-        wrong = ~expected.admits(actual)
+        wrong = ~expected.admits(actual, is_code=element in CODES)
         equal = (actual.astype(np.float64) == expected.value) | np.isnan(expected.value)
     example = ""
     if wrong.any():

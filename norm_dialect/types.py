@@ -3,7 +3,7 @@
 import functools
 import importlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,13 @@ from norm_mlir.dialect.bindings import ir
 
 Shape = tuple[int | None, ...]
 """Sizes by axis; None is a dynamic size."""
+
+
+class Minifloat(NamedTuple):
+    bits: int
+    mantissa: int
+    bias: int
+    signed_zero: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +30,11 @@ class Element:
     """In bytes."""
     limits: tuple[float, float] | None = None
     """The least and greatest code of a quantised format."""
+    minifloat: Minifloat | None = None
+
+    @property
+    def per_byte(self) -> int:
+        return 8 // self.minifloat.bits if self.minifloat else 1
 
     @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -41,35 +53,74 @@ F32 = Element("f32", "float32", 4)
 F16 = Element("f16", "float16", 2)
 BF16 = Element("bf16", "bfloat16", 2)
 I8 = Element("i8", "int8", 1, limits=(-128, 127))
+I1 = Element("i1", "bool", 1)
+I16 = Element("i16", "int16", 2)
+I32 = Element("i32", "int32", 4)
+I64 = Element("i64", "int64", 8)
+
+
+def _minifloat(name: str, dtype_name: str, largest: float, form: Minifloat) -> Element:
+    return Element(name, dtype_name, 1, (-largest, largest), form)
+
+
+E4M3 = _minifloat("f8E4M3FN", "float8_e4m3fn", 448, Minifloat(8, 3, 7))
+E5M2 = _minifloat("f8E5M2", "float8_e5m2", 57344, Minifloat(8, 2, 15))
+E4M3_FNUZ = _minifloat("f8E4M3FNUZ", "float8_e4m3fnuz", 240, Minifloat(8, 3, 8, signed_zero=False))
+E5M2_FNUZ = _minifloat("f8E5M2FNUZ", "float8_e5m2fnuz", 57344, Minifloat(8, 2, 16, signed_zero=False))
+E2M1 = _minifloat("f4E2M1FN", "float4_e2m1fn", 6, Minifloat(4, 1, 1))
+E8M0 = Element("f8E8M0FNU", "float8_e8m0fnu", 1)
+BYTE = Element("ui8", "uint8", 1)
+"""What holds two 4-bit codes in memory, the even one in the low nibble. No op takes it."""
 
 FLOATS = (F32, F16, BF16)
-CODES = (I8,)
-ELEMENTS = {element.name: element for element in (*FLOATS, *CODES)}
+INTEGERS = (I1, I8, I16, I32, I64)
+CODES = (I8, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, E2M1)
+ELEMENTS = {element.name: element for element in (*FLOATS, *CODES, *INTEGERS, E8M0, BYTE)}
+
+COLUMN_MAJOR, SHUFFLED = "column_major", "shuffled"
+"""The layouts of a tensor of scales other than row-major, as its type's encoding spells them."""
+SHUFFLE_ROWS, SHUFFLE_COLUMNS = 32, 8
+"""The tile of the shuffled layout."""
+_SHUFFLE_PADDING = (256, SHUFFLE_COLUMNS)
 
 
 @dataclass(frozen=True)
 class Tensor:
     shape: Shape
     element: Element
+    layout: str | None = None
 
     @staticmethod
     def of(value: ir.Value) -> "Tensor":
         """The type of a value that a verifier has accepted."""
-        return Tensor(shape_of(value.type), ELEMENTS[str(value.type.element_type)])
+        type_ = value.type
+        layout = None if type_.encoding is None else type_.encoding.value
+        return Tensor(shape_of(type_), ELEMENTS[str(type_.element_type)], layout)
 
     @property
     def type(self) -> ir.Type:
-        return tensor_type(self.shape, self.element.type)
+        return tensor_type(self.shape, self.element.type, self.layout)
+
+    @property
+    def stored_element(self) -> Element:
+        return BYTE if self.element.per_byte > 1 else self.element
+
+    def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of the array that holds a tensor of this type and of `shape`."""
+        if self.layout == SHUFFLED:
+            return tuple(-(-size // step) * step for size, step in zip(shape, _SHUFFLE_PADDING))
+        return (*shape[:-1], shape[-1] // self.element.per_byte) if shape else ()
 
     def __str__(self) -> str:
-        return f"tensor<{'x'.join([*_sizes(self.shape), self.element.name])}>"
+        encoding = f', "{self.layout}"' if self.layout else ""
+        return f"tensor<{'x'.join([*_sizes(self.shape), self.element.name])}{encoding}>"
 
 
 def is_supported(type_: ir.Type) -> bool:
-    """Whether `type_` is a plain ranked tensor of an element type in the table."""
+    """Whether `type_` is a ranked tensor of an element type and a layout that we know."""
     return (
         isinstance(type_, ir.RankedTensorType)
-        and type_.encoding is None
+        and (type_.encoding is None or getattr(type_.encoding, "value", None) in (COLUMN_MAJOR, SHUFFLED))
         and str(type_.element_type) in ELEMENTS
     )
 
@@ -78,9 +129,10 @@ def shape_of(type_: ir.Type) -> Shape:
     return tuple(None if size < 0 else size for size in type_.shape)
 
 
-def tensor_type(shape: Shape, element: ir.Type) -> ir.Type:
+def tensor_type(shape: Shape, element: ir.Type, layout: str | None = None) -> ir.Type:
     dynamic = ir.ShapedType.get_dynamic_size()
-    return ir.RankedTensorType.get([dynamic if size is None else size for size in shape], element)
+    sizes = [dynamic if size is None else size for size in shape]
+    return ir.RankedTensorType.get(sizes, element, layout and ir.StringAttr.get(layout))
 
 
 def per_row(shape: Shape) -> Shape:

@@ -84,14 +84,20 @@ class Value:
     __floordiv__ = _binary(None, arith.divui)
     __mod__ = _binary(None, arith.remui)
     __and__ = _binary(None, arith.andi)
+    __or__ = _binary(None, arith.ori)
     __lshift__ = _binary(None, arith.shli)
     __rshift__ = _binary(None, arith.shrui)
     __lt__ = _compare("OLT", "slt")
+    __gt__ = _compare("OGT", "sgt")
     __ge__ = _compare("OGE", "sge")
     equals = _compare("OEQ", "eq")
     maximum = _binary(arith.maximumf, arith.maxui)
     maxnum = _binary(arith.maxnumf, None)
+    minimum = _binary(arith.minimumf, arith.minui)
     minnum = _binary(arith.minnumf, None)
+
+    def __neg__(self) -> "Value":
+        return Value(arith.negf(self.ir))
 
     def __abs__(self) -> "Value":
         return Value(math.absf(self.ir))
@@ -152,7 +158,11 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
 
 
 def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
-    return Value(arith.select(condition.ir, *_unify(if_true, if_false)))
+    if not isinstance(if_true, Value) and not isinstance(if_false, Value):
+        if_true = constant(if_true, with_element(condition.type, f32()))
+    first, second = _unify(if_true, if_false)
+    shaped = isinstance(condition.type, ir.ShapedType)
+    return Value(arith.select((condition.broadcast(first.type) if shaped else condition).ir, first, second))
 
 
 def _unify(*operands: Operand) -> list[ir.Value]:

@@ -3,15 +3,16 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from norm_mlir.dialect.estimate import Array
 from norm_mlir.dialect.reference import Reference
+from norm_mlir.dialect.storage import unpack
 from norm_mlir.dialect.tolerance import Verdict, judge
-from norm_mlir.dialect.types import Tensor
+from norm_mlir.dialect.types import I1, INTEGERS, SHUFFLED, Tensor
 from norm_mlir.runtime.environment import host_threads
 
 _SLICE_ELEMENTS = 1 << 18
@@ -31,7 +32,9 @@ def random_inputs(types: Sequence[Tensor], rows: int, columns: int, seed: int) -
             defaults.get(rank - axis, 2) if size is None else size for axis, size in enumerate(type_.shape)
         ]
         values = np.asarray(generator.standard_normal(shape, np.float32))
-        if all(size == 1 for size in type_.shape):  # Most likely a static scale: make some codes saturate.
+        if type_.element in INTEGERS:  # Positions, and the operands of integer ops: small, and never zero.
+            values = values > 0 if type_.element is I1 else np.asarray(generator.integers(1, 8, shape))
+        elif all(size == 1 for size in type_.shape):  # Most likely a static scale: make some codes saturate.
             values = np.asarray((1 + np.abs(values)) / 100)
         arrays.append(values.astype(type_.element.dtype))
     return arrays
@@ -39,16 +42,26 @@ def random_inputs(types: Sequence[Tensor], rows: int, columns: int, seed: int) -
 
 def check(reference: Reference, arguments: Sequence[Array], results: Sequence[Array]) -> list[Verdict]:
     """A verdict on each result."""
-    whole = max(arguments, key=lambda array: (array.ndim, array.size))
+    whole = max(
+        (a for i, a in enumerate(arguments) if i not in reference.tables),
+        key=lambda array: (array.ndim, array.size),
+    )
+    rows = next(
+        (len(a) for a, t in zip(results, reference.results) if a.ndim and t.layout != SHUFFLED), len(whole)
+    )
+    results = [unpack(result, type_, rows) for result, type_ in zip(results, reference.results)]
+    elements = [type_.element for type_ in reference.results]
 
     def is_batched(array: Array) -> bool:
         return array.ndim == whole.ndim and len(array) == len(whole)
 
     def judge_rows(rows: slice | None) -> list[Verdict]:
-        def cut(arrays: Sequence[Array]) -> list[Array]:
-            return [array[rows] if rows and is_batched(array) else array for array in arrays]
+        def cut(arrays: Sequence[Array], tables: Collection[int] = ()) -> list[Array]:
+            return [
+                a[rows] if rows and is_batched(a) and i not in tables else a for i, a in enumerate(arrays)
+            ]
 
-        return list(map(judge, cut(results), reference(cut(arguments))))
+        return list(map(judge, cut(results), reference(cut(arguments, reference.tables)), elements))
 
     if whole.ndim < 2 or whole.size <= _SLICE_ELEMENTS or not all(map(is_batched, results)):
         return judge_rows(None)

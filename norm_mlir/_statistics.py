@@ -66,7 +66,7 @@ def _count(build: Build, interface: Interface, columns: int) -> tuple[float, flo
     def zeros(type_: Tensor) -> Array:
         *leading, last = type_.shape or (1,)
         shape = (*(per_block if size is None else max(size, 1) for size in leading), last or columns)
-        return np.zeros(shape[: len(type_.shape)], type_.element.dtype)
+        return np.zeros(type_.stored_shape(shape[: len(type_.shape)]), type_.stored_element.dtype)
 
     arrays = list(map(zeros, (*interface.inputs, *interface.outputs)))
     views = [NUMPY.view(array, "") for array in arrays]

@@ -5,26 +5,30 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from norm_mlir.dialect import ops
-from norm_mlir.dialect.bindings import arith, ir, math
-from norm_mlir.dialect.rewriting import before, replace, walk
-from norm_mlir.dialect.values import Value, f32, fma, select
+from norm_mlir.dialect import elementwise, ops
+from norm_mlir.dialect.bindings import ir, math
+from norm_mlir.dialect.rewriting import before, name_of, replace, walk
+from norm_mlir.dialect.values import Value, constant, element_of, f32, fma, select, with_element
+from norm_mlir.passes import decompose_quant, decompose_rotary
 from norm_mlir.passes.base import tidy
 from norm_mlir.passes.kernels import LAYER_OP_NAMES, KernelPass
-from norm_mlir.passes.row_program import NORMAL, reduce
+from norm_mlir.passes.row_program import mark_normal, reduce
 
 
 @dataclass(frozen=True)
 class Decompose(KernelPass):
     """Rewrite each kernel as a row program.
 
-    Needs the kernels of --norm-fuse. Leaves elementwise arith and math ops in f32, `norm.reduce` and
-    `norm.broadcast`, with an `arith.truncf` at each rounding point.
+    Needs the kernels of --norm-fuse. Leaves elementwise arith and math ops in f32, `norm.reduce`,
+    `norm.broadcast` and `norm.gather`, with an `arith.truncf` at each rounding point.
     """
 
     name = "norm-decompose"
 
     def rewrite_function(self, function: ir.OpView) -> None:
+        for op in walk(function):
+            if elementwise.is_elementwise(op) or elementwise.is_constant(op):
+                _compute_in_f32(op)
         for op in walk(function, *LAYER_OP_NAMES):
             decompose(op)
         tidy(function)
@@ -33,7 +37,7 @@ class Decompose(KernelPass):
 def decompose(op: ops.NormOp) -> list[ir.Value]:
     """Replaces one op with its part of a row program, and gives the values that stand for its results."""
     with before(op):
-        values = _RULES[type(op)](op, *(Value(operand).to(f32()) for operand in op.operands))
+        values = _RULES[type(op)](op, *map(_widened, op.operands))
         rounded = [value.to(result.type.element_type).ir for value, result in zip(values, op.results)]
     replace(op, rounded)
     return rounded
@@ -43,7 +47,7 @@ def _rmsnorm(op: ops.NormOp, x: Value, weight: Value | None = None, bias: Value 
     eps = op.option("eps")
     rstd = Value(math.rsqrt((reduce("mean", x * x) + eps).ir))
     if eps >= np.finfo(np.float32).smallest_normal:
-        _mark_normal(rstd)
+        mark_normal(rstd)
     y = x * rstd
     if (element := op.option("round_before_weight")) is not None:
         y = y.to(element.type).to(f32())
@@ -64,40 +68,51 @@ def _fused_add(op: ops.NormOp, x: Value, residual: Value) -> list[Value]:
     return [x + residual]
 
 
-def _quant(op: ops.Quant, x: Value, smooth: Value | None = None) -> list[Value]:
-    v = x if smooth is None else x * smooth
-    amax = reduce("amax", v)
-    if amax_min := op.option("amax_min"):
-        amax = amax.maximum(amax_min)
-    scale = amax * (1 / op.limits[1])
-    if scale_min := op.option("scale_min"):
-        scale = scale.maximum(scale_min)
-    elif not amax_min:
-        scale = select(amax < ops.SMALLEST_AMAX, 1.0, scale)
-    inverse = 1.0 / scale
-    if op.limits[1] >= 4:  # Otherwise the largest scales have a subnormal reciprocal.
-        _mark_normal(inverse)
-    # No element exceeds amax, so none needs saturating.
-    return [_encode(op, v * inverse), scale]
+def _compute_in_f32(op: ir.OpView) -> None:
+    """Widens an arith or math op's 16-bit operands and rounds its result, so that the IR shows both."""
+    name, result = name_of(op), op.result.type
+    if "fastmath" in op.attributes:  # With such flags LLVM deletes roundings.
+        op.attributes["fastmath"] = ir.Attribute.parse("#arith.fastmath<none>")
+    is_float = isinstance(element_of(result), ir.FloatType)
+    with before(op):
+        if name == "arith.constant":
+            scalar = elementwise.scalar_of(op).value
+            lowered = constant(scalar, f32() if is_float else element_of(result)).broadcast(result)
+        elif name in ("arith.extf", "arith.truncf", "arith.convertf"):
+            lowered = Value(op.operands[0]).to(f32())
+        elif name in ("arith.select", "arith.bitcast"):
+            return
+        else:
+            operands = [_widened(operand).ir for operand in op.operands]
+            if name in elementwise.DIVISIONS:
+                operands[1] = _safe_divisor(name.endswith("si"), *map(Value, operands)).ir
+            copy = op.operation.clone()
+            for position, operand in enumerate(operands):
+                copy.operands[position] = operand
+            copy.result.set_type(with_element(result, f32()) if is_float else result)
+            lowered = Value(copy.result)
+        replace_with = lowered.to(element_of(result))
+    replace(op, [replace_with.ir])
 
 
-def _quant_static(op: ops.QuantStatic, x: Value, scale: Value) -> list[Value]:
-    low, high = op.limits
-    return [_encode(op, (x * (1.0 / scale)).maxnum(low).minnum(high))]
+def _safe_divisor(signed: bool, dividend: Value, divisor: Value) -> Value:
+    """A CPU traps on a division by zero, and on one that overflows. Their results are unspecified anyway."""
+    traps = divisor.equals(0)
+    if signed:
+        traps |= dividend.equals(-(1 << (dividend.element.width - 1))) & divisor.equals(-1)
+    return select(traps, 1, divisor)
 
 
-def _encode(op: ops.Quantization, scaled: Value) -> Value:
-    return Value(math.roundeven(scaled.ir)).apply(arith.fptosi, op.results[0].type.element_type)
-
-
-def _mark_normal(value: Value) -> None:
-    value.ir.owner.attributes[NORMAL] = ir.UnitAttr.get()
+def _widened(operand: ir.Value) -> Value:
+    return Value(operand).to(f32()) if Value(operand).is_float else Value(operand)
 
 
 _RULES: dict[type, Callable[..., list[Value]]] = {
     ops.RMSNorm: _rmsnorm,
     ops.LayerNorm: _layernorm,
     ops.FusedAdd: _fused_add,
-    ops.Quant: _quant,
-    ops.QuantStatic: _quant_static,
+    ops.Quant: decompose_quant.quant,
+    ops.QuantStatic: decompose_quant.quant_static,
+    ops.Rope: decompose_rotary.rope,
+    ops.Rotate: decompose_rotary.rotate,
 }

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import ir
-from norm_mlir.dialect.rewriting import before, producer, replace, users
+from norm_mlir.dialect.rewriting import before, producer, replace, users, walk
 from norm_mlir.dialect.types import per_row, shape_of
 from norm_mlir.dialect.values import Value
 from norm_mlir.passes.base import tidy
 from norm_mlir.passes.kernels import KernelPass
-from norm_mlir.passes.row_program import RowProgram, reduce
+from norm_mlir.passes.row_program import RowProgram, reduce, spread
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,17 @@ class MergeReductions(KernelPass):
     name = "norm-merge-reductions"
 
     def rewrite_function(self, function: ir.OpView) -> None:
+        RowProgram(function, self.name)  # Refuses any other stage.
         for pattern in (_variance, _amax_before_rstd):
-            program = RowProgram(function, self.name)
-            for op in program.reductions:
+            for op in walk(function, "norm.reduce"):
                 with before(op):
-                    merged = pattern(op, program)
+                    merged = pattern(op)
                 if merged is not None:
                     replace(op, [merged.ir])
-                    program = RowProgram(function, self.name)
         tidy(function)
 
 
-def _variance(op: ops.Reduce, program: RowProgram) -> Value | None:
+def _variance(op: ops.Reduce) -> Value | None:
     """mean((x - c) * (x - c)) becomes variance(x, c), which reads x before c is known."""
     square = producer(op.operands[0], "arith.mulf")
     if op.option("kind") != "mean" or square is None or square.lhs != square.rhs:
@@ -47,7 +46,7 @@ def _variance(op: ops.Reduce, program: RowProgram) -> Value | None:
     return reduce("variance", Value(difference.lhs), Value(centre))
 
 
-def _amax_before_rstd(op: ops.Reduce, program: RowProgram) -> Value | None:
+def _amax_before_rstd(op: ops.Reduce) -> Value | None:
     """amax(x * rstd * w) becomes amax(x * w) * rstd."""
     if op.option("kind") != "amax":
         return None
@@ -61,15 +60,30 @@ def _amax_before_rstd(op: ops.Reduce, program: RowProgram) -> Value | None:
         return None
     unscaled = functools.reduce(operator.mul, map(Value, factors), Value(x))
     # A NaN in x reaches the result through rstd, so the cheaper maximum that drops NaN will do.
-    carries_nan = set(program.leaves([x])) <= set(program.leaves([rstd]))
-    amax = reduce("amaxnum" if carries_nan else "amax", unscaled) * Value(rstd)
+    carries_nan = _feeds(x, rstd)
+    amax = reduce("amaxnum" if carries_nan else "amax", unscaled, group=op.option("group_size")) * Value(rstd)
     # Fold rstd into the quantiser's own factor too: a row then costs one multiply an element, not three.
     for user in users(op.operands[0]):
-        if user.name == "arith.mulf" and (factor := _row_value(user.rhs)) is not None:
+        broadcast = producer(user.rhs, "norm.broadcast") if user.name == "arith.mulf" else None
+        if broadcast is not None and broadcast.operands[0].type == op.result.type:
             with before(user):
-                replace_with = unscaled * (Value(rstd) * Value(factor))
-            replace(user, [replace_with.ir])
+                factor = Value(broadcast.operands[0]) * Value(rstd)
+                scaled = unscaled * spread(factor, unscaled, broadcast.option("group_size"))
+            replace(user, [scaled.ir])
     return amax
+
+
+def _feeds(x: ir.Value, rstd: ir.Value) -> bool:
+    """Whether `rstd` comes from the mean square of `x`, or from the variance that `x` is centred for."""
+    total = producer(rstd.owner.operands[0], "arith.addf")
+    statistic = None if total is None else producer(total.lhs, "norm.reduce")
+    if statistic is None:
+        return False
+    if statistic.option("kind") == "variance":
+        centred = producer(x, "arith.subf")
+        return centred is not None and centred.lhs == statistic.operands[0]
+    square = producer(statistic.operands[0], "arith.mulf")
+    return statistic.option("kind") == "mean" and square is not None and square.lhs == x
 
 
 def _row_value(value: ir.Value) -> ir.Value | None:

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable
 
-from norm_mlir.dialect import ops
+from norm_mlir.dialect import elementwise, ops
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import IRError
-from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of
+from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, users
 from norm_mlir.dialect.types import (
+    CODES,
+    E8M0,
     FLOATS,
+    INTEGERS,
     Shape,
     Tensor,
     broadcasts_to,
@@ -22,21 +25,36 @@ from norm_mlir.dialect.values import Value, element_of, f32
 NORMAL = "norm.normal"
 """On `math.rsqrt` and `arith.divf`: no operand or result is subnormal, so a GPU's fast unit may serve."""
 
-_CASTS = {"arith.extf", "arith.truncf", "arith.fptosi"}
-_ELEMENTWISE = {
-    *(f"arith.{name}" for name in ("addf", "subf", "mulf", "divf", "negf", "cmpf", "select", "constant")),
-    *(f"arith.{name}" for name in ("maximumf", "minimumf", "maxnumf", "minnumf")),
-    *(f"math.{name}" for name in ("absf", "fma", "roundeven", "rsqrt")),
+_COMPUTED = {"f32", *(element.name for element in INTEGERS)}
+_MOVED = {*_COMPUTED, *(element.name for element in FLOATS)}
+_ELEMENTS_OF = {
+    "arith.extf": _MOVED,
+    "arith.select": _MOVED,
+    "arith.bitcast": {*_MOVED, E8M0.name},
+    "arith.truncf": {*_MOVED, *(element.name for element in CODES)},
 }
+"""The ops that may touch more than f32 and integers."""
 
 
-def reduce(kind: str, x: Value, centre: Value | None = None) -> Value:
-    result = tensor_type(per_row(shape_of(x.type)), f32())
-    return Value(ops.Reduce.create([x.ir, centre and centre.ir], [result], kind=kind)[0])
+def mark_normal(value: Value) -> None:
+    value.ir.owner.attributes[NORMAL] = ir.UnitAttr.get()
+
+
+def reduce(kind: str, x: Value, centre: Value | None = None, group: int | None = None) -> Value:
+    *leading, length = shape_of(x.type)
+    result = tensor_type((*leading, length and length // group) if group else (*leading, 1), f32())
+    return Value(ops.Reduce.create([x.ir, centre and centre.ir], [result], kind=kind, group_size=group)[0])
+
+
+def spread(reduced: Value, like: Value, group: int | None) -> Value:
+    """Gives each column of `like` the value of its row, or of its group."""
+    if group is None:
+        return reduced.broadcast(like.type)
+    return Value(ops.Broadcast.create([reduced.ir], [like.type], group_size=group)[0])
 
 
 class RowProgram:
-    """Every value of a row program is either one number for the row, or *varies* along it."""
+    """Each value has a *grain*: one element for the row, for each group of columns, or for each column."""
 
     def __init__(self, function: ir.OpView, pass_name: str) -> None:
         self.name = symbol_of(function)
@@ -47,20 +65,41 @@ class RowProgram:
             _check(op, pass_name)
         self.inputs = list(body_of(function).arguments)
         self.outputs = list(terminator.operands)
-        self.reductions = [op for op in self.ops if isinstance(op, ops.Reduce)]
         if not self.outputs or not all(is_supported(v.type) for v in (*self.inputs, *self.outputs)):
             raise IRError.at(function, f"a kernel maps ranked tensors to ranked tensors, not {function.type}")
-        self.shape: Shape = shape_of(
-            (self.reductions[0].operands if self.reductions else self.outputs)[0].type
+        every_reduction = [op for op in self.ops if isinstance(op, ops.Reduce)]
+        self.reductions = [op for op in every_reduction if not op.option("group_size")]
+        """Those over whole rows, which end a pass."""
+        self.gathers = [op for op in self.ops if isinstance(op, ops.Gather)]
+        self.tables = self._find_tables()
+        """The inputs whose rows are picked by position."""
+        whole = [op.operands[0] for op in every_reduction] or self.outputs
+        self.shape: Shape = max(
+            (shape_of(value.type) for value in whole), key=lambda shape: shape[-1:] != (1,)
         )
 
         self._leaves = {value: frozenset([position]) for position, value in enumerate(self.inputs)}
         self._depth = dict.fromkeys(self.inputs, 0)
-        self._varying = {value for value in self.inputs if self._spans_row(value)}
+        self._grain = {value: int(self._spans_row(value)) for value in self.inputs}
+        self._grouped: set[ir.Value] = set()
         for op in self.ops:
             self._analyse(op)
+        self.groups = sorted({grain for grain in self._grain.values() if grain > 1})
         self.used = self.leaves(self.outputs)
         self.x = self._find_x(function)
+
+    def _find_tables(self) -> list[int]:
+        tables = set()
+        for op in self.gathers:
+            if op.operand("positions") is not None:
+                table = op.operands[0]
+                picked = (isinstance(user, ops.Gather) and len(user.operands) == 2 for user in users(table))
+                if table not in self.inputs or not all(picked):
+                    raise IRError.at(
+                        op, "a table must be an argument of the kernel that serves as nothing else"
+                    )
+                tables.add(self.inputs.index(table))
+        return sorted(tables)
 
     def _spans_row(self, value: ir.Value) -> bool:
         shape = shape_of(value.type)
@@ -68,28 +107,61 @@ class RowProgram:
 
     def _analyse(self, op: ir.OpView) -> None:
         depths = [self._depth[operand] for operand in op.operands]
+        grains = {self._grain[operand] for operand in op.operands} - {0}
+        group = op.option("group_size") if isinstance(op, ops.Reduce | ops.Broadcast) else None
         if isinstance(op, ops.Reduce):
-            depths[0] += 1  # A variance needs its centre only once the pass is over.
-        elif any(map(self.varies, op.operands)):
-            self._varying.add(op.result)
+            expected, grain = {1}, group or 0
+            depths[0] += not group  # A variance needs its centre only once the pass is over.
+        elif isinstance(op, ops.Gather | ops.Column) or group:
+            expected, grain = {group or 1}, 1
+        else:
+            grain = max(grains, default=0)
+            expected = {grain}
+        after_groups = any(operand in self._grouped for operand in op.operands)
+        if not grains <= expected or (isinstance(op, ops.Gather) and after_groups):
+            raise IRError.at(op, "cannot mix values for groups of one size with other columns here")
+        if grain > 1 or (grain and after_groups):
+            self._grouped.add(op.result)
+        self._grain[op.result] = grain
         self._depth[op.result] = max(depths, default=0)
         self._leaves[op.result] = frozenset(self.leaves(op.operands))
 
     def _find_x(self, function: ir.OpView) -> int:
         """The input that gives the kernel its shape, after checking that everything fits that shape."""
+        rows = [op.operands[0] for op in self.ops if isinstance(op, ops.Reduce)] + [
+            op.result for op in self.gathers
+        ]
+        inputs = [Tensor.of(self.inputs[i]) for i in self.used if i not in self.tables]
         fits = (
-            all(shape_of(op.operands[0].type) == self.shape for op in self.reductions)
-            and all(broadcasts_to(shape_of(self.inputs[i].type), self.shape) for i in self.used)
-            and all(shape_of(value.type) in (self.shape, per_row(self.shape)) for value in self.outputs)
+            all(shape_of(value.type) == self.shape for value in rows)
+            and all(broadcasts_to(input.shape, self.shape) for input in inputs)
+            and all(input.element.name in _MOVED and not input.layout for input in inputs)
+            and all(
+                shape_of(value.type) == self._shape_at(self.output_grain(value)) for value in self.outputs
+            )
         )
         if not (self.shape and self.shape[-1] != 0 and fits and self.streamed):
             raise IRError.at(
-                function, f"the kernel's values do not all fit rows of {format_shape(self.shape)}"
+                function,
+                f"a kernel on rows of {format_shape(self.shape)} needs an input of that shape, "
+                "and other values that broadcast to it",
             )
         return self.streamed[0]
 
+    def _shape_at(self, grain: int) -> Shape:
+        length = self.shape[-1] if self.shape else None
+        return (*self.shape[:-1], length and length // grain) if grain else per_row(self.shape)
+
+    def grain(self, value: ir.Value) -> int:
+        """The columns that share an element of `value`; 0 if the whole row does."""
+        return self._grain[value]
+
+    def output_grain(self, value: ir.Value) -> int:
+        """The same for `value` in memory, where one that is only broadcast takes its full size."""
+        return self._grain[value] or int(shape_of(value.type) == self.shape)
+
     def varies(self, value: ir.Value) -> bool:
-        return value in self._varying
+        return self._grain[value] > 0
 
     def depth(self, value: ir.Value) -> int:
         """How many passes over the row must end before `value` can be computed."""
@@ -107,7 +179,7 @@ class RowProgram:
     @property
     def streamed(self) -> list[int]:
         """The inputs of x's shape, which come from memory; the others are shared by rows and stay cached."""
-        return [i for i in self.used if shape_of(self.inputs[i].type) == self.shape]
+        return [i for i in self.used if shape_of(self.inputs[i].type) == self.shape and i not in self.tables]
 
     @property
     def input_types(self) -> tuple[Tensor, ...]:
@@ -122,12 +194,9 @@ def _check(op: ir.OpView, pass_name: str) -> None:
     name = name_of(op)
     if isinstance(op, ops.LAYER_OPS):
         raise IRError.at(op, f"--{pass_name} needs a row program, not '{name}'; run --norm-decompose first")
-    if isinstance(op, ops.Reduce | ops.Broadcast):
+    if isinstance(op, ops.NormOp):
         return
     elements = [str(element_of(value.type)) for value in (*op.operands, *op.results)]
-    if name in _CASTS:
-        allowed = "f32" in elements and set(elements) <= {"i8", *(element.name for element in FLOATS)}
-    else:
-        allowed = name in _ELEMENTWISE and set(elements) <= {"f32", "i1"}
-    if not allowed or (name == "arith.constant" and isinstance(op.result.type, ir.ShapedType)):
+    is_scalar = name == "arith.constant" and not isinstance(op.result.type, ir.ShapedType)
+    if not (is_scalar or name in elementwise.NAMES) or not set(elements) <= _ELEMENTS_OF.get(name, _COMPUTED):
         raise IRError.at(op, f"a row program cannot hold '{name}' on {', '.join(dict.fromkeys(elements))}")

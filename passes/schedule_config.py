@@ -9,7 +9,7 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.values import integer
-from norm_mlir.passes.targets import find_target
+from norm_mlir.passes.targets import Target, find_target
 
 SCHEDULE = "norm.schedule"
 
@@ -18,8 +18,12 @@ MAX_ROW_LENGTH = 1 << 24
 MAX_BLOCK = 1024
 MAX_ACCESS = 16
 """Bytes in the widest load or store of one lane."""
-_MAX_CHUNKS = 64
-_MAX_VECTOR = 64
+MAX_CHUNKS = 64
+
+
+def max_vector(target: Target) -> int:
+    """On the CPU one vector has to hold a whole group."""
+    return 64 if target.is_gpu else 2048
 
 
 @dataclass(frozen=True)
@@ -58,9 +62,6 @@ class Schedule:
         """Whether each thread's vector lies wholly inside the row or wholly outside it."""
         return self.vector_width == 1 or (self.row_length > 0 and self.row_length % self.vector_width == 0)
 
-    def access_alignment(self, element_size: int) -> int:
-        return max(element_size, min(self.alignment, self.vector_width * element_size))
-
     def attach(self, function: ir.OpView) -> None:
         fields = {name: _attribute(value) for name, value in dataclasses.asdict(self).items()}
         function.attributes[SCHEDULE] = ir.DictAttr.get(fields)
@@ -83,17 +84,16 @@ class Schedule:
         for name, value, low, high in (
             ("threads_per_row", threads, 1, most_threads),
             ("rows_per_block * threads_per_row", self.block, 1, most_threads),
-            ("vector_width", self.vector_width, 1, _MAX_VECTOR),
-            ("chunks", self.chunks, 1, _MAX_CHUNKS),
-            ("prefetch", self.prefetch, 0, 16 * _MAX_CHUNKS),
+            ("vector_width", self.vector_width, 1, max_vector(target)),
+            ("chunks", self.chunks, 1, MAX_CHUNKS),
+            ("prefetch", self.prefetch, 0, 16 * MAX_CHUNKS),
             ("alignment", self.alignment, 1, MAX_ACCESS),
             ("row_length", length, 0, MAX_ROW_LENGTH),
         ):
             if not low <= value <= high:
                 raise NormError(f"{name} must be from {low} to {high}, but is {value}")
-        for name in ("vector_width", "alignment"):
-            if getattr(self, name).bit_count() != 1:
-                raise NormError(f"{name} must be a power of two, but is {getattr(self, name)}")
+        if self.alignment.bit_count() != 1:
+            raise NormError(f"alignment must be a power of two, but is {self.alignment}")
         if wave % threads and threads % wave:
             raise NormError(f"threads_per_row must divide or be a multiple of {wave}, but is {threads}")
         if threads > wave and self.rows_per_block > 1:

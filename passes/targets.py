@@ -7,6 +7,7 @@ from typing import Literal
 from llvmlite import binding as llvm
 
 from norm_mlir.dialect.errors import NormError, unknown
+from norm_mlir.dialect.types import E2M1, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, Element
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Target:
     native_bf16: bool = False
     """Whether an instruction rounds f32 to bf16, to nearest even and keeping subnormals."""
     register_file: RegisterFile | None = None
+    native_codes: tuple[Element, ...] = ()
+    """The minifloats that an instruction converts to."""
 
     @property
     def is_gpu(self) -> bool:
@@ -40,13 +43,18 @@ _CDNA = RegisterFile(512, 8, 8, 4, 64 << 10)
 _CDNA4 = RegisterFile(512, 8, 8, 4, 160 << 10)
 _RDNA = RegisterFile(1536, 24, 16, 4, 128 << 10)
 
+_OCP = (E4M3, E5M2)
+
 _GPUS = (
-    Target("gfx942", "amd", 64, register_file=_CDNA),
-    Target("gfx950", "amd", 64, native_bf16=True, register_file=_CDNA4),
+    Target("gfx942", "amd", 64, register_file=_CDNA, native_codes=(E4M3_FNUZ, E5M2_FNUZ)),
+    Target("gfx950", "amd", 64, native_bf16=True, register_file=_CDNA4, native_codes=(*_OCP, E2M1)),
     Target("gfx90a", "amd", 64, register_file=_CDNA),
     Target("gfx1100", "amd", 32, register_file=_RDNA),
-    Target("gfx1201", "amd", 32, register_file=_RDNA),
-    *(Target(f"sm_{sm}", "nvidia", 32, native_bf16=True) for sm in (80, 86, 87, 89, 90, 100, 103, 120, 121)),
+    Target("gfx1201", "amd", 32, register_file=_RDNA, native_codes=_OCP),
+    *(
+        Target(f"sm_{sm}", "nvidia", 32, native_bf16=True, native_codes=_OCP if sm >= 89 else ())
+        for sm in (80, 86, 87, 89, 90, 100, 103, 120, 121)
+    ),
 )
 
 DEFAULT = "gfx942"

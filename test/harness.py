@@ -72,6 +72,14 @@ def same_bits(first, second):
     return all(a.shape == b.shape and a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
 
 
+def spread(array, offset, gap):
+    """A copy whose rows start `offset` elements into a buffer, with `gap` elements of 55 between them."""
+    view = np.full((*array.shape[:-1], offset + array.shape[-1] + gap), 55, array.dtype)[..., offset:]
+    view = view[..., : array.shape[-1]]
+    view[...] = array
+    return view
+
+
 def fenced(array, at_end):
     """A copy that starts or ends at a page which no one may touch, so that a stray access crashes."""
     pages = -(-array.nbytes // mmap.PAGESIZE) + 2

@@ -209,6 +209,8 @@ def _add_conversions(table: Table) -> None:
     add_pair("v_cvt_pk_bf16_f32", "f32", floats.to_bf16)
     add_pair("v_cvt_pk_f16_f32", "f32", lambda x: x.astype(np.float16))
     add_pair("v_cvt_pkrtz_f16_f32 v_cvt_pk_rtz_f16_f32", "f32", floats.to_f16_toward_zero)
+    add_pair("v_cvt_pk_i16_f32", "f32", floats.to_integer("int16"))
+    add_pair("v_cvt_pk_u16_f32", "f32", floats.to_integer("uint16"))
     add_pair("v_cvt_pk_i16_i32", "i32", lambda x: x.clip(-0x8000, 0x7FFF).astype(np.int16))
     add_pair("v_cvt_pk_u16_u32", "u32", lambda x: np.minimum(x, 0xFFFF))
     for s, low, high in (("i", -128, 127), ("u", 0, 255)):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.types import ELEMENTS, Element
+from norm_mlir.dialect.types import COLUMN_MAJOR, ELEMENTS, SHUFFLED, Element
 
 
 class View(NamedTuple):
@@ -54,7 +54,8 @@ class Arrays(Protocol):
 
     def view(self, array: Any, name: str) -> View: ...
 
-    def empty(self, shape: tuple[int, ...], element: Element, place: Place) -> Any: ...
+    def empty(self, shape: tuple[int, ...], element: Element, place: Place, layout: str | None = None) -> Any:
+        """A column-major array has its last axis outermost. A shuffled one is zeroed for its padding."""
 
     def copy(self, source: Any, destination: Any) -> None: ...
 
@@ -78,8 +79,10 @@ class NumPyArrays:
         strides = tuple(stride // array.itemsize for stride in array.strides)
         return View(array.ctypes.data, array.shape, strides, element)
 
-    def empty(self, shape: tuple[int, ...], element: Element, place: Place) -> Any:
-        return np.empty(shape, element.dtype)
+    def empty(self, shape: tuple[int, ...], element: Element, place: Place, layout: str | None = None) -> Any:
+        if layout == COLUMN_MAJOR:
+            return np.moveaxis(np.empty((shape[-1], *shape[:-1]), element.dtype), 0, -1)
+        return (np.zeros if layout == SHUFFLED else np.empty)(shape, element.dtype)
 
     def copy(self, source: Any, destination: Any) -> None:
         destination[...] = source

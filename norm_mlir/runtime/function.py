@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.types import Tensor
-from norm_mlir.runtime.arrays import NUMPY, Arrays, Place, View
+from norm_mlir.dialect.types import COLUMN_MAJOR, SHUFFLED, Tensor
+from norm_mlir.runtime.arrays import HOST, NUMPY, Arrays, Place, View
 from norm_mlir.runtime.devices import Machine
 from norm_mlir.runtime.kernel import Kernel
 from norm_mlir.runtime.staging import Staging
@@ -110,7 +110,7 @@ class Function:
             name = f"out[{position}]"
             arrays.place([arguments[0], array], [self._graph.names[0], name])
             view = arrays.view(array, name)
-            _check_type(view, Tensor(shapes[value], self._types[value].element), name)
+            _check_type(view, Tensor(shapes[value], self._types[value].stored_element), name)
             if 0 not in view.shape and any(
                 size > 1 and not step for size, step in zip(view.shape, view.strides)
             ):
@@ -128,7 +128,8 @@ class Function:
         outs: Sequence[Any],
     ) -> list[Any]:
         def fresh(value: int) -> Any:
-            return arrays.empty(shapes[value], self._types[value].element, place)
+            type_ = self._types[value]
+            return arrays.empty(shapes[value], type_.stored_element, place, type_.layout)
 
         def copy_of(value: int) -> Any:
             arrays.copy(values[value], copy := fresh(value))
@@ -145,20 +146,35 @@ class Function:
         wanted = dict(zip(returned, outs)) if self._direct else {}
         for value in range(count, len(shapes)):
             array = wanted.get(value)
-            if array is None or (view := arrays.view(array, "")).needs_copy:
+            if array is None or not self._can_write(value, view := arrays.view(array, "")):
                 view = arrays.view(array := fresh(value), "")
             values.append(array)
             views.append(view)
         self._launch(views, place)
         return [passed_through.get(position, values[value]) for position, value in enumerate(returned)]
 
+    def _can_write(self, value: int, view: View) -> bool:
+        return self._graph.steps[0].kernel.can_write(value - len(self._graph.arguments), view)
+
     def _run_staged(self, arguments: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> list[Any]:
         with Staging(self._machine.driver) as staging:
-            elements = [type_.element for type_ in self._types]
+            elements = [type_.stored_element for type_ in self._types]
             views = list(map(staging.upload, arguments, elements))
-            views += map(staging.empty, shapes[len(views) :], elements[len(views) :])
+            for shape, type_ in list(zip(shapes, self._types))[len(views) :]:
+                if type_.layout == SHUFFLED:  # Kernels leave its padding alone.
+                    views.append(staging.upload(np.zeros(shape, type_.element.dtype), type_.element))
+                else:
+                    views.append(staging.empty(shape, type_.stored_element))
             self._launch(views, staging.place)
-            return [staging.download(views[value]) for value in self._graph.returned]
+            results = [staging.download(views[value]) for value in self._graph.returned]
+        for position, value in enumerate(self._graph.returned):
+            if self._types[value].layout == COLUMN_MAJOR:
+                staged, results[position] = (
+                    results[position],
+                    NUMPY.empty(shapes[value], elements[value], HOST, COLUMN_MAJOR),
+                )
+                NUMPY.copy(staged, results[position])
+        return results
 
     def _launch(self, views: Sequence[View], place: Place) -> None:
         first = len(self._graph.arguments)

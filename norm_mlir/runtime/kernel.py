@@ -9,15 +9,16 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse, session, to_bytecode
 from norm_mlir.dialect.diagnostics import Source, located_in
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.types import format_shape
+from norm_mlir.dialect.types import SHUFFLED, format_shape
+from norm_mlir.lowering.interface import Interface
 from norm_mlir.lowering.stages import build
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule import ScheduleOptions
-from norm_mlir.passes.schedule_config import MAX_ACCESS, MAX_ROW_LENGTH, Schedule
+from norm_mlir.passes.schedule_config import MAX_ACCESS, MAX_ROW_LENGTH
 from norm_mlir.runtime.arrays import Place, View
 from norm_mlir.runtime.devices import Machine
 from norm_mlir.runtime.executable import Executable
-from norm_mlir.runtime.launches import Piece, leading_strides, pieces
+from norm_mlir.runtime.launches import Piece, pieces, strides_of
 
 _REMEMBERED_LAYOUTS = 1024
 
@@ -33,29 +34,52 @@ class Kernel:
         program = RowProgram(function, "norm-schedule")
         self.name, self.x, self.used = program.name, program.x, program.used
         self.inputs, self.outputs = program.input_types, program.output_types
-        self._shape = program.shape
+        self.output_grains = [program.output_grain(output) for output in program.outputs]
+        self._tables = program.tables
+        self._row_multiple = math.lcm(*program.groups, *(output.element.per_byte for output in self.outputs))
         self._machine, self._source = machine, source
         self._bytecode = to_bytecode(function.operation)
         self._plans: dict[tuple[object, ...], _Plan] = {}
 
     def output_shapes(self, shapes: Sequence[tuple[int, ...]], names: Sequence[str]) -> list[tuple[int, ...]]:
-        """The shapes of the results, after checking the sizes that the types left open."""
+        """The stored shapes of the results, after checking the sizes that the types left open."""
         whole = shapes[self.x]
         if not 1 <= whole[-1] <= MAX_ROW_LENGTH:
             raise NormError(
                 f"{names[self.x]} must have rows of 1 to {MAX_ROW_LENGTH} elements, but has {whole[-1]}"
             )
+        if whole[-1] % self._row_multiple:
+            raise NormError(
+                f"{names[self.x]} has rows of {whole[-1]}, "
+                f"but its groups or packed codes need a multiple of {self._row_multiple}"
+            )
         for position in self.used:
+            if position in self._tables:
+                if not shapes[position][0]:
+                    raise NormError(f"{names[position]} must have at least one row")
+                continue
             declared = self.inputs[position].shape
-            expected = tuple(1 if size == 1 else found for size, found in zip(declared[::-1], whole[::-1]))[
-                ::-1
-            ]
+            expected = tuple(
+                1 if size == 1 else found
+                for size, found in zip(declared, whole[len(whole) - len(declared) :])
+            )
             if shapes[position] != expected:
                 raise NormError(
                     f"{names[position]} must have shape {format_shape(expected)} to match {names[self.x]}, "
                     f"but has {format_shape(shapes[position])}"
                 )
-        return [whole if output.shape == self._shape else (*whole[:-1], 1) for output in self.outputs]
+        return [
+            output.stored_shape((*whole[:-1], whole[-1] // grain if grain else 1))
+            for output, grain in zip(self.outputs, self.output_grains)
+        ]
+
+    def can_write(self, position: int, view: View) -> bool:
+        """Whether the kernel can address `view` as that result."""
+        if view.address % view.element.size:
+            return False
+        if self.outputs[position].layout == SHUFFLED:
+            return view.strides == (view.shape[1], 1)
+        return not view.needs_copy or self.output_grains[position] > 1
 
     def run(self, inputs: Sequence[View], outputs: Sequence[View], place: Place) -> None:
         if 0 in inputs[self.x].shape:
@@ -77,10 +101,10 @@ class Kernel:
     def _plan(self, inputs: Sequence[View], outputs: Sequence[View], views: Sequence[View]) -> _Plan:
         *leading, length = inputs[self.x].shape
         executable = self._executable(length, MAX_ACCESS)
-        if (alignment := _alignment(views, executable.interface.schedule)) < MAX_ACCESS:
+        if (alignment := _alignment(views, executable.interface)) < MAX_ACCESS:
             executable = self._executable(length, alignment)
         schedule = executable.interface.schedule
-        if schedule.row_length not in (0, length) or _alignment(views, schedule) < MAX_ACCESS:
+        if schedule.row_length not in (0, length) or _alignment(views, executable.interface) < MAX_ACCESS:
             raise NormError(
                 f"the schedule of @{self.name} is for rows of {schedule.row_length or length} elements "
                 f"aligned to {schedule.alignment} bytes, but these have {length} aligned to {alignment}"
@@ -99,13 +123,11 @@ def _compile(bytecode: bytes, machine: Machine, length: int, alignment: int) -> 
         return machine.load(build(parse(bytecode), ScheduleOptions(machine.target.name, alignment, length)))
 
 
-def _alignment(views: Sequence[View], schedule: Schedule) -> int:
-    """The alignment of the worst row among those that `schedule` would misread; `MAX_ACCESS` if none."""
+def _alignment(views: Sequence[View], interface: Interface) -> int:
+    """The alignment of the worst row among those that the kernel would misread; `MAX_ACCESS` if none."""
     worst = MAX_ACCESS
-    for view in views:
-        if view.shape and view.shape[-1] > 1:
-            size = view.element.size
-            found = math.gcd(MAX_ACCESS, view.address, *(stride * size for stride in leading_strides(view)))
-            if found < schedule.access_alignment(size):
-                worst = min(worst, found)
+    for pointer, view in zip(interface.arguments, views):
+        strides = (stride * view.element.size for stride in strides_of(view)[:-1])
+        if (found := math.gcd(MAX_ACCESS, view.address, *strides)) < interface.alignment(pointer):
+            worst = min(worst, found)
     return worst

@@ -39,20 +39,22 @@ def pieces(
         for argument in interface.arguments:
             view = view_of(argument)
             if argument.kind in ("input", "output"):
-                strides = (0,) * (len(shape) - len(view.shape)) + leading_strides(view)
-                offsets.append(sum(map(int.__mul__, start, strides)) * view.element.size)
+                strides = (0,) * (len(shape) - len(view.shape)) + strides_of(view)
+                skipped = 0 if interface.is_table(argument) else sum(map(int.__mul__, start, strides))
+                offsets.append(skipped * view.element.size)
             elif argument.axis is None:
                 scalars.append(rows)
             else:
-                scalars.append((shape if argument.kind == "size" else leading_strides(view))[argument.axis])
+                scalars.append((view.shape if argument.kind == "size" else strides_of(view))[argument.axis])
         return Piece(rows, tuple(offsets), tuple(scalars))
 
+    max_rows += -max_rows % interface.row_multiple
     return [piece(start, rows) for start, rows in _split(shape[:-1], max_rows)]
 
 
-def leading_strides(view: View) -> tuple[int, ...]:
+def strides_of(view: View) -> tuple[int, ...]:
     """An axis of one element may claim any stride; here it has 0, so that it broadcasts."""
-    return tuple(stride if size > 1 else 0 for size, stride in zip(view.shape[:-1], view.strides))
+    return tuple(stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides))
 
 
 def _split(sizes: tuple[int, ...], max_rows: int) -> Iterator[tuple[tuple[int, ...], int]]:

@@ -6,13 +6,15 @@ from typing import Any
 import torch
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.types import ELEMENTS, Element
+from norm_mlir.dialect.types import BYTE, COLUMN_MAJOR, E2M1, ELEMENTS, SHUFFLED, Element
 from norm_mlir.runtime.arrays import HOST, Place, View, unsupported_type
 
 DTYPES: dict[Element, torch.dtype] = {
-    element: getattr(torch, element.dtype_name) for element in ELEMENTS.values()
+    element: torch.float4_e2m1fn_x2 if element is E2M1 else getattr(torch, element.dtype_name)
+    for element in ELEMENTS.values()
 }
 ELEMENT_OF = {dtype: element for element, dtype in DTYPES.items()}
+_STORED_ELEMENT_OF = {**ELEMENT_OF, DTYPES[E2M1]: BYTE}
 
 # A ROCm build of PyTorch calls its devices "cuda" too.
 _GPU_VENDOR = "amd" if torch.version.hip else "nvidia"
@@ -36,7 +38,7 @@ class TorchArrays:
         return Place(_GPU_VENDOR, device.index, torch._C._cuda_getCurrentRawStream(device.index))
 
     def view(self, array: Any, name: str) -> View:
-        if (element := ELEMENT_OF.get(array.dtype)) is None:
+        if (element := _STORED_ELEMENT_OF.get(array.dtype)) is None:
             raise unsupported_type(name, array.dtype)
         if array.requires_grad and torch.is_grad_enabled():
             raise NormError(f"{name} needs a gradient, which kernels do not give; call under torch.no_grad()")
@@ -48,9 +50,13 @@ class TorchArrays:
             raise NormError(f"{name} must be a plain dense tensor that holds its own values")
         return view
 
-    def empty(self, shape: tuple[int, ...], element: Element, place: Place) -> Any:
+    def empty(self, shape: tuple[int, ...], element: Element, place: Place, layout: str | None = None) -> Any:
         device = "cpu" if place.vendor == "cpu" else place.device
-        return torch.empty(shape, dtype=DTYPES[element], device=device)
+        if layout == COLUMN_MAJOR:
+            return torch.empty((shape[-1], *shape[:-1]), dtype=DTYPES[element], device=device).movedim(0, -1)
+        return (torch.zeros if layout == SHUFFLED else torch.empty)(
+            shape, dtype=DTYPES[element], device=device
+        )
 
     def copy(self, source: Any, destination: Any) -> None:
         destination.copy_(source)

@@ -153,7 +153,7 @@ func.func @f(%x: tensor<?x8xf16>) {
 // -----
 
 func.func @f(%x: tensor<?x8xf16>) {
-  // expected-error @+1 {{scale must be a ranked tensor of f32}}
+  // expected-error @+1 {{scale must be a ranked tensor of f32 or f8E8M0FNU}}
   %r:2 = "norm.quant"(%x) : (tensor<?x8xf16>) -> (tensor<?x8xi8>, tensor<?x1xf16>)
   return
 }
@@ -227,5 +227,149 @@ func.func @f(%x: tensor<?x8xf16>) {
 func.func @f(%x: tensor<8xf16>) {
   // expected-error @+1 {{norm ops have only the generic syntax: write "norm.fused_add"(operands)}}
   %r = norm.fused_add %x, %x : tensor<8xf16>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x64xf16>) {
+  // expected-error @+1 {{a row of 64 does not divide into groups for the scale tensor<?x3xf32>}}
+  %r:2 = "norm.quant"(%x) : (tensor<?x64xf16>) -> (tensor<?x64xi8>, tensor<?x3xf32>)
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x64xf16>) {
+  // expected-error @+1 {{'group_size' 48 does not divide the row length 64}}
+  %r:2 = "norm.quant"(%x) {group_size = 48} : (tensor<?x64xf16>) -> (tensor<?x64xi8>, tensor<?x2xf32>)
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x64xf16>) {
+  // expected-error @+1 {{groups of 16 in a row of 64 take 4 scales, but scale is tensor<?x2xf32>}}
+  %r:2 = "norm.quant"(%x) {group_size = 16} : (tensor<?x64xf16>) -> (tensor<?x64xi8>, tensor<?x2xf32>)
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x64xf16>) {
+  // expected-error @+1 {{scale must have x's leading axes}}
+  %r:2 = "norm.quant"(%x) : (tensor<?x64xf16>) -> (tensor<?x64xi8>, tensor<2xf32>)
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x?xf16>) {
+  // expected-error @+1 {{a dynamic row takes one scale, or 'group_size'}}
+  %r:2 = "norm.quant"(%x) : (tensor<?x?xf16>) -> (tensor<?x?xi8>, tensor<?x?xf32>)
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x64xf16>) {
+  // expected-error @+1 {{MX takes a scale for every 32 columns}}
+  %r:2 = "norm.quant"(%x) : (tensor<?x64xf16>) -> (tensor<?x64xf4E2M1FN>, tensor<?x4xf8E8M0FNU>)
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x64xf16>) {
+  // expected-error @+1 {{has 'scale_rule', which does not apply to a scale of f32}}
+  %r:2 = "norm.quant"(%x) {scale_rule = "floor"} : (tensor<?x64xf16>) -> (tensor<?x64xf4E2M1FN>, tensor<?x2xf32>)
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x64xf16>) {
+  // expected-error @+1 {{has 'rounding', which is for integers}}
+  %r:2 = "norm.quant"(%x) {rounding = "toward_zero"} : (tensor<?x64xf16>) -> (tensor<?x64xf4E2M1FN>, tensor<?x2xf32>)
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x64xf16>) {
+  // expected-error @+1 {{'qmax' must be a number from 1 to 6, but is 7}}
+  %r:2 = "norm.quant"(%x) {qmax = 7} : (tensor<?x64xf16>) -> (tensor<?x64xf4E2M1FN>, tensor<?x2xf32>)
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x64xf16>) {
+  // expected-error @+1 {{'amax_min' 2 is above 'amax_max' 1}}
+  %r:2 = "norm.quant"(%x) {amax_min = 2.0 : f32, amax_max = 1.0 : f32} : (tensor<?x64xf16>) -> (tensor<?x64xi8>, tensor<?x1xf32>)
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x64xf16>) {
+  // expected-error @+1 {{unknown layout 'colum_major'; did you mean 'column_major'?}}
+  %r:2 = "norm.quant"(%x) : (tensor<?x64xf16>) -> (tensor<?x64xi8>, tensor<?x2xf32, "colum_major">)
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x64xf16>) {
+  // expected-error @+1 {{a shuffled scale needs two axes}}
+  %r:2 = "norm.quant"(%x) : (tensor<?x64xf16>) -> (tensor<?x64xi8>, tensor<?x1xf32, "shuffled">)
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x3xf16>, %a: tensor<f32>) {
+  // expected-error @+1 {{the row length must be even, but is 3}}
+  %r = "norm.quant_static"(%x, %a) : (tensor<?x3xf16>, tensor<f32>) -> tensor<?x3xf4E2M1FN>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x64xf16>, %a: tensor<?x128xf32>, %b: tensor<?x1xi64>) {
+  // expected-error @+1 {{cannot turn 128 columns, in pairs, of a row of 64}}
+  %r = "norm.rope"(%x, %a, %b) : (tensor<?x64xf16>, tensor<?x128xf32>, tensor<?x1xi64>) -> tensor<?x64xf16>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x64xf16>, %a: tensor<?x64xf32>, %b: tensor<?xi64>) {
+  // expected-error @+1 {{positions must broadcast to ?x1, but is tensor<?xi64>}}
+  %r = "norm.rope"(%x, %a, %b) : (tensor<?x64xf16>, tensor<?x64xf32>, tensor<?xi64>) -> tensor<?x64xf16>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x64xf16>, %a: tensor<?x64xf32>, %b: tensor<?x1xi64>) {
+  // expected-error @+1 {{unknown style 'neox'}}
+  %r = "norm.rope"(%x, %a, %b) {style = "neox"} : (tensor<?x64xf16>, tensor<?x64xf32>, tensor<?x1xi64>) -> tensor<?x64xf16>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x?xf16>) {
+  // expected-error @+1 {{x must have a static row length}}
+  %r = "norm.rotate"(%x) : (tensor<?x?xf16>) -> tensor<?x?xf16>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x64xf16>) {
+  // expected-error @+1 {{'columns' must stay from 0 to 63}}
+  %r = "norm.gather"(%x) {columns = affine_map<(c) -> (c + 1)>} : (tensor<?x64xf16>) -> tensor<?x64xf16>
   return
 }

@@ -2,21 +2,13 @@
 
 import numpy as np
 import pytest
-from harness import BF16, assert_within_tolerance, inputs_for, same_bits, variant
+from harness import BF16, assert_within_tolerance, inputs_for, same_bits, spread, variant
 
 import norm_mlir
 from norm_mlir.dialect.context import parse
 from norm_mlir.lowering import interface
 from norm_mlir.lowering.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
-
-
-def spread(array, offset, gap):
-    """A copy whose rows start `offset` elements into a buffer, with `gap` elements of 55 between them."""
-    view = np.full((*array.shape[:-1], offset + array.shape[-1] + gap), 55, array.dtype)[..., offset:]
-    view = view[..., : array.shape[-1]]
-    view[...] = array
-    return view
 
 
 @pytest.mark.parametrize(("offset", "gap"), [(1, 0), (0, 2), (4, 8), (8, 8)])

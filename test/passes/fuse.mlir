@@ -28,12 +28,12 @@ func.func @whole(%w: tensor<64xf16>, %x: !t) -> (!t, !t) {
 // CHECK-NOT: func.func private
 // CHECK-LABEL: func.func @layers(
 // CHECK-NEXT: %[[A:.*]]:2 = call @layers_kernel
-// CHECK-NEXT: %[[EARLY:.*]] = math.absf %[[A]]#0
+// CHECK-NEXT: %[[EARLY:.*]] = math.cos %[[A]]#0
 // CHECK-NEXT: %[[H:.*]] = "test.layer"(%[[A]]#1, %[[EARLY]])
 // CHECK-NEXT: call @layers_kernel(%[[H]], %[[A]]#0)
 func.func @layers(%x: !t, %r: !t) -> !t {
   %s1 = "norm.fused_add"(%x, %r) : (!t, !t) -> !t
-  %early = math.absf %s1 : !t
+  %early = math.cos %s1 : !t
   %y1 = "norm.rmsnorm"(%s1) {eps = 1.0 : f32} : (!t) -> !t
   %h = "test.layer"(%y1, %early) : (!t, !t) -> !t
   %s2 = "norm.fused_add"(%h, %s1) : (!t, !t) -> !t
@@ -88,5 +88,46 @@ func.func @negative_side_effect(%x: !t) -> !t {
   %sum = "norm.fused_add"(%x, %x) : (!t, !t) -> !t
   "test.print"(%sum) : (!t) -> ()
   %y = "norm.rmsnorm"(%sum) {eps = 1.0 : f32} : (!t) -> !t
+  return %y : !t
+}
+
+// -----
+
+!t = tensor<?x?x64xf16>
+!b = tensor<?x1x64xf16>
+
+// Elementwise neighbours join. So do copies of the constants and small ops behind a broadcast.
+// CHECK-LABEL: func.func private @neighbours_kernel
+// CHECK-DAG: math.tanh
+// CHECK-DAG: arith.negf {{.*}} : tensor<?x1x64xf16>
+// CHECK-DAG: norm.rmsnorm
+// CHECK: arith.mulf
+// CHECK-LABEL: func.func @neighbours(
+// CHECK-NEXT: call
+// CHECK-NEXT: return
+func.func @neighbours(%x: !t, %b: !b) -> !t {
+  %before = math.tanh %x : !t
+  %minus = arith.negf %b : !b
+  %wide = "norm.broadcast"(%minus) : (!b) -> !t
+  %y = "norm.rmsnorm"(%before) {eps = 1.0 : f32} : (!t) -> !t
+  %after = arith.mulf %y, %wide : !t
+  return %after : !t
+}
+
+// The two norms' dynamic sizes may differ, so a shared broadcast does not make them one kernel.
+// CHECK-LABEL: func.func @negative_shared_broadcast(
+// CHECK-COUNT-2: call
+// CHECK-NEXT: return
+func.func @negative_shared_broadcast(%x: !t, %z: !t, %w: tensor<64xf16>) -> (!t, !t) {
+  %wide = "norm.broadcast"(%w) : (tensor<64xf16>) -> !t
+  %a = "norm.fused_add"(%x, %wide) : (!t, !t) -> !t
+  %b = "norm.fused_add"(%z, %wide) : (!t, !t) -> !t
+  return %a, %b : !t, !t
+}
+
+// CHECK-LABEL: func.func @negative_no_norm_op(
+// CHECK-NEXT: math.exp
+func.func @negative_no_norm_op(%x: !t) -> !t {
+  %y = math.exp %x : !t
   return %y : !t
 }

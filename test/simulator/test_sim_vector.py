@@ -152,6 +152,8 @@ CONVERSIONS = [
     op(C, "v_cvt_f16_f32", 65520.0, 0x00007C00),
     op(R3, "v_cvt_f16_f32", 1 + 2.0**-11, 0xAAAA3C00),
     op(C, "v_cvt_pkrtz_f16_f32", 1e6, -1.9999, 0xBFFF7BFF),
+    op("gfx1201", "v_cvt_pk_i16_f32", -2.9, 1e6, 0x7FFFFFFE),
+    op("gfx1201", "v_cvt_pk_u16_f32", -2.9, 3.9, 0x00030000),
     op(C4, "v_cvt_pk_f16_f32", 1.0, -1.9999, 0xC0003C00),
     op(C4, "v_cvt_pk_bf16_f32", 0x3F808000, 0x3F818000, 0x3F823F80),
     op(C4, "v_cvt_pk_bf16_f32", 0x7FFFFFFF, 0x7F7FFFFF, 0x7F807FFF),

@@ -112,11 +112,11 @@ def test_ir_from_the_wrong_stage(command, source):
         ("threads_per_row = 8", "threads_per_row = 6", "must divide or be a multiple of 64, but is 6"),
         ("threads_per_row = 8", "threads_per_row = 4", "a resident row needs a row_length from 1 to 32"),
         ("rows_per_block = 32", "rows_per_block = 256", "must be from 1 to 1024, but is 2048"),
-        ("vector_width = 8", "vector_width = 12", "vector_width must be a power of two"),
+        ("alignment = 16", "alignment = 12", "alignment must be a power of two"),
         ("row_length = 64", "row_length = 63", "row_length must be 64 here"),
         ("chunks", "chunk", "unknown key 'chunk'; did you mean 'chunks'?"),
         ("resident = true", "resident = 1", "resident must be of type bool"),
-        ("arith.addf", "arith.remf", "a row program cannot hold 'arith.remf'"),
+        ("arith.addf", "math.atan2", "a row program cannot hold 'math.atan2'"),
     ],
 )
 def test_a_badly_edited_kernel(command, source, old, new, message):

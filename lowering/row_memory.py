@@ -1,0 +1,99 @@
+"""The loads and stores of one row."""
+
+import math
+
+import numpy as np
+
+from norm_mlir.dialect import columns
+from norm_mlir.dialect.bindings import arith, ir, memref, ub, vector
+from norm_mlir.dialect.types import I1
+from norm_mlir.dialect.values import Value, constant, index, integer
+from norm_mlir.lowering.addresses import Addresses
+from norm_mlir.lowering.chunks import Chunk, Row
+from norm_mlir.lowering.interface import Argument
+
+WINDOW = "norm.window"
+"""On `vector.gather`: each thread's indices are its least one plus these, so one load serves them."""
+
+
+class RowMemory:
+    def __init__(self, addresses: Addresses, row: Row, fill_with_zeros: bool) -> None:
+        """What lies outside the row is never stored or reduced, so it needs no value unless it is divided."""
+        self._addresses, self._interface, self._row = addresses, addresses.interface, row
+        self._fill_with_zeros = fill_with_zeros
+        pointers = [a for a in self._interface.arguments if a.kind in ("input", "output")]
+        self._views = {p: addresses.row(p) for p in pointers if not self._interface.is_table(p)}
+
+    def load_scalar(self, position: int) -> Value:
+        pointer = Argument("input", position)
+        return self._as_value(pointer, Value(memref.load(self._views[pointer], [index(0).ir])))
+
+    def store_scalar(self, position: int, value: Value) -> None:
+        memref.store(_as_bytes(value).ir, self._views[Argument("output", position)], [index(0).ir])
+
+    def load(self, position: int, chunk: Chunk, table_row: Value | None = None) -> Value:
+        pointer = Argument("input", position)
+        view = self._views[pointer] if table_row is None else self._addresses.table_row(position, table_row)
+        type_, alignment = self._row.vector_of(view.type.element_type), self._interface.alignment(pointer)
+        if chunk.maps:
+            loaded = self._gather(type_, view, chunk, alignment)
+        elif chunk.mask is None:
+            loaded = vector.load(type_, view, [chunk.column.ir], alignment=alignment)
+        else:
+            at = [chunk.column.ir]
+            loaded = vector.maskedload(
+                type_, view, at, chunk.mask.ir, self._filler(type_), alignment=alignment
+            )
+        return self._as_value(pointer, Value(loaded))
+
+    def _gather(self, type_: ir.Type, view: ir.Value, chunk: Chunk, row_alignment: int) -> ir.Value:
+        schedule, size = self._row.schedule, type_.element_type.width // 8
+        window = columns.window(chunk.source_of(np.arange(schedule.row_length)), schedule.vector_width)
+        alignment = math.gcd(row_alignment, window[1] * size) if window else size
+        indices, mask = self._row.columns(chunk), self._mask(chunk, 1)
+        loaded = vector.gather(
+            type_, view, [index(0).ir], indices.ir, mask, self._filler(type_), alignment=size
+        )
+        if window:
+            fields = {
+                "shuffle": ir.DenseI32ArrayAttr.get(window[0]),
+                "alignment": ir.IntegerAttr.get(integer(64), alignment),
+            }
+            loaded.owner.attributes[WINDOW] = ir.DictAttr.get(fields)
+        return loaded
+
+    def store(self, position: int, value: Value, chunk: Chunk) -> None:
+        pointer, data = Argument("output", position), _as_bytes(value)
+        view, grain = self._views[pointer], self._row.schedule.chunk_length // data.lanes
+        at, alignment = (
+            chunk.column // grain if grain > 1 else chunk.column,
+            self._interface.alignment(pointer),
+        )
+        if self._interface.grain(pointer) > 1:
+            groups = Value(vector.step(self._row.vector_of(at.type, grain))) + at
+            places = self._addresses.place_of_group(pointer, groups)
+            vector.scatter(None, view, [index(0).ir], places.ir, self._mask(chunk, grain), data.ir)
+        elif chunk.mask is None:
+            vector.store(data.ir, view, [at.ir], alignment=alignment)
+        else:
+            vector.maskedstore(view, [at.ir], self._mask(chunk, grain), data.ir, alignment=alignment)
+
+    def _mask(self, chunk: Chunk, grain: int) -> ir.Value:
+        count = index(self._row.schedule.chunk_length) if chunk.remaining is None else chunk.remaining
+        return self._row.mask(count // grain if grain > 1 else count, grain).ir
+
+    def _filler(self, type_: ir.Type) -> ir.Value:
+        return constant(0, type_).ir if self._fill_with_zeros else ub.poison(type_)
+
+    def _as_value(self, pointer: Argument, loaded: Value) -> Value:
+        is_truth = self._interface.tensor(pointer).element is I1
+        return loaded.apply(arith.trunci, integer(1)) if is_truth else loaded
+
+
+def _as_bytes(value: Value) -> Value:
+    bits = value.element.width
+    if bits == 1:
+        return value.apply(arith.extui, integer(8))
+    if bits == 4:
+        return Value(vector.bitcast(ir.VectorType.get([value.lanes // 2], integer(8)), value.ir))
+    return value.bitcast(integer(8)) if bits == 8 and value.is_float else value

@@ -1,0 +1,31 @@
+"""The ops of the norm dialect. `reference.py` defines what they compute."""
+
+from norm_mlir.dialect.ops.base import NormDialect, NormOp
+from norm_mlir.dialect.ops.normalization import FusedAdd, LayerNorm, Normalization, RMSNorm
+from norm_mlir.dialect.ops.quantization import MX_BLOCK, SMALLEST_AMAX, Quant, Quantization, QuantStatic
+from norm_mlir.dialect.ops.rotary import Rope, Rotate
+from norm_mlir.dialect.ops.row import Broadcast, Column, Gather, Reduce
+
+LAYER_OPS = (RMSNorm, LayerNorm, FusedAdd, Quant, QuantStatic, Rope, Rotate)
+"""The ops that people and the importer write, as opposed to those of a row program."""
+
+__all__ = [
+    "LAYER_OPS",
+    "MX_BLOCK",
+    "SMALLEST_AMAX",
+    "Broadcast",
+    "Column",
+    "FusedAdd",
+    "Gather",
+    "LayerNorm",
+    "NormDialect",
+    "NormOp",
+    "Normalization",
+    "Quant",
+    "QuantStatic",
+    "Quantization",
+    "RMSNorm",
+    "Reduce",
+    "Rope",
+    "Rotate",
+]

@@ -1,0 +1,93 @@
+"""The dialect, and what its ops share.
+
+The bindings' generated accessors and builders need `operandSegmentSizes`, which our IR does without, so
+the annotated fields only declare each op, and the properties and `create` below are used instead.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from norm_mlir.dialect import checks
+from norm_mlir.dialect.bindings import ext, ir
+from norm_mlir.dialect.checks import Invalid
+from norm_mlir.dialect.types import (
+    ELEMENTS,
+    Element,
+)
+
+Operand: TypeAlias = ext.Operand[Any]
+Result: TypeAlias = ext.Result[Any]
+
+
+class NormDialect(ext.Dialect, name="norm"):  # type: ignore[misc, call-arg]
+    pass
+
+
+class NormOp(ext.Operation, dialect=NormDialect, traits=[ext.Pure]):  # type: ignore[misc, call-arg]
+    """What the ops share: builders, accessors and the frame of the verifier."""
+
+    if TYPE_CHECKING:  # At run time the bindings would take an annotation for an operand.
+        roles: tuple[str, ...]
+        result_roles: tuple[str, ...]
+        operand_counts: tuple[int, ...]
+        result_counts: tuple[int, ...]
+        known: dict[str, checks.AttributeCheck]
+        required: tuple[str, ...]
+
+    roles = ("x",)
+    operand_counts = result_counts = (1,)
+    known = {}
+    required = ()
+
+    @classmethod
+    def create(
+        cls,
+        operands: Sequence[ir.Value | None],
+        results: Sequence[ir.Type],
+        **attributes: Any,
+    ) -> ir.OpResultList:
+        """Builds the op at the insertion point. Operands and attributes that are None are left out."""
+        return ir.Operation.create(
+            cls.OPERATION_NAME,
+            results=list(results),
+            operands=[operand for operand in operands if operand is not None],
+            attributes={
+                name: _attribute(name, value) for name, value in attributes.items() if value is not None
+            },
+        ).results
+
+    def operand(self, role: str) -> ir.Value | None:
+        position = self.roles.index(role)
+        return self.operands[position] if position < len(self.operands) else None
+
+    def option(self, name: str) -> Any:
+        """The attribute as a number, a string, an affine map or an `Element`; None if it is absent."""
+        if name not in self.attributes:
+            return None
+        attribute = self.attributes[name]
+        return ELEMENTS[str(attribute.value)] if isinstance(attribute, ir.TypeAttr) else attribute.value
+
+    @staticmethod
+    def verify_invariants(op: "NormOp") -> bool:
+        try:
+            checks.attributes(op, op.known, op.required)
+            checks.count("operands", len(op.operands), op.operand_counts, op.roles)
+            checks.count("results", len(op.results), op.result_counts, op.result_roles)
+            op.check()
+        except Invalid as reason:
+            op.location.emit_error(f"'{op.operation.name}' op {reason}")
+            return False
+        return True
+
+    def check(self) -> None:
+        raise NotImplementedError
+
+
+def _attribute(name: str, value: Any) -> ir.Attribute:
+    if isinstance(value, ir.Attribute):
+        return value
+    if name == "group_size":
+        return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
+    if isinstance(value, Element):
+        return ir.TypeAttr.get(value.type)
+    return ir.StringAttr.get(value) if isinstance(value, str) else ir.FloatAttr.get_f32(value)

@@ -1,0 +1,83 @@
+"""The norms, and the residual add before them."""
+
+from collections.abc import Sequence
+
+from norm_mlir.dialect import checks
+from norm_mlir.dialect.checks import Invalid
+from norm_mlir.dialect.ops.base import NormOp, Operand, Result
+from norm_mlir.dialect.types import (
+    F32,
+    FLOATS,
+    per_row,
+)
+
+
+class Normalization(NormOp):
+    source: Operand
+    affine: Sequence[Operand]
+    normalized: Result
+    saved: Sequence[Result]
+
+    roles = ("x", "weight", "bias")
+    operand_counts = (1, 2, 3)
+    known = {
+        "eps": checks.f32(least=0),
+        "weight_offset": checks.f32(),
+        "round_before_weight": checks.float_type,
+    }
+    required = ("eps",)
+
+    def check(self) -> None:
+        x = checks.rows("x", self.operands[0])
+        for role, operand in zip(self.roles[1:], self.operands[1:]):
+            checks.columns(role, operand, x)
+        if len(self.operands) == 3 and (weight := self.operands[1].type) != (bias := self.operands[2].type):
+            raise Invalid(f"weight and bias must have one type, but are {weight} and {bias}")
+        if "weight_offset" in self.attributes and self.operand("weight") is None:
+            raise Invalid("has 'weight_offset' but no weight")
+        checks.tensor("y", self.results[0], FLOATS, x.shape)
+        for role, result in zip(self.result_roles[1:], self.results[1:]):
+            checks.tensor(role, result, [F32], per_row(x.shape))
+
+
+class RMSNorm(Normalization, name="rmsnorm"):  # type: ignore[call-arg]
+    """Divides each row by its root mean square.
+
+    `y = x * rstd * (weight + weight_offset) + bias`, where `rstd = rsqrt(mean(x * x) + eps)`.
+
+        %y = "norm.rmsnorm"(%x, %w) {eps = 1.0e-6 : f32}
+            : (tensor<?x64xbf16>, tensor<64xbf16>) -> tensor<?x64xbf16>
+    """
+
+    result_roles = ("y", "rstd")
+    result_counts = (1, 2)
+
+
+class LayerNorm(Normalization, name="layernorm"):  # type: ignore[call-arg]
+    """Subtracts each row's mean, and then does what `norm.rmsnorm` does.
+
+    %y, %mean, %rstd = "norm.layernorm"(%x) {eps = 1.0e-5 : f32}
+        : (tensor<?x64xf16>) -> (tensor<?x64xf16>, tensor<?x1xf32>, tensor<?x1xf32>)
+    """
+
+    result_roles = ("y", "mean", "rstd")
+    result_counts = (1, 3)
+
+
+class FusedAdd(NormOp, name="fused_add"):  # type: ignore[call-arg]
+    """Adds a residual. The result's type decides whether the next op sees a rounded sum.
+
+    %sum = "norm.fused_add"(%x, %r) : (tensor<?x64xbf16>, tensor<?x64xbf16>) -> tensor<?x64xf32>
+    """
+
+    source: Operand
+    residual: Operand
+    total: Result
+
+    roles, result_roles = ("x", "residual"), ("sum",)
+    operand_counts = (2,)
+
+    def check(self) -> None:
+        x = checks.rows("x", self.operands[0])
+        checks.tensor("residual", self.operands[1], FLOATS, x.shape)
+        checks.tensor("sum", self.results[0], FLOATS, x.shape)

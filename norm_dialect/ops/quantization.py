@@ -1,0 +1,158 @@
+"""The quantisers."""
+
+import math
+from collections.abc import Sequence
+
+from norm_mlir.dialect import checks
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.checks import Invalid
+from norm_mlir.dialect.ops.base import NormOp, Operand, Result
+from norm_mlir.dialect.types import (
+    CODES,
+    E8M0,
+    F32,
+    I8,
+    SHUFFLED,
+    Tensor,
+    format_shape,
+    per_row,
+    shape_of,
+)
+
+SMALLEST_AMAX = 2.0**-100
+"""An amax below this counts as zero, which keeps a scale and its reciprocal normal f32 numbers."""
+
+MX_BLOCK = 32
+
+
+def _qmax(name: str, attribute: ir.Attribute) -> None:
+    if not isinstance(attribute, ir.FloatAttr | ir.IntegerAttr):
+        raise Invalid(f"'{name}' must be a number, but is {attribute}")
+
+
+class Quantization(NormOp):
+    @property
+    def limits(self) -> tuple[float, float]:
+        """Where q saturates: at plus and minus `qmax` if that is given, or else at the format's ends."""
+        qmax, format_limits = self.option("qmax"), Tensor.of(self.results[0]).element.limits
+        assert format_limits is not None
+        return format_limits if qmax is None else (-qmax, qmax)
+
+    def check_codes(self) -> Tensor:
+        x = checks.rows("x", self.operands[0])
+        codes = checks.tensor("q", self.results[0], CODES, x.shape).element
+        assert codes.limits is not None
+        qmax, largest = self.limits[1], codes.limits[1]
+        if not 1 <= qmax <= largest or (codes is I8 and qmax % 1):
+            number = "a whole number" if codes is I8 else "a number"
+            raise Invalid(f"'qmax' must be {number} from 1 to {largest}, but is {qmax:g}")
+        if "rounding" in self.attributes and codes is not I8:
+            raise Invalid(f"has 'rounding', which is for integers; {codes} always rounds to nearest even")
+        if (x.shape[-1] or 0) % codes.per_byte:
+            raise Invalid(
+                f"packs {codes} two to a byte, so the row length must be even, but is {x.shape[-1]}"
+            )
+        return x
+
+
+_ENCODING = {"qmax": _qmax, "rounding": checks.one_of("nearest_even", "toward_zero")}
+
+
+class Quant(Quantization, name="quant"):  # type: ignore[call-arg]
+    """Quantises each row, or each group of columns in it, by its own largest magnitude.
+
+    `v = x * smooth`, `amax = clamp(max|v|, amax_min, amax_max)`, `scale = max(amax / qmax, scale_min)`,
+    `q = saturate(round(v / scale))`. The scale's shape gives the groups, and an `f8E8M0FNU` scale means MX.
+
+        %q, %scale = "norm.quant"(%x) : (tensor<?x256xf32>) -> (tensor<?x256xf8E4M3FN>, tensor<?x2xf32>)
+    """
+
+    source: Operand
+    smoothing: Sequence[Operand]
+    codes: Result
+    scales: Result
+
+    roles, result_roles = ("x", "smooth"), ("q", "scale")
+    operand_counts, result_counts = (1, 2), (2,)
+    known = {
+        **_ENCODING,
+        "group_size": checks.whole(least=2),
+        "amax_min": checks.f32(least=SMALLEST_AMAX),
+        "amax_max": checks.f32(least=SMALLEST_AMAX),
+        "scale_min": checks.f32(least=SMALLEST_AMAX),
+        "zero_scale": checks.f32(least=0),
+        "scale_rule": checks.one_of("round_up", "even", "floor"),
+    }
+
+    @property
+    def is_mx(self) -> bool:
+        return Tensor.of(self.results[1]).element is E8M0
+
+    @property
+    def group(self) -> int | None:
+        """The columns that share a scale; None if a whole row does."""
+        length, groups = shape_of(self.operands[0].type)[-1], shape_of(self.results[1].type)[-1]
+        if groups == 1:
+            return None
+        return length // groups if length and groups else int(self.option("group_size"))
+
+    def check(self) -> None:
+        x = self.check_codes()
+        if (smooth := self.operand("smooth")) is not None:
+            checks.columns("smooth", smooth, x)
+        scale = checks.tensor("scale", self.results[1], [F32, E8M0], laid_out=True)
+        self._check_groups(x, scale)
+        if (self.option("amax_min") or 0) > (self.option("amax_max") or math.inf):
+            raise Invalid(
+                f"'amax_min' {self.option('amax_min'):g} is above 'amax_max' {self.option('amax_max'):g}"
+            )
+        for name in ("scale_min", "zero_scale") if self.is_mx else ("scale_rule",):
+            if name in self.attributes:
+                raise Invalid(f"has '{name}', which does not apply to a scale of {scale.element}")
+        if scale.layout == SHUFFLED and (len(scale.shape) != 2 or self.group is None or not scale.shape[1]):
+            raise Invalid(
+                f"a shuffled scale needs two axes and a static number of groups above 1, but is {scale}"
+            )
+
+    def _check_groups(self, x: Tensor, scale: Tensor) -> None:
+        if len(scale.shape) != len(x.shape) or scale.shape[:-1] != x.shape[:-1]:
+            raise Invalid(
+                f"scale must have x's leading axes, as {format_shape(per_row(x.shape))}, but is {scale}"
+            )
+        length, groups, size = x.shape[-1], scale.shape[-1], self.option("group_size")
+        if length is None:
+            if groups != (None if size else 1):
+                raise Invalid(
+                    f"a dynamic row takes one scale, or 'group_size' and a dynamic number; not {scale}"
+                )
+        elif size and length % size:
+            raise Invalid(f"'group_size' {size} does not divide the row length {length}")
+        elif size and groups != length // size:
+            raise Invalid(
+                f"groups of {size} in a row of {length} take {length // size} scales, but scale is {scale}"
+            )
+        elif not groups or length % groups or 1 < groups == length:
+            raise Invalid(f"a row of {length} does not divide into groups for the scale {scale}")
+        if self.is_mx and not size and (self.group or length) != MX_BLOCK:
+            raise Invalid(f"MX takes a scale for every {MX_BLOCK} columns, but x is {x} and scale is {scale}")
+
+
+class QuantStatic(Quantization, name="quant_static"):  # type: ignore[call-arg]
+    """Quantises by one given scale: `q = saturate(round(x / scale))`.
+
+    %q = "norm.quant_static"(%x, %scale) : (tensor<?x64xf32>, tensor<1xf32>) -> tensor<?x64xi8>
+    """
+
+    source: Operand
+    scale: Operand
+    codes: Result
+
+    roles, result_roles = ("x", "scale"), ("q",)
+    operand_counts = (2,)
+    known = _ENCODING
+
+    def check(self) -> None:
+        x = self.check_codes()
+        scale = checks.tensor("scale", self.operands[1], [F32])
+        if len(scale.shape) > len(x.shape) or any(size != 1 for size in scale.shape):
+            raise Invalid(f"scale must hold one value and have at most x's rank, but is {scale}")

@@ -1,0 +1,143 @@
+"""The ops of a row program, beside those of arith and math."""
+
+from collections.abc import Sequence
+
+from norm_mlir.dialect import checks, columns
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.checks import Invalid
+from norm_mlir.dialect.ops.base import NormOp, Operand, Result
+from norm_mlir.dialect.types import (
+    F32,
+    FLOATS,
+    I32,
+    Shape,
+    broadcasts_to,
+    format_shape,
+    per_row,
+    shape_of,
+)
+
+_GROUPS = {"group_size": checks.whole(least=2)}
+
+
+def _grouped(shape: Shape, size: int) -> Shape:
+    if not shape or (shape[-1] or 0) % size:
+        raise Invalid(f"'group_size' {size} does not divide the rows of {format_shape(shape)}")
+    return (*shape[:-1], shape[-1] and shape[-1] // size)
+
+
+class Reduce(NormOp, name="reduce"):  # type: ignore[call-arg]
+    """Reduces each row of f32 values to one. Part of a row program.
+
+    The kinds are `mean`; `variance`, the mean of `(x - centre)^2`; `amax`, the largest magnitude, which is
+    NaN if any element is; and `amaxnum`, the same but free to ignore a NaN. With `group_size`, the
+    last two give one value for each group of that many columns.
+
+        %m = "norm.reduce"(%x) {kind = "mean"} : (tensor<?x64xf32>) -> tensor<?x1xf32>
+    """
+
+    source: Operand
+    about: Sequence[Operand]
+    reduced: Result
+
+    roles, result_roles = ("x", "centre"), ("reduced",)
+    operand_counts = (1, 2)
+    known = {"kind": checks.one_of("mean", "variance", "amax", "amaxnum"), **_GROUPS}
+    required = ("kind",)
+
+    def check(self) -> None:
+        whole, size = checks.rows("x", self.operands[0], [F32]).shape, self.option("group_size")
+        if size and not self.option("kind").startswith("amax"):
+            raise Invalid(f"cannot take the {self.option('kind')} of groups")
+        shape = _grouped(whole, size) if size else per_row(whole)
+        checks.tensor("the result", self.results[0], [F32], shape)
+        centre = self.operand("centre")
+        if (centre is not None) != (self.option("kind") == "variance"):
+            raise Invalid("takes a centre if and only if its kind is 'variance'")
+        if centre is not None:
+            checks.tensor("centre", centre, [F32], shape)
+
+
+class Broadcast(NormOp, name="broadcast"):  # type: ignore[call-arg]
+    """Repeats a scalar or a tensor to a larger shape, by NumPy's rule.
+
+    It has no shape operands: inside a kernel every dynamic size is that of the kernel's x. With `group_size`
+    it repeats each column that many times. It also gives a tensor of scales its layout.
+
+        %wide = "norm.broadcast"(%rstd) : (tensor<?x1xf32>) -> tensor<?x64xf32>
+    """
+
+    source: Operand
+    repeated: Result
+
+    result_roles = ("repeated",)
+    known = _GROUPS
+
+    def check(self) -> None:
+        source, result = self.operands[0].type, self.results[0].type
+        size = self.option("group_size")
+        ranked = isinstance(source, ir.RankedTensorType)
+        shape, element = (shape_of(source), source.element_type) if ranked else ((), source)
+        if not (
+            isinstance(result, ir.RankedTensorType)
+            and result.element_type == element
+            and (
+                shape == _grouped(shape_of(result), size) if size else broadcasts_to(shape, shape_of(result))
+            )
+        ):
+            raise Invalid(f"cannot broadcast {source} to {result}")
+
+
+def _column_map(name: str, attribute: ir.Attribute) -> None:
+    if not isinstance(attribute, ir.AffineMapAttr) or (
+        attribute.value.n_inputs,
+        len(attribute.value.results),
+    ) != (1, 1):
+        raise Invalid(f"'{name}' must be an affine map from one column to another, but is {attribute}")
+
+
+class Gather(NormOp, name="gather"):  # type: ignore[call-arg]
+    """Reads other columns: `y[..., c] = x[..., columns(c)]`. Part of a row program.
+
+    With positions, x is a table, and each row of y reads the table's row at its position.
+
+        %y = "norm.gather"(%x) {columns = affine_map<(c) -> ((c + 32) mod 64)>}
+            : (tensor<?x64xf32>) -> tensor<?x64xf32>
+    """
+
+    source: Operand
+    places: Sequence[Operand]
+    gathered: Result
+
+    roles, result_roles = ("x", "positions"), ("y",)
+    operand_counts = (1, 2)
+    known = {"columns": _column_map}
+    required = ("columns",)
+
+    def check(self) -> None:
+        x = checks.rows("x", self.operands[0])
+        y = checks.rows("y", self.results[0], [x.element])
+        if (positions := self.operand("positions")) is None:
+            checks.tensor("x", self.operands[0], FLOATS, y.shape)
+        else:
+            checks.table(self.operands[0], positions, y.shape)
+        if not x.shape[-1] or not y.shape[-1]:
+            raise Invalid(f"needs static row lengths, but maps {x} to {y}")
+        if not columns.stays_within(self.option("columns"), y.shape[-1], x.shape[-1]):
+            raise Invalid(f"'columns' must stay from 0 to {x.shape[-1] - 1}, but is {self.option('columns')}")
+
+
+class Column(NormOp, name="column"):  # type: ignore[call-arg]
+    """Each column's index. Part of a row program.
+
+    %c = "norm.column"() : () -> tensor<64xi32>
+    """
+
+    indices: Result
+
+    roles, result_roles = (), ("indices",)
+    operand_counts = (0,)
+
+    def check(self) -> None:
+        if len(checks.tensor("indices", self.results[0], [I32]).shape) != 1:
+            raise Invalid(f"indices must have one axis, but is {self.results[0].type}")

@@ -1,0 +1,145 @@
+"""Decides which ops share a kernel."""
+
+import functools
+from dataclasses import dataclass
+
+from norm_mlir.dialect import ops
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.elementwise import is_constant, is_elementwise
+from norm_mlir.dialect.rewriting import before, name_of, producer, users, walk
+from norm_mlir.dialect.types import FLOATS, INTEGERS, Shape, Tensor, is_supported, per_row, shape_of
+
+MAX_NORM_OPS = 8
+MAX_OPS = 256
+"""In one kernel. Each brings operands to hold in registers, so a longer chain is cut."""
+
+
+@dataclass(eq=False)
+class Cluster:
+    """Ops that stand together in their block."""
+
+    ops: list[ir.OpView]
+    shape: Shape
+
+    @property
+    def norm_ops(self) -> int:
+        return sum(isinstance(op, ops.LAYER_OPS) for op in self.ops)
+
+
+def is_fusable(op: ir.OpView) -> bool:
+    if isinstance(op, ops.Broadcast):
+        return "group_size" not in op.attributes and _is_plain(op.result)
+    return isinstance(op, ops.LAYER_OPS) or is_elementwise(op)
+
+
+def find_clusters(function: ir.OpView) -> list[Cluster]:
+    """The clusters that hold a norm op. Each block is reordered so that a cluster's ops stand together."""
+    if not any(isinstance(op, ops.LAYER_OPS) for op in walk(function)):
+        return []
+    erase_unused(function)
+    _unshare_broadcasts(function)
+    # An op's hash changes with its operands, so these keys last only until the first outlining.
+    cluster_of: dict[ir.OpView, Cluster] = {}
+    for op in filter(is_fusable, walk(function)):
+        rows = op.operands[0] if isinstance(op, ops.LAYER_OPS) else op.result
+        cluster_of[op] = Cluster([op], shape_of(rows.type))
+        for position, operand in enumerate(op.operands):
+            source = producer(operand)
+            if source is None or source not in cluster_of or source.operation.block != op.operation.block:
+                continue
+            first, second = cluster_of[source], cluster_of[op]
+            is_table = isinstance(op, ops.Rope) and position == 1
+            shape = None if first is second or is_table else _joint_shape(first, second, operand)
+            if shape is not None and _gather(first.ops, second.ops, cluster_of):
+                joined = Cluster(first.ops + second.ops, shape)
+                cluster_of.update(dict.fromkeys(joined.ops, joined))
+    return [cluster for op, cluster in cluster_of.items() if op == cluster.ops[0] and cluster.norm_ops]
+
+
+def erase_unused(function: ir.OpView) -> None:
+    for op in reversed(walk(function)):
+        if (is_fusable(op) or is_constant(op)) and not any(users(result) for result in op.results):
+            op.operation.erase()
+
+
+def _unshare_broadcasts(function: ir.OpView) -> None:
+    """A broadcast costs nothing to repeat, and its dynamic sizes may differ from one user to the next."""
+    for op in reversed(walk(function, "norm.broadcast")):
+        for use in list(op.result.uses)[1:]:
+            with before(use.owner):
+                use.owner.operands[use.operand_number] = op.operation.clone().result
+
+
+def _is_plain(value: ir.Value) -> bool:
+    """Whether kernels can compute with `value`, and not only store it."""
+    if not is_supported(value.type):
+        return False
+    type_ = Tensor.of(value)
+    return type_.element in (*FLOATS, *INTEGERS) and not type_.layout
+
+
+def _joint_shape(first: Cluster, second: Cluster, edge: ir.Value) -> Shape | None:
+    """The shape of the kernel that both would make, if they can. Values for each row go along with rows."""
+    if first.norm_ops + second.norm_ops > MAX_NORM_OPS or len(first.ops) + len(second.ops) > MAX_OPS:
+        return None
+    if any(isinstance(op, ops.Quant) and op.group for op in first.ops) and _turns(second):
+        return None
+    for whole, other in ((first, second), (second, first)):
+        fits = other.shape == whole.shape or (other.shape == per_row(whole.shape) and not other.norm_ops)
+        if (
+            whole.shape
+            and fits
+            and _is_plain(edge)
+            and shape_of(edge.type) in (whole.shape, per_row(whole.shape))
+        ):
+            return whole.shape
+    return None
+
+
+def _turns(cluster: Cluster) -> bool:
+    return any(isinstance(op, ops.Rope | ops.Rotate) for op in cluster.ops)
+
+
+def _gather(first: list[ir.OpView], second: list[ir.OpView], cluster_of: dict[ir.OpView, Cluster]) -> bool:
+    """Moves `first` down to `second`, and its other users below both, unless `second` needs one of those."""
+    block = second[0].operation.block
+    between: set[ir.OpView] = set()
+    pending = list(first)
+    while pending:
+        op = pending.pop()
+        for user in (_ancestor_in(block, user) for result in op.results for user in users(result)):
+            if user is None:
+                continue
+            if user in second and op in between:
+                return False
+            if user in first or user in between or not user.is_before_in_block(second[0]):
+                continue
+            if not _is_movable(user):
+                return False
+            together = cluster_of[user].ops if user in cluster_of else [user]
+            between.update(together)
+            pending += together
+    for op in first:
+        op.move_before(second[0])
+    for op in sorted(between, key=functools.cmp_to_key(_last_first)):
+        op.move_after(second[-1])
+    return True
+
+
+def _last_first(a: ir.OpView, b: ir.OpView) -> int:
+    return 1 if a.is_before_in_block(b) else -1
+
+
+def _ancestor_in(block: ir.Block, op: ir.OpView) -> ir.OpView | None:
+    while name_of(op) != "func.func" and op.operation.block != block:
+        op = op.parent.opview
+    return None if name_of(op) == "func.func" else op
+
+
+def _is_movable(op: ir.OpView) -> bool:
+    """Whether `op` only computes values. The bindings cannot ask for its effects, so this errs towards no."""
+    if op.regions and not name_of(op).startswith("linalg."):
+        return False
+    types = [str(value.type) for value in (*op.operands, *op.results)]
+    mutable = any("memref<" in type_ or "!torch.tensor" in type_ for type_ in types)
+    return bool(op.results) and not mutable and not name_of(op).startswith("func.")

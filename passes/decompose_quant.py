@@ -1,0 +1,81 @@
+"""The quantisers as parts of a row program."""
+
+import numpy as np
+
+from norm_mlir.dialect import ops
+from norm_mlir.dialect.bindings import arith, math
+from norm_mlir.dialect.types import E8M0, Tensor
+from norm_mlir.dialect.values import Value, f32, integer, select
+from norm_mlir.passes.row_program import mark_normal, reduce, spread
+
+_MANTISSA_BITS = 23
+_MANTISSA = (1 << _MANTISSA_BITS) - 1
+
+
+def quant(op: ops.Quant, x: Value, smooth: Value | None = None) -> list[Value]:
+    v = x if smooth is None else x * smooth
+    amax = reduce("amax", v, group=op.group)
+    if amax_min := op.option("amax_min"):
+        amax = amax.maximum(amax_min)
+    if amax_max := op.option("amax_max"):
+        amax = amax.minimum(amax_max)
+    scale, inverse = _mx_scale(op, amax) if op.is_mx else _f32_scale(op, amax)
+    if op.option("rounding") == "toward_zero" and not op.is_mx:
+        inverse *= (
+            1 + 3 * 2.0**-23
+        )  # The largest element is exactly qmax, which noise must not cut to one less.
+    scaled = v * spread(inverse, v, op.group)
+    # Otherwise no element exceeds qmax, and none needs saturating.
+    overflows = amax_max or op.option("scale_rule") in ("even", "floor")
+    if scale.type != op.results[1].type:  # It has a layout.
+        scale = Value(ops.Broadcast.create([scale.ir], [op.results[1].type])[0])
+    return [_encode(op, _saturate(op, scaled) if overflows else scaled), scale]
+
+
+def quant_static(op: ops.QuantStatic, x: Value, scale: Value) -> list[Value]:
+    return [_encode(op, _saturate(op, x * (1.0 / scale)))]
+
+
+def _f32_scale(op: ops.Quant, amax: Value) -> tuple[Value, Value]:
+    """The scale and its reciprocal."""
+    stored = divisor = amax * (1 / op.limits[1])
+    if scale_min := op.option("scale_min"):
+        stored = divisor = divisor.maximum(scale_min)
+    elif not op.option("amax_min"):
+        zero, zero_scale = amax < ops.SMALLEST_AMAX, op.option("zero_scale")
+        stored, divisor = (
+            select(zero, 1.0 if zero_scale is None else zero_scale, stored),
+            select(zero, 1.0, divisor),
+        )
+    inverse = 1.0 / divisor
+    if op.limits[1] >= 4:  # Otherwise the largest scales have a subnormal reciprocal.
+        mark_normal(inverse)
+    return stored, inverse
+
+
+def _mx_scale(op: ops.Quant, amax: Value) -> tuple[Value, Value]:
+    """Works on amax's bits, and so exactly: the rule is a number whose carry may raise the exponent."""
+    top = int(np.float32(op.limits[1]).view(np.uint32))
+    carries = {"round_up": _MANTISSA - (top & _MANTISSA), "even": 1 << (_MANTISSA_BITS - 2), "floor": 0}
+    raised = amax.bitcast(integer(32)) + carries[op.option("scale_rule") or "round_up"]
+    exponent = ((raised >> _MANTISSA_BITS) - ((top >> _MANTISSA_BITS) - 127)).minimum(254)
+    zero = amax < ops.SMALLEST_AMAX
+    finite = amax < np.inf
+    byte = select(finite, select(zero, 0, exponent), select(amax.equals(amax), 254, exponent | 255))
+    inverse = ((254 - exponent) << _MANTISSA_BITS).bitcast(f32())
+    inverse = select(finite, select(zero, 0.0, inverse), 0.0)
+    return byte.apply(arith.trunci, integer(8)).bitcast(E8M0.type), inverse
+
+
+def _saturate(op: ops.Quantization, scaled: Value) -> Value:
+    low, high = op.limits
+    return scaled.maxnum(low).minnum(high)
+
+
+def _encode(op: ops.Quantization, scaled: Value) -> Value:
+    codes = Tensor.of(op.results[0]).element
+    if codes.minifloat:
+        return scaled.to(codes.type)
+    if op.option("rounding") != "toward_zero":
+        scaled = Value(math.roundeven(scaled.ir))
+    return scaled.apply(arith.fptosi, codes.type)
