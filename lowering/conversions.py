@@ -3,8 +3,19 @@
 from collections.abc import Callable
 
 from norm_mlir.dialect.bindings import arith, ir, vector
+from norm_mlir.dialect.elementwise import scalar_of
 from norm_mlir.dialect.rewriting import before, producer, replace, retype, walk
-from norm_mlir.dialect.values import Value, element_of, f32, fma, from_elements, integer, select, with_element
+from norm_mlir.dialect.values import (
+    Value,
+    constant,
+    element_of,
+    f32,
+    fma,
+    from_elements,
+    integer,
+    select,
+    with_element,
+)
 
 SHORT_NAN = "norm.short_nan"
 """On `arith.truncf`: the operand comes from bf16 inputs alone, so a NaN's low 16 bits are zero."""
@@ -54,6 +65,11 @@ def high_halves(words: Value) -> Value:
 def emulate_bf16(root: ir.OpView, narrow: Callable[[Value], Value] = high_halves) -> None:
     """Turns every bf16 into an i16. LLVM's own emulation is slower, and on x86 calls a library."""
     bf16 = ir.BF16Type.get()
+    for op in walk(root, "arith.constant"):
+        if element_of(op.result.type) == bf16:
+            with before(op):
+                rounded = constant(scalar_of(op).value, with_element(op.result.type, f32())).to(bf16)
+            replace(op, [rounded.ir])
     widenings = [op for op in walk(root, "arith.extf") if element_of(op.operands[0].type) == bf16]
     roundings = [op for op in walk(root, "arith.truncf") if element_of(op.result.type) == bf16]
     retype(root, lambda type_: with_element(type_, integer(16)) if element_of(type_) == bf16 else type_)

@@ -199,14 +199,11 @@ def _rope(x: Estimate, table: Estimate, positions: Estimate, *, style: str = "ha
     length, (count, rotary) = x.value.shape[-1], table.value.shape
     rows = np.clip(positions.value[..., 0], 0, count - 1)
     angle = np.tile(np.arange(rotary // 2), 2) if style == "half" else np.arange(rotary) // 2
-    cos, sin = (
-        table.rearranged(lambda t, c=columns: t[rows][..., c]) for columns in (angle, angle + rotary // 2)
-    )  # type: ignore[misc]
-    head = x.rearranged(lambda x: x[..., :rotary])
-    turned = (head * cos + _rotate(head, style=style)[0] * sin).rearranged(
-        lambda y: y[..., np.arange(length) % rotary]
-    )
-    return [Estimate.of(functools.partial(np.where, np.arange(length) < rotary), [turned, x])]
+    cos = table.rearranged(lambda table: table[rows][..., angle])
+    sin = table.rearranged(lambda table: table[rows][..., angle + rotary // 2])
+    head, column = x.rearranged(lambda x: x[..., :rotary]), np.arange(length)
+    turned = (head * cos + _rotate(head, style=style)[0] * sin).rearranged(lambda y: y[..., column % rotary])
+    return [Estimate.of(lambda turned, x: np.where(column < rotary, turned, x), [turned, x])]
 
 
 def _pairs(length: int, style: str) -> tuple[Array, Array]:

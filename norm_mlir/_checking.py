@@ -31,7 +31,7 @@ def random_inputs(types: Sequence[Tensor], rows: int, columns: int, seed: int) -
         shape = [
             defaults.get(rank - axis, 2) if size is None else size for axis, size in enumerate(type_.shape)
         ]
-        values = np.asarray(generator.standard_normal(shape, np.float32))
+        values: Array = np.asarray(generator.standard_normal(shape, np.float32))
         if type_.element in INTEGERS:  # Positions, and the operands of integer ops: small, and never zero.
             values = values > 0 if type_.element is I1 else np.asarray(generator.integers(1, 8, shape))
         elif all(size == 1 for size in type_.shape):  # Most likely a static scale: make some codes saturate.
