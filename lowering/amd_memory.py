@@ -21,8 +21,8 @@ def use_buffers(kernel: ir.OpView) -> None:
     covers one row, so the 4 GiB that it can span is no limit on a tensor.
     """
     for op in walk(kernel, "vector.load", "vector.store"):
-        if producer(op.base, "memref.reinterpret_cast") is None:
-            continue
+        if producer(op.base, "memref.reinterpret_cast") is None or (op.nontemporal and op.nontemporal.value):
+            continue  # Upstream's buffer ops cannot carry a cache hint.
         stores = name_of(op) == "vector.store"
         type_ = (op.valueToStore if stores else op.result).type
         lanes, size = type_.shape[0], type_.element_type.width // 8

@@ -9,7 +9,7 @@ from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import before, name_of, producer, replace, retype, walk
 from norm_mlir.dialect.values import Value, either, from_elements, index, select, when
 from norm_mlir.lowering.block_reduce import in_group
-from norm_mlir.lowering.row_memory import WINDOW
+from norm_mlir.lowering.row_memory import STREAMS, WINDOW
 from norm_mlir.passes.schedule_config import Schedule
 
 _ELEMENTWISE = ("vector.broadcast", "vector.bitcast", "vector.reduction")
@@ -95,6 +95,8 @@ class _Rules:
 
     def access(self, op: ir.OpView) -> None:
         data = op.result if op.results else op.valueToStore
+        if STREAMS in op.attributes:
+            op.nontemporal = ir.BoolAttr.get(True)
         op.operands[len(op.operands) - 1] = (Value(op.indices[0]) + self._start(data)).ir
 
     def masked_load(self, op: ir.OpView) -> None:
@@ -105,7 +107,7 @@ class _Rules:
         )
 
         def load(at: Value) -> ir.Value:
-            return vector.load(type_, op.base, [at.ir], alignment=op.alignment)
+            return vector.load(type_, op.base, [at.ir], **_access_options(op))
 
         if self._schedule.whole_vectors:
             # Threads past the end read the row's first vector: unlike a branch, that keeps loads in flight.
@@ -118,7 +120,7 @@ class _Rules:
         column, whole = Value(op.indices[0]) + self._start(op.valueToStore), self._is_whole(op)
 
         def store() -> list[ir.Value]:
-            vector.store(op.valueToStore, op.base, [column.ir], alignment=op.alignment)
+            vector.store(op.valueToStore, op.base, [column.ir], **_access_options(op))
             return []
 
         if self._schedule.whole_vectors:
@@ -184,6 +186,10 @@ class _Rules:
         copy = op.operation.clone()
         copy.operands[1] = column.ir
         return list(copy.results)
+
+
+def _access_options(op: ir.OpView) -> dict[str, ir.Attribute | bool | None]:
+    return {"alignment": op.alignment, "nontemporal": STREAMS in op.attributes or None}
 
 
 _RULES = {

@@ -37,6 +37,7 @@ class _Emitter:
 
     def emit_phase(self, phase: int) -> None:
         program = self._program
+        self._memory.last_pass = self._schedule.resident or phase == program.passes - 1
         # A scalar is computed before the pass, so that it stays outside the loop.
         for value in (*self._inputs, *(op.result for op in program.ops)):
             if not program.varies(value) and program.depth(value) == phase:

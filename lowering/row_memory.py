@@ -16,11 +16,16 @@ WINDOW = "norm.window"
 """On `vector.gather`: each thread's indices are its least one plus these, so one load serves them."""
 
 
+STREAMS = "norm.streams"
+"""On a load or a store: its data is not needed again, so it need not stay in the cache."""
+
+
 class RowMemory:
     def __init__(self, addresses: Addresses, row: Row, fill_with_zeros: bool) -> None:
         """What lies outside the row is never stored or reduced, so it needs no value unless it is divided."""
         self._addresses, self._interface, self._row = addresses, addresses.interface, row
         self._fill_with_zeros = fill_with_zeros
+        self.last_pass = False
         pointers = [a for a in self._interface.arguments if a.kind in ("input", "output")]
         self._views = {p: addresses.row(p) for p in pointers if not self._interface.is_table(p)}
 
@@ -44,7 +49,14 @@ class RowMemory:
             loaded = vector.maskedload(
                 type_, view, at, chunk.mask.ir, self._filler(type_), alignment=alignment
             )
+        shapes = self._interface.tensor(pointer).shape, self._interface.inputs[self._interface.x].shape
+        if self.last_pass and shapes[0] == shapes[1] and table_row is None:
+            self._hint(loaded.owner, "stream_loads")
         return self._as_value(pointer, Value(loaded))
+
+    def _hint(self, op: ir.OpView, hint: str) -> None:
+        if self._row.schedule.cache_hint in (hint, "stream"):
+            op.attributes[STREAMS] = ir.UnitAttr.get()
 
     def _gather(self, type_: ir.Type, view: ir.Value, chunk: Chunk, row_alignment: int) -> ir.Value:
         schedule, size = self._row.schedule, type_.element_type.width // 8
@@ -74,9 +86,10 @@ class RowMemory:
             places = self._addresses.place_of_group(pointer, groups)
             vector.scatter(None, view, [index(0).ir], places.ir, self._mask(chunk, grain), data.ir)
         elif chunk.mask is None:
-            vector.store(data.ir, view, [at.ir], alignment=alignment)
+            self._hint(vector.store(data.ir, view, [at.ir], alignment=alignment), "stream_stores")
         else:
-            vector.maskedstore(view, [at.ir], self._mask(chunk, grain), data.ir, alignment=alignment)
+            store = vector.maskedstore(view, [at.ir], self._mask(chunk, grain), data.ir, alignment=alignment)
+            self._hint(store, "stream_stores")
 
     def _mask(self, chunk: Chunk, grain: int) -> ir.Value:
         count = index(self._row.schedule.chunk_length) if chunk.remaining is None else chunk.remaining

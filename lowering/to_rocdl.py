@@ -40,6 +40,10 @@ class ToROCDL(Pass):
         for module, target in expect(op, self.name, "gpu.func", "amd"):
             for kernel in functions_of(module):
                 schedule = Schedule.of(kernel, self.name)
+                if schedule.waves_per_eu:
+                    kernel.attributes["rocdl.waves_per_eu"] = ir.IntegerAttr.get(
+                        integer(32), schedule.waves_per_eu
+                    )
                 if schedule.resident:
                     amd_memory.keep_order(kernel)
                 if schedule.rows_per_block == 1:

@@ -203,7 +203,7 @@ def _rope(x: Estimate, table: Estimate, positions: Estimate, *, style: str = "ha
     sin = table.rearranged(lambda table: table[rows][..., angle + rotary // 2])
     head, column = x.rearranged(lambda x: x[..., :rotary]), np.arange(length)
     turned = (head * cos + _rotate(head, style=style)[0] * sin).rearranged(lambda y: y[..., column % rotary])
-    return [Estimate.of(lambda turned, x: np.where(column < rotary, turned, x), [turned, x])]
+    return [Estimate.of(lambda turned, x: np.choose(column < rotary, [x, turned]), [turned, x])]
 
 
 def _pairs(length: int, style: str) -> tuple[Array, Array]:

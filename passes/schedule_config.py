@@ -19,6 +19,7 @@ MAX_BLOCK = 1024
 MAX_ACCESS = 16
 """Bytes in the widest load or store of one lane."""
 MAX_CHUNKS = 64
+CACHE_HINTS = ("none", "stream_loads", "stream_stores", "stream")
 
 
 def max_vector(target: Target) -> int:
@@ -48,6 +49,10 @@ class Schedule:
     """The bytes that the address of each operand's rows is a multiple of, unless its vectors are narrower."""
     row_length: int
     """0 if the row length is an argument of the kernel."""
+    waves_per_eu: int = 0
+    """The waves that each SIMD must have room for, which caps a thread's registers. 0 leaves it to LLVM."""
+    cache_hint: str = "none"
+    """Which accesses to whole rows are marked as never needed again: one of `CACHE_HINTS`."""
 
     @property
     def chunk_length(self) -> int:
@@ -81,12 +86,16 @@ class Schedule:
         target = find_target(self.target)
         threads, wave, length = self.threads_per_row, target.wave, self.row_length
         most_threads = MAX_BLOCK if target.is_gpu else 1
+        most_waves = target.register_file.max_waves if target.register_file else 16 if target.is_gpu else 0
+        if self.cache_hint not in (hints := CACHE_HINTS if target.is_gpu else CACHE_HINTS[:1]):
+            raise NormError(f"for {target.name}, {unknown('cache_hint', self.cache_hint, hints)}")
         for name, value, low, high in (
             ("threads_per_row", threads, 1, most_threads),
             ("rows_per_block * threads_per_row", self.block, 1, most_threads),
             ("vector_width", self.vector_width, 1, max_vector(target)),
             ("chunks", self.chunks, 1, MAX_CHUNKS),
             ("prefetch", self.prefetch, 0, 16 * MAX_CHUNKS),
+            ("waves_per_eu", self.waves_per_eu, 0, most_waves),
             ("alignment", self.alignment, 1, MAX_ACCESS),
             ("row_length", length, 0, MAX_ROW_LENGTH),
         ):
@@ -119,6 +128,7 @@ def _fields(attribute: ir.Attribute) -> dict[str, Any]:
             raise NormError(unknown("key", name, kinds))
         if type(value) is not kinds[name]:
             raise NormError(f"{name} must be of type {kinds[name].__name__}, but is {attribute[name]}")
-    if missing := [name for name in kinds if name not in values]:
+    required = [field.name for field in dataclasses.fields(Schedule) if field.default is dataclasses.MISSING]
+    if missing := [name for name in required if name not in values]:
         raise NormError(f"it lacks {', '.join(missing)}")
     return values
