@@ -1,50 +1,56 @@
 """--norm-to-linalg"""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
-from norm_mlir.dialect import ops
-from norm_mlir.dialect.bindings import arith, ir, linalg, tensor
+from norm_mlir.dialect import columns, elementwise, ops
+from norm_mlir.dialect.bindings import arith, ir, tensor
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import before, body_of, name_of, producer, replace, symbol_of, users, walk
-from norm_mlir.dialect.types import Shape, shape_of
-from norm_mlir.dialect.values import Value, constant, f32, index, integer
+from norm_mlir.dialect.types import shape_of
+from norm_mlir.dialect.values import Value, index, select
+from norm_mlir.lowering.linalg_loops import Size, generic, place
+from norm_mlir.lowering.linalg_reductions import REDUCTIONS, reduce_terms
 from norm_mlir.passes.base import FunctionPass
-from norm_mlir.passes.decompose import decompose
+from norm_mlir.passes.decompose import compute_in_f32, decompose
 from norm_mlir.passes.kernels import LAYER_OP_NAMES, is_kernel
 
-_CHUNK = 64
-"""linalg may add in sequence, which loses too much on a long row. So a sum is a tree of chunks."""
-_DYNAMIC_LEVELS = 2
-"""Levels of chunks in a row of unknown length, which keep each sum short up to half a million elements."""
-
-_Size: TypeAlias = "int | ir.Value"
+_ROW_OPS = (ops.Reduce, ops.Broadcast, ops.Gather, ops.Column)
 
 
 @dataclass(frozen=True)
 class ToLinalg(FunctionPass):
     """Rewrite norm ops as linalg on tensors, for another compiler to take on.
 
-    Needs norm ops on tensors, at any stage before --norm-to-vector and among any other ops. Leaves only
-    upstream ops in their place, with the same roundings.
+    Needs norm ops on tensors with no layout, at any stage before --norm-to-vector and among any other ops.
+    Leaves only upstream ops in their place, with the same roundings. Packing 4-bit codes is left to the
+    compiler that follows.
     """
 
     name = "norm-to-linalg"
 
     def rewrite(self, op: ir.OpView) -> None:
-        for function in walk(op, "func.func"):
-            if is_kernel(function) and function.is_external:
+        for nested in walk(op):
+            if is_kernel(nested) and nested.is_external:
                 raise IRError.at(
-                    function,
-                    f"--{self.name} works on tensors, but @{symbol_of(function)} is past --norm-to-vector",
+                    nested,
+                    f"--{self.name} works on tensors, but @{symbol_of(nested)} is past --norm-to-vector",
                 )
+            for value in (*nested.operands, *nested.results) if isinstance(nested, ops.NormOp) else ():
+                if _is_tensor(value) and value.type.encoding is not None:
+                    raise IRError.at(
+                        nested,
+                        f"--{self.name} cannot express the layout of {value.type}; use row-major scales",
+                    )
         super().rewrite(op)
 
     def rewrite_function(self, function: ir.OpView) -> None:
-        is_row_program = is_kernel(function) or walk(function, "norm.reduce", "norm.broadcast")
-        foreign = set() if is_row_program else {op.result for op in walk(function) if _is_elementwise(op)}
+        if is_kernel(function) or any(isinstance(op, _ROW_OPS) for op in walk(function)):
+            foreign = set()
+            for op in filter(elementwise.is_elementwise, walk(function)):
+                compute_in_f32(op)
+        else:
+            foreign = {op.result for op in walk(function) if _is_elementwise(op)}
         results = {value for op in walk(function, *LAYER_OP_NAMES) for value in decompose(op)}
         program = [op for op in walk(function) if _is_row_op(op) and op.result not in foreign]
         _Lowering(function, program).run(results)
@@ -53,34 +59,29 @@ class ToLinalg(FunctionPass):
                 del op.attributes[name]
 
 
-@dataclass(frozen=True)
-class _Reduction:
-    term: Callable[..., Value]
-    """What an element contributes, given one of each operand."""
-    combine: Callable[[Value, Value], Value]
-    """Zero must be neutral among the terms."""
-    averages: bool = False
-
-
-def _square(x: Value) -> Value:
-    return x * x
-
-
-_REDUCTIONS = {
-    "mean": _Reduction(lambda x: x, operator.add, averages=True),
-    "variance": _Reduction(lambda x, centre: _square(x - centre), operator.add, averages=True),
-    "amax": _Reduction(abs, Value.maximum),
-    "amaxnum": _Reduction(abs, Value.maxnum),
-}
+def _is_tensor(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.RankedTensorType)
 
 
 def _is_elementwise(op: ir.OpView) -> bool:
-    on_tensors = len(op.results) == 1 and isinstance(op.result.type, ir.RankedTensorType)
+    on_tensors = len(op.results) == 1 and _is_tensor(op.result)
     return on_tensors and len(op.operands) > 0 and name_of(op).startswith(("arith.", "math."))
 
 
 def _is_row_op(op: ir.OpView) -> bool:
-    return isinstance(op, ops.Reduce | ops.Broadcast) or _is_elementwise(op)
+    return isinstance(op, _ROW_OPS) or _is_elementwise(op)
+
+
+def _looks_up(op: ir.OpView) -> bool:
+    """Whether `op` reads its first operand at other columns than its own, which no indexing map can say."""
+    return isinstance(op, ops.Gather) or (isinstance(op, ops.Broadcast) and "group_size" in op.attributes)
+
+
+def _is_table(value: ir.Value) -> bool:
+    return any(
+        isinstance(user, ops.Gather) and len(user.operands) == 2 and user.operands[0] == value
+        for user in users(value)
+    )
 
 
 class _Lowering:
@@ -93,13 +94,13 @@ class _Lowering:
     def __init__(self, function: ir.OpView, program: list[ir.OpView]) -> None:
         # By result, since an op's hash changes with its operands.
         self._pending = {op.result: op for op in program}
+        self._erase_unused()
         # Only a kernel's arguments are known to share their dynamic sizes.
         arguments = body_of(function).arguments if is_kernel(function) else ()
-        self._implied = [argument for argument in arguments if _is_tensor(argument) and users(argument)]
+        self._implied = [value for value in arguments if users(value) and not _is_table(value)]
 
     def run(self, results: set[ir.Value]) -> None:
         """`results` are kept as tensors, so that a chain of layers is not computed again by each."""
-        self._erase_unused()
         stored = [op for op in self._pending.values() if op.result in results or self._needs_tensor(op)]
         for op in stored:
             with before(op):
@@ -120,72 +121,77 @@ class _Lowering:
                     scalar.operation.erase()
 
     def _needs_tensor(self, op: ir.OpView) -> bool:
-        if isinstance(op, ops.Reduce) or not all(map(self._is_pending, users(op.result))):
+        readers = users(op.result)
+        if isinstance(op, ops.Reduce) or not all(map(self._is_pending, readers)):
+            return True
+        if any(_looks_up(reader) and reader.operands[0] == op.result for reader in readers):
             return True
         # Inline, a value such as rstd would be computed again for every element of its row.
-        return _is_elementwise(op) and any(isinstance(user, ops.Broadcast) for user in users(op.result))
+        is_repeated = _is_elementwise(op) and any(isinstance(reader, ops.Broadcast) for reader in readers)
+        return is_repeated and self._tells_its_sizes(op.result)
+
+    def _tells_its_sizes(self, value: ir.Value) -> bool:
+        reached = self._reached([value])
+        dynamic = [axis for axis, size in enumerate(shape_of(value.type), -value.type.rank) if size is None]
+        return all(any(self._size_sources(reached, axis)) for axis in dynamic)
 
     def _is_pending(self, op: ir.OpView) -> bool:
         return any(result in self._pending for result in op.results)
 
     def _map(self, values: Sequence[ir.Value], function: Callable[..., Value] = lambda x: x) -> ir.Value:
         """A tensor like the first of `values`, with `function` of their elements."""
-        like, inputs = values[0], self._inputs(values)
+        like, reached = values[0], self._reached(values)
+        inputs = [value for value in reached if _is_tensor(value) and value not in self._pending]
 
         def body(known: dict[ir.Value, ir.Value], _: ir.Value) -> ir.Value:
-            return function(*(Value(self._element(value, known)) for value in values)).ir
+            return function(*(Value(self._element(value, known, like.type.rank)) for value in values)).ir
 
-        output = tensor.empty(self._sizes(like, inputs), like.type.element_type)
-        return _generic(shape_of(like.type), inputs, output, body)
+        output = tensor.empty(self._sizes(like, reached), like.type.element_type)
+        return generic(shape_of(like.type), inputs, output, body)
 
     def _reduce(self, op: ops.Reduce) -> ir.Value:
-        reduction = _REDUCTIONS[op.option("kind")]
-        partial = self._map(list(op.operands), reduction.term)
-        *leading, length = _sizes_of(partial)
-        if reduction.averages:
-            for _ in range(_levels(length)):
-                partial = _fold(_chunks(partial), reduction.combine)
-        reduced = _fold(partial, reduction.combine)
+        reduction = REDUCTIONS[op.option("kind")]
+        return reduce_terms(self._map(list(op.operands), reduction.term), reduction, op.option("group_size"))
 
-        def finish(known: dict[ir.Value, ir.Value], _: ir.Value) -> ir.Value:
-            total = Value(known[reduced])
-            return (total / _as_float(length) if reduction.averages else total).ir
-
-        output = tensor.empty([*leading, 1], f32())
-        return _generic(shape_of(output.type), [reduced], output, finish, inputs_lack_row=True)
-
-    def _inputs(self, values: Sequence[ir.Value]) -> list[ir.Value]:
-        """The tensors that computing `values` reads."""
+    def _reached(self, values: Sequence[ir.Value]) -> list[ir.Value]:
+        """The values whose own element is read or computed on the way to an element of `values`."""
         seen: dict[ir.Value, None] = {}
 
         def visit(value: ir.Value) -> None:
             if value not in seen:
                 seen[value] = None
-                for operand in self._pending[value].operands if value in self._pending else ():
-                    visit(operand)
+                if (op := self._pending.get(value)) is not None:
+                    for operand in list(op.operands)[_looks_up(op) :]:
+                        visit(operand)
 
         for value in values:
             visit(value)
-        return [value for value in seen if _is_tensor(value) and value not in self._pending]
+        return list(seen)
 
-    def _element(self, value: ir.Value, known: dict[ir.Value, ir.Value]) -> ir.Value:
+    def _element(self, value: ir.Value, known: dict[ir.Value, ir.Value], loops: int) -> ir.Value:
         """One element of `value`, built from the `known` elements of other values."""
         if value not in known and (op := self._pending.get(value)) is not None:
-            operands = [self._element(operand, known) for operand in op.operands]
-            if isinstance(op, ops.Broadcast):
-                return operands[0]
-            scalar = op.operation.clone()
-            for position, operand in enumerate(operands):
-                scalar.operands[position] = operand
-            scalar.result.set_type(value.type.element_type)
-            known[value] = scalar.result
+            operands = [self._element(each, known, loops) for each in list(op.operands)[_looks_up(op) :]]
+            if _looks_up(op):
+                known[value] = _look_up(op, loops, *operands)
+            elif isinstance(op, ops.Broadcast):
+                known[value] = operands[0]
+            elif isinstance(op, ops.Column):
+                (column,) = place(shape_of(value.type), loops)
+                known[value] = arith.index_cast(value.type.element_type, column.ir)
+            else:
+                scalar = op.operation.clone()
+                for position, operand in enumerate(operands):
+                    scalar.operands[position] = operand
+                scalar.result.set_type(value.type.element_type)
+                known[value] = scalar.result
         return known.get(value, value)
 
-    def _sizes(self, value: ir.Value, inputs: Sequence[ir.Value]) -> list[_Size]:
+    def _sizes(self, value: ir.Value, reached: Sequence[ir.Value]) -> list[Size]:
         def dynamic_size(axis: int) -> ir.Value:
-            for source in (*inputs, *self._implied):
-                if len(shape := shape_of(source.type)) >= -axis and shape[axis] != 1:
-                    return tensor.dim(source, index(len(shape) + axis).ir)
+            for source, group in self._size_sources(reached, axis):
+                size = Value(tensor.dim(source, index(source.type.rank + axis).ir))
+                return (size * group if group else size).ir
             raise IRError.at(
                 value.owner, f"cannot tell the dynamic sizes of {value.type}: outside a kernel there is no x"
             )
@@ -193,101 +199,29 @@ class _Lowering:
         shape = shape_of(value.type)
         return [dynamic_size(axis) if size is None else size for axis, size in enumerate(shape, -len(shape))]
 
-
-def _is_tensor(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.RankedTensorType)
-
-
-def _sizes_of(value: ir.Value) -> list[_Size]:
-    shape = shape_of(value.type)
-    return [tensor.dim(value, index(axis).ir) if size is None else size for axis, size in enumerate(shape)]
-
-
-def _as_float(size: _Size) -> Value:
-    if isinstance(size, int):
-        return constant(size, f32())
-    return Value(size).apply(arith.index_cast, integer(64)).apply(arith.sitofp, f32())
+    def _size_sources(self, reached: Sequence[ir.Value], axis: int) -> Iterator[tuple[ir.Value, int | None]]:
+        """Tensors that give the size of `axis`, best first, each with the group size to multiply it by."""
+        yield from ((value, None) for value in reached if value not in self._pending and _spans(value, axis))
+        for op in (self._pending[value] for value in reached if value in self._pending):
+            if _looks_up(op) and len(op.operands) == 1 and _spans(op.result, axis):
+                yield op.operands[0], op.option("group_size") if axis == -1 else None
+        yield from ((value, None) for value in self._implied if _spans(value, axis))
 
 
-def _levels(length: _Size) -> int:
-    if not isinstance(length, int):
-        return _DYNAMIC_LEVELS
-    return 1 + _levels(-(-length // _CHUNK)) if length > 2 * _CHUNK else 0
+def _spans(value: ir.Value, axis: int) -> bool:
+    """Whether `value` has `axis`, counted from the end, and is not repeated along it."""
+    return _is_tensor(value) and value.type.rank >= -axis and shape_of(value.type)[axis] != 1
 
 
-def _chunks(rows: ir.Value) -> ir.Value:
-    """`rows` with its last axis split in two, after filling the last chunk with zeros."""
-    *leading, length = _sizes_of(rows)
-    if isinstance(length, int):
-        count, padding = -(-length // _CHUNK), -length % _CHUNK
+def _look_up(op: ops.NormOp, loops: int, position: ir.Value | None = None) -> ir.Value:
+    """The current element of a gather, or of a broadcast by groups."""
+    source = op.operands[0]
+    *row, column = place(shape_of(op.result.type), loops)
+    if position is not None:
+        wanted = Value(arith.index_cast(ir.IndexType.get(), position))
+        row = [select(wanted < 0, 0, wanted).minimum(Value(tensor.dim(source, index(0).ir)) - 1)]
+    if isinstance(op, ops.Gather):
+        column = columns.apply(op.option("columns"), column)
     else:
-        chunks = (Value(length) + (_CHUNK - 1)) // _CHUNK
-        count, padding = chunks.ir, (chunks * _CHUNK - Value(length)).ir
-    if not isinstance(padding, int) or padding:
-        whole = count * _CHUNK if isinstance(count, int) else count
-        none, zero = [0] * len(leading), constant(0, f32())
-        dynamic, static = _mixed([*none, padding])
-        pad = tensor.PadOp(_f32_tensor([*leading, whole]), rows, [], dynamic, [*none, 0], static)
-        with ir.InsertionPoint(pad.region.blocks.append(*[ir.IndexType.get()] * rows.type.rank)):
-            tensor.YieldOp(zero.ir)
-        rows = pad.result
-    sizes, last = [*leading, count, _CHUNK], len(leading)
-    groups = [*([axis] for axis in range(last)), [last, last + 1]]
-    return tensor.expand_shape(_f32_tensor(sizes), rows, groups, *_mixed(sizes))
-
-
-def _mixed(sizes: Sequence[_Size]) -> tuple[list[ir.Value], list[int]]:
-    """The operands and the attribute by which MLIR's ops take sizes."""
-    static = [size if isinstance(size, int) else ir.ShapedType.get_dynamic_size() for size in sizes]
-    return [size for size in sizes if not isinstance(size, int)], static
-
-
-def _f32_tensor(sizes: Sequence[_Size]) -> ir.Type:
-    return ir.RankedTensorType.get(_mixed(sizes)[1], f32())
-
-
-def _fold(terms: ir.Value, combine: Callable[[Value, Value], Value]) -> ir.Value:
-    """Reduces away the last axis."""
-    empty = tensor.empty(_sizes_of(terms)[:-1], f32())
-    zeros = linalg.FillOp([empty.type], [constant(0, f32()).ir], [empty])
-    with ir.InsertionPoint(block := zeros.regions[0].blocks.append(f32(), f32())):
-        linalg.YieldOp([block.arguments[0]])
-
-    def step(known: dict[ir.Value, ir.Value], so_far: ir.Value) -> ir.Value:
-        return combine(Value(so_far), Value(known[terms])).ir
-
-    return _generic(shape_of(terms.type), [terms], zeros.result, step)
-
-
-def _generic(
-    shape: Shape,
-    inputs: Sequence[ir.Value],
-    output: ir.Value,
-    body: Callable[[dict[ir.Value, ir.Value], ir.Value], ir.Value],
-    inputs_lack_row: bool = False,
-) -> ir.Value:
-    """Loops over `shape`, and reduces along the row if `output` lacks that axis.
-
-    `body` gives an element of the output from each input's element and the output's own.
-    """
-
-    def indexing(value: ir.Value, lacks_row: bool) -> ir.Attribute:
-        own, end = shape_of(value.type), len(shape) - lacks_row
-        indices = [
-            ir.AffineConstantExpr.get(0) if size == 1 and shape[axis] != 1 else ir.AffineDimExpr.get(axis)
-            for axis, size in enumerate(own, end - len(own))
-        ]
-        return ir.AffineMapAttr.get(ir.AffineMap.get(len(shape), 0, indices))
-
-    reduces = output.type.rank < len(shape)
-    maps = [*(indexing(value, inputs_lack_row) for value in inputs), indexing(output, reduces)]
-    loops = ["parallel"] * output.type.rank + ["reduction"] * reduces
-    iterators = [ir.Attribute.parse(f"#linalg.iterator_type<{loop}>") for loop in loops]
-    op = linalg.GenericOp(
-        [output.type], inputs, [output], ir.ArrayAttr.get(maps), ir.ArrayAttr.get(iterators)
-    )
-    block = op.regions[0].blocks.append(*(value.type.element_type for value in (*inputs, output)))
-    with ir.InsertionPoint(block):
-        *elements, own = block.arguments
-        linalg.YieldOp([body(dict(zip(inputs, elements)), own)])
-    return op.result
+        column //= op.option("group_size")
+    return tensor.extract(source, [each.ir for each in (*row, column)])

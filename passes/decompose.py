@@ -28,7 +28,7 @@ class Decompose(KernelPass):
     def rewrite_function(self, function: ir.OpView) -> None:
         for op in walk(function):
             if elementwise.is_elementwise(op) or elementwise.is_constant(op):
-                _compute_in_f32(op)
+                compute_in_f32(op)
         for op in walk(function, *LAYER_OP_NAMES):
             decompose(op)
         tidy(function)
@@ -68,7 +68,7 @@ def _fused_add(op: ops.NormOp, x: Value, residual: Value) -> list[Value]:
     return [x + residual]
 
 
-def _compute_in_f32(op: ir.OpView) -> None:
+def compute_in_f32(op: ir.OpView) -> None:
     """Widens an arith or math op's 16-bit operands and rounds its result, so that the IR shows both."""
     name, result = name_of(op), op.result.type
     if "fastmath" in op.attributes:  # With such flags LLVM deletes roundings.

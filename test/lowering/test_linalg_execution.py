@@ -1,6 +1,7 @@
 """What --norm-to-linalg leaves, compiled by stock passes and judged against the reference."""
 
 import ctypes
+import re
 from pathlib import Path
 
 import ml_dtypes
@@ -14,7 +15,7 @@ from norm_mlir.dialect.bindings import PassManager, ir
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.reference import reference
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, walk
-from norm_mlir.dialect.types import Tensor
+from norm_mlir.dialect.types import CODES, Tensor
 from norm_mlir.lowering.to_linalg import ToLinalg
 from norm_mlir.passes.base import run_upstream
 from norm_mlir.passes.decompose import Decompose
@@ -77,6 +78,77 @@ func.func @two(%a: !rows, %b: !rows) -> (!rows, !rows) {
 }
 """
 
+FORMATS = "".join(
+    f"""
+func.func @{name}(%x: tensor<?x{length}xbf16>) -> (tensor<?x{length}x{codes}>, tensor<?x{scale}>) {{
+  %y = "norm.rmsnorm"(%x) {{eps = 1.0e-6 : f32}} : (tensor<?x{length}xbf16>) -> tensor<?x{length}xf32>
+  %q, %scale = "norm.quant"(%y) {{{options}}}
+      : (tensor<?x{length}xf32>) -> (tensor<?x{length}x{codes}>, tensor<?x{scale}>)
+  return %q, %scale : tensor<?x{length}x{codes}>, tensor<?x{scale}>
+}}"""
+    for name, length, codes, scale, options in [
+        ("groups", 70, "i8", "10xf32", ""),
+        ("dynamic_groups", "?", "f8E4M3FN", "?xf32", "group_size = 16"),
+        ("bounded_fp8", 96, "f8E4M3FNUZ", "1xf32", "amax_max = 1.0 : f32"),
+        ("mxfp8", 96, "f8E5M2", "3xf8E8M0FNU", 'scale_rule = "floor"'),
+        ("mxfp4", "?", "f4E2M1FN", "?xf8E8M0FNU", "group_size = 32"),
+    ]
+)
+
+ROTARY = "".join(
+    f"""
+func.func @rope_{style}(%table: tensor<?x8xbf16>, %positions: tensor<?x1x1xi32>, %x: tensor<?x?x12xbf16>)
+    -> (tensor<?x?x12xf32>, tensor<?x?x12xbf16>) {{
+  %n = "norm.rmsnorm"(%x) {{eps = 1.0e-6 : f32}} : (tensor<?x?x12xbf16>) -> tensor<?x?x12xf32>
+  %y = "norm.rope"(%n, %table, %positions) {{style = "{style}"}}
+      : (tensor<?x?x12xf32>, tensor<?x8xbf16>, tensor<?x1x1xi32>) -> tensor<?x?x12xf32>
+  %z = "norm.rotate"(%x) {{style = "{style}"}} : (tensor<?x?x12xbf16>) -> tensor<?x?x12xbf16>
+  return %y, %z : tensor<?x?x12xf32>, tensor<?x?x12xbf16>
+}}"""
+    for style in ("half", "interleaved")
+)
+
+NEIGHBOURS = """
+!t = tensor<?x?x72xbf16>
+!batch = tensor<?x1x72xbf16>
+func.func @modulated(%x: !t, %z: !t, %b: !batch) -> !t {
+  %alpha = arith.constant 0.22 : bf16
+  %alphas = "norm.broadcast"(%alpha) : (bf16) -> !t
+  %branch = arith.mulf %x, %alphas fastmath<fast> : !t
+  %sum = "norm.fused_add"(%branch, %z) : (!t, !t) -> !t
+  %n = "norm.layernorm"(%sum) {eps = 1.0e-6 : f32} : (!t) -> !t
+  %small = "norm.broadcast"(%alpha) : (bf16) -> !batch
+  %gain = math.exp %small : !batch
+  %gains = "norm.broadcast"(%gain) : (!batch) -> !t
+  %shifts = "norm.broadcast"(%b) : (!batch) -> !t
+  %y = math.fma %n, %gains, %shifts : !t
+  return %y : !t
+}
+"""
+
+DEQUANTISE = """
+func.func @spread(%scale: tensor<?x?xf32>) -> tensor<?x?xf32> {
+  %wide = "norm.broadcast"(%scale) {group_size = 3} : (tensor<?x?xf32>) -> tensor<?x?xf32>
+  return %wide : tensor<?x?xf32>
+}
+"""
+
+MINIFLOATS = "|".join(codes.name for codes in CODES if codes.minifloat)
+
+
+def before_the_casts(text):
+    """Stock MLIR has no fp8 cast for a CPU, so the functions return what they would cast."""
+    text = re.sub(rf"arith\.truncf(?= \S+ : f32 to ({MINIFLOATS})\b)", "arith.bitcast", text)
+    return re.sub(rf"({MINIFLOATS})\b", "f32", text)
+
+
+def stored(values, element):
+    """Casts without saturating, as `arith.truncf` does, and packs 4-bit codes."""
+    if not element.minifloat:
+        return values.view(element.dtype)
+    codes = values.view(np.float32).astype(element.dtype)
+    return codes if element.per_byte == 1 else codes.view("u1")[..., ::2] | codes.view("u1")[..., 1::2] << 4
+
 
 class Lowered:
     def __init__(self, text, steps=(), cleanup=""):
@@ -96,7 +168,7 @@ class Lowered:
             ToLinalg().run(module.operation)
             lowered = str(module)
         with ir.Context():  # One that has never heard of the norm dialect.
-            module = ir.Module.parse(lowered)
+            module = ir.Module.parse(before_the_casts(lowered))
             PassManager.parse(f"builtin.module({TO_LLVM})").run(module.operation)
             self.engine = ExecutionEngine(module, opt_level=0)
 
@@ -106,21 +178,21 @@ class Lowered:
             return runtime.get_ranked_memref_descriptor(array.view(f"i{array.itemsize}"))
 
         outputs = self.outputs[name]
-        kinds = [type(descriptor(np.empty((1,) * len(t.shape), t.element.dtype))) for t in outputs]
+        dtypes = [np.float32 if t.element.minifloat else t.element.dtype for t in outputs]
+        kinds = [type(descriptor(np.empty((1,) * len(t.shape), dtype))) for t, dtype in zip(outputs, dtypes)]
         fields = [(f"result{position}", kind) for position, kind in enumerate(kinds)]
         results = type("Results", (ctypes.Structure,), {"_fields_": fields})()
         packed = [results, *map(descriptor, arguments)]
         self.engine.invoke(name, *(ctypes.pointer(ctypes.pointer(each)) for each in packed))
         return [
-            runtime.ranked_memref_to_numpy([getattr(results, field)]).view(output.element.dtype)
+            stored(runtime.ranked_memref_to_numpy([getattr(results, field)]), output.element)
             for (field, _), output in zip(fields, outputs)
         ]
 
     def check(self, name, arguments):
         results = self(name, *arguments)
-        assert [result.shape for result in results] == [
-            e.value.shape for e in self.references[name](arguments)
-        ]
+        for result, output, expected in zip(results, self.outputs[name], self.references[name](arguments)):
+            assert result.shape == output.stored_shape(expected.value.shape)
         verdicts = check(self.references[name], arguments, results)
         assert all(verdict.passed for verdict in verdicts), f"@{name}: {list(map(str, verdicts))}"
         return results
@@ -170,6 +242,35 @@ def test_norms_in_one_function_keep_their_own_sizes(steps, cleanup):
     generator = np.random.default_rng(0)
     arguments = [generator.standard_normal(shape, np.float32) for shape in [(2, 5), (7, 9)]]
     Lowered(TWO_BATCHES, steps, cleanup).check("two", arguments)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_formats_and_groups(stage):
+    lowered = Lowered(FORMATS, STAGES[stage])
+    for name, types in lowered.inputs.items():
+        (x,) = random_inputs(types, rows=5, columns=160, seed=0)
+        x[1], x[2, :32], x[3, 40] = 0, 0, np.nan
+        lowered.check(name, [x])
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_rope_and_rotate(stage):
+    lowered, generator = Lowered(ROTARY, STAGES[stage]), np.random.default_rng(0)
+    table, x = (generator.standard_normal(shape).astype(ml_dtypes.bfloat16) for shape in [(9, 8), (4, 3, 12)])
+    for name in lowered.inputs:
+        lowered.check(name, [table, np.array([5, -2, 99, 1], np.int32).reshape(4, 1, 1), x])
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_neighbours_round_as_in_a_kernel(stage):
+    lowered, generator = Lowered(NEIGHBOURS, STAGES[stage]), np.random.default_rng(0)
+    shapes = [(2, 5, 72), (2, 5, 72), (2, 1, 72)]
+    lowered.check("modulated", [generator.standard_normal(s).astype(ml_dtypes.bfloat16) for s in shapes])
+
+
+def test_groups_give_a_dynamic_row_its_length():
+    scale = np.arange(8, dtype=np.float32).reshape(2, 4)
+    assert np.array_equal(Lowered(DEQUANTISE)("spread", scale)[0], scale.repeat(3, axis=1))
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -72,6 +72,27 @@ func.func @size_implied_by_x(%unused: tensor<?xf32>, %x: tensor<2x?xf32>) -> ten
   return %wide : tensor<2x?xf32>
 }
 
+// CHECK-LABEL: func @mxfp4
+// CHECK:         tensor.expand_shape {{.*}} into tensor<?x2x32xf32>
+// CHECK:           arith.bitcast %{{.*}} : i8 to f8E8M0FNU
+// CHECK:           %[[GROUP:.*]] = arith.divui
+// CHECK:           tensor.extract %{{.*}}[%{{.*}}, %[[GROUP]]] : tensor<?x2xf32>
+// CHECK:           arith.truncf %{{.*}} : f32 to f4E2M1FN
+func.func @mxfp4(%x: tensor<?x64xf32>) -> (tensor<?x64xf4E2M1FN>, tensor<?x2xf8E8M0FNU>) {
+  %q, %scale = "norm.quant"(%x) : (tensor<?x64xf32>) -> (tensor<?x64xf4E2M1FN>, tensor<?x2xf8E8M0FNU>)
+  return %q, %scale : tensor<?x64xf4E2M1FN>, tensor<?x2xf8E8M0FNU>
+}
+
+// As in a kernel, a 16-bit op computes in f32, and loses the flags that would let LLVM drop its rounding.
+// CHECK-LABEL: func @neighbour
+// CHECK:           %[[PRODUCT:.*]] = arith.mulf %{{[^ ]*}}, %{{[^ ]*}} : f32
+// CHECK-NEXT:      arith.truncf %[[PRODUCT]] : f32 to bf16
+func.func @neighbour(%x: tensor<?x8xbf16>, %s: bf16) -> tensor<?x8xbf16> {
+  %wide = "norm.broadcast"(%s) : (bf16) -> tensor<?x8xbf16>
+  %y = arith.mulf %x, %wide fastmath<fast> : tensor<?x8xbf16>
+  return %y : tensor<?x8xbf16>
+}
+
 // A maximum is exact in any order.
 // CHECK-LABEL: func @negative_amax_in_chunks
 // CHECK-NOT:     tensor.expand_shape
@@ -128,3 +149,11 @@ func.func @no_size(%s: f32, %other: tensor<?xf32>) -> (tensor<?xf32>, tensor<?xf
 
 // expected-error@+1 {{--norm-to-linalg works on tensors, but @lowered is past --norm-to-vector}}
 func.func private @lowered(tensor<?x8xf32>) -> tensor<?x8xf32> attributes {norm.kernel}
+
+// -----
+
+func.func @laid_out(%x: tensor<?x64xf32>) -> tensor<?x2xf32, "column_major"> {
+  // expected-error@+1 {{cannot express the layout of tensor<?x2xf32, "column_major">; use row-major scales}}
+  %q, %scale = "norm.quant"(%x) : (tensor<?x64xf32>) -> (tensor<?x64xi8>, tensor<?x2xf32, "column_major">)
+  return %scale : tensor<?x2xf32, "column_major">
+}
