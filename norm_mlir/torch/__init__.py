@@ -1,19 +1,24 @@
 """norm-mlir for PyTorch. Importing it registers the custom ops and the `torch.compile` backends."""
 
 from norm_mlir.torch import _backends
-from norm_mlir.torch._functional import layer_norm, rms_norm
+from norm_mlir.torch._functional import layer_norm, quantize, rms_norm
 from norm_mlir.torch._importer import import_model
 from norm_mlir.torch._inductor import InductorPass
 from norm_mlir.torch._modules import LayerNorm, RMSNorm
+from norm_mlir.torch._quant import Quant
 from norm_mlir.torch._rewrite import LeftToPyTorchWarning
+from norm_mlir.torch._rope import qk_norm_rope
 
 __all__ = [
     "InductorPass",
     "LayerNorm",
     "LeftToPyTorchWarning",
+    "Quant",
     "RMSNorm",
     "import_model",
     "layer_norm",
+    "qk_norm_rope",
+    "quantize",
     "rms_norm",
 ]
 

@@ -2,23 +2,26 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from norm_mlir.dialect import ops
-from norm_mlir.dialect.bindings import func, ir
+from norm_mlir.dialect.bindings import arith, func, ir
 from norm_mlir.dialect.context import parse, session, verify
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of
-from norm_mlir.dialect.types import Element, Shape, Tensor, is_supported
+from norm_mlir.dialect.types import FLOATS, I64, Shape, Tensor, is_supported
 
 
 class Op(NamedTuple):
-    """Values are numbered in order of definition: the inputs, then each op's results."""
+    """Values are numbered in order of definition: the inputs, then each op's results.
 
-    kind: type[ops.NormOp]
+    An op of arith or math goes by its name. `arith.constant` repeats its `value` to its result's shape.
+    """
+
+    kind: type[ops.NormOp] | str
     operands: Sequence[int]
     results: Sequence[Tensor]
-    attributes: Mapping[str, float | Element | None]
+    attributes: Mapping[str, Any]
 
 
 class Signature(NamedTuple):
@@ -38,8 +41,9 @@ def any_columns(shape: Shape) -> Shape:
 
 
 def describe(inputs: Sequence[Tensor], body: Sequence[Op], returned: Sequence[int]) -> str:
-    """A function named after its ops, such as `add_rmsnorm_quant`. Its first input must be an x."""
-    name = "_".join(op.kind.OPERATION_NAME.removeprefix("norm.").removeprefix("fused_") for op in body)
+    """A function named after its norm ops, such as `add_rmsnorm_quant`."""
+    names = [op.kind.OPERATION_NAME for op in body if op.kind in ops.LAYER_OPS]  # type: ignore[union-attr]
+    name = "_".join(name.removeprefix("norm.").removeprefix("fused_") for name in names)
     types = [*inputs, *(result for op in body for result in op.results)]
     with session():
         module = ir.Module.create()
@@ -50,12 +54,26 @@ def describe(inputs: Sequence[Tensor], body: Sequence[Op], returned: Sequence[in
         with ir.InsertionPoint(function.add_entry_block()):
             values = list(function.arguments)
             for op in body:
-                operands = [values[operand] for operand in op.operands]
-                values += op.kind.create(operands, [result.type for result in op.results], **op.attributes)
+                values += _build(op, [values[operand] for operand in op.operands])
             func.ReturnOp([values[value] for value in returned])
         verify(module.operation)
         # Inductor quotes an op's arguments in comments, which a line break would end.
         return " ".join(function.get_asm(assume_verified=True).split())
+
+
+def _build(op: Op, operands: list[ir.Value]) -> Sequence[ir.Value]:
+    types = [result.type for result in op.results]
+    if not isinstance(op.kind, str):
+        return list(op.kind.create(operands, types, **op.attributes))
+    if op.kind == "arith.constant":
+        element, value = op.results[0].element, op.attributes["value"]
+        scalar = arith.constant(element.type, float(value) if element in FLOATS else int(value))
+        return list(ops.Broadcast.create([scalar], types))
+    attributes = {  # A comparison's predicate may be given as its number.
+        name: value if isinstance(value, ir.Attribute) else ir.IntegerAttr.get(I64.type, int(value))
+        for name, value in op.attributes.items()
+    }
+    return list(ir.Operation.create(op.kind, types, operands, attributes).results)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -69,8 +87,6 @@ def signature(text: str) -> Signature:
         if not all(is_supported(value.type) for value in (*body.arguments, *terminator.operands)):
             raise NormError(f"ir must take and return tensors, but has the type {found[0].type}")
         inputs, results = (tuple(map(Tensor.of, values)) for values in (body.arguments, terminator.operands))
-        if not inputs or any(len(result.shape) != len(inputs[0].shape) for result in results):
-            raise NormError(
-                f"ir's results must have the rank of its first input, but its type is {found[0].type}"
-            )
+        if not inputs or not results:
+            raise NormError(f"ir must take and return at least one tensor, but has the type {found[0].type}")
         return Signature(symbol_of(found[0]), inputs, results)

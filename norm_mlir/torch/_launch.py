@@ -8,11 +8,12 @@ import torch
 
 from norm_mlir._program import compile
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.types import COLUMN_MAJOR, SHUFFLED
 from norm_mlir.runtime.devices import target_of
 from norm_mlir.runtime.function import Function
 from norm_mlir.torch._arrays import DTYPES, TORCH
 from norm_mlir.torch._description import signature
-from norm_mlir.torch._replay import Replay, replay_of
+from norm_mlir.torch._replay import Outs, Replay, replay_of
 
 Tensors = Sequence[torch.Tensor]
 
@@ -25,28 +26,61 @@ def allocate(text: str, inputs: Tensors, order: Sequence[int] = ()) -> list[torc
     declared = signature(text)
     if len(inputs) != len(declared.inputs):
         raise NormError(f"@{declared.name} takes {len(declared.inputs)} inputs, but got {len(inputs)}")
-    x, axes = inputs[0], list(range(len(declared.inputs[0].shape)))
-    if x.ndim != len(axes):
-        raise NormError(f"inputs[0] must be {declared.inputs[0]}, but has {x.ndim} axes")
+    for position, (tensor, type_) in enumerate(zip(inputs, declared.inputs)):
+        if tensor.ndim != len(type_.shape):
+            raise NormError(f"inputs[{position}] must be {type_}, but has {tensor.ndim} axes")
+    axes = list(range(len(declared.results[0].shape)))
     if order and sorted(order) != axes:
         raise NormError(f"order must be empty or a permutation of {axes}, but is {list(order)}")
     return [
-        torch.empty_permuted(
-            [found if size is None else size for size, found in zip(result.shape, x.shape)],
-            list(order or axes),
-            dtype=DTYPES[result.element],
-            device=x.device,
-        )
-        for result in declared.results
+        new_result(shape, DTYPES[type_.stored_element], type_.layout, inputs[0].device, order)
+        for shape, type_ in zip(_result_shapes(text, inputs), declared.results)
     ]
+
+
+def new_result(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    layout: str | None,
+    device: torch.device,
+    order: Sequence[int] = (),
+    alignment: int = 1,
+) -> torch.Tensor:
+    """`alignment` pads the stride from one row to the next or, if column-major, from one column."""
+    if layout == SHUFFLED:  # Kernels leave its padding alone.
+        return torch.zeros(shape, dtype=dtype, device=device)
+    axes = list(order) if len(order) == len(shape) else list(range(len(shape)))
+    if layout == COLUMN_MAJOR:
+        axes = [len(shape) - 1, *range(len(shape) - 1)]
+    if alignment == 1:
+        return torch.empty_permuted(shape, axes, dtype=dtype, device=device)
+    padded_axis = axes[0] if layout == COLUMN_MAJOR or len(axes) == 1 else axes[-2]
+    strides, step = [0] * len(shape), 1
+    for axis in axes[::-1]:
+        strides[axis] = (step + alignment - 1) // alignment * alignment if axis == padded_axis else step
+        step = strides[axis] * shape[axis]
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def _result_shapes(text: str, inputs: Tensors) -> list[tuple[int, ...]]:
+    """As stored, which is the same on every target. Nothing is checked, so no symbolic size is guarded."""
+    graph = _function(text, "cpu", 0)._graph
+    shapes = [tuple(tensor.shape) for tensor in inputs]
+    for step in graph.steps:
+        *leading, length = shapes[step.operands[step.kernel.x]]
+        for type_, grain in zip(step.kernel.outputs, step.kernel.output_grains):
+            shapes.append(type_.stored_shape((*leading, type_.shape[-1] or length // grain)))
+    return [shapes[value] for value in graph.returned]
 
 
 def launch(text: str, inputs: Tensors, order: Sequence[int] = (), outs: Tensors | None = None) -> Tensors:
     label = (text, *order)
-    return repeat(label, inputs, outs) or launch_and_remember(label, text, inputs, order, outs)
+    return repeat(label, inputs, outs) or launch_and_remember(
+        label, text, inputs, outs, outs or allocate(text, inputs, order)
+    )
 
 
-def repeat(label: Hashable, inputs: Tensors, outs: Tensors | None) -> Tensors | None:
+def repeat(label: Hashable, inputs: Tensors, outs: Outs) -> Tensors | None:
     """The results, if a call with this label and these layouts has been remembered."""
     try:
         replay = _replays.get(_key(label, inputs, outs))
@@ -55,11 +89,8 @@ def repeat(label: Hashable, inputs: Tensors, outs: Tensors | None) -> Tensors | 
         return None
 
 
-def launch_and_remember(
-    label: Hashable, text: str, inputs: Tensors, order: Sequence[int], outs: Tensors | None
-) -> Tensors:
-    """`label` and the tensors' layouts must together determine `text` and `order`."""
-    results = allocate(text, inputs, order) if outs is None else outs
+def launch_and_remember(label: Hashable, text: str, inputs: Tensors, outs: Outs, results: Tensors) -> Tensors:
+    """`label` and the layouts of `inputs` and `outs` must determine `text` and the layouts of `results`."""
     place = TORCH.place(inputs, [f"inputs[{position}]" for position in range(len(inputs))])
     function = _function(text, place.vendor, place.device)
     function(*inputs, out=results)
@@ -70,9 +101,10 @@ def launch_and_remember(
     return results
 
 
-def _key(label: Hashable, inputs: Tensors, outs: Tensors | None) -> Hashable:
+def _key(label: Hashable, inputs: Tensors, outs: Outs) -> Hashable:
     tensors = (*inputs, *outs) if outs else inputs
-    return label, get_ident(), len(inputs), *[(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+    layouts = [None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+    return label, get_ident(), len(inputs), *layouts
 
 
 @functools.lru_cache(maxsize=1024)

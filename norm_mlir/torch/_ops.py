@@ -75,7 +75,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 def may_skip_dispatcher(tensors: Sequence[Any]) -> bool:
     """Whether nothing in PyTorch would act on a call with these tensors, or wants to see it."""
     for tensor in tensors:
-        if (
+        if tensor is not None and (
             type(tensor) not in _PLAIN
             or tensor.is_neg()
             or (tensor.requires_grad and torch.is_grad_enabled())

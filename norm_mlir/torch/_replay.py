@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from norm_mlir.dialect.types import SHUFFLED
 from norm_mlir.passes.schedule_config import MAX_ACCESS
 from norm_mlir.runtime.arrays import HOST, Place
 from norm_mlir.runtime.driver import Driver, GPUExecutable
@@ -16,6 +17,9 @@ from norm_mlir.runtime.executable import Executable
 from norm_mlir.runtime.function import Function
 from norm_mlir.runtime.launches import Piece, recorders
 from norm_mlir.torch._arrays import TORCH
+
+Outs = Sequence[torch.Tensor | None] | None
+"""The tensors that a caller gives for the results."""
 
 # What Inductor's own code allocates with. They skip the dispatcher, and use the current device.
 _allocators: Any = torch._C._dynamo.guards
@@ -31,8 +35,13 @@ class Replay:
         pointers: Sequence[int],
         inputs: Sequence[torch.Tensor],
         results: Sequence[torch.Tensor],
+        zeroed: Sequence[int] = (),
     ) -> None:
-        """`pointers` gives each pointer argument's position among the inputs followed by the results."""
+        """`pointers` gives each pointer argument's position among the inputs followed by the results.
+
+        `zeroed` lists the results that have padding, which the kernel does not write.
+        """
+        self._zeroed = zeroed
         self._residues = [(*inputs, *results)[position].data_ptr() % MAX_ACCESS for position in pointers]
         self._executable, self._pointers = executable, pointers
         self._rows, self._scalars = piece.rows, list(piece.scalars)
@@ -40,12 +49,16 @@ class Replay:
         self._layouts = [(tuple(result.shape), result.stride(), result.dtype) for result in results]
         self._allocate = _allocators._empty_strided_cpu
 
-    def __call__(
-        self, inputs: Sequence[torch.Tensor], outs: Sequence[torch.Tensor] | None
-    ) -> Sequence[torch.Tensor] | None:
+    def __call__(self, inputs: Sequence[torch.Tensor], outs: Outs) -> Sequence[torch.Tensor] | None:
         """The results, or None if nothing was launched and the call must take the general path."""
         allocate = self._allocate
-        results = outs or [allocate(*layout) for layout in self._layouts]
+        if outs:
+            results = [allocate(*layout) if out is None else out for out, layout in zip(outs, self._layouts)]
+        else:
+            results = [allocate(*layout) for layout in self._layouts]
+        for position in self._zeroed:
+            if not outs or outs[position] is None:
+                results[position].zero_()
         tensors = (*inputs, *results)
         addresses = [tensors[position].data_ptr() for position in self._pointers]
         residues = [address % MAX_ACCESS for address in addresses]
@@ -54,7 +67,7 @@ class Replay:
         if recorders:
             self._executable.record(self._rows, self._grid, addresses + self._scalars)
         if outs:
-            torch.autograd.graph.increment_version(outs)
+            torch.autograd.graph.increment_version(results)
         return results
 
     def _launch(self, addresses: list[int]) -> bool:
@@ -91,19 +104,24 @@ def replay_of(
     """For a call that has just succeeded, if it was one launch with no copy."""
     graph, tensors = function._graph, (*inputs, *results)
     views = [TORCH.view(tensor, "") for tensor in tensors]
-    if any(view.needs_copy or 0 in view.shape for view in views):
+    if any(0 in view.shape for view in views) or any(view.needs_copy for view in views[: len(inputs)]):
         return None
     made = range(len(inputs), len(graph.names))
     if len(graph.steps) != 1 or sorted(graph.returned) != list(made):
         return None
     kernel, operands = graph.steps[0].kernel, graph.steps[0].operands
     outputs = [len(inputs) + graph.returned.index(value) for value in made]
+    if not all(kernel.can_write(position, views[output]) for position, output in enumerate(outputs)):
+        return None
+    zeroed = [
+        output - len(inputs) for output, type_ in zip(outputs, kernel.outputs) if type_.layout == SHUFFLED
+    ]
     pointers = [*(operands[position] for position in kernel.used), *outputs]
     executable, pieces = kernel.plan(*([views[i] for i in each] for each in (operands, outputs, pointers)))
     if len(pieces) != 1:
         return None
     if not isinstance(executable, GPUExecutable):
-        return Replay(executable, pieces[0], pointers, inputs, results)
-    replay = GPUReplay(executable, pieces[0], pointers, inputs, results)
+        return Replay(executable, pieces[0], pointers, inputs, results, zeroed)
+    replay = GPUReplay(executable, pieces[0], pointers, inputs, results, zeroed)
     replay.bind(executable, function._machine.driver, place.device)
     return replay

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 from torch_harness import kernels_run, on_each_device, randn
+from torch_oracle import assert_matches, codes_of, quantized
 
 from norm_mlir import NormError
 from norm_mlir.torch import RMSNorm, layer_norm, rms_norm
@@ -28,6 +29,30 @@ def test_opcheck(device):
     outs = [torch.zeros_like(result) for result in kernel(IR, inputs, [])]
     for op, last in ((kernel, []), (kernel, [1, 0, 2]), (kernel_out, outs)):
         assert set(torch.library.opcheck(op, (IR, inputs, last)).values()) == {"SUCCESS"}
+
+
+GROUPS = """
+!rows = tensor<?x?xf32>
+!codes = tensor<?x?xf4E2M1FN>
+!scales = tensor<?x?xf32, "column_major">
+func.func @groups(%k: tensor<i32>, %x: !rows) -> (!scales, !codes) {
+  %ks = "norm.broadcast"(%k) : (tensor<i32>) -> tensor<?x?xi32>
+  %gain = arith.sitofp %ks : tensor<?x?xi32> to !rows
+  %y = arith.mulf %x, %gain : !rows
+  %q, %scale = "norm.quant"(%y) {group_size = 32} : (!rows) -> (!codes, !scales)
+  return %scale, %q : !scales, !codes
+}
+"""
+
+
+@on_each_device
+def test_any_kernel_gets_its_results(device):
+    inputs = [torch.tensor(3, dtype=torch.int32, device=device), x := randn(5, 96, device=device)]
+    with kernels_run() as kernels:
+        scales, codes = kernel(GROUPS, inputs, [])
+    assert (kernels, scales.stride()) == (["groups"], (1, 5))
+    assert_matches((codes_of(codes), scales), quantized(3 * x, torch.float4_e2m1fn_x2, group=32))
+    assert set(torch.library.opcheck(kernel, (GROUPS, inputs, [])).values()) == {"SUCCESS"}
 
 
 def test_order_is_the_results_layout():
