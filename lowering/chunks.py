@@ -68,7 +68,7 @@ class Row:
         source: Value = chunk.source_of(own)
         return source.apply(arith.index_castui, chunk.column.type)
 
-    def sweep(self, state: Sequence[Value], step: Step) -> list[Value]:
+    def sweep(self, state: Sequence[Value], step: Step, backwards: bool = False) -> list[Value]:
         """One pass over the row. A resident row gives every pass the same chunks, values and all."""
         if self.schedule.resident:
             return step(self._held, list(state))
@@ -83,5 +83,15 @@ class Row:
             return step([self._chunk(column, remaining)], state)
 
         split = index(known // tile * tile) if known else self.length // tile * tile
-        state = loop(index(0), split, tile, state, whole)
-        return state if known and known % tile == 0 else loop(split, self.length, size, state, rest)
+
+        def tiles(state: Sequence[Value]) -> list[Value]:
+            if backwards:
+                return loop(
+                    index(0), split, tile, state, lambda done, state: whole(split - tile - done, state)
+                )
+            return loop(index(0), split, tile, state, whole)
+
+        def remainder(state: Sequence[Value]) -> list[Value]:
+            return list(state) if known and known % tile == 0 else loop(split, self.length, size, state, rest)
+
+        return tiles(remainder(state)) if backwards else remainder(tiles(state))

@@ -12,6 +12,9 @@ from norm_mlir.lowering.block_reduce import in_group
 from norm_mlir.lowering.row_memory import STREAMS, WINDOW
 from norm_mlir.passes.schedule_config import Schedule
 
+UNIFORM = "norm.uniform"
+"""On an elementwise op: within each thread's part, all the elements of its result are equal."""
+
 _ELEMENTWISE = ("vector.broadcast", "vector.bitcast", "vector.reduction")
 
 
@@ -22,7 +25,7 @@ def distribute(kernel: ir.OpView, schedule: Schedule, thread: Value) -> None:
     rules = _Rules(schedule, thread, {result: result.type for op in ops for result in op.results})
     retype(kernel, rules.share)
     for op in ops:
-        if rule := _RULES.get(name_of(op)):
+        if rule := _Rules.uniform if UNIFORM in op.attributes else _RULES.get(name_of(op)):
             with before(op):
                 rule(rules, op)
     for op in reversed(walk(kernel, "vector.shape_cast", "vector.broadcast")):
@@ -78,6 +81,10 @@ class _Rules:
             op.attributes["value"] = ir.DenseElementsAttr.get_splat(
                 op.result.type, op.value.get_splat_value()
             )
+
+    def uniform(self, op: ir.OpView) -> None:
+        first = Value(op.operation.clone().result).elements()[0]
+        self._replace(op, first.broadcast(op.result.type).ir)
 
     def step(self, op: ir.OpView) -> None:
         start = self._start(op.result)

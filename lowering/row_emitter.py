@@ -11,6 +11,7 @@ from norm_mlir.dialect.values import Value, element_of
 from norm_mlir.lowering.addresses import Addresses
 from norm_mlir.lowering.chunks import Chunk, Row
 from norm_mlir.lowering.conversions import SHORT_NAN
+from norm_mlir.lowering.distribute import UNIFORM
 from norm_mlir.lowering.reducers import Reducer, reduce_groups, reducer_for, spread_groups
 from norm_mlir.lowering.row_memory import RowMemory
 from norm_mlir.passes.row_program import RowProgram
@@ -57,8 +58,9 @@ class _Emitter:
                     )
             return state
 
+        backwards = self._schedule.backwards and not reducers  # So it never changes the order of a sum.
         if reducers or self._stores(phase, whole_rows=True):
-            state = self._row.sweep([value for start in starts for value in start], step)
+            state = self._row.sweep([value for start in starts for value in start], step, backwards)
             self._finish(list(zip(reducers, _split(state, starts))))
         for position, value in self._stores(phase, whole_rows=False):
             self._memory.store_scalar(position, self._scalar(value))
@@ -168,7 +170,14 @@ class _Emitter:
             return reduce_groups(op, self._vector(op.operands[0], chunk))
         if isinstance(op, ops.Broadcast) and (size := op.option("group_size")):
             return spread_groups(self._vector(op.operands[0], chunk, size), size)
-        return self._copy(op, [self._vector(operand, chunk, grain) for operand in op.operands], type_)
+        copy = self._copy(op, [self._vector(operand, chunk, grain) for operand in op.operands], type_)
+        if (
+            not chunk.maps
+            and (sharing := _columns_sharing(op))
+            and sharing % self._schedule.vector_width == 0
+        ):
+            copy.ir.owner.attributes[UNIFORM] = ir.UnitAttr.get()
+        return copy
 
     def _copy(self, op: ir.OpView, operands: list[Value], type_: ir.Type) -> Value:
         """An elementwise op of the row program, on scalars or on one chunk."""
@@ -183,6 +192,15 @@ class _Emitter:
             if set(sources) == {BF16} and element_of(type_) == BF16.type:
                 copy.attributes[SHORT_NAN] = ir.UnitAttr.get()
         return Value(copy.result)
+
+
+def _columns_sharing(op: ir.OpView) -> int | None:
+    """How many adjacent columns have the same result, if `op` drops the low bits of the column's index."""
+    if name_of(op) != "arith.shrui" or producer(op.lhs, "norm.column") is None:
+        return None
+    repeated = producer(op.rhs, "norm.broadcast")
+    bits = None if repeated is None else producer(repeated.operands[0], "arith.constant")
+    return None if bits is None else 1 << (bits.value.value & 31)
 
 
 def _reads_table(op: ir.OpView) -> bool:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import gpu, ir, llvm
-from norm_mlir.dialect.rewriting import before, name_of, replace, walk
 from norm_mlir.dialect.types import E4M3, Element
 from norm_mlir.dialect.values import Value, constant, elementwise, integer
 from norm_mlir.lowering import conversions
@@ -11,6 +10,7 @@ from norm_mlir.lowering.elementary import lower_elementary
 from norm_mlir.lowering.gpu_math import intrinsic, lower_math, lower_wave_reductions
 from norm_mlir.lowering.kernel_module import expect, functions_of
 from norm_mlir.lowering.minifloats import lower_minifloats
+from norm_mlir.lowering.nvidia_memory import lower_cache_hints
 from norm_mlir.lowering.thread_reduce import Combiner
 from norm_mlir.lowering.to_llvm import convert_to_llvm
 from norm_mlir.passes.base import Pass
@@ -42,42 +42,7 @@ class ToNVVM(Pass):
             lower_wave_reductions(module, _WARP, _butterfly)
             lower_math(module, rsqrt="llvm.nvvm.rsqrt.approx.ftz.f", reciprocal="llvm.nvvm.rcp.approx.ftz.f")
             convert_to_llvm(module, "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=true}")
-            _lower_cache_hints(module)
-
-
-def _lower_cache_hints(module: ir.OpView) -> None:
-    """LLVM's NVPTX back end ignores `nontemporal`, so these accesses become PTX's `.cs` ones by hand."""
-    for op in walk(module, "llvm.load", "llvm.store"):
-        stores = name_of(op) == "llvm.store"
-        type_ = (op.value if stores else op.result).type
-        if not op.nontemporal or not isinstance(type_, ir.VectorType):
-            continue
-        size = type_.shape[0] * type_.element_type.width // 8
-        if size not in (4, 8, 16) or op.alignment.value < size:
-            continue
-        count, word = size // 4, integer(32)
-        words, form = ir.VectorType.get([count], word), f"cs.v{count}.b32" if count > 1 else "cs.b32"
-        registers = f"{{{', '.join(f'${i + stores}' for i in range(count))}}}"
-        with before(op):
-            places = [llvm.mlir_constant(ir.IntegerAttr.get(word, i)) for i in range(count)]
-            if stores:
-                data = llvm.bitcast(words, op.value)
-                operands = [op.addr, *(llvm.extractelement(data, place) for place in places)]
-                text, constraints = f"st.global.{form} [$0], {registers};", "l" + ",r" * count
-                llvm.inline_asm(None, operands, text, f"{constraints},~{{memory}}", has_side_effects=True)
-            else:
-                result = llvm.StructType.get_literal([word] * count) if count > 1 else word
-                text, constraints = f"ld.global.{form} {registers}, [${count}];", "=r," * count + "l"
-                parts, data = (
-                    llvm.inline_asm(result, [op.addr], text, constraints, has_side_effects=True),
-                    llvm.mlir_poison(words),
-                )
-                for i, place in enumerate(places):
-                    data = llvm.insertelement(
-                        data, llvm.extractvalue(word, parts, [i]) if count > 1 else parts, place
-                    )
-                data = llvm.bitcast(type_, data)
-        replace(op, [] if stores else [data])
+            lower_cache_hints(module)
 
 
 def _low_bytes(words: Value) -> Value:

@@ -84,6 +84,7 @@ class Value:
     __floordiv__ = _binary(None, arith.divui)
     __mod__ = _binary(None, arith.remui)
     __and__ = _binary(None, arith.andi)
+    __xor__ = _binary(None, arith.xori)
     __or__ = _binary(None, arith.ori)
     __lshift__ = _binary(None, arith.shli)
     __rshift__ = _binary(None, arith.shrui)

@@ -19,18 +19,23 @@ _SLICE_ELEMENTS = 1 << 18
 """The reference takes a large batch in slices of about this size, which bounds its float64 temporaries."""
 
 
-def random_inputs(types: Sequence[Tensor], rows: int, columns: int, seed: int) -> list[Array]:
+def input_shapes(types: Sequence[Tensor], rows: int, columns: int) -> list[tuple[int, ...]]:
     """A dynamic last axis gets `columns`. Of the other dynamic axes the innermost gets `rows`, the rest 2."""
-    generator = np.random.default_rng(seed)
-    batch = min(
-        (len(t.shape) - a for t in types for a, size in enumerate(t.shape[:-1]) if size is None), default=0
+    deepest = max(
+        (type_.shape for type_ in types), key=lambda shape: (len(shape), shape.count(None)), default=()
     )
+    batch = min((len(deepest) - axis for axis, size in enumerate(deepest[:-1]) if size is None), default=0)
+    defaults = {batch: rows, 1: columns}
+    return [
+        tuple(defaults.get(len(t.shape) - a, 2) if size is None else size for a, size in enumerate(t.shape))
+        for t in types
+    ]
+
+
+def random_inputs(types: Sequence[Tensor], rows: int, columns: int, seed: int) -> list[Array]:
+    generator = np.random.default_rng(seed)
     arrays = []
-    for type_ in types:
-        rank, defaults = len(type_.shape), {batch: rows, 1: columns}
-        shape = [
-            defaults.get(rank - axis, 2) if size is None else size for axis, size in enumerate(type_.shape)
-        ]
+    for type_, shape in zip(types, input_shapes(types, rows, columns)):
         values: Array = np.asarray(generator.standard_normal(shape, np.float32))
         if type_.element in INTEGERS:  # Positions, and the operands of integer ops: small, and never zero.
             values = values > 0 if type_.element is I1 else np.asarray(generator.integers(1, 8, shape))

@@ -18,7 +18,7 @@ def rope(op: ops.Rope, x: Value, _: Value, positions: Value) -> list[Value]:
     like = with_element(x.type, table.type.element_type)
     cos, sin = (_gather([table, positions.ir], like, at).to(f32()) for at in (angle, angle + rotary // 2))
     turned = fma(_quarter_turn(x, rotary, _is_interleaved(op)), sin, x * cos)
-    return [turned if rotary == length else select(_column(x) < rotary, turned, x)]
+    return [turned if rotary == length else select(_before(x, rotary), turned, x)]
 
 
 def _is_interleaved(op: ops.NormOp) -> bool:
@@ -30,8 +30,15 @@ def _quarter_turn(x: Value, rotary: int, interleaved: bool) -> Value:
     partner = _gather(
         [x.ir], x.type, column + 1 - column % 2 * 2 if interleaved else (column + rotary // 2) % rotary
     )
-    first = (_column(x) & 1).equals(0) if interleaved else _column(x) < rotary // 2
-    return partner * select(first, -1.0, 1.0)
+    first = (_column(x) & 1).equals(0) if interleaved else _before(x, rotary // 2)
+    sign = select(first, -0.0, 0.0).bitcast(integer(32))
+    return (partner.bitcast(integer(32)) ^ sign).bitcast(f32())
+
+
+def _before(x: Value, column: int) -> Value:
+    """Dropping the bits that cannot matter lets all the elements of a thread's vector share one answer."""
+    zeros = (column & -column).bit_length() - 1
+    return _column(x) >> zeros < column >> zeros
 
 
 def _column(x: Value) -> Value:

@@ -14,12 +14,16 @@ from norm_mlir.passes.targets import Target
 
 BLOCK = 256
 """Threads in a workgroup of short rows."""
-_MIN_THREADS = 8
-"""Threads of 16 bytes that make a 128-byte cache line."""
+_HALF_BLOCK = MAX_BLOCK // 2
+"""Two such workgroups share a multiprocessor, so that one loads while the other reduces."""
+_SEGMENT_BYTES = 128
+"""What the threads of a row should read together: a cache line."""
 _ELEMENTS_PER_THREAD = ((10, 32), (24, 16), (math.inf, 8))
 """By the bytes of all operands in one column: the most elements that a thread holds without spilling."""
-_NARROW_CHUNKS = 16
-"""A narrow vector takes a whole register, so a thread holds fewer elements of an odd row."""
+_GATHER_ELEMENTS = 24
+"""With these and half a cache line, heads of 96 and 160 leave few lanes idle: 86% of streaming, not 65%."""
+_NARROW_BYTES, _NARROW_CHUNKS = 8, 9
+"""Vectors of fewer bytes, which odd rows have, ran fastest at about this many to a thread."""
 _F32_STEPS = 64
 """On the CPU, the most additions in a chain before a running sum moves to f64."""
 
@@ -101,30 +105,40 @@ def _width(program: RowProgram, length: int, target: Target, widest: int) -> int
 
 
 def _gpu_layout(program: RowProgram, length: int, target: Target) -> Layout:
-    floats = [program.input_types[i].element.size for i in program.streamed]
-    widest = MAX_ACCESS // max(min(floats), 2)
-    width = _width(program, length, target, widest)
+    size = max(min(program.input_types[i].element.size for i in program.streamed), 2)
+    width = _width(program, length, target, MAX_ACCESS // size)
     elements = next(count for limit, count in _ELEMENTS_PER_THREAD if column_bytes(program) <= limit)
-    most_chunks, vectors = min(max(elements // width, 1), _NARROW_CHUNKS), length // width
+    vectors, most_chunks = length // width, max(elements // width, 1)
     most_threads = MAX_BLOCK if width <= elements else BLOCK  # A smaller workgroup leaves more registers.
+    # The first of these pairs of limits on chunks and threads that holds the row is used.
+    limits = [(most_chunks, most_threads)]
     if program.gathers:
-        most_threads, most_chunks = target.wave, max(most_chunks, -(-vectors // target.wave))
-    if not 0 < vectors <= most_chunks * most_threads:
-        return Layout(most_threads if length else BLOCK, width, max(most_chunks // 2, 1), resident=False)
-
-    def chunks(threads: int) -> int:
-        return -(-vectors // threads)
-
-    def cost(threads: int) -> tuple[bool, int]:
-        """The fewest threads, and so the least reducing, among the layouts that leave few lanes idle."""
-        return threads * chunks(threads) > vectors * 1.2, threads
-
-    parts_of_wave = [1 << bits for bits in range(target.wave.bit_length() - 1)]
-    candidates = [*parts_of_wave, *range(target.wave, most_threads + 1, target.wave)]
-    fewest = min(_MIN_THREADS, vectors & -vectors if width == widest else _power_of_two(vectors))
+        limits = [(max(_GATHER_ELEMENTS // width, -(-vectors // target.wave)), target.wave)]
+    elif width * size < _NARROW_BYTES:
+        limits = [(min(most_chunks, _NARROW_CHUNKS), _HALF_BLOCK), (most_chunks, _HALF_BLOCK), *limits]
+    elif target.vendor == "nvidia":
+        # Half the elements a thread ran 0.2% to 0.5% faster. On AMD it would add to the instruction count.
+        limits = [(most_chunks, target.wave), (max(most_chunks // 2, 1), _HALF_BLOCK), *limits]
+    fewest = min(
+        _SEGMENT_BYTES // (1 + bool(program.gathers)) // (width * size),
+        32,
+        1 << max(vectors.bit_length() - 1, 0),
+    )
     fewest = max([fewest, *(group // width for group in program.groups)])
-    threads = min((t for t in candidates if t >= fewest and chunks(t) <= most_chunks), key=cost)
-    return Layout(threads, width, chunks(threads), resident=True)
+    for chunks, threads in limits:
+        if 0 < vectors <= chunks * (threads := min(threads, most_threads)):
+            return _resident(vectors, width, range(fewest, threads + 1), chunks, target.wave)
+    return Layout(most_threads if length else BLOCK, width, min(max(most_chunks // 2, 1), 8), resident=False)
+
+
+def _resident(vectors: int, width: int, threads: range, most_chunks: int, wave: int) -> Layout:
+    """The fewest threads, and so the least reducing, among the layouts that leave few lanes idle."""
+    valid = [count for count in threads if count and (wave % count == 0 or count % wave == 0)]
+    layouts = [Layout(count, width, -(-vectors // count), resident=True) for count in valid]
+    return min(
+        (layout for layout in layouts if layout.chunks <= most_chunks),
+        key=lambda layout: (layout.threads * layout.chunks > vectors * 1.2, layout.threads),
+    )
 
 
 def _cpu_layout(program: RowProgram, length: int, target: Target) -> Layout:

@@ -1,6 +1,6 @@
 """--norm-schedule"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import IRError
@@ -11,6 +11,8 @@ from norm_mlir.passes.layouts import BLOCK, Layout, choose_layout, column_bytes,
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule_config import MAX_ACCESS, MAX_ROW_LENGTH, SCHEDULE, Schedule
 from norm_mlir.passes.targets import Target, find_target
+from norm_mlir.passes.tuning import Pins, Tuning, pinned_layout
+from norm_mlir.passes.tuning_file import as_tuning
 
 _LOAD_REGISTERS = 44
 """What loads in flight may take of the 64 registers that let a chip hold its most waves."""
@@ -25,8 +27,11 @@ class ScheduleOptions:
     """The bytes that every row's address is a multiple of."""
     row_length: int = 0
     """The length to specialise a dynamic row to. With 0 it stays an argument."""
+    tuning: Tuning | str = ""
+    """Pinned schedules, or the file to read them from."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "tuning", as_tuning(self.tuning))
         find_target(self.target)
         if self.alignment not in (1, 2, 4, 8, 16):
             raise NormError(f"alignment must be 1, 2, 4, 8 or 16, but is {self.alignment}")
@@ -50,24 +55,29 @@ class AttachSchedule(ScheduleOptions, KernelPass):
                 raise IRError.at(function, f"@{program.name} is scheduled for {pinned}, not {self.target}")
             return
         length = program.shape[-1] or self.row_length
+        target, entry = find_target(self.target), as_tuning(self.tuning).find(program, length, self.target)
         try:
-            schedule = choose(program, length, self.alignment, find_target(self.target))
+            schedule = choose(program, length, self.alignment, target, dict(entry.pins if entry else ()))
             schedule.check()
         except NormError as error:
-            raise IRError.at(function, str(error)) from None
+            origin = f"the tuning at {entry.origin} is impossible here: " if entry else ""
+            raise IRError.at(function, f"{origin}{error}") from None
         schedule.attach(function)
 
 
-def choose(program: RowProgram, length: int, alignment: int, target: Target) -> Schedule:
-    """The default schedule for rows of `length` elements, or of any length if that is 0."""
-    layout = choose_layout(program, length, target)
+def choose(program: RowProgram, length: int, alignment: int, target: Target, pins: Pins) -> Schedule:
+    """The schedule for rows of `length` elements, or of any if that is 0: the default, but for `pins`."""
+    layout = pinned_layout(choose_layout(program, length, target), pins, program, length, target)
     if reason := misfit(program, layout, length, target):
         raise NormError(reason)
     if not target.is_gpu:
         alignment = 1  # Its unaligned instructions are as fast, so one kernel serves every view.
-    return Schedule(
+    block = BLOCK // 2 if program.gathers else BLOCK  # Those kernels take more registers than divide evenly.
+    # Only a row that is read again gains: its last pass then finds more of it in the cache, and frees it.
+    rereads = target.is_gpu and not layout.resident
+    derived = Schedule(
         target=target.name,
-        rows_per_block=BLOCK // layout.threads if target.is_gpu and layout.threads <= target.wave else 1,
+        rows_per_block=block // layout.threads if target.is_gpu and layout.threads <= target.wave else 1,
         threads_per_row=layout.threads,
         vector_width=layout.width,
         chunks=layout.chunks,
@@ -77,13 +87,16 @@ def choose(program: RowProgram, length: int, alignment: int, target: Target) -> 
         wide_sums=layout.wide_sums,
         alignment=alignment,
         row_length=length,
+        cache_hint="stream" if rereads else "none",
+        backwards=rereads,
     )
+    return replace(derived, **pins)
 
 
 def _prefetch(program: RowProgram, layout: Layout) -> int:
     streamed = sum(program.input_types[i].element.size for i in program.streamed)
     cached = column_bytes(program) - streamed
-    if not (layout.resident and cached):
+    if not (layout.resident and cached) or program.gathers:
         return 0
     held = max(streamed, 3)  # A lone 16-bit x grows to 4 bytes an element as the pass goes on.
     spare = _LOAD_REGISTERS * 4 - held * layout.chunks * max(layout.width, 2)

@@ -53,6 +53,8 @@ class Schedule:
     """The waves that each SIMD must have room for, which caps a thread's registers. 0 leaves it to LLVM."""
     cache_hint: str = "none"
     """Which accesses to whole rows are marked as never needed again: one of `CACHE_HINTS`."""
+    backwards: bool = False
+    """Whether a loop's last pass starts from the row's end, which is the part still in the cache."""
 
     @property
     def chunk_length(self) -> int:

@@ -61,7 +61,15 @@ def test_passes_over_a_long_row(name, reads):
 @pytest.mark.parametrize("name", VARIANTS)
 @pytest.mark.parametrize(
     ("columns", "element", "alignment"),
-    [(32768, "bf16", 16), (16384, "f32", 4), (16383, "f16", 2), (2040, "bf16", 2), ("?", "f32", 16)],
+    [
+        (32768, "bf16", 16),
+        (16384, "f32", 4),
+        (16383, "f16", 2),
+        (32767, "bf16", 2),
+        (65536, "bf16", 16),
+        (2040, "bf16", 2),
+        ("?", "f32", 16),
+    ],
 )
 def test_no_scratch_memory(chip, name, columns, element, alignment):
     """These are the schedules that press hardest on registers."""
