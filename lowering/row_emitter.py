@@ -81,8 +81,11 @@ class _Emitter:
     def _batches(self, phase: int, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
         """The chunks in the groups that are computed together, each once its loads are under way."""
         if not self._schedule.resident:
-            self._request(self._reads[phase], chunks)
-            yield chunks
+            # A loop reduces a step's chunks as one batch. Its last pass loads only so far ahead.
+            size = len(chunks) if self._reductions(phase) else self._schedule.prefetch + 1
+            for start in range(0, len(chunks), size):
+                self._request(self._reads[phase], chunks[start : start + size])
+                yield chunks[start : start + size]
             return
         # All that comes from memory goes out first, and so before any store that may alias it.
         streamed = [self._program.inputs[position] for position in self._program.streamed]

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import ir
-from norm_mlir.dialect.rewriting import body_of, walk
-from norm_mlir.dialect.values import index
+from norm_mlir.dialect.rewriting import before, body_of, replace, walk
+from norm_mlir.dialect.values import Value, index
 from norm_mlir.lowering import conversions
 from norm_mlir.lowering.distribute import distribute
 from norm_mlir.lowering.elementary import lower_elementary
 from norm_mlir.lowering.kernel_module import expect, functions_of
 from norm_mlir.lowering.minifloats import lower_minifloats
+from norm_mlir.lowering.thread_reduce import by_halves, combiner_of
 from norm_mlir.passes.base import Pass, run_upstream
 from norm_mlir.passes.schedule_config import SCHEDULE, Schedule
 
@@ -29,6 +30,10 @@ class ToLLVM(Pass):
                 with ir.InsertionPoint.at_block_begin(body_of(function)):
                     thread = index(0)
                 distribute(function, Schedule.of(function, self.name), thread)
+            for reduction in walk(module, "vector.reduction"):  # Upstream would add one element at a time.
+                with before(reduction):
+                    total = by_halves(Value(reduction.vector), combiner_of(reduction, "kind").combine)
+                replace(reduction, [total.ir])
             lower_elementary(module)
             lower_minifloats(module, conversions.low_bytes)
             conversions.lower_int8(module)
@@ -36,7 +41,7 @@ class ToLLVM(Pass):
             convert_to_llvm(
                 module,
                 "convert-math-to-llvm",
-                "convert-vector-to-llvm{reassociate-fp-reductions=false}",
+                "convert-vector-to-llvm",
                 "convert-func-to-llvm{use-bare-ptr-memref-call-conv=true}",
             )
 

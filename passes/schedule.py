@@ -96,7 +96,9 @@ def choose(program: RowProgram, length: int, alignment: int, target: Target, pin
 def _prefetch(program: RowProgram, layout: Layout) -> int:
     streamed = sum(program.input_types[i].element.size for i in program.streamed)
     cached = column_bytes(program) - streamed
-    if not (layout.resident and cached) or program.gathers:
+    if not layout.resident:  # A CPU has too few registers to load ahead, and its hardware does that anyway.
+        return layout.chunks - 1 if layout.threads > 1 else 0
+    if not cached or program.gathers:
         return 0
     held = max(streamed, 3)  # A lone 16-bit x grows to 4 bytes an element as the pass goes on.
     spare = _LOAD_REGISTERS * 4 - held * layout.chunks * max(layout.width, 2)

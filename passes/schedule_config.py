@@ -42,7 +42,7 @@ class Schedule:
     passes: int
     """How often the row is read."""
     prefetch: int
-    """How many chunks ahead of their use a resident row loads its weights."""
+    """How many chunks ahead a resident row loads its weights, or a loop's last pass all that it needs."""
     wide_sums: bool
     """Whether a loop keeps its running sums in f64."""
     alignment: int
