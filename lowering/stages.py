@@ -40,7 +40,7 @@ def mlir_stages(options: ScheduleOptions) -> dict[str, Pass]:
         "fused": Fuse(),
         "decomposed": Decompose(),
         "merged": MergeReductions(),
-        "scheduled": AttachSchedule(options.target, options.alignment, options.row_length),
+        "scheduled": AttachSchedule(options.target, options.alignment, options.row_length, options.tuning),
         "vector": ToVector(),
         **_LAST_PASSES[find_target(options.target).vendor],
     }

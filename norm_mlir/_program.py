@@ -1,5 +1,6 @@
 """`compile`, and the program that it returns."""
 
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ from norm_mlir.passes import targets
 from norm_mlir.passes.decompose import Decompose
 from norm_mlir.passes.fuse import Fuse
 from norm_mlir.passes.kernels import is_kernel, require_kernels
+from norm_mlir.passes.tuning import Tuning
+from norm_mlir.passes.tuning_file import as_tuning
 from norm_mlir.runtime.devices import Machine, default_target
 from norm_mlir.runtime.function import Function
 from norm_mlir.runtime.graphs import argument_names, read_graph
@@ -28,7 +31,7 @@ class Program(Mapping[str, Function]):
     Where a function also holds other ops, as an imported model does, its kernels are listed in its place.
     """
 
-    def __init__(self, module: ir.Module, machine: Machine, source: Source) -> None:
+    def __init__(self, module: ir.Module, machine: Machine, source: Source, tuning: Tuning) -> None:
         self.target = machine.target.name
         self._functions: dict[str, Function] = {}
         self._refused: dict[str, IRError] = {}
@@ -39,7 +42,7 @@ class Program(Mapping[str, Function]):
             names = {symbol_of(function): argument_names(function) for function in _functions(module)} | names
             Decompose().run(module.operation)
             functions = _functions(module)
-            kernels = {symbol_of(f): Kernel(f, machine, source) for f in functions if is_kernel(f)}
+            kernels = {symbol_of(f): Kernel(f, machine, source, tuning) for f in functions if is_kernel(f)}
             for function in functions:
                 name = symbol_of(function)
                 try:
@@ -74,20 +77,27 @@ def _functions(module: ir.Module) -> list[ir.OpView]:
     return [op for op in module.body.operations if name_of(op) == "func.func" and not op.is_external]
 
 
-def compile(code: Any, target: str | None = None, *, simulate: bool = False) -> Program:
+def compile(
+    code: Any,
+    target: str | None = None,
+    *,
+    simulate: bool = False,
+    tuning: str | os.PathLike[str] | Tuning | None = None,
+) -> Program:
     """Compiles MLIR text, bytecode or a module, which is left as it was.
 
     `target` defaults to this machine's GPU, or else to the CPU. With `simulate`, an AMD target's machine code
     (gfx942's by default) runs in the simulator. Machine code is generated at a function's first call.
+    `tuning` names a file of schedules, written by norm-tune or by hand.
     """
     source = Source(text=code if isinstance(code, str) else "")
-    machine = machine_for(target, simulate)
+    machine, pinned = machine_for(target, simulate), as_tuning(tuning)
     with session(), located_in(source):
         if isinstance(code, ir.Module | ir.Operation | ir.OpView):
             code = to_bytecode(code.operation)
         elif not isinstance(code, str | bytes):
             raise NormError(f"code must be MLIR text, bytecode or a module, but is {type(code).__name__}")
-        return Program(parse(code), machine, source)
+        return Program(parse(code), machine, source, pinned)
 
 
 def machine_for(target: str | None, simulate: bool) -> Machine:

@@ -1,7 +1,6 @@
 """What every command shares: flags, reading input, writing output, and ending with an error."""
 
 import argparse
-import codecs
 import contextlib
 import os
 import shutil
@@ -15,6 +14,9 @@ import norm_mlir
 from norm_mlir.dialect.context import BYTECODE_MAGIC
 from norm_mlir.dialect.diagnostics import IRError, Source
 from norm_mlir.dialect.errors import NormError, unknown
+from norm_mlir.dialect.spelling import decode
+from norm_mlir.passes.tuning import Tuning
+from norm_mlir.passes.tuning_file import as_tuning
 
 
 class Parser(argparse.ArgumentParser):
@@ -45,6 +47,16 @@ class Parser(argparse.ArgumentParser):
         return options
 
 
+def add_tuning_flag(parser: Parser) -> None:
+    parser.add_argument(
+        "--tuning",
+        type=as_tuning,
+        default=Tuning(),
+        metavar="FILE",
+        help="take schedules from this file, written by norm-tune or by hand",
+    )
+
+
 def run(name: str, body: Callable[[Sequence[str]], int], arguments: Sequence[str] | None = None) -> int:
     """Runs a command's `body` on its arguments, and gives the exit status. Bad input is no traceback."""
     try:
@@ -73,9 +85,7 @@ def read_input(path: str) -> tuple[str | bytes, Source]:
         raise NormError(f"cannot read {name}: {error.strerror}") from None
     if data.startswith(BYTECODE_MAGIC):
         return data, Source(name)
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    # A byte of some other encoding is harmless in a comment, and anywhere else the parser points at it.
-    text = data.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    text = decode(data)
     if "\0" in text:
         raise NormError(f"{name} is neither MLIR text nor MLIR bytecode")
     return text, Source(name, text)

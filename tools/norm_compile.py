@@ -48,12 +48,13 @@ def _parser() -> command.Parser:
         metavar="N",
         help="fixes a dynamic row length (default: an argument)",
     )
+    command.add_tuning_flag(parser)
     return parser
 
 
 def _main(arguments: Sequence[str]) -> int:
     options = _parser().parse(arguments)
-    schedule = ScheduleOptions(options.target, options.alignment, options.row_length)
+    schedule = ScheduleOptions(options.target, options.alignment, options.row_length, options.tuning)
     code, source = command.read_input(options.input)
 
     def build_until(stage: str) -> Build:

@@ -49,6 +49,7 @@ def _parser() -> command.Parser:
     add("--rows", type=_count, default=16, help="the size of a dynamic batch axis (default: %(default)s)")
     add("--columns", type=_count, default=4096, help="the size of a dynamic last axis (default: %(default)s)")
     add("--seed", type=_count, default=0, help="for the random inputs (default: %(default)s)")
+    command.add_tuning_flag(parser)
     return parser
 
 
@@ -57,7 +58,7 @@ def _main(arguments: Sequence[str]) -> int:
     machine = machine_for(options.target, options.simulate)
     code, source = command.read_input(options.input)
     with session(), located_in(source):
-        program = Program(parse(code), machine, source)
+        program = Program(parse(code), machine, source, options.tuning)
         functions = [program[name] for name in options.function or program]
         module = parse(code)
         Fuse().run(module.operation)

@@ -13,3 +13,8 @@ def host_threads() -> int:
     if not text.isdecimal() or int(text) < 1:
         raise NormError(f"NORM_NUM_THREADS must be a positive whole number, but is '{text}'")
     return int(text)
+
+
+def tuning_file() -> str:
+    """`NORM_TUNING_FILE`: the schedules for the kernels that `norm_mlir.torch` compiles. It may be empty."""
+    return os.environ.get("NORM_TUNING_FILE", "")

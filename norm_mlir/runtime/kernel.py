@@ -15,6 +15,7 @@ from norm_mlir.lowering.stages import build
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule_config import MAX_ACCESS, MAX_ROW_LENGTH
+from norm_mlir.passes.tuning import Tuning
 from norm_mlir.runtime.arrays import Place, View
 from norm_mlir.runtime.devices import Machine
 from norm_mlir.runtime.executable import Executable
@@ -29,7 +30,7 @@ class _Plan(NamedTuple):
 
 
 class Kernel:
-    def __init__(self, function: ir.OpView, machine: Machine, source: Source) -> None:
+    def __init__(self, function: ir.OpView, machine: Machine, source: Source, tuning: Tuning) -> None:
         """`function` is a row program. Nothing of it is kept but its bytecode."""
         program = RowProgram(function, "norm-schedule")
         self.name, self.x, self.used = program.name, program.x, program.used
@@ -37,7 +38,7 @@ class Kernel:
         self.output_grains = [program.output_grain(output) for output in program.outputs]
         self._tables = program.tables
         self._row_multiple = math.lcm(*program.groups, *(output.element.per_byte for output in self.outputs))
-        self._machine, self._source = machine, source
+        self._machine, self._source, self._tuning = machine, source, tuning
         self._bytecode = to_bytecode(function.operation)
         self._plans: dict[tuple[object, ...], _Plan] = {}
 
@@ -100,9 +101,10 @@ class Kernel:
 
     def _plan(self, inputs: Sequence[View], outputs: Sequence[View], views: Sequence[View]) -> _Plan:
         *leading, length = inputs[self.x].shape
-        executable = self._executable(length, MAX_ACCESS)
+        tuning = self._tuning.narrowed(self._machine.target.name, math.prod(leading), length)
+        executable = self._executable(length, MAX_ACCESS, tuning)
         if (alignment := _alignment(views, executable.interface)) < MAX_ACCESS:
-            executable = self._executable(length, alignment)
+            executable = self._executable(length, alignment, tuning)
         schedule = executable.interface.schedule
         if schedule.row_length not in (0, length) or _alignment(views, executable.interface) < MAX_ACCESS:
             raise NormError(
@@ -112,15 +114,16 @@ class Kernel:
         max_rows = executable.rows_per_launch(math.prod(leading), length)
         return _Plan(executable, pieces(executable.interface, inputs, outputs, max_rows))
 
-    def _executable(self, length: int, alignment: int) -> Executable:
+    def _executable(self, length: int, alignment: int, tuning: Tuning) -> Executable:
         with located_in(self._source):
-            return _compile(self._bytecode, self._machine, length, alignment)
+            return _compile(self._bytecode, self._machine, length, alignment, tuning)
 
 
 @functools.lru_cache(maxsize=512)
-def _compile(bytecode: bytes, machine: Machine, length: int, alignment: int) -> Executable:
+def _compile(bytecode: bytes, machine: Machine, length: int, alignment: int, tuning: Tuning) -> Executable:
+    options = ScheduleOptions(machine.target.name, alignment, length, tuning)
     with session():
-        return machine.load(build(parse(bytecode), ScheduleOptions(machine.target.name, alignment, length)))
+        return machine.load(build(parse(bytecode), options))
 
 
 def _alignment(views: Sequence[View], interface: Interface) -> int:

@@ -9,7 +9,9 @@ import torch
 from norm_mlir._program import compile
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.types import COLUMN_MAJOR, SHUFFLED
+from norm_mlir.passes.tuning_file import as_tuning
 from norm_mlir.runtime.devices import target_of
+from norm_mlir.runtime.environment import tuning_file
 from norm_mlir.runtime.function import Function
 from norm_mlir.torch._arrays import DTYPES, TORCH
 from norm_mlir.torch._description import signature
@@ -109,4 +111,8 @@ def _key(label: Hashable, inputs: Tensors, outs: Outs) -> Hashable:
 
 @functools.lru_cache(maxsize=1024)
 def _function(text: str, vendor: str, device: int) -> Function:
-    return compile(text, "cpu" if vendor == "cpu" else target_of(vendor, device))[signature(text).name]
+    target = "cpu" if vendor == "cpu" else target_of(vendor, device)
+    return compile(text, target, tuning=_read_once(tuning_file()))[signature(text).name]
+
+
+_read_once = functools.cache(as_tuning)

@@ -1,0 +1,1 @@
+"""Times our kernels and their peers on PyTorch's tensors."""

@@ -1,0 +1,13 @@
+"""A kernel that only moves data. Importing this needs Triton."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def stream(first, second, out, SOURCES: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(first + offsets)
+    if SOURCES == 2:
+        values += tl.load(second + offsets)
+    tl.store(out + offsets, values.to(out.dtype.element_ty))

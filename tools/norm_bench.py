@@ -1,0 +1,113 @@
+"""norm-bench: times our kernels beside their peers and the machine's streaming bandwidth."""
+
+import argparse
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TextIO
+
+from tqdm import tqdm
+
+from norm_mlir._bench import report as reports
+from norm_mlir._bench.report import OURS, PEERS, PREALLOCATED, Report
+from norm_mlir._program import machine_for
+from norm_mlir.dialect.errors import NormError, unknown
+from norm_mlir.tools import command, workload
+
+
+def _parser() -> command.Parser:
+    parser = command.Parser(
+        "norm-bench",
+        "Checks and times each kernel, its installed peers, and code that only moves data.\n"
+        "Exits 1 if one of our kernels fails. A speed-up is the other's device time over ours.",
+    )
+    workload.add_flags(parser)
+    command.add_tuning_flag(parser)
+    add = parser.add_argument
+    add(
+        "--peer",
+        type=workload.one_of("peer", (*PEERS, "none")),
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help=f"{', '.join(PEERS)}, or none (default: all)",
+    )
+    add("--rounds", type=workload.positive, default=9, metavar="N", help="samples of each time (default: 9)")
+    add(
+        "--time-limit",
+        type=workload.positive,
+        metavar="SECONDS",
+        help="start no case after this long, and report those that ran",
+    )
+    add("--csv", metavar="FILE", help="also write the rows as CSV; - is standard output")
+    add("--json", metavar="FILE", help="also write everything as JSON; - is standard output")
+    add("--plot", metavar="FILE", help="also draw a plot, in the format of its extension: png, svg, pdf")
+    add("--from-json", nargs="+", metavar="FILE", help="time nothing, and report these saved runs as one")
+    return parser
+
+
+def _main(arguments: Sequence[str]) -> int:
+    options = _parser().parse(arguments)
+    if options.csv == options.json == "-":
+        raise NormError("only one of --csv and --json can go to standard output")
+    if options.plot:
+        workload.require("matplotlib", "--plot", "plot")
+        from norm_mlir._bench import plot
+
+        if (format_ := Path(options.plot).suffix[1:].lower()) not in plot.FORMATS:
+            raise NormError(f"--plot {options.plot}: {unknown('extension', format_, plot.FORMATS)}")
+    table = sys.stderr if "-" in (options.csv, options.json) else sys.stdout
+    report = _saved(options.from_json, table) if options.from_json else _measured(options, table)
+    print(f"\n{reports.summary(report)}", file=table)
+    if options.json:
+        command.write_output(options.json, reports.to_json(report))
+    if options.csv:
+        command.write_output(options.csv, reports.to_csv(report))
+    if options.plot:
+        command.write_output(options.plot, plot.draw(report, format_))
+    return int(any(row.failure and row.contender in (OURS, PREALLOCATED) for row in report.rows))
+
+
+def _saved(paths: Sequence[str], table: TextIO) -> Report:
+    first, *others = (reports.from_json(Path(path).read_bytes(), path) for path in paths)
+    for path, other in zip(paths[1:], others):
+        if other.machine != first.machine:
+            raise NormError(f"{paths[0]} is from {first.machine}, but {path} is from {other.machine}")
+        first.rows += other.rows
+    print(reports.preamble(first), "", reports.HEADER, *map(reports.line, first.rows), sep="\n", file=table)
+    return first
+
+
+def _measured(options: argparse.Namespace, table: TextIO) -> Report:
+    start = time.monotonic()
+    target, cases = machine_for(options.target, False).target, workload.cases(options)
+    workload.require("torch", "timing", "torch")
+    import torch
+
+    from norm_mlir.torch._bench.run import Bench
+
+    peers = [name for name in PEERS if name in (options.peer or PEERS)]
+    bench, passed = Bench(target, peers, options.rounds, options.tuning), []
+    print(reports.preamble(bench.report), "", reports.HEADER, sep="\n", file=table, flush=True)
+    with torch.no_grad(), tqdm(cases, unit="case", leave=False, disable=None) as progress:
+        for number, case in enumerate(progress):
+            if number and options.time_limit and time.monotonic() - start > options.time_limit:
+                progress.write(f"out of time: {len(cases) - number} of {len(cases)} cases did not run", table)
+                break
+            rows = bench.measure(case)
+            progress.write("\n".join(map(reports.line, rows)), table)
+            table.flush()
+            if any(row.contender == OURS and not row.failure for row in rows):
+                passed.append(case)
+    if passed:
+        bench.time_compiler(passed)
+    return bench.report
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return command.run("norm-bench", _main, arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,102 @@
+"""The flags by which norm-bench and norm-tune are told which kernels and shapes to take."""
+
+import argparse
+import importlib.util
+from collections.abc import Callable, Collection
+
+from norm_mlir._bench.cases import SITE_SIZE, SUITES, SWEEP_ELEMENTS, Case, Selection, Size, site_cases
+from norm_mlir._bench.variants import VARIANTS
+from norm_mlir.dialect.errors import NormError, unknown
+from norm_mlir.dialect.spelling import rows_and_columns
+from norm_mlir.dialect.types import BF16, F16, F32, FLOATS, Element
+from norm_mlir.passes.schedule_config import MAX_ROW_LENGTH
+from norm_mlir.tools import command
+
+_TYPES = {
+    **{name: element for element in FLOATS for name in (element.name, element.dtype_name)},
+    **{"fp16": F16, "half": F16, "fp32": F32, "float": F32, "bfloat": BF16},
+}
+
+
+def one_of(what: str, names: Collection[str]) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        if text.lower() not in names:
+            raise argparse.ArgumentTypeError(unknown(what, text, names))
+        return text.lower()
+
+    return read
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a positive whole number, but is '{text}'")
+    return int(text)
+
+
+def _width(text: str) -> int:
+    if (width := positive(text)) > MAX_ROW_LENGTH:
+        raise argparse.ArgumentTypeError(f"a row may have at most {MAX_ROW_LENGTH} columns, not {width}")
+    return width
+
+
+def _size(text: str) -> Size:
+    rows, columns = (str(size or "?") for size in rows_and_columns(text))
+    return positive(rows), _width(columns)
+
+
+def _type(text: str) -> Element:
+    return _TYPES[one_of("type", _TYPES)(text.removeprefix("torch."))]
+
+
+def add_flags(parser: command.Parser) -> None:
+    def several(flag: str, read: Callable[[str], object], metavar: str, help: str) -> None:
+        parser.add_argument(
+            flag, type=read, nargs="+", action="extend", default=[], metavar=metavar, help=help
+        )
+
+    rows, columns = SITE_SIZE
+    parser.add_argument("input", nargs="?", help="an IR file, such as an imported model: take its kernels")
+    several("--suite", one_of("suite", SUITES), "NAME", f"{', '.join(SUITES)} (default: standard)")
+    several("--variant", one_of("variant", VARIANTS), "NAME", f"{', '.join(VARIANTS)} (default: the suite's)")
+    several(
+        "--shape",
+        _size,
+        "ROWSxCOLUMNS",
+        f"take these shapes; with a file, the sizes of its dynamic axes (default: {rows}x{columns})",
+    )
+    several("--width", _width, "N", "the row lengths of the suites widths and decode")
+    several("--type", _type, "TYPE", "bf16, f16 or f32 (default: the suite's, or bf16)")
+    parser.add_argument(
+        "--elements",
+        type=positive,
+        default=SWEEP_ELEMENTS,
+        metavar="N",
+        help="in each tensor of the suite widths (default: 2^28)",
+    )
+    parser.add_argument("--target", help="default: this machine's GPU, or else the CPU")
+
+
+def cases(options: argparse.Namespace) -> list[Case]:
+    selection = Selection(options.variant, options.shape, options.width, options.type, options.elements)
+    suites = list(dict.fromkeys(options.suite))
+    if options.width and not {"widths", "decode"} & set(suites):
+        raise NormError("--width is for --suite widths and --suite decode; otherwise give --shape")
+    if options.input and not suites and (options.variant or options.type):
+        raise NormError("--variant and --type are for the suites; a file's kernels have their own types")
+    if options.input:
+        found = site_cases(*command.read_input(options.input), options.shape)
+    else:
+        found = []
+        suites = ["shapes", *suites] if options.shape else suites or ["standard"]
+    found += [case for suite in suites for case in selection.cases(suite)]
+    if not found:
+        needs = [
+            f"{name} needs a multiple of {VARIANTS[name].column_multiple} columns" for name in options.variant
+        ]
+        raise NormError(f"there is nothing to run: {'; '.join(needs) or 'every kernel is empty'}")
+    return found
+
+
+def require(package: str, purpose: str, extra: str) -> None:
+    if not importlib.util.find_spec(package):
+        raise NormError(f"{purpose} needs {package}; install norm-mlir[{extra}]")
