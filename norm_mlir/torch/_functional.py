@@ -1,12 +1,14 @@
-"""`rms_norm`, `layer_norm` and `quantize`."""
+"""`rms_norm`, `layer_norm` and `quantize`, and a variant for the drop-ins."""
 
 from typing import Any, Literal
 
 import torch
 
 from norm_mlir.torch._call import Out, call
+from norm_mlir.torch._constants import constant
 from norm_mlir.torch._quant import Quant
 from norm_mlir.torch._request import request
+from norm_mlir.torch._variant import Options
 
 
 def rms_norm(
@@ -28,7 +30,7 @@ def rms_norm(
     quant: torch.dtype | Quant | None = None,
     smooth: torch.Tensor | None = None,
     scale: torch.Tensor | None = None,
-    return_unquantized: bool = False,
+    return_unquantized: bool | Literal["smoothed"] = False,
     return_stats: bool = False,
     out: Out = None,
 ) -> Any:
@@ -51,8 +53,10 @@ def rms_norm(
         quant: The format to quantise y to with a scale for each row, or a `Quant`.
         smooth: Multiplies y's columns before they are quantised.
         scale: One f32 value to quantise by, in place of computed scales.
+        return_unquantized: With `"smoothed"`, gives `y * smooth` in y's place.
         out: A tensor, or None, for each result. It may be x or `residual`.
     """
+    # The fields of `Options`, as a bare tuple because the host's time is most of a small call's cost.
     options = (
         "rmsnorm", eps, residual_dtype, round_sum, weight_offset, round_before_weight,
         gate_first, activation, dtype, return_unquantized, return_stats, quant,
@@ -79,7 +83,7 @@ def layer_norm(
     quant: torch.dtype | Quant | None = None,
     smooth: torch.Tensor | None = None,
     scale: torch.Tensor | None = None,
-    return_unquantized: bool = False,
+    return_unquantized: bool | Literal["smoothed"] = False,
     return_stats: bool = False,
     out: Out = None,
 ) -> Any:
@@ -102,5 +106,25 @@ def quantize(
     out: Out = None,
 ) -> Any:
     """The codes of x, or of `x * silu(gate)`, and their scales. The keywords are those of `rms_norm`."""
-    options = (None, None, None, True, 0.0, None, False, None, dtype, False, False, quant)
+    options = Options(None, dtype=dtype, quant=quant)
     return call(request, options, (x, None, None, None, smooth, scale, None, gate), out)
+
+
+def partial_rms_norm(
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    eps: float,
+    *,
+    columns: int,
+    residual: torch.Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """`rms_norm` by the statistics of the first `columns` alone. `options` may only set the roundings."""
+    counted = constant(x, _counted, x.shape[-1], columns)
+    tensors = (x, residual, weight, None, None, None, None, None, counted)
+    return call(request, Options("rmsnorm", eps, **options), tensors, None)
+
+
+def _counted(device: torch.device, length: int, columns: int) -> torch.Tensor:
+    gain: float = (length / columns) ** 0.5
+    return (torch.arange(length, device=device) < columns).float() * gain

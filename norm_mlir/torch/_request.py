@@ -19,7 +19,7 @@ from norm_mlir.torch._checks import (
 from norm_mlir.torch._quant import settings_of
 from norm_mlir.torch._variant import Options, variant
 
-_ROLES = ("x", "residual", "weight", "bias", "smooth", "scale", "x_bias", "gate")
+_ROLES = ("x", "residual", "weight", "bias", "smooth", "scale", "x_bias", "gate", "counted")
 _ROWS = ("x", "residual", "gate")
 
 
@@ -32,7 +32,7 @@ def request(values: tuple[Any, ...], tensors: tuple[Any, ...]) -> Request:
         check_choice(f"{role}'s dtype", tensor.dtype, (torch.float32,) if role == "scale" else FLOAT_DTYPES)
         _check_shape(role, tensor.shape, given["x"].shape)
     _check_options(options, given)
-    length = guard_scalar(given["x"].shape[-1])
+    length = _constant(given["x"].shape[-1])
     types = []
     for role, tensor in given.items():
         leading = [1 if role not in _ROWS and size == 1 else None for size in tensor.shape[:-1]]
@@ -63,12 +63,14 @@ def _check_options(options: Options, given: Mapping[str, torch.Tensor]) -> None:
     for name in ("round_before_weight", "dtype", "residual_dtype"):
         if (dtype := getattr(options, name)) is not None:
             check_choice(name, dtype, FLOAT_DTYPES)
-    for name in ("round_sum", "gate_first", "return_unquantized", "return_stats"):
+    for name in ("round_sum", "gate_first", "return_stats"):
         check_choice(name, getattr(options, name), (False, True))
+    check_choice("return_unquantized", options.return_unquantized, (False, True, "smoothed"))
     for name, is_set, role in (
         ("weight_offset", options.weight_offset != 0, "weight"),
         ("residual_dtype", options.residual_dtype is not None, "residual"),
         ("gate_first", options.gate_first, "gate"),
+        ("return_unquantized", options.return_unquantized == "smoothed", "smooth"),
     ):
         if is_set and role not in given:
             raise NormError(f"{name} is {getattr(options, name)}, but {role} is None")

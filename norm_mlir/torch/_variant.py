@@ -6,24 +6,25 @@ from typing import Any, NamedTuple
 import torch
 
 from norm_mlir.dialect import ops
-from norm_mlir.dialect.types import E8M0, F32, Element, Tensor, per_row
+from norm_mlir.dialect.bindings import arith
+from norm_mlir.dialect.types import E8M0, F32, I1, Element, Tensor, per_row
 from norm_mlir.torch._arrays import DTYPES, ELEMENT_OF
 from norm_mlir.torch._builder import Builder, Input
 
 
 class Options(NamedTuple):
     norm: str | None
-    eps: float | None
-    residual_dtype: torch.dtype | None
-    round_sum: bool
-    weight_offset: float
-    round_before_weight: torch.dtype | None
-    gate_first: bool
-    activation: str | None
-    dtype: torch.dtype | None
-    return_unquantized: bool
-    return_stats: bool
-    quant: Any
+    eps: float | None = None
+    residual_dtype: torch.dtype | None = None
+    round_sum: bool = True
+    weight_offset: float = 0.0
+    round_before_weight: torch.dtype | None = None
+    gate_first: bool = False
+    activation: str | None = None
+    dtype: torch.dtype | None = None
+    return_unquantized: bool = False
+    return_stats: bool = False
+    quant: Any = None
     """As the caller gave it; once checked, its settings as pairs."""
 
 
@@ -42,7 +43,9 @@ def variant(options: Options, inputs: tuple[Input, ...]) -> str:
     statistics: list[int] = []
     if options.gate_first:
         y = gated(y)
-    if options.norm:
+    if "counted" in kernel.given:
+        y = _normalize_by_part(kernel, options, y)
+    elif options.norm:
         is_last = not options.activation and (gate is None or options.gate_first)
         y, *statistics = _normalize(kernel, options, y, y_element if is_last else F32)
     if options.activation:
@@ -52,8 +55,10 @@ def variant(options: Options, inputs: tuple[Input, ...]) -> str:
     if y != 0 or options.dtype:
         y = kernel.converted(y, y_element)
     results = _quantize(kernel, y, dict(options.quant)) if options.quant else [y]
+    if options.return_unquantized == "smoothed":
+        y = kernel.apply("arith.mulf", kernel.converted(y), kernel.converted(kernel.given["smooth"]))
     if options.return_unquantized:
-        results.append(y if options.dtype else kernel.converted(y, x_element))
+        results.append(kernel.converted(y, y_element if options.dtype else x_element))
     return kernel.text([*results, *total, *statistics])
 
 
@@ -85,6 +90,21 @@ def _normalize(kernel: Builder, options: Options, x: int, element: Element) -> l
         weight_offset=options.weight_offset or None,
         round_before_weight=options.round_before_weight and ELEMENT_OF[options.round_before_weight],
     )
+
+
+def _normalize_by_part(kernel: Builder, options: Options, x: int) -> int:
+    """RMSNorm by the statistics of some columns. `counted` is sqrt(all / those) for them, and else 0."""
+    x, counted = kernel.converted(x), kernel.converted(kernel.given["counted"])
+    # A product with 0 would let an infinity in the other columns spoil the row.
+    is_counted = kernel.apply("arith.cmpf", counted, kernel.ones(), element=I1, predicate=arith.CmpFPredicate.OGE)
+    part = kernel.apply("arith.select", is_counted, kernel.apply("arith.mulf", x, counted), counted)
+    results = [Tensor(kernel.rows, F32), Tensor(per_row(kernel.rows), F32)]
+    _, rstd = kernel.append(ops.RMSNorm, [part], results, eps=options.eps)
+    y = kernel.apply("arith.mulf", x, kernel.spread(rstd))
+    if options.round_before_weight:
+        y = kernel.converted(kernel.converted(y, ELEMENT_OF[options.round_before_weight]))
+    weight = kernel.given.get("weight")
+    return y if weight is None else kernel.apply("arith.mulf", y, kernel.converted(weight))
 
 
 def _quantize(kernel: Builder, y: int, settings: dict[str, Any]) -> list[int]:

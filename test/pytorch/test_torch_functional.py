@@ -220,6 +220,7 @@ X, ROW = torch.ones(2, 8), torch.ones(8)
         ({"gate_first": True}, "gate_first is True, but gate is None"),
         ({"round_sum": None}, "round_sum must be False or True, but is None"),
         ({"return_unquantized": True}, "return_unquantized is True, but quant is None"),
+        ({"return_unquantized": "smoothed"}, "return_unquantized is smoothed, but smooth is None"),
         ({"smooth": ROW}, "smooth is given, but quant is None"),
         ({"quant": torch.int8, "scale": ROW}, r"scale must hold one value .* \(8,\)"),
         ({"quant": torch.int8, "scale": ROW[0], "smooth": ROW}, "smooth and scale are both given"),
