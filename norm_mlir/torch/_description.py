@@ -42,7 +42,7 @@ def any_columns(shape: Shape) -> Shape:
 
 def describe(inputs: Sequence[Tensor], body: Sequence[Op], returned: Sequence[int]) -> str:
     """A function named after its norm ops, such as `add_rmsnorm_quant`."""
-    names = [op.kind.OPERATION_NAME for op in body if op.kind in ops.LAYER_OPS]  # type: ignore[union-attr]
+    names = [op.kind.OPERATION_NAME for op in body if op.kind in ops.LAYER_OPS]
     name = "_".join(name.removeprefix("norm.").removeprefix("fused_") for name in names)
     types = [*inputs, *(result for op in body for result in op.results)]
     with session():

@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from norm_mlir.dialect import ops
@@ -21,7 +20,7 @@ from norm_mlir.torch._checks import (
     check_number,
     check_tensor,
 )
-from norm_mlir.torch._ops import may_skip_dispatcher
+from norm_mlir.torch._constants import constant
 
 
 def qk_norm_rope(
@@ -55,20 +54,13 @@ def qk_norm_rope(
         raise NormError(
             f"x must end in {q_heads} or more heads and the head size, but has shape {tuple(x.shape)}"
         )
-    is_plain = not is_compiling() and may_skip_dispatcher([x])
-    is_query = (_kept_query_mask if is_plain else _query_mask)(x.shape[-2], q_heads, x.device)
+    is_query = constant(x, _query_mask, x.shape[-2], q_heads)
     tensors = (x, q_weight, k_weight, table, positions[..., None, None], is_query)
     return call(_request, (eps, weight_offset, interleaved, round_before_rope), tensors, out)
 
 
-def _query_mask(heads: int, q_heads: int, device: torch.device) -> torch.Tensor:
+def _query_mask(device: torch.device, heads: int, q_heads: int) -> torch.Tensor:
     return torch.arange(heads, device=device)[:, None] < q_heads
-
-
-@functools.cache  # Never evicted, because a captured graph holds the address.
-def _kept_query_mask(heads: int, q_heads: int, device: torch.device) -> torch.Tensor:
-    # A copy from the host is complete on return, so that any stream may read it.
-    return _query_mask(heads, q_heads, torch.device("cpu")).to(device)
 
 
 def _request(options: tuple[Any, ...], tensors: tuple[Any, ...]) -> Request:

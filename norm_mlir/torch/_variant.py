@@ -22,7 +22,7 @@ class Options(NamedTuple):
     gate_first: bool = False
     activation: str | None = None
     dtype: torch.dtype | None = None
-    return_unquantized: bool = False
+    return_unquantized: bool | str = False
     return_stats: bool = False
     quant: Any = None
     """As the caller gave it; once checked, its settings as pairs."""
@@ -96,7 +96,9 @@ def _normalize_by_part(kernel: Builder, options: Options, x: int) -> int:
     """RMSNorm by the statistics of some columns. `counted` is sqrt(all / those) for them, and else 0."""
     x, counted = kernel.converted(x), kernel.converted(kernel.given["counted"])
     # A product with 0 would let an infinity in the other columns spoil the row.
-    is_counted = kernel.apply("arith.cmpf", counted, kernel.ones(), element=I1, predicate=arith.CmpFPredicate.OGE)
+    is_counted = kernel.apply(
+        "arith.cmpf", counted, kernel.ones(), element=I1, predicate=arith.CmpFPredicate.OGE
+    )
     part = kernel.apply("arith.select", is_counted, kernel.apply("arith.mulf", x, counted), counted)
     results = [Tensor(kernel.rows, F32), Tensor(per_row(kernel.rows), F32)]
     _, rstd = kernel.append(ops.RMSNorm, [part], results, eps=options.eps)

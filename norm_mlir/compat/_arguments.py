@@ -1,0 +1,24 @@
+"""Checks that the drop-ins share."""
+
+from typing import Any
+
+import torch
+
+from norm_mlir.dialect.errors import NormError
+
+FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
+
+
+def require(**tensors: Any) -> None:
+    """For arguments that are read here, or whose None `norm_mlir.torch` would take for another request."""
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor):
+            found = "None" if tensor is None else type(tensor).__name__
+            raise NormError(f"{name} must be a torch tensor, but is {found}")
+
+
+def fp8_format(name: str, codes: torch.Tensor) -> torch.dtype:
+    require(**{name: codes})
+    if codes.dtype not in FP8:
+        raise NormError(f"{name} must have an fp8 dtype, but has {codes.dtype}")
+    return codes.dtype
