@@ -11,11 +11,12 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.torch._inductor import InductorPass, appended
-from norm_mlir.torch._rewrite import rewrite, warn_of_gradients
+from norm_mlir.torch._rewrite import F32_STATISTICS_OPTION, rewrite, warn_of_gradients
 
-_F32_STATISTICS = "norm.f32_statistics"
 _HOOK = "post_grad_custom_pre_pass"
 
+_NORMS = ("layer_norm", "rms_norm")
+_STATISTICS = ("mean", "sum", "var", "var_mean")
 _ROOTS = ("rsqrt", "rsqrt_", "sqrt", "sqrt_", "pow", "pow_")
 _STEPS_TO_ROOT = 4
 """How far in front of a root a float may be a norm's constant, as in `rsqrt((sum * c + eps).float())`."""
@@ -32,7 +33,7 @@ def with_inductor(
     from torch._inductor import config, list_mode_options
 
     chosen = _options(options, [*config.get_config_copy()])
-    ours = InductorPass(f32_statistics=bool(chosen.pop(_F32_STATISTICS, False)))
+    ours = InductorPass(f32_statistics=bool(chosen.pop(F32_STATISTICS_OPTION, False)))
     if mode and mode not in list_mode_options():
         raise NormError(unknown("mode", mode, list_mode_options()))
     patches = {**(list_mode_options(mode) if mode else {}), **chosen}
@@ -50,7 +51,7 @@ def with_eager(
 ) -> Any:
     if mode:
         raise NormError(f"mode is '{mode}', but only the backend 'norm' has modes")
-    f32_statistics = bool(_options(options, []).get(_F32_STATISTICS))
+    f32_statistics = bool(_options(options, []).get(F32_STATISTICS_OPTION))
 
     def forward(graph_module: fx.GraphModule, _: Sequence[Any]) -> Any:
         for part in graph_module.modules():  # The bodies of `cond` and its like are graphs of their own.
@@ -78,15 +79,14 @@ def register() -> None:
 def _options(options: Mapping[str, Any] | None, others: Sequence[str]) -> dict[str, Any]:
     chosen = {name.replace("-", "_"): value for name, value in (options or {}).items()}
     for name in chosen:
-        if name != _F32_STATISTICS and name not in others:
-            raise NormError(unknown("option", name, [_F32_STATISTICS, *others]))
+        if name != F32_STATISTICS_OPTION and name not in others:
+            raise NormError(unknown("option", name, [F32_STATISTICS_OPTION, *others]))
     return chosen
 
 
 def _prepare(module: fx.GraphModule) -> None:
     """What cannot wait for the rewrite, which a hit in Inductor's cache skips."""
-    results = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
-    if any(isinstance(result, torch.Tensor) and result.requires_grad for result in results):
+    if any(map(_is_trained_norm, module.graph.nodes)):
         warn_of_gradients()
     # With dynamic shapes Dynamo turns floats into inputs, but a kernel's epsilon is a constant.
     for node in list(module.graph.nodes):
@@ -100,9 +100,21 @@ def _is_near_root(node: fx.Node) -> bool:
     reached = {node}
     for _ in range(_STEPS_TO_ROOT):
         reached = {user for each in reached for user in each.users}
-        if any(getattr(each.target, "__name__", each.target) in _ROOTS for each in reached):
+        if any(_name(each) in _ROOTS for each in reached):
             return True
     return False
+
+
+def _is_trained_norm(node: fx.Node) -> bool:
+    """A guess from Dynamo's graph, which the matcher cannot read: a norm's own op, or a statistic's root."""
+    value = node.meta.get("example_value")
+    if not getattr(value[0] if isinstance(value, tuple) and value else value, "requires_grad", False):
+        return False
+    return _name(node).endswith(_NORMS) or (_name(node) in _STATISTICS and _is_near_root(node))
+
+
+def _name(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)) if node.op.startswith("call") else ""
 
 
 def _specialize(node: fx.Node, number: float) -> None:

@@ -9,7 +9,9 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 
 from norm_mlir.dialect.types import Shape
-from norm_mlir.torch._shadow import ASSERTION, static
+from norm_mlir.passes.raising import shapes
+from norm_mlir.torch._shadow import ASSERTION
+from norm_mlir.torch._views import static
 
 _aten, _prims = torch.ops.aten, torch.ops.prims
 
@@ -38,6 +40,10 @@ class Editor:
         sizes = [self.call(_aten.sym_size.int, node, i) if n is None else n for i, n in enumerate(shape)]
         return self.call(_aten.reshape.default, node, sizes)
 
+    def permute(self, node: fx.Node, axes: Sequence[int]) -> fx.Node:
+        """No axes at all leave `node` as it is."""
+        return self.call(_aten.permute.default, node, list(axes)) if axes else node
+
     def convert(self, node: fx.Node, dtype: torch.dtype, device: torch.device) -> fx.Node:
         if node.meta["val"].dtype != dtype:
             node = self.call(_prims.convert_element_type.default, node, dtype)
@@ -50,9 +56,10 @@ class Editor:
         long = [axis for axis, size in enumerate(shape_of(node)) if size != 1]
         if [axis for axis in order_of(node) if axis in long] == [axis for axis in order if axis in long]:
             return node
-        permuted = self.call(_aten.permute.default, node, list(order))
-        copy = self.call(_aten.clone.default, permuted, memory_format=torch.contiguous_format)
-        return self.call(_aten.permute.default, copy, [order.index(axis) for axis in range(len(order))])
+        copy = self.call(
+            _aten.clone.default, self.permute(node, order), memory_format=torch.contiguous_format
+        )
+        return self.permute(copy, shapes.inverse(order))
 
 
 def shape_of(node: fx.Node) -> Shape:

@@ -13,6 +13,7 @@ from norm_mlir.dialect.bindings import fx_importer, ir
 from norm_mlir.dialect.context import session, verify
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.passes.raising import Raise
+from norm_mlir.torch._views import keep_dynamic_axes
 
 
 def import_model(
@@ -57,6 +58,7 @@ def import_program(program: torch.export.ExportedProgram) -> ir.Module:
     with failing_as("PyTorch cannot make the program functional"):
         program = program.run_decompositions(_missing_from_the_dialect(program.graph))
         _inline_scalars(program)
+        keep_dynamic_axes(program.graph)
         _hide_pytorch_frames(program.graph)
     with session() as context, failing_as("torch-mlir cannot import the program"):
         importer = fx_importer().FxImporter(context=context)

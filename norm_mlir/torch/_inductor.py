@@ -9,8 +9,7 @@ from torch import fx
 from torch._inductor import custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-from norm_mlir.dialect import ops
-from norm_mlir.passes import raising
+from norm_mlir import dialect, passes
 from norm_mlir.torch._editing import order_of
 from norm_mlir.torch._ops import KERNEL
 from norm_mlir.torch._rewrite import rewrite
@@ -60,10 +59,15 @@ class _Both(CustomGraphPass):
 def _source_digest() -> str:
     """Covers what decides the rewritten graph. Machine code is made later, from the op's arguments."""
     digest = hashlib.sha256()
-    for file in (__file__, raising.__file__, ops.__file__):
-        for path in sorted(Path(file).parent.glob("*.py")):
-            digest.update(path.read_bytes())
+    for path in _sources():
+        digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+def _sources() -> list[Path]:
+    """The matcher reads the limits of other passes, and the dialect's tables."""
+    folders = [Path(file).parent for file in (__file__, passes.__file__, dialect.__file__)]
+    return [path for folder in folders for path in sorted(folder.rglob("*.py"))]
 
 
 @functools.cache

@@ -7,9 +7,11 @@ from torch import fx
 from torch._guards import TracingContext
 
 from norm_mlir.dialect.context import session
-from norm_mlir.passes.raising import find_sites
+from norm_mlir.passes.raising import F32_STATISTICS, find_sites
 from norm_mlir.torch._shadow import Shadow
 from norm_mlir.torch._splice import splice
+
+F32_STATISTICS_OPTION = "norm.f32_statistics"
 
 
 class LeftToPyTorchWarning(UserWarning):
@@ -20,27 +22,32 @@ def rewrite(graph: fx.Graph, f32_statistics: bool) -> None:
     """`graph` comes from AOTAutograd: it is functional, and its nodes have fake values."""
     training = _needing_gradients(graph)
     with session() as context:
-        shadow = Shadow(graph, context)
-        findings = find_sites(shadow.function, f32_statistics=f32_statistics)
+        if training and _has_norm(Shadow(graph, context), training, f32_statistics):
+            warn_of_gradients()
+        shadow = Shadow(graph, context, left_out=training)
+        findings = find_sites(shadow.function, f32_statistics=f32_statistics, unseen=shadow.unseen)
         left = [(shadow.node(miss.op), miss.message) for miss in findings.near_misses]
-        sites = []
-        for site in findings.sites:
-            node = shadow.node(site.norm.anchor)
+        fusions = []
+        for fusion in findings.fusions:
+            node = shadow.node(fusion.parts[0].anchor)
             value = node.meta["val"]
             device = (value[0] if isinstance(value, tuple | list) else value).device
-            if node in training or device.type not in ("cpu", "cuda"):
-                left.append((node, f"norm not raised: kernels run on cpu and cuda, not on {device}"))
+            if device.type in ("cpu", "cuda"):
+                fusions.append(fusion)
             else:
-                sites.append(site)
-        if sites:
-            splice(sites, shadow)
+                left.append((node, f"not raised: kernels run on cpu and cuda, not on {device}"))
+        if fusions:
+            splice(fusions, shadow)
     for node, message in left:
-        if node in training:
-            warn_of_gradients()
-        else:
-            places = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
-            where = f"{':'.join(places[-1])}: " if places else ""
-            warnings.warn(where + message, LeftToPyTorchWarning, stacklevel=1)
+        places = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
+        where = f"{':'.join(places[-1])}: " if places else ""
+        message = message.replace(F32_STATISTICS, F32_STATISTICS_OPTION)
+        warnings.warn(where + message, LeftToPyTorchWarning, stacklevel=1)
+
+
+def _has_norm(shadow: Shadow, among: set[fx.Node], f32_statistics: bool) -> bool:
+    sites = find_sites(shadow.function, f32_statistics=f32_statistics).sites
+    return any(shadow.node(site.norm.anchor) in among for site in sites)
 
 
 def warn_of_gradients() -> None:

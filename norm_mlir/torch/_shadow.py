@@ -6,6 +6,7 @@ are copied into a shadow graph, which takes whatever else they read and returns 
 
 import operator
 from collections import defaultdict
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from torch import fx
 from torch.fx.passes.shape_prop import TensorMetadata
 
 from norm_mlir.dialect.bindings import fx_importer, ir
-from norm_mlir.passes.raising import TORCH_OPS
+from norm_mlir.passes.raising import TORCH_OPS, Unseen
+from norm_mlir.torch._views import keep_dynamic_axes, static
 
 _aten = torch.ops.aten
 ASSERTION = _aten._assert_tensor_metadata.default
@@ -23,10 +25,12 @@ _READ_NO_ELEMENTS = (ASSERTION, _aten.sym_size.int, _aten.sym_stride.int, _aten.
 class Shadow:
     """Use it inside `context.session()`."""
 
-    def __init__(self, graph: fx.Graph, context: ir.Context) -> None:
+    def __init__(self, graph: fx.Graph, context: ir.Context, left_out: Container[fx.Node] = ()) -> None:
         self.copied: dict[fx.Node, None] = {}
         """The nodes that the matcher sees, in order. All are pure."""
         for node in graph.nodes:
+            if node in left_out:
+                continue
             if _is_readable(node) or (node.target is operator.getitem and node.args[0] in self.copied):
                 self.copied[node] = None
         shadow, originals = self._copy()
@@ -41,6 +45,7 @@ class Shadow:
 
         self._importer = fx_importer().FxImporter(context=context, graph_node_importer_cls=Recorder)
         self.function = self._importer.import_stateless_graph(shadow)
+        self.unseen = self._find_unseen(graph)
 
     def tensors(self, value: ir.Value) -> list[fx.Node]:
         """The nodes that are `value`: none for a result that is never taken from its tuple."""
@@ -48,6 +53,20 @@ class Shadow:
 
     def node(self, op: ir.OpView) -> fx.Node:
         return self._nodes[op.results[0]][0]
+
+    def _find_unseen(self, graph: fx.Graph) -> Unseen:
+        """Without this, a kernel would pull in an op whose other operand is a product of its own result."""
+        values: dict[fx.Node, set[ir.Value]] = defaultdict(set)
+        for value in self._nodes:
+            for node in self.tensors(value):
+                values[node].add(value)
+        behind: dict[fx.Node, set[ir.Value]] = {}
+        for node in graph.nodes:
+            sources = () if node.target in _READ_NO_ELEMENTS else node.all_input_nodes
+            behind[node] = values[node] if node in self.copied else set().union(*(behind[n] for n in sources))
+        return {
+            value: behind[node] for node in graph.nodes if node not in self.copied for value in values[node]
+        }
 
     def _copy(self) -> tuple[fx.Graph, dict[fx.Node, fx.Node]]:
         shadow = fx.Graph()
@@ -65,16 +84,12 @@ class Shadow:
                 # The importer takes a symbolic size for dynamic even after a guard has fixed it.
                 shape: Any = tuple(map(static, value.shape))
                 copy.meta["tensor_meta"] = TensorMetadata(shape, value.dtype, False, (), None, False, {})
+        keep_dynamic_axes(shadow)
         shadow.output([copies[node] for node in self.copied if self._escapes(node)])
         return shadow, {copy: node for node, copy in copies.items()}
 
     def _escapes(self, node: fx.Node) -> bool:
         return any(user not in self.copied and user.target not in _READ_NO_ELEMENTS for user in node.users)
-
-
-def static(size: Any) -> Any:
-    """`size` as an int, if it can have only one value."""
-    return int(size.node.expr) if isinstance(size, torch.SymInt) and size.node.expr.is_number else size
 
 
 def _fixed(node: fx.Node, copy: fx.Node) -> Any:

@@ -1,31 +1,34 @@
 """Puts a kernel call in the place of the steps that the matcher found."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
-from norm_mlir.dialect.types import Tensor
-from norm_mlir.passes.raising import Operand, Result, Site, Step
+from norm_mlir.dialect import ops
+from norm_mlir.dialect.types import Shape, Tensor
+from norm_mlir.passes.raising import Fusion, Operand, Result, Step, shapes
 from norm_mlir.torch._arrays import DTYPES
 from norm_mlir.torch._description import Op, any_columns, any_rows, describe
 from norm_mlir.torch._editing import Editor, erase_unused, hoist, order_of, shape_of
 from norm_mlir.torch._ops import KERNEL
 from norm_mlir.torch._shadow import Shadow
 
-_Input = tuple[fx.Node | float, Tensor, bool]
-"""A node or a number to fill with, the type to bring it to, and whether it has a value for every element."""
+
+class _Input(NamedTuple):
+    source: fx.Node | float
+    """A number is one to fill it with."""
+    type: Tensor
+    order: Sequence[int]
 
 
-def splice(sites: Sequence[Site], shadow: Shadow) -> None:
+def splice(fusions: Sequence[Fusion], shadow: Shadow) -> None:
     splicer = _Splicer(shadow)
-    sharing: dict[Step, dict[Step, None]] = {}
-    for site in sites:  # Norms that are fed by one add go into one kernel.
-        sharing.setdefault(site.steps[0], {}).update(dict.fromkeys(site.steps))
-    for steps in sharing.values():
-        splicer.splice(list(steps))
+    for fusion in fusions:
+        splicer.splice(fusion)
     erase_unused(shadow.copied)
 
 
@@ -34,43 +37,43 @@ class _Splicer:
         self._shadow = shadow
         self._successors: dict[fx.Node, fx.Node] = {}
 
-    def splice(self, steps: Sequence[Step]) -> None:
-        """One kernel, unless an operand comes from a result through ops that the matcher could not see."""
-        if self._fuse(steps, ()):
+    def splice(self, fusion: Fusion) -> None:
+        """One kernel, unless an operand cannot be computed early enough, as when that has an effect."""
+        if self._fuse(fusion.steps, fusion.stored, fusion.rows):
             return
-        chained = [each.source for step in steps for each in step.operands if isinstance(each.source, Result)]
-        for step in steps:
-            self._fuse([step], chained)
+        used = [result for step in fusion.parts for result in step.results if result.used]
+        if self._fuse(fusion.parts, used, fusion.rows):
+            return
+        for step in fusion.parts:
+            self._fuse([step], [result for result in step.results if result.replaces], fusion.rows)
 
-    def _fuse(self, steps: Sequence[Step], also_needed: Sequence[Result]) -> bool:
-        results = [result for step in steps for result in step.results]
-        needed = {result: self._nodes(result) for result in results if result.used or result in also_needed}
+    def _fuse(self, steps: Sequence[Step], stored: Sequence[Result], rows: Shape) -> bool:
+        needed = {result: self._nodes(result) for result in stored}
         replaced = [node for nodes in needed.values() for node in nodes]
         if not replaced:
             return True
-        operands = {
-            step: [self._input(step, i, results) for i in range(len(step.operands))] for step in steps
-        }
-        inputs = list(
-            dict.fromkeys(o for each in operands.values() for o in each if not isinstance(o, Result))
-        )
-        if not hoist((source for source, _, _ in inputs if isinstance(source, fx.Node)), replaced):
+        results = [result for step in steps for result in step.results]
+        operands = {step: [self._input(operand, results) for operand in step.operands] for step in steps}
+        inputs = list(dict.fromkeys(o for each in operands.values() for o in each if isinstance(o, _Input)))
+        inputs.sort(key=lambda each: each.type.shape != rows)
+        if not hoist((each.source for each in inputs if isinstance(each.source, fx.Node)), replaced):
             return False
 
         numbers = {value: number for number, value in enumerate([*inputs, *results])}
         body = [
-            Op(step.op, [numbers[o] for o in operands[step]], [*map(_type, step.results)], step.attributes)
+            Op(step.op, [numbers[o] for o in operands[step]], _result_types(step, rows), step.attributes)
             for step in steps
         ]
-        types = [replace(t, shape=(any_rows if full else any_columns)(t.shape)) for _, t, full in inputs]
+        types = [_general(each.type, rows) for each in inputs]
         text = describe(types, body, [numbers[result] for result in needed])
 
         editor, device = Editor(min(replaced)), replaced[0].meta["val"].device
-        arguments = [_argument(editor, source, type_, device) for source, type_, _ in inputs]
-        call = editor.call(KERNEL, text, arguments, _order(replaced, inputs[0][1]))
+        call = editor.call(
+            KERNEL, text, [_argument(editor, each, device) for each in inputs], _order(needed, rows)
+        )
         successors: dict[fx.Node, fx.Node] = {}
-        for position, nodes in enumerate(needed.values()):
-            value = editor.call(operator.getitem, call, position)
+        for position, (result, nodes) in enumerate(needed.items()):
+            value = editor.permute(editor.call(operator.getitem, call, position), result.order)
             # Later views, and the caller, rely on the strides that were traced.
             successors |= {n: editor.reorder(editor.reshape(value, shape_of(n)), order_of(n)) for n in nodes}
         for old, new in successors.items():
@@ -81,33 +84,46 @@ class _Splicer:
     def _nodes(self, result: Result) -> list[fx.Node]:
         return [node for value in result.replaces for node in self._shadow.tensors(value)]
 
-    def _input(self, step: Step, position: int, inside: Sequence[Result]) -> _Input | Result:
-        operand: Operand = step.operands[position]
-        source, is_full = operand.source, step.op.roles[position] in ("x", "residual")
+    def _input(self, operand: Operand, inside: Collection[Result]) -> _Input | Result:
+        source = operand.source
         if isinstance(source, int | float):
-            return source, operand.type, is_full
+            return _Input(source, operand.type, ())
         if isinstance(source, Result) and source in inside:
             return source
         node = (self._nodes(source) if isinstance(source, Result) else self._shadow.tensors(source))[0]
-        return self._successors.get(node, node), operand.type, is_full
+        return _Input(self._successors.get(node, node), operand.type, operand.order)
 
 
-def _type(result: Result) -> Tensor:
-    return replace(result.type, shape=any_rows(result.type.shape))
+def _general(type_: Tensor, rows: Shape) -> Tensor:
+    return replace(type_, shape=(any_rows if type_.shape == rows else any_columns)(type_.shape))
 
 
-def _argument(editor: Editor, source: fx.Node | float, type_: Tensor, device: torch.device) -> fx.Node:
+def _result_types(step: Step, rows: Shape) -> list[Tensor]:
+    if step.is_a(ops.LAYER_OPS):  # Its scales and statistics follow the rows too.
+        return [replace(result.type, shape=any_rows(result.type.shape)) for result in step.results]
+    return [_general(result.type, rows) for result in step.results]
+
+
+def _argument(editor: Editor, argument: _Input, device: torch.device) -> fx.Node:
+    source, type_, order = argument
     dtype = DTYPES[type_.element]
     if not isinstance(source, fx.Node):
         return editor.call(torch.ops.aten.full.default, list(type_.shape), source, dtype=dtype, device=device)
-    node = editor.convert(editor.reshape(source, type_.shape), dtype, device)
+    node = editor.permute(editor.reshape(source, shapes.permuted(type_.shape, order)), shapes.inverse(order))
+    node = editor.convert(node, dtype, device)
     # The runtime would copy rows that are not packed. In the graph, Inductor can fuse that copy away.
     return node if _has_packed_rows(order_of(node)) else editor.reorder(node, range(len(type_.shape)))
 
 
-def _order(replaced: Sequence[fx.Node], x: Tensor) -> list[int]:
+def _order(needed: Mapping[Result, Sequence[fx.Node]], rows: Shape) -> list[int]:
     """The layout that spares the results a copy, as after a transposed x. Empty for a contiguous one."""
-    order = next((order_of(node) for node in replaced if shape_of(node) == x.shape), [])
+    orders = (
+        [result.order[axis] if result.order else axis for axis in order_of(node)]
+        for result, nodes in needed.items()
+        for node in nodes
+        if shape_of(node) == shapes.permuted(rows, result.order)
+    )
+    order = next(orders, [])
     return order if _has_packed_rows(order) and order != sorted(order) else []
 
 

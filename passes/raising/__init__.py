@@ -2,16 +2,17 @@
 
 Torch and linalg ops are read into one vocabulary (`graph`), and the matcher works on that alone: `statistics`
 brings per-row values to one form, `normalization` finds a norm's core, and `affine`, `residual` and
-`quantization` what lies round it. `find` makes `sites` of them, which `build` turns into ops.
+`quantization` what lies round it. `find` makes `sites` of them, `regions` adds their elementwise
+neighbours, `fusions` lists each kernel's ops, and `build` creates those.
 
 For those who rewrite another form of the program, such as an FX graph:
 
-- `find_sites(function)` gives the `Findings` of a `func.func`, and changes nothing. Each `Site` is a list of
-  `Step`s, one for each norm op: its operands, its attributes, its results with the values that they replace,
-  and the ops that it covers. Call it inside `context.session()`.
+- `find_sites(function)` gives the `Findings` of a `func.func`, and changes nothing. Each `Fusion` is a
+  list of `Step`s, one for each op: its operands, its attributes, its results with the values that they
+  replace, and the ops that it covers. Call it inside `context.session()`.
 - `TORCH_OPS` names the ops that the matcher can read, as the torch dialect does after `torch.`:
   `aten.add.Tensor`, and `aten.rsqrt` for a default overload. It takes any cast among them to stay on one
-  device, and cannot see a dependence that passes through an op left out of `function`.
+  device, and learns of a dependence through ops that are left out of `function` only from `unseen`.
 """
 
 from collections.abc import Iterator
@@ -22,20 +23,34 @@ from norm_mlir.dialect.diagnostics import remark
 from norm_mlir.dialect.rewriting import name_of
 from norm_mlir.passes.base import FunctionPass
 from norm_mlir.passes.raising.build import build
-from norm_mlir.passes.raising.find import find_in_graph
+from norm_mlir.passes.raising.find import F32_STATISTICS, find_in_graph
 from norm_mlir.passes.raising.read import read_block
 from norm_mlir.passes.raising.read_torch import TORCH_OPS
-from norm_mlir.passes.raising.sites import Findings, NearMiss, Operand, Result, Site, Step
+from norm_mlir.passes.raising.sites import Findings, Fusion, NearMiss, Operand, Result, Site, Step
+from norm_mlir.passes.raising.tracing import Unseen
 
-__all__ = ["TORCH_OPS", "Findings", "NearMiss", "Operand", "Raise", "Result", "Site", "Step", "find_sites"]
+__all__ = [
+    "F32_STATISTICS",
+    "TORCH_OPS",
+    "Findings",
+    "Fusion",
+    "NearMiss",
+    "Operand",
+    "Raise",
+    "Result",
+    "Site",
+    "Step",
+    "Unseen",
+    "find_sites",
+]
 
 
 @dataclass(frozen=True)
 class Raise(FunctionPass):
-    """Replace each norm, with its residual add and its quantisation, by norm ops.
+    """Replace each norm, residual add and quantisation by norm ops, and pull in their neighbours.
 
-    Needs torch-mlir's raw, torch or linalg-on-tensors output. Leaves norm ops on builtin tensors among the
-    other ops, rounding where the model did.
+    Needs torch-mlir's raw, torch or linalg-on-tensors output. Leaves norm, arith and math ops on builtin
+    tensors among the other ops, rounding where the model did.
     """
 
     name = "norm-raise"
@@ -51,15 +66,18 @@ class Raise(FunctionPass):
             findings = find_in_graph(graph, self.f32_statistics)
             for miss in findings.near_misses if self.explain else ():
                 remark(miss.op, miss.message)
-            if findings.sites:
-                build(findings.sites, block, graph)
+            if findings.fusions:
+                build(findings.fusions, block, graph)
 
 
-def find_sites(function: ir.OpView, *, f32_statistics: bool = False) -> Findings:
+def find_sites(
+    function: ir.OpView, *, f32_statistics: bool = False, unseen: Unseen | None = None
+) -> Findings:
     """What `Raise` would do to `function`, block by block in order."""
-    found = [find_in_graph(read_block(block), f32_statistics) for block in _blocks(function)]
+    found = [find_in_graph(read_block(block), f32_statistics, unseen) for block in _blocks(function)]
     return Findings(
         tuple(site for each in found for site in each.sites),
+        tuple(fusion for each in found for fusion in each.fusions),
         tuple(miss for each in found for miss in each.near_misses),
     )
 

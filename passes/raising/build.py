@@ -1,41 +1,33 @@
-"""Builds the norm ops of the sites that were found, and removes what they replace."""
+"""Builds the ops of the fusions that were found, and removes what they replace."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from norm_mlir.dialect.bindings import arith, ir
+from norm_mlir.dialect.ops import Broadcast
 from norm_mlir.dialect.rewriting import name_of, producer, users
 from norm_mlir.dialect.types import tensor_type
+from norm_mlir.passes.raising import shapes
 from norm_mlir.passes.raising.graph import Graph, Kind, Node
 from norm_mlir.passes.raising.read import ANNOTATIONS, SIZE_QUERIES
 from norm_mlir.passes.raising.read_linalg import builtin_tensor
 from norm_mlir.passes.raising.read_torch import torch_tensor
-from norm_mlir.passes.raising.reshaping import create, reshape
-from norm_mlir.passes.raising.sites import Operand, Result, Site
+from norm_mlir.passes.raising.reshaping import FROM_BUILTIN, TO_BUILTIN, create, reshape, transpose
+from norm_mlir.passes.raising.sites import Fusion, Operand, Result, Step
 
-_TO_BUILTIN, _FROM_BUILTIN = "torch_c.to_builtin_tensor", "torch_c.from_builtin_tensor"
+_MOVES_AXES = (Kind.RESHAPE, Kind.BROADCAST, Kind.TRANSPOSE)
 _INTEGERS = ("torch.constant.int", "arith.constant")
 _SUPPORT = ("torch.constant.", "torch.prim.ListConstruct", "arith.constant", "tensor.empty")
 """Prefixes of the pure ops, outside any graph, that raising can leave with no user."""
 
 
-def build(sites: Iterable[Site], block: ir.Block, graph: Graph) -> None:
-    steps = dict.fromkeys(step for site in sites for step in site.steps)
+def build(fusions: Sequence[Fusion], block: ir.Block, graph: Graph) -> None:
+    steps = [step for fusion in fusions for step in fusion.steps]
     _redirect_size_queries(graph, {op.operation for step in steps for op in step.covers})
     # An op's hash follows its operands, so no set of ops can be asked once they start to change.
     pure = [
         op for op in block.operations if op.operation in graph.expressed or name_of(op).startswith(_SUPPORT)
     ]
-    built: dict[Result, ir.Value] = {}
-    replacements: dict[ir.Value, ir.Value] = {}
-    for step in steps:
-        with ir.InsertionPoint(step.anchor), step.location:
-            operands = [_operand(operand, built) for operand in step.operands]
-            values = step.op.create(
-                operands, [result.type.type for result in step.results], **step.attributes
-            )
-            for result, value in zip(step.results, values):
-                built[result] = value
-                replacements.update((old, _like(old, value)) for old in result.replaces)
+    replacements = {old: new for fusion in fusions for old, new in _build(fusion).items()}
     # Only now, since one step's operand may be a value that another replaces.
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
@@ -43,6 +35,36 @@ def build(sites: Iterable[Site], block: ir.Block, graph: Graph) -> None:
         _fold_round_trips(new)
     _erase_unused(pure)
     _erase_unused([op for op in block.operations if name_of(op).startswith("torch_c.")])
+
+
+def _build(fusion: Fusion) -> dict[ir.Value, ir.Value]:
+    """Gives what is to replace each of the model's values."""
+    built: dict[Result, ir.Value] = {}
+    inputs: dict[Operand, ir.Value] = {}  # A kernel would read two conversions of one tensor twice.
+    replacements: dict[ir.Value, ir.Value] = {}
+    for step in fusion.steps:
+        with ir.InsertionPoint(step.anchor), step.location:
+            inputs |= {
+                each: _operand(each, built) for each in dict.fromkeys(step.operands) if each not in inputs
+            }
+            values = _create(step, [inputs[each] for each in step.operands])
+            for result, value in zip(step.results, values):
+                built[result] = value
+                if result in fusion.stored:
+                    turned = transpose(value, result.order)
+                    replacements.update((old, _like(old, turned)) for old in result.replaces)
+    return replacements
+
+
+def _create(step: Step, operands: Sequence[ir.Value]) -> Sequence[ir.Value]:
+    types = [result.type.type for result in step.results]
+    if step.op == "arith.constant":
+        return list(
+            Broadcast.create([arith.constant(types[0].element_type, step.attributes["value"])], types)
+        )
+    if isinstance(step.op, str):
+        return [create(step.op, types[0], *operands)]
+    return list(step.op.create(operands, types, **step.attributes))
 
 
 def _redirect_size_queries(graph: Graph, covered: set[ir.Operation]) -> None:
@@ -57,7 +79,7 @@ def _redirect_size_queries(graph: Graph, covered: set[ir.Operation]) -> None:
 
 def _sized_like(node: Node, axis: int, covered: set[ir.Operation]) -> ir.Value:
     value = node.value
-    while node.operands and node.op.operation in covered and node.kind not in (Kind.RESHAPE, Kind.BROADCAST):
+    while node.operands and node.op.operation in covered and node.kind not in _MOVES_AXES:
         rank = len(node.shape)
         alike = [each for each in node.operands if len(each.shape) == rank and -rank <= axis < rank]
         if not (alike := [each for each in alike if each.shape[axis] is node.shape[axis] is None]):
@@ -75,8 +97,9 @@ def _operand(operand: Operand, built: dict[Result, ir.Value]) -> ir.Value:
         splat = ir.DenseElementsAttr.get_splat(type_, ir.FloatAttr.get(type_.element_type, source))
         return arith.constant(type_, splat)
     if found := torch_tensor(source.type):
-        source = create(_TO_BUILTIN, tensor_type(found[0], ir.Type.parse(found[1])), source)
-    source = reshape(source, operand.type.shape)
+        source = create(TO_BUILTIN, tensor_type(found[0], ir.Type.parse(found[1])), source)
+    source = reshape(source, shapes.permuted(operand.type.shape, operand.order))
+    source = transpose(source, shapes.inverse(operand.order))
     return source if source.type == type_ else arith.extf(type_, source)
 
 
@@ -85,14 +108,16 @@ def _like(old: ir.Value, value: ir.Value) -> ir.Value:
     found = torch_tensor(old.type) or builtin_tensor(old.type)
     assert found is not None
     value = reshape(value, found[0])
-    return value if value.type == old.type else create(_FROM_BUILTIN, old.type, value)
+    if (cast := producer(value, TO_BUILTIN)) and cast.operands[0].type == old.type:
+        return cast.operands[0]
+    return value if value.type == old.type else create(FROM_BUILTIN, old.type, value)
 
 
 def _fold_round_trips(value: ir.Value) -> None:
     """Lets a norm op read another's result directly: --norm-fuse follows only such edges."""
-    if cast := producer(value, _FROM_BUILTIN):
+    if cast := producer(value, FROM_BUILTIN):
         for user in users(value):
-            if name_of(user) == _TO_BUILTIN and user.result.type == cast.operands[0].type:
+            if name_of(user) == TO_BUILTIN and user.result.type == cast.operands[0].type:
                 user.result.replace_all_uses_with(cast.operands[0])
 
 

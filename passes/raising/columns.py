@@ -28,7 +28,7 @@ def columns(node: Node, shape: Shape, rows: Shape) -> Columns | None:
         return None
     if node.shape == shape and shapes.count(rows[:-1]) != 1:
         return None  # A value for each element of many rows is an activation, such as a gate.
-    target = _along_rows(sizes, shape, rows)
+    target = along_rows(sizes, shape, rows)
     if target is None or not node.shape:
         return None
     is_usable = len(node.shape) <= len(rows) and shapes.trimmed(node.shape) == shapes.trimmed(target)
@@ -36,7 +36,7 @@ def columns(node: Node, shape: Shape, rows: Shape) -> Columns | None:
     return Columns(operand, node, conversions(node, [Kind.VIEW])[-1].shape) if operand else None
 
 
-def _along_rows(sizes: Shape, shape: Shape, rows: Shape) -> Shape | None:
+def along_rows(sizes: Shape, shape: Shape, rows: Shape) -> Shape | None:
     """The shape that broadcasts to `rows` as `sizes` does to `shape`, if it spans whole rows."""
     start = shapes.row_start(shape, rows[-1])
     if start is not None and shape[:start] == rows[:-1]:

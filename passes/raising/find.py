@@ -7,14 +7,17 @@ from dataclasses import dataclass, field
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.types import F32, Element, Shape, Tensor, per_row
 from norm_mlir.passes.raising.affine import Affine, left_outside, match_affine
+from norm_mlir.passes.raising.fusions import to_fusions
 from norm_mlir.passes.raising.graph import STORABLE, Graph, Node
 from norm_mlir.passes.raising.normalization import Core, match_core
 from norm_mlir.passes.raising.quantization import Quantization, match_quantization
+from norm_mlir.passes.raising.regions import find_regions
 from norm_mlir.passes.raising.residual import Residual, match_residual
 from norm_mlir.passes.raising.sites import Findings, NearMiss, Operand, Result, Site, Step
 from norm_mlir.passes.raising.statistics import Statistic, find_statistics
 from norm_mlir.passes.raising.tracing import (
     Miss,
+    Unseen,
     as_operand,
     covered_ops,
     depends_on,
@@ -23,6 +26,9 @@ from norm_mlir.passes.raising.tracing import (
     require_private,
     require_unrounded,
 )
+
+F32_STATISTICS = "f32-statistics"
+"""The option, as near misses name it."""
 
 _Saved = tuple[Node | None, ...]
 
@@ -45,7 +51,7 @@ class _Norm:
         return [operand for operand in (self.affine.weight, self.affine.bias) if operand]
 
 
-def find_in_graph(graph: Graph, f32_statistics: bool) -> Findings:
+def find_in_graph(graph: Graph, f32_statistics: bool, unseen: Unseen | None = None) -> Findings:
     misses: list[NearMiss] = []
 
     @contextmanager
@@ -63,16 +69,26 @@ def find_in_graph(graph: Graph, f32_statistics: bool) -> Findings:
             if core := match_core(node, statistics):
                 norms.update((norm.affine.last, norm) for norm in _norms(core, f32_statistics))
     rows = {result: norm.core.shape for result, norm in norms.items()}
+    quantisers: list[Step] = []
     for node in live:
         with explaining("quantisation"):
             if quantization := match_quantization(node, statistics, rows):
-                if depends_on(quantization.operands, quantization.source.op):
+                if quantization.source not in norms:
+                    if operand := as_operand(quantization.source, quantization.rows):
+                        quantisers.append(_quant_step(quantization, operand))
+                elif depends_on(quantization.operands, [quantization.source]):
                     raise Miss(node, "its scale is computed from the norm's result")
-                norms[quantization.source].quantizations.append(quantization)
+                else:
+                    norms[quantization.source].quantizations.append(quantization)
+    sites = tuple(_sites(list(norms.values())))
+    steps = [*dict.fromkeys(step for site in sites for step in site.steps), *quantisers]
+    regions = find_regions(steps, graph, unseen)
+    fused = {node for region in regions for node in region.nodes}
     for norm in norms.values():
-        if not norm.quantizations and (miss := left_outside(norm.affine, norm.core)):
+        miss = None if norm.quantizations else left_outside(norm.affine, norm.core)
+        if miss and miss.node not in fused:
             misses.append(NearMiss(miss.node.op, f"left outside the norm: {miss}"))
-    return Findings(tuple(_sites(list(norms.values()))), tuple(misses))
+    return Findings(sites, to_fusions(regions), tuple(misses))
 
 
 def _norms(core: Core, f32_statistics: bool) -> list[_Norm]:
@@ -84,7 +100,7 @@ def _norms(core: Core, f32_statistics: bool) -> list[_Norm]:
     is_saved = len(affines) == 1 and any(node and is_used(node, site) for node in saved)
     require_private((node for node in core.inner if not (is_saved and node in saved)), site)
     if not f32_statistics:  # Last, so that the option is offered only where it would help.
-        require_unrounded(core.inner, "its statistics", " (the option f32-statistics allows f32 instead)")
+        require_unrounded(core.inner, "its statistics", f" (the option {F32_STATISTICS} allows f32 instead)")
     return [_Norm(core, affine, x, saved if is_saved else ()) for affine in affines]
 
 
@@ -93,26 +109,33 @@ def _saved(statistic: Statistic, core: Core) -> Node | None:
     return node if node.op is core.product.op and node.value is not None and node.element == "f32" else None
 
 
-def _add_steps(norms: Sequence[_Norm]) -> dict[Node, Step]:
-    """The add in front of each norm that has one, by the norm's result."""
+def _add_steps(norms: Sequence[_Norm]) -> dict[Node, tuple[Step, Operand]]:
+    """The add in front of each norm that has one, and the norm's x then, by the norm's result."""
     taken = {node for norm in norms for node in norm.affine.nodes}
     adds: dict[Node, tuple[Residual, list[_Norm]]] = {}
+    indirect: set[Node] = set()
     for norm in norms:
         residual = match_residual(norm.core.x, norm.core.shape, taken)
         others = [*norm.parameters, *(operand for each in norm.quantizations for operand in each.operands)]
-        if residual and not depends_on(others, residual.add.op):
+        if residual and not depends_on(others, [residual.add]):
+            if not residual.is_direct:
+                indirect.add(norm.affine.last)
             fed = adds.setdefault(residual.total, (residual, []))[1]
             if not fed or fed[0].core.shape == norm.core.shape:  # One add has one shape.
                 fed.append(norm)
     steps = [(_add_step(residual, fed), fed) for residual, fed in adds.values()]
-    return {norm.affine.last: step for step, fed in steps for norm in fed}
+    return {
+        norm.affine.last: (step, norm.x if norm.affine.last in indirect else _chained(step))
+        for step, fed in steps
+        for norm in fed
+    }
 
 
 def _sites(norms: Sequence[_Norm]) -> Iterator[Site]:
     add_steps = _add_steps(norms)
     for norm in norms:
-        add = add_steps.get(norm.affine.last)
-        step = _norm_step(norm, _chained(add) if add else norm.x)
+        add, x = add_steps.get(norm.affine.last, (None, norm.x))
+        step = _norm_step(norm, x)
         quants = [_quant_step(quantization, _chained(step)) for quantization in norm.quantizations]
         yield Site((*([add] if add else []), step, *quants))
 
@@ -130,7 +153,9 @@ def _add_step(residual: Residual, norms: Sequence[_Norm]) -> Step:
     total, site = residual.total, {node for norm in norms for node in norm.nodes}
     result = _result([total], norms[0].core.shape, STORABLE[total.element], site)
     covers, location = covered_ops(residual.nodes, residual.operands), residual.add.op.location
-    return Step(ops.FusedAdd, residual.operands, (result,), {}, covers, total.op, location)
+    return Step(
+        ops.FusedAdd, residual.operands, (result,), {}, covers, total.op, location, frozenset(residual.nodes)
+    )
 
 
 def _norm_step(norm: _Norm, x: Operand) -> Step:
@@ -146,14 +171,15 @@ def _norm_step(norm: _Norm, x: Operand) -> Step:
     op = ops.LayerNorm if core.mean else ops.RMSNorm
     operands = (x, *norm.parameters)
     covers = covered_ops(norm.nodes, operands)
-    return Step(op, operands, tuple(results), attributes, covers, y.op, core.product.op.location)
+    location = core.product.op.location
+    return Step(op, operands, tuple(results), attributes, covers, y.op, location, frozenset(norm.nodes))
 
 
 def _quant_step(quantization: Quantization, x: Operand) -> Step:
     codes, scales, site = quantization.codes, quantization.scales, set(quantization.nodes)
     results = [_result([codes], x.type.shape, quantization.format, site)]
     if scales is not None:
-        results.append(_result(scales, per_row(x.type.shape), F32, site))
+        results.append(_result(scales, (*x.type.shape[:-1], quantization.groups), F32, site))
     op = ops.QuantStatic if scales is None else ops.Quant
     anchor = in_order([codes, *(scales or ())])[0].op
     operands = (x, *quantization.operands)
@@ -165,4 +191,5 @@ def _quant_step(quantization: Quantization, x: Operand) -> Step:
         covered_ops(site, operands),
         anchor,
         codes.op.location,
+        frozenset(site),
     )

@@ -7,7 +7,7 @@ its own element type. So the model's rounding points are the nodes whose element
 import enum
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -44,6 +44,16 @@ class Kind(enum.Enum):
     ABS = enum.auto()
     ROUND = enum.auto()
     """To the nearest integer, ties to even."""
+    EXP = enum.auto()
+    LOG = enum.auto()
+    TANH = enum.auto()
+    ERF = enum.auto()
+    TRANSPOSE = enum.auto()
+    """It leaves the last axis where it is."""
+    SLICE = enum.auto()
+    """Of the last axis."""
+    ROTATE = enum.auto()
+    """As `norm.rotate`."""
     LESS = enum.auto()
     EQUAL = enum.auto()
     SELECT = enum.auto()
@@ -84,6 +94,10 @@ class Node:
     number: float | None = None
     """The value of every element of a constant."""
     axes: tuple[int, ...] = ()
+    picks: Sequence[int] = ()
+    """The axes of a transpose, the columns of a slice, or the first column of each pair that is rotated."""
+    is_choice: bool = False
+    """Whether a maximum or a minimum was written as a choice, which may drop a NaN."""
     value: ir.Value | None = None
     """None for a step inside an op, which nothing else can read."""
     users: list["Node"] = field(default_factory=list)
@@ -148,9 +162,16 @@ class Graph:
     def apply(self, kind: Kind, element: str, *operands: Node | float) -> Node:
         """An elementwise node."""
         nodes = tuple(each if isinstance(each, Node) else self.constant(each) for each in operands)
-        if kind is Kind.SELECT and (choice := _extremum(*nodes)):
+        if choice := _extremum(*nodes) if kind is Kind.SELECT else None:
             kind, nodes = choice, nodes[1:]
-        return self._append(kind, nodes, shapes.broadcast(*(node.shape for node in nodes)), element)
+        result = self._append(kind, nodes, shapes.broadcast(*(node.shape for node in nodes)), element)
+        result.is_choice = choice is not None
+        return result
+
+    def pick(self, kind: Kind, node: Node, picks: Sequence[int], shape: Shape) -> Node:
+        result = self._append(kind, (node,), shape, node.element)
+        result.picks = picks
+        return result
 
     def cast(self, node: Node, element: str) -> Node:
         return self.apply(Kind.CAST, element, node)
@@ -158,6 +179,11 @@ class Graph:
     def reshape(self, node: Node, shape: Shape, keeps_axes: bool = False) -> Node:
         """`keeps_axes` vouches for the order of dynamic sizes: ?x? to ?x? may well swap them."""
         plain = shapes.regroups(node.shape, shape) and (keeps_axes or shape.count(None) < 2)
+        if plain and node.kind is Kind.VIEW:
+            turned = node.operands[0]
+            if turned.kind is Kind.ROTATE and turned.value is None and turned.shape == shape:
+                # Stacked pairs, flattened again. The model has the rotated rows as a value only now.
+                return self.pick(Kind.ROTATE, turned.operands[0], turned.picks, shape)
         return self._append(Kind.VIEW if plain else Kind.RESHAPE, (node,), shape, node.element)
 
     def broadcast(self, node: Node, shape: Shape) -> Node:

@@ -71,7 +71,7 @@ def _check(core: Core) -> None:
     rstd, product = core.rstd, core.product
     if rstd.flaw:
         raise Miss(*rstd.flaw)
-    if rstd.floor or rstd.at_zero is not None:
+    if rstd.is_clamped or rstd.at_zero is not None:
         raise Miss(product, "it clamps its statistic instead of adding an epsilon")
     if not is_close(rstd.power, -0.5):
         raise Miss(product, f"it raises the mean square to the power {rstd.power:g}, not -0.5")

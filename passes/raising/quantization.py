@@ -1,11 +1,11 @@
-"""Matches int8 quantisation: by each row's largest magnitude, or by one given scale."""
+"""Matches int8 and fp8 quantisation: by the largest magnitude of each row or group, or by a given scale."""
 
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from norm_mlir.dialect.ops import SMALLEST_AMAX
-from norm_mlir.dialect.types import CODES, F32, Element, Shape, Tensor, per_row
+from norm_mlir.dialect.types import CODES, F32, I8, Element, Shape, Tensor
 from norm_mlir.passes.raising import shapes
 from norm_mlir.passes.raising.columns import columns
 from norm_mlir.passes.raising.graph import REACH, Kind, Node, rounded
@@ -16,18 +16,23 @@ from norm_mlir.passes.raising.tracing import (
     as_operand,
     conversions,
     copies,
+    is_used,
     origin,
     require_private,
     require_unrounded,
 )
 
-_FORMATS = {element.name: element for element in CODES}
+_FORMATS = {element.name: element for element in CODES if element.per_byte == 1}
+"""PyTorch has no cast to a packed format."""
+_GROUPS = (2, 4, 8, 16, 32, 64, 128, 256)
+"""The sizes that every target can schedule, whatever the row length."""
 
 
 @dataclass(frozen=True)
 class Quantization:
     source: Node
-    """The norm's result."""
+    """What is quantised: a norm's result, or any other tensor."""
+    rows: Shape
     codes: Node
     format: Element
     operands: tuple[Operand, ...]
@@ -35,7 +40,9 @@ class Quantization:
     attributes: Mapping[str, float]
     nodes: tuple[Node, ...]
     scales: tuple[Node, ...] | None = None
-    """The nodes that hold each row's scale, or None if the scale is given."""
+    """The nodes that hold the scales, or None if the scale is given."""
+    groups: int = 1
+    """In each row."""
 
 
 @dataclass
@@ -52,26 +59,61 @@ class _Rounding:
 def match_quantization(
     codes: Node, statistics: Statistics, norms: Mapping[Node, Shape]
 ) -> Quantization | None:
-    """The quantisation that ends in `codes`, of one of the results in `norms`, which gives their rows."""
+    """The quantisation that ends in `codes`. `norms` gives the rows of each norm's result."""
     if codes.kind is not Kind.CAST or codes.element not in _FORMATS or codes.value is None:
         return None
     rounding = _rounding(codes)
     if (scaled := rounding.scaled).kind not in (Kind.MUL, Kind.DIV):
         return None
     for factor in scaled.operands[scaled.kind is Kind.DIV :]:
-        values = scaled.other(factor)
-        if found := _smoothed(values, norms):
-            source, smooth, nodes = found
-            if values.shape != scaled.shape or not shapes.regroups(codes.shape, norms[source]):
-                return None
-            if not rounding.is_nearest:
-                raise Miss(codes, "it truncates towards zero instead of rounding to the nearest integer")
-            nodes = [*nodes, *rounding.nodes]
-            start = Quantization(source, codes, _FORMATS[codes.element], smooth, {}, (*nodes, codes))
-            if factor in statistics and statistics[factor].reduction.kind is Kind.AMAX:
-                return _per_row(start, values, statistics[factor], rounding, statistics, norms[source])
-            return None if smooth else _static(start, factor, rounding)
+        values, amax = scaled.other(factor), statistics.get(factor)
+        amax = amax if amax and amax.reduction.kind is Kind.AMAX else None
+        if values.shape != scaled.shape:
+            continue
+        source, smooth, nodes = _smoothed(values, norms, bool(amax)) or (values, (), [])
+        rows = norms.get(source) or _rows_without_norm(values, amax, factor)
+        if not rows or not shapes.regroups(codes.shape, rows):
+            continue
+        nodes = [*nodes, *rounding.nodes, codes]
+        start = Quantization(source, rows, codes, _FORMATS[codes.element], smooth, {}, tuple(nodes))
+        try:
+            _check_rounding(start, rounding)
+            if amax:
+                return _dynamic(start, values, amax, rounding, statistics)
+            return _static(start, factor, rounding)
+        except Miss:
+            if amax or source in norms:  # Any other product that is cast is no near miss.
+                raise
     return None
+
+
+def _rows_without_norm(values: Node, amax: Statistic | None, factor: Node) -> Shape | None:
+    """The shape in which the model made `values`, before it viewed them as groups, if that will do."""
+    if amax is None:
+        sizes: Shape | None = () if shapes.count(factor.shape) == 1 else None
+    else:
+        sizes = values.shape[-1:] if amax.reduction.axes == (len(values.shape) - 1,) else None
+    if sizes is None or values.number is not None or 0 in values.shape[-1:]:
+        return None
+    for shape in (copy.shape for copy in reversed(copies(values, [Kind.VIEW]))):
+        if shape and all(_count_groups(shape[-1], size) for size in sizes) and as_operand(values, shape):
+            return shape
+    return None
+
+
+def _count_groups(length: int | None, size: int | None) -> int | None:
+    if length == size:
+        return 1
+    return length // size if length and size and size in _GROUPS and length % size == 0 else None
+
+
+def _check_rounding(start: Quantization, rounding: _Rounding) -> None:
+    if start.format is I8 and not rounding.is_nearest:
+        raise Miss(start.codes, "it truncates towards zero instead of rounding to the nearest integer")
+    if start.format is not I8 and (rounding.is_nearest or not all(n.is_float for n in rounding.nodes)):
+        raise Miss(start.codes, f"it rounds to an integer before it rounds to {start.format}")
+    if not rounding.scaled.is_float:
+        raise Miss(rounding.scaled, f"it scales in {rounding.scaled.element}")
 
 
 def _rounding(codes: Node) -> _Rounding:
@@ -92,18 +134,21 @@ def _rounding(codes: Node) -> _Rounding:
 
 
 def _smoothed(
-    values: Node, norms: Mapping[Node, Shape]
+    values: Node, norms: Mapping[Node, Shape], may_smooth: bool
 ) -> tuple[Node, tuple[Operand, ...], list[Node]] | None:
     """The norm result that `values` is, or is a smoothed form of; the smoothing; and the nodes that do it."""
     if source := _norm_result(values, norms):
         return source, (), []
     path = conversions(values)
-    if (product := path[-1]).kind is Kind.MUL:
+    if (product := path[-1]).kind is Kind.MUL and may_smooth and not any(node.rounds for node in path):
         for operand in product.operands:
             source = _norm_result(operand, norms)
             if source and operand.shape == product.shape:
                 smooth = columns(product.other(operand), product.shape, norms[source])
-                return (source, (smooth.operand,), path) if smooth else None
+                is_private = not any(
+                    is_used(node, [u for u in node.users if u.kind is not Kind.CAST]) for node in path
+                )
+                return (source, (smooth.operand,), path) if smooth and is_private else None
     return None
 
 
@@ -111,19 +156,19 @@ def _norm_result(node: Node, norms: Collection[Node]) -> Node | None:
     return next((copy for copy in copies(node, [Kind.VIEW]) if copy in norms), None)
 
 
-def _per_row(
-    start: Quantization,
-    values: Node,
-    factor: Statistic,
-    rounding: _Rounding,
-    statistics: Statistics,
-    rows: Shape,
+def _dynamic(
+    start: Quantization, values: Node, factor: Statistic, rounding: _Rounding, statistics: Statistics
 ) -> Quantization | None:
     path = conversions(factor.reduction.operands[0])
     if path[-1].kind is not Kind.ABS or origin(path[-1].operands[0]) is not origin(values):
         return None
-    if factor.rows_of(values)[-1] != rows[-1]:
-        raise Miss(factor.reduction, "its scales are not one for each row of the norm")
+    size, length = factor.rows_of(values)[-1], start.rows[-1]
+    if (groups := _count_groups(length, size)) is None:
+        raise Miss(
+            factor.reduction,
+            f"it has a scale for every {size} elements: neither a row of {length or 'dynamic length'} "
+            f"nor a power of two up to {_GROUPS[-1]} that divides it",
+        )
     scale = factor if rounding.scaled.kind is Kind.DIV else factor.raised_to(-1)
     if scale is None or scale.flaw or scale.offset or scale.less or scale.power != 1 or scale.scale <= 0:
         raise Miss(rounding.scaled, "its scale is not the row's largest magnitude over a constant")
@@ -138,11 +183,18 @@ def _per_row(
         if floor < SMALLEST_AMAX:
             raise Miss(rounding.scaled, f"its floor, {floor:g}, is below the least that norm.quant takes")
         attributes["scale_min" if scale.floor_is_scaled else "amax_min"] = floor
+    if scale.ceiling < math.inf:
+        if scale.ceiling < max(scale.floor, SMALLEST_AMAX):
+            raise Miss(rounding.scaled, f"its bound on amax, {scale.ceiling:g}, is below its floor")
+        # Elements above the bound saturate, so the clamp now matters.
+        attributes |= {"amax_max": scale.ceiling, **_saturation(start, rounding)}
+        if rounding.greatest != qmax:
+            raise Miss(start.codes, f"it bounds amax, but does not saturate at the {qmax} that it scales to")
     nodes = {*start.nodes, *path, *factor.nodes}
-    scales = _scales(scale, per_row(rows), nodes, statistics)
+    scales = _scales(scale, (*start.rows[:-1], groups), nodes, statistics)
     require_unrounded(nodes, "its scale or the scaled values")
     require_private(nodes - {start.codes, *scales}, nodes)
-    return replace(start, attributes=attributes, nodes=tuple(nodes), scales=tuple(scales))
+    return replace(start, attributes=attributes, nodes=tuple(nodes), scales=tuple(scales), groups=groups)
 
 
 def _scales(scale: Statistic, shape: Shape, nodes: set[Node], statistics: Statistics) -> list[Node]:
@@ -152,7 +204,9 @@ def _scales(scale: Statistic, shape: Shape, nodes: set[Node], statistics: Statis
         node = pending.pop()
         other = statistics[node]
         is_equal = (other.power, other.offset, other.flaw) == (1, 0, None) and all(
-            map(is_close, (other.scale, other.floor), (scale.scale, scale.floor))
+            map(
+                is_close, (other.scale, other.floor, other.ceiling), (scale.scale, scale.floor, scale.ceiling)
+            )
         )
         is_whole = shapes.regroups(node.shape, shape) and all(n.kind is not Kind.RESHAPE for n in other.nodes)
         has_value = node.value is not None and node.element == "f32"
@@ -179,17 +233,24 @@ def _static(start: Quantization, factor: Node, rounding: _Rounding) -> Quantizat
         scale = as_operand(divisor, divisor.shape[:1])
     if scale is None:
         raise Miss(scaled, "it multiplies by an inverse scale, and norm.quant_static divides by a scale")
-    limits = rounding.least, rounding.greatest
-    if limits != _limits(start) and not (0 < limits[1] <= _limits(start)[1] and limits[0] == -limits[1]):
-        raise Miss(
-            start.codes, f"it saturates at {limits[0]:g} and {limits[1]:g}, not evenly within {start.format}"
-        )
+    attributes = _saturation(start, rounding)
     require_unrounded(nodes, "the scaled values")
     require_private(nodes - {start.codes}, nodes)
-    attributes = {} if limits == _limits(start) else {"qmax": limits[1]}
     return replace(
         start, operands=(Operand(scale.source, Tensor(scale.type.shape, F32)),), attributes=attributes
     )
+
+
+def _saturation(start: Quantization, rounding: _Rounding) -> dict[str, float]:
+    """The attributes that make the op saturate where the model clamps."""
+    least, greatest = rounding.least, rounding.greatest
+    if (least, greatest) == _limits(start):
+        return {}
+    if not 0 < greatest <= _limits(start)[1] or least != -greatest:
+        raise Miss(
+            start.codes, f"it saturates at {least:g} and {greatest:g}, not evenly within {start.format}"
+        )
+    return {"qmax": greatest}
 
 
 def _reciprocal_of(node: Node) -> Node | None:

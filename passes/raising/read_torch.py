@@ -1,6 +1,7 @@
 """Reads torch-dialect ops, raw or lowered to torch-mlir's backend contract, into the vocabulary."""
 
 import functools
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.rewriting import name_of, producer
 from norm_mlir.dialect.types import Shape
-from norm_mlir.passes.raising import shapes
+from norm_mlir.passes.raising import rearranging, shapes
 from norm_mlir.passes.raising.graph import NARROW, WIDE, Graph, Kind, Node, Unreadable, holds
 
 _F32_EPSILON = 2.0**-23
@@ -55,7 +56,9 @@ class _Op:
         listed = [axes] if isinstance(axes, int) else axes or range(len(x.shape))
         if isinstance(listed, Node):
             raise Unreadable
-        return self.graph.reduce(kind, self.opmath, x, [int(_number(axis)) for axis in listed])
+        # A maximum is one of the elements, so storing it in their type rounds nothing.
+        element = x.element if kind is Kind.AMAX else self.opmath
+        return self.graph.reduce(kind, element, x, [int(_number(axis)) for axis in listed])
 
 
 _Reader = Callable[..., Node | Sequence[Node | None]]
@@ -102,6 +105,21 @@ def _round(op: _Op, x: Node, decimals: int = 0) -> Node:
     if decimals != 0:
         raise Unreadable
     return op.whole(Kind.ROUND, x)
+
+
+def _over_logistic(op: _Op, numerator: Node | float, x: Node) -> Node:
+    exponential = op.inner(Kind.EXP, op.inner(Kind.MUL, x, -1))
+    return op.last(Kind.DIV, numerator, op.inner(Kind.ADD, exponential, 1))
+
+
+def _gelu(op: _Op, x: Node, approximation: str) -> Node:
+    if approximation == "tanh":
+        cube = op.inner(Kind.MUL, op.inner(Kind.MUL, x, x), x)
+        cubic = op.inner(Kind.ADD, x, op.inner(Kind.MUL, cube, 0.044715))
+        step = op.inner(Kind.TANH, op.inner(Kind.MUL, cubic, math.sqrt(2 / math.pi)))
+    else:
+        step = op.inner(Kind.ERF, op.inner(Kind.MUL, x, math.sqrt(0.5)))
+    return op.last(Kind.MUL, op.inner(Kind.MUL, x, 0.5), op.inner(Kind.ADD, step, 1))
 
 
 def _cast(op: _Op, x: Node, *_: object) -> Node:
@@ -217,6 +235,14 @@ _ATEN: dict[str, _Reader] = {
     "rsqrt": _elementwise(Kind.POW, -0.5),
     "reciprocal": _elementwise(Kind.POW, -1),
     "abs": _elementwise(Kind.ABS),
+    "exp": _elementwise(Kind.EXP),
+    "log": _elementwise(Kind.LOG),
+    "tanh": _elementwise(Kind.TANH),
+    "erf": _elementwise(Kind.ERF),
+    "relu": _elementwise(Kind.MAX, 0),
+    "sigmoid": lambda op, x: _over_logistic(op, 1, x),
+    "silu": lambda op, x: _over_logistic(op, x, x),
+    "gelu": _gelu,
     "round round.decimals": _round,
     "maximum clamp_min clamp_min.Tensor": _elementwise(Kind.MAX),
     "minimum clamp_max clamp_max.Tensor": _elementwise(Kind.MIN),
@@ -235,6 +261,11 @@ _ATEN: dict[str, _Reader] = {
         lambda op, x, *_: op.graph.reshape(x, op.shape, keeps_axes=True)
     ),
     "expand expand_as broadcast_to": lambda op, x, *_: op.graph.broadcast(x, op.shape),
+    "permute": lambda op, x, axes: rearranging.permute(op.graph, x, axes),
+    "transpose.int": lambda op, x, *axes: rearranging.swap(op.graph, x, *axes),
+    "slice.Tensor": lambda op, x, *bounds: rearranging.slice_(op.graph, x, *bounds),
+    "cat": lambda op, parts, axis: rearranging.join(op.graph, parts, axis, op.shape),
+    "stack": lambda op, parts, axis: rearranging.join(op.graph, parts, axis, op.shape),
     "sum.dim_IntList": _reduction(Kind.SUM),
     "mean.dim": _reduction(Kind.MEAN),
     "amax": _reduction(Kind.AMAX),

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import PurePath
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import UNNAMED, Diagnostic, Source, file_location
+from norm_mlir.dialect.elementwise import is_elementwise
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, walk
 from norm_mlir.dialect.types import Tensor
 from norm_mlir.passes.fuse import Fuse
@@ -20,10 +22,16 @@ class Report:
 
     def __init__(self, findings: Sequence[Findings], source: Source) -> None:
         sites = [site for each in findings for site in each.sites]
-        steps = list(dict.fromkeys(step for site in sites for step in site.steps))
+        fusions = [fusion for each in findings for fusion in each.fusions]
+        steps = [step for fusion in fusions for step in fusion.steps]
+        in_sites = {step for site in sites for step in site.steps}
+        self._unnormed = sum(step not in in_sites for fusion in fusions for step in fusion.parts)
+        pulled = {op: None for step in steps if not step.nodes for op in step.covers}
+        self._pulled = Counter(_short_name(op) for op in pulled if bytes_moved(op))
+        self._pulled_bytes = sum(map(bytes_moved, pulled))
         self._sites = Counter((_describe(site), _place(site.norm.location, source.name)) for site in sites)
         self._added = sum(site.steps[0].op is ops.FusedAdd for site in sites)
-        self._quantised = sum(issubclass(site.steps[-1].op, ops.Quantization) for site in sites)
+        self._quantised = sum(site.steps[-1].is_a(ops.Quantization) for site in sites)
         self._as_written = sum(map(bytes_moved, {op.operation for step in steps for op in step.covers}))
         self._is_dynamic = any(None in step.results[0].type.shape for step in steps)
         self._misses = Counter(
@@ -33,7 +41,7 @@ class Report:
         )
 
     def render(self, raised: ir.Module, explain: bool) -> str:
-        lines = self._raised(raised) if self._sites else ["0 norm sites"]
+        lines = self._raised(raised) if self._sites or self._unnormed else ["0 norm sites"]
         total = self._misses.total()
         if total or explain:
             lines.append(f"{total} near miss{'es' * (total != 1)}{'' if explain else '; --explain says why'}")
@@ -47,6 +55,11 @@ class Report:
         heading = f"{_counted(self._sites.total(), 'norm site')}: {self._added} with a residual add"
         lines = [f"{heading}, {self._quantised} with quantisation"]
         lines += _table([f"{count} x", *site] for site, count in self._sites.items())
+        if self._unnormed:
+            lines.append(f"{_counted(self._unnormed, 'quantisation')} with no norm directly before")
+        if self._pulled:
+            names = ", ".join(f"{count} {name}" for name, count in self._pulled.most_common())
+            lines.append(f"{_counted(self._pulled.total(), 'neighbouring op')} pulled in: {names}")
         fused = raised.operation.clone()
         Fuse().run(fused)
         kernels = {
@@ -58,7 +71,8 @@ class Report:
             [f"{count} x", f"@{name}", *_contents(kernels[name])]
             for name, count in Counter(call.callee.value for call in calls).items()
         )
-        apart = sum(map(bytes_moved, walk(raised.operation, *LAYER_OP_NAMES)))
+        layers = [op for op in walk(raised.operation, *LAYER_OP_NAMES) if not isinstance(op, ops.Rotate)]
+        apart = sum(map(bytes_moved, layers)) + self._pulled_bytes
         return lines + self._traffic(apart, sum(map(bytes_moved, calls)))
 
     def _traffic(self, apart: int, fused: int) -> list[str]:
@@ -76,6 +90,7 @@ def _describe(site: Site) -> str:
 
 
 def _with_operands(step: Step) -> str:
+    assert not isinstance(step.op, str)
     roles = () if step.op is ops.FusedAdd else step.op.roles[1 : len(step.operands)]
     return f"{step.op.OPERATION_NAME}({', '.join(roles)})" if roles else str(step.op.OPERATION_NAME)
 
@@ -83,9 +98,18 @@ def _with_operands(step: Step) -> str:
 def _contents(kernel: ir.OpView) -> list[str]:
     """Its ops, and which of their results it stores."""
     stored = list(body_of(kernel).operations)[-1].operands
-    roles = [value.owner.opview.result_roles[value.result_number] for value in stored]
-    chain = _chain(map(name_of, walk(kernel, *LAYER_OP_NAMES)))
-    return [f"{chain} on {_spell(Tensor.of(body_of(kernel).arguments[0]))}", f"stores {', '.join(roles)}"]
+    roles = [getattr(value.owner.opview, "result_roles", ["result"])[value.result_number] for value in stored]
+    work = [op for op in walk(kernel) if name_of(op) in LAYER_OP_NAMES or is_elementwise(op)]
+    runs = groupby(name_of(op) if name_of(op) in LAYER_OP_NAMES else "elementwise" for op in work)
+    chain = _chain(name for key, run in runs for name in ([key] if key == "elementwise" else run))
+    x = Tensor.of(walk(kernel, *LAYER_OP_NAMES)[0].operands[0])
+    return [f"{chain} on {_spell(x)}", f"stores {', '.join(roles)}"]
+
+
+def _short_name(op: ir.OpView) -> str:
+    """`mul` for `torch.aten.mul.Tensor`."""
+    name = op.attributes["name"].value if name_of(op) == "torch.operator" else name_of(op)
+    return str(name.split(".")[2] if name.startswith("torch.") else name)
 
 
 def _chain(names: Iterable[str]) -> str:

@@ -1,8 +1,11 @@
-"""Builds a reshape between two shapes that `shapes.regroups` accepts."""
+"""Builds a reshape between two shapes that `shapes.regroups` accepts, and a transpose."""
 
 from norm_mlir.dialect.bindings import arith, ir
+from norm_mlir.dialect.rewriting import producer
 from norm_mlir.dialect.types import Shape, shape_of, tensor_type
 from norm_mlir.passes.raising import shapes
+
+TO_BUILTIN, FROM_BUILTIN = "torch_c.to_builtin_tensor", "torch_c.from_builtin_tensor"
 
 
 def create(name: str, type_: ir.Type, *operands: ir.Value, **attributes: ir.Attribute) -> ir.Value:
@@ -17,6 +20,26 @@ def reshape(value: ir.Value, shape: Shape) -> ir.Value:
         shared += 1
     joined = (*shape[:shared], shapes.count(shape[shared:])) if current and shape else ()
     return value if current == shape else _expand(_collapse(value, joined), shape)
+
+
+def transpose(value: ir.Value, axes: tuple[int, ...]) -> ir.Value:
+    """As a torch op, which is a view. Only those are read as transposes, so the module has others."""
+    if not axes:
+        return value
+    shape, element = shape_of(value.type), value.type.element_type
+    cast = producer(value, TO_BUILTIN)
+    source = cast.operands[0] if cast else create(FROM_BUILTIN, _torch_type(shape, element), value)
+    integer, i64 = ir.Type.parse("!torch.int"), ir.IntegerType.get_signless(64)
+    numbers = [create("torch.constant.int", integer, value=ir.IntegerAttr.get(i64, axis)) for axis in axes]
+    listed = create("torch.prim.ListConstruct", ir.Type.parse("!torch.list<int>"), *numbers)
+    shape = shapes.permuted(shape, axes)
+    turned = create("torch.aten.permute", _torch_type(shape, element), source, listed)
+    return create(TO_BUILTIN, tensor_type(shape, element), turned)
+
+
+def _torch_type(shape: Shape, element: ir.Type) -> ir.Type:
+    sizes = ",".join("?" if size is None else str(size) for size in shape)
+    return ir.Type.parse(f"!torch.vtensor<[{sizes}],{element}>")
 
 
 def _collapse(value: ir.Value, shape: Shape) -> ir.Value:

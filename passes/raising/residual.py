@@ -7,7 +7,7 @@ from norm_mlir.dialect.types import Shape
 from norm_mlir.passes.raising import shapes
 from norm_mlir.passes.raising.graph import STORABLE, Kind, Node
 from norm_mlir.passes.raising.sites import Operand
-from norm_mlir.passes.raising.tracing import as_operand, copies
+from norm_mlir.passes.raising.tracing import as_operand, copies, is_used
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Residual:
     operands: tuple[Operand, ...]
     nodes: tuple[Node, ...]
     """Those from `add` to `total`."""
+    is_direct: bool = True
+    """False if the model keeps the f32 sum, which is then `total`, and rounds a copy of it for the norm."""
 
 
 def match_residual(x: Node, shape: Shape, taken: Collection[Node]) -> Residual | None:
@@ -36,7 +38,11 @@ def match_residual(x: Node, shape: Shape, taken: Collection[Node]) -> Residual |
     if any(term.shape != add.shape or _is_repeated(term) for term in add.operands):
         return None
     first, second = (as_operand(term, shape) for term in add.operands)
-    return Residual(add, total, (first, second), tuple(nodes)) if first and second else None
+    if first is None or second is None:
+        return None
+    if add.value is not None and any(is_used(node, nodes) for node in nodes[1:]):
+        return Residual(add, add, (first, second), (add,), is_direct=False)
+    return Residual(add, total, (first, second), tuple(nodes))
 
 
 def _is_repeated(term: Node) -> bool:

@@ -1,7 +1,7 @@
 """Questions about shapes. A dynamic size never broadcasts, as in torch-mlir's own lowerings."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from norm_mlir.dialect.types import Shape
 
@@ -29,6 +29,15 @@ def broadcast(*shapes: Shape) -> Shape:
         next((size for size in sizes if size not in (1, None)), None if None in sizes else 1)
         for sizes in zip(*(padded(shape, rank) for shape in shapes))
     )
+
+
+def permuted(shape: Shape, axes: Sequence[int]) -> Shape:
+    """No axes at all leave `shape` as it is."""
+    return tuple(shape[axis] for axis in axes) if axes else shape
+
+
+def inverse(axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(axes.index, range(len(axes))))
 
 
 def reduced(shape: Shape, axes: Collection[int]) -> Shape:

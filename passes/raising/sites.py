@@ -5,7 +5,11 @@ from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.ops import Normalization, NormOp
-from norm_mlir.dialect.types import Element, Tensor
+from norm_mlir.dialect.types import Element, Shape, Tensor
+from norm_mlir.passes.raising.graph import Node
+
+Order = tuple[int, ...]
+"""The kernel's axis for each axis of one of the model's tensors. Empty if that is not transposed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +19,7 @@ class Result:
     """The model's values that hold the same elements in the same order. Their shapes may differ."""
     used: bool
     """Whether anything outside the site reads it."""
+    order: Order = ()
 
 
 @dataclass(frozen=True)
@@ -23,32 +28,53 @@ class Operand:
     """A value of the model, the result of an earlier step of the site, or a number to fill it with."""
     type: Tensor
     """What the op takes. A value of another shape must be reshaped, and a narrower one widened."""
+    order: Order = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One norm op to be built."""
+    """One op to be built."""
 
-    op: type[NormOp]
+    op: type[NormOp] | str
+    """An op of arith or math goes by its name. `arith.constant` repeats its `value` to any shape."""
     operands: tuple[Operand, ...]
     results: tuple[Result, ...]
-    attributes: Mapping[str, float | Element]
+    attributes: Mapping[str, float | str | Element]
     covers: tuple[ir.OpView, ...]
     """The ops whose work it does, in order. A cast or an add among them may be needed by others too."""
     anchor: ir.OpView
     """Where it goes: in front of this op every operand exists, and nothing has used a result."""
     location: ir.Location
+    nodes: frozenset[Node] = frozenset()
+
+    def is_a(self, kind: type[NormOp] | tuple[type[NormOp], ...]) -> bool:
+        return isinstance(self.op, type) and issubclass(self.op, kind)
 
 
 @dataclass(frozen=True)
 class Site:
-    """A norm and what fuses with it, in order. Two norms fed by one add hold the same step for it."""
+    """A norm with its add and its quantisers. Two norms fed by one add hold the same step for it."""
 
     steps: tuple[Step, ...]
 
     @property
     def norm(self) -> Step:
-        return next(step for step in self.steps if issubclass(step.op, Normalization))
+        return next(step for step in self.steps if step.is_a(Normalization))
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """One kernel: steps of sites, or a quantiser with no norm, and the elementwise work round them."""
+
+    steps: tuple[Step, ...]
+    """In the model's order. They read no result of another fusion, only the value that it replaces."""
+    stored: tuple[Result, ...]
+    parts: tuple[Step, ...]
+    """The norms, adds and quantisers as they were found, each of which can also run alone."""
+
+    @property
+    def rows(self) -> Shape:
+        return self.parts[0].operands[0].type.shape
 
 
 @dataclass(frozen=True)
@@ -62,4 +88,5 @@ class NearMiss:
 @dataclass(frozen=True)
 class Findings:
     sites: tuple[Site, ...]
+    fusions: tuple[Fusion, ...]
     near_misses: tuple[NearMiss, ...]

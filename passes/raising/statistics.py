@@ -17,7 +17,7 @@ def is_close(number: float, other: float) -> bool:
 
 @dataclass(frozen=True)
 class Statistic:
-    """`scale * (max(r, floor) + offset) ** power`, where r is the mean or the maximum of some rows."""
+    """`scale * (clamp(r, floor, ceiling) + offset) ** power`, where r is each row's mean or maximum."""
 
     reduction: Node
     shape: Shape
@@ -29,6 +29,7 @@ class Statistic:
     floor: float = 0.0
     floor_is_scaled: bool = False
     """Whether the model applies the floor after scaling r."""
+    ceiling: float = math.inf
     at_zero: float | None = None
     """The value that the model substitutes where r is 0."""
     less: "Statistic | None" = None
@@ -41,9 +42,13 @@ class Statistic:
         return shapes.count(tuple(self.reduction.operands[0].shape[axis] for axis in self.reduction.axes))
 
     @property
+    def is_clamped(self) -> bool:
+        return bool(self.floor) or self.ceiling < math.inf
+
+    @property
     def is_proportional(self) -> bool:
         """Whether it is just `scale * r`."""
-        return self.power == 1 and not (self.offset or self.floor or self.at_zero or self.less or self.flaw)
+        return self.power == 1 and not any((self.offset, self.is_clamped, self.at_zero, self.less, self.flaw))
 
     def of_terms_times(self, factor: float) -> "Statistic":
         """The same value, restated for an r that is `factor` times smaller."""
@@ -145,13 +150,19 @@ def _with_constant(
             return statistic.flawed(node, "it adds its epsilon outside the square root")
         case Kind.ADD:
             return replace(statistic, offset=statistic.offset + number / statistic.scale)
-        case Kind.MAX if statistic.power != 1 or statistic.offset or statistic.scale < 0 or statistic.at_zero:
+        case Kind.MAX | Kind.MIN if (
+            statistic.power != 1 or statistic.offset or statistic.scale < 0 or statistic.at_zero
+        ):
             return statistic.flawed(node, "it clamps its statistic instead of adding an epsilon")
         case Kind.MAX:
             floor = rounded(number, node.element) / statistic.scale
             if floor <= statistic.floor:
                 return statistic
             return replace(statistic, floor=floor, floor_is_scaled=statistic.scale != 1)
+        case Kind.MIN:
+            return replace(
+                statistic, ceiling=min(statistic.ceiling, rounded(number, node.element) / statistic.scale)
+            )
     return None
 
 
@@ -180,7 +191,7 @@ def _guarded(node: Node, found: Statistics) -> Statistic | None:
     if condition.kind is Kind.LESS:
         chosen, otherwise = otherwise, chosen
     test, statistic = found.get(tested), found.get(otherwise)
-    if statistic is None or statistic.floor or statistic.offset:
+    if statistic is None or statistic.is_clamped or statistic.offset:
         return None
     if zero != 0 or test is None or chosen.number is None or chosen.number <= 0:
         return None

@@ -1,6 +1,6 @@
 """Follows a value back through the nodes that change only its type or its shape."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.rewriting import name_of, producer
@@ -8,6 +8,9 @@ from norm_mlir.dialect.types import Shape, Tensor
 from norm_mlir.passes.raising import shapes
 from norm_mlir.passes.raising.graph import REACH, RESHAPES, STORABLE, Kind, Node, holds
 from norm_mlir.passes.raising.sites import Operand, Result
+
+Unseen = Mapping[ir.Value, Collection[ir.Value]]
+"""For an argument of a function, the function's values that ops left out of it compute the argument from."""
 
 
 class Miss(Exception):
@@ -55,17 +58,19 @@ def as_operand(node: Node, shape: Shape) -> Operand | None:
     return None if best is None else Operand(best.value, Tensor(shape, STORABLE[best.element]))
 
 
-def depends_on(operands: Iterable[Operand], maker: ir.OpView) -> bool:
-    """Whether an operand may be computed from what `maker` makes. One kernel cannot then do both."""
+def depends_on(operands: Iterable[Operand], makers: Iterable[Node], unseen: Unseen | None = None) -> bool:
+    """Whether an operand may be computed from one of `makers`. One kernel cannot then do both."""
+    ordered = in_order(makers)
+    first, made = ordered[0].op, {node.op for node in ordered}
     pending = [operand.source for operand in operands if isinstance(operand.source, ir.Value)]
     seen: set[ir.Value] = set()
     while pending and len(seen) < REACH * REACH:
         seen.add(value := pending.pop())
         if (op := producer(value)) is None:
-            continue
-        if op == maker:
+            pending += [source for source in (unseen or {}).get(value, ()) if source not in seen]
+        elif op in made:
             return True
-        if op.operation.block == maker.operation.block and maker.is_before_in_block(op):
+        elif op.operation.block == first.operation.block and first.is_before_in_block(op):
             pending += [operand for operand in op.operands if operand not in seen]
     return bool(pending)
 

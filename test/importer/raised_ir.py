@@ -11,10 +11,20 @@ from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, walk
 from norm_mlir.passes.base import run_upstream
 from norm_mlir.passes.fuse import Fuse
 from norm_mlir.passes.kernels import LAYER_OP_NAMES
+from norm_mlir.torch._arrays import DTYPES
 
 FORMS = ("raw", "torch", "linalg")
 
-_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "i8": torch.int8}
+_DTYPES = {element.name: dtype for element, dtype in DTYPES.items()}
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
 
 
 def lowered(raw, form):
@@ -41,7 +51,7 @@ def norm_ops(module):
     return found
 
 
-_NUMBERS = ("weight_offset", "qmax", "amax_min", "scale_min")
+_NUMBERS = ("weight_offset", "qmax", "amax_min", "amax_max", "scale_min")
 
 
 def signatures(module):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 import torch.nn.functional as F
-from raised_ir import FORMS, agreement, execute, lowered, norm_ops
+from raised_ir import FORMS, Function, agreement, execute, lowered, norm_ops
 
 from norm_mlir.dialect.diagnostics import listening
 from norm_mlir.dialect.rewriting import name_of, walk
@@ -15,6 +15,7 @@ from norm_mlir.torch._importer import export, import_program
 
 N, EPS = 48, 1e-3  # An eps this large changes the bits, and 1/48 is no f32.
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 ROWS = (3, 5, N)
 SHAPES = {
     "x": ROWS,
@@ -55,15 +56,6 @@ class Case:
         leading = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
         dynamic = [leading if each.shape[:2] == ROWS[:2] else None for each in inputs]
         return import_program(export(model, inputs, None, (tuple(dynamic),) if self.dynamic else None))
-
-
-class Function(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
 
 
 def mean(x, axes=-1):
@@ -107,6 +99,27 @@ def per_row(v, scale_of=lambda v: amax(v) / 127):
 def by_inverse(v):
     largest = amax(v).clamp(min=1e-5)
     return codes(v * (127 / largest)), (largest / 127).squeeze(-1)
+
+
+def fp8(scaled, dtype):
+    return scaled.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+
+
+def per_row_fp8(v, dtype, qmax=None):
+    scale = amax(v) / (qmax or torch.finfo(dtype).max)
+    return fp8(v / scale, dtype), scale
+
+
+def bounded(v):
+    largest = v.abs().max(-1)[0].float().clamp(max=2)
+    scale = (largest / 448).clamp(min=1 / (448 * 512))[..., None]
+    return fp8(v.float() / scale, E4M3), scale
+
+
+def in_groups(v):
+    groups = v.view(*v.shape[:-1], -1, 16)
+    largest = groups.abs().amax(-1).clamp(1e-4)
+    return (groups * (448 / largest.unsqueeze(-1))).to(E4M3).view(v.shape), largest / 448
 
 
 def one_for_zero(v):
@@ -229,6 +242,9 @@ SITES = {
         dtype=F32,
         shapes={"x": (1, 1, N), "r": (1, 1, N)},
     ),
+    "per_row_factor": Case(lambda x, per_row: rms(x) * per_row, [RMS]),
+    "gate": Case(lambda x, r: rms(x) * r, [RMS]),
+    "rounded_before_bias": Case(lambda x, w, b: llama(x, w) + b, [LLAMA]),
     "negative_broadcast_add": Case(lambda x, heads: rms(x + heads), [RMS]),
     "negative_mean_without_its_sign": Case(
         lambda x: rms(x - (mean(x) ** 2) ** 0.5), [RMS], dtype=F32, shapes={"x": (64, 2)}, forms=RAW
@@ -265,6 +281,18 @@ SITES = {
         forms=("raw", "torch"),
     ),
     "quant_static_constant": Case(lambda x: codes(rms(x) / 0.01), [RMS, "quant_static(2)"]),
+    "quant_groups": Case(lambda x: per_row(rms(x).view(-1, 16)), [RMS, "quant(1)"]),
+    "quant_alone": Case(lambda x: per_row(x.float()), ["quant(1)"]),
+    "fp8_static": Case(lambda x, scale: fp8(rms(x) / (scale / 8), E4M3), [RMS, "quant_static(2)"]),
+    "fp8_static_alone": Case(lambda x, scale: fp8(x.float() / scale, E5M2), ["quant_static(2)"]),
+    "fp8_fnuz_at_224": Case(
+        lambda x: per_row_fp8(rms(x), torch.float8_e4m3fnuz, 224), [RMS, "quant(1) qmax=224"], forms=RAW
+    ),
+    "fp8_e5m2_fnuz": Case(lambda x: per_row_fp8(rms(x), torch.float8_e5m2fnuz), [RMS, "quant(1)"], forms=RAW),
+    "fp8_bounded": Case(
+        lambda x, w: bounded(llama(x, w)), [LLAMA, "quant(1) amax_max=2 scale_min=4.36e-06"], forms=RAW
+    ),
+    "fp8_groups": Case(lambda x: in_groups(rms(x)), [RMS, "quant(1) amax_min=0.0001"], dynamic=True),
 }
 
 NEAR_MISSES = {
@@ -291,8 +319,6 @@ NEAR_MISSES = {
     "uncentred_result": Case(lambda x: x * rstd(centred(x)), [], "not both"),
     "f64": Case(lambda x: F.layer_norm(x, (N,)), [], "computes in f64", torch.float64),
     "statistic_of_another_tensor": Case(lambda x, r: x * rstd(r), []),
-    "per_row_factor": Case(lambda x, per_row: rms(x) * per_row, [RMS], "shape 3x5x1 is no weight"),
-    "gate": Case(lambda x, r: rms(x) * r, [RMS], "shape 3x5x48 is no weight"),
     "factor_that_widens_the_row": Case(
         lambda x, w: F.layer_norm(x, (1,)) * w,
         ["layernorm(1)"],
@@ -300,7 +326,13 @@ NEAR_MISSES = {
         F32,
         {"x": (1, 1), "w": (2,)},
     ),
-    "rounded_before_bias": Case(lambda x, w, b: llama(x, w) + b, [LLAMA], "between the weight and the bias"),
+    "fp8_rounded_twice": Case(lambda x: (rms(x) / 0.1).round().to(E4M3), [RMS], "rounds to an integer"),
+    "fp8_static_unclamped": Case(lambda x, scale: (rms(x) / scale).to(E4M3), [RMS], "saturates at -inf"),
+    "fp8_bounded_unclamped": Case(
+        lambda x: ((y := rms(x)) / (amax(y).clamp(max=2) / 448)).to(E4M3), [RMS], "saturates at -inf"
+    ),
+    "groups_of_twelve": Case(lambda x: per_row(rms(x).view(3, 5, 4, 12)), [RMS], "every 12 elements"),
+    "integer_cast_alone": Case(lambda x, scale: (x.float() * scale).to(torch.int8), []),
     "quant_truncates": Case(lambda x: (rms(x) / 0.1).clamp(-128, 127).to(torch.int8), [RMS], "truncates"),
     "quant_in_bf16": Case(lambda x: per_row(rms(x).to(x.dtype)), [RMS], "rounds its scale"),
     "quant_clips": Case(lambda x: per_row(rms(x), lambda v: amax(v) / 200), [RMS], "scales to 200"),
@@ -328,7 +360,7 @@ def test_spelling(name):
         module, remarks = raised(raw, form)
         assert norm_ops(module) == case.ops, (form, [remark.message for remark in remarks])
         assert [case.remark in remark.message for remark in remarks] == [True] * bool(case.remark), form
-        assert all(remark.file == __file__ for remark in remarks)
+        assert all(remark.file == inspect.getfile(Function) for remark in remarks)
         if not case.ops:
             assert str(module) == str(lowered(raw, form))
         if name in SITES and not name.startswith("negative"):

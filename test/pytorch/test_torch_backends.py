@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 from importlib import metadata
 
 import pytest
@@ -28,6 +29,7 @@ from zoo import ZOO
 import norm_mlir
 from norm_mlir.runtime import kernel
 from norm_mlir.torch import InductorPass, LeftToPyTorchWarning
+from norm_mlir.torch._inductor import _sources
 
 BF16 = torch.bfloat16
 
@@ -205,13 +207,28 @@ def test_only_norms_that_need_a_gradient_are_left(backend):
         assert_close(found, torch.autograd.grad(tuned(x, frozen, trained).sum(), trained))
 
 
+@pytest.mark.parametrize("norm", [None, lambda x: F.layer_norm(x, (64,)), lambda x: spelt_out(x, 2)])
+def test_only_a_graph_with_a_norm_warns_of_gradients(norm):
+    def step(x):
+        y = x.abs().sqrt().pow(2)
+        return norm(y) if norm else y
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.compile(step, backend="norm_eager")(randn(3, 64).requires_grad_())
+    assert any(warning.category is LeftToPyTorchWarning for warning in caught) == bool(norm)
+
+
 def narrow_statistics(x):
     return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
 
 
 def test_a_near_miss_is_left_with_its_place_and_reason():
     x = randn(3, 64, dtype=BF16)
-    with pytest.warns(LeftToPyTorchWarning, match=r"test_torch_backends.py:\d+: .* rounds its statistics"):
+    with pytest.warns(
+        LeftToPyTorchWarning,
+        match=r"test_torch_backends.py:\d+: .* rounds its statistics .* norm.f32_statistics",
+    ):
         assert torch.equal(torch.compile(narrow_statistics, backend="norm_eager")(x), narrow_statistics(x))
 
 
@@ -262,6 +279,10 @@ def test_inductors_cache_serves_ours_and_keeps_plain_inductor_apart():
     assert counters["inductor"]["fxgraph_cache_hit"] == 1
     assert InductorPass().uuid() != InductorPass(f32_statistics=True).uuid()
     assert matching_kernels(add_then_norm, inputs, "inductor") == []
+
+
+def test_the_cache_key_covers_all_that_the_matcher_reads():
+    assert {"regions.py", "clusters.py", "types.py", "_splice.py"} <= {path.name for path in _sources()}
 
 
 @pytest.mark.parametrize("given_as", ["option", "config"])

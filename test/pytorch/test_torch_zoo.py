@@ -1,5 +1,7 @@
 """Every model of the zoo runs its norms in our kernels, and matches eager PyTorch."""
 
+import re
+
 import pytest
 import torch
 from torch_harness import count_norms, error, kernels_run, on_each_device
@@ -27,7 +29,7 @@ def test_model(backend, name, dtype, device):
         found = torch.compile(model, backend=backend, fullgraph=True)(*inputs)
 
     assert count_norms(kernels) == entry.sites
-    assert count_norms(kernel for kernel in kernels if kernel.startswith("add_")) == entry.residual_fed
+    assert count_norms(re.findall(r"add(?:_[a-z]+norm)+", " ".join(kernels))) == entry.residual_fed
     bound = 1e-5 if dtype == "f32" else 5e-3
     if (backend, dtype) == ("norm", "bf16"):
         # For a lone norm Inductor's error can be 0, and ours that of a rounding that fell the other way.
