@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
@@ -32,13 +31,6 @@ def _parser() -> command.Parser:
         action="extend",
         metavar="NAME",
         help=f"{', '.join(PEERS)}, or none (default: all)",
-    )
-    add("--rounds", type=workload.positive, default=9, metavar="N", help="samples of each time (default: 9)")
-    add(
-        "--time-limit",
-        type=workload.positive,
-        metavar="SECONDS",
-        help="start no case after this long, and report those that ran",
     )
     add("--csv", metavar="FILE", help="also write the rows as CSV; - is standard output")
     add("--json", metavar="FILE", help="also write everything as JSON; - is standard output")
@@ -80,26 +72,19 @@ def _saved(paths: Sequence[str], table: TextIO) -> Report:
 
 
 def _measured(options: argparse.Namespace, table: TextIO) -> Report:
-    start = time.monotonic()
+    deadline = workload.deadline(options)
     target, cases = machine_for(options.target, False).target, workload.cases(options)
     workload.require("torch", "timing", "torch")
-    import torch
-
     from norm_mlir.torch._bench.run import Bench
 
     peers = [name for name in PEERS if name in (options.peer or PEERS)]
     bench, passed = Bench(target, peers, options.rounds, options.tuning), []
     print(reports.preamble(bench.report), "", reports.HEADER, sep="\n", file=table, flush=True)
-    with torch.no_grad(), tqdm(cases, unit="case", leave=False, disable=None) as progress:
-        for number, case in enumerate(progress):
-            if number and options.time_limit and time.monotonic() - start > options.time_limit:
-                progress.write(f"out of time: {len(cases) - number} of {len(cases)} cases did not run", table)
-                break
-            rows = bench.measure(case)
-            progress.write("\n".join(map(reports.line, rows)), table)
-            table.flush()
-            if any(row.contender == OURS and not row.failure for row in rows):
-                passed.append(case)
+    for case in workload.progress(cases, deadline, table):
+        rows = bench.measure(case)
+        tqdm.write("\n".join(map(reports.line, rows)), table)
+        if any(row.contender == OURS and not row.failure for row in rows):
+            passed.append(case)
     if passed:
         bench.time_compiler(passed)
     return bench.report

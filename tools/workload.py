@@ -1,8 +1,13 @@
-"""The flags by which norm-bench and norm-tune are told which kernels and shapes to take."""
+"""What norm-bench and norm-tune share: the flags that choose kernels and shapes, and the loop over those."""
 
 import argparse
 import importlib.util
-from collections.abc import Callable, Collection
+import math
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TextIO, TypeVar
+
+from tqdm import tqdm
 
 from norm_mlir._bench.cases import SITE_SIZE, SUITES, SWEEP_ELEMENTS, Case, Selection, Size, site_cases
 from norm_mlir._bench.variants import VARIANTS
@@ -11,6 +16,8 @@ from norm_mlir.dialect.spelling import rows_and_columns
 from norm_mlir.dialect.types import BF16, F16, F32, FLOATS, Element
 from norm_mlir.passes.schedule_config import MAX_ROW_LENGTH
 from norm_mlir.tools import command
+
+_T = TypeVar("_T")
 
 _TYPES = {
     **{name: element for element in FLOATS for name in (element.name, element.dtype_name)},
@@ -74,6 +81,15 @@ def add_flags(parser: command.Parser) -> None:
         help="in each tensor of the suite widths (default: 2^28)",
     )
     parser.add_argument("--target", help="default: this machine's GPU, or else the CPU")
+    parser.add_argument(
+        "--rounds", type=positive, default=9, metavar="N", help="samples of each time (default: 9)"
+    )
+    parser.add_argument(
+        "--time-limit",
+        type=positive,
+        metavar="SECONDS",
+        help="start no case after this long, and keep those that ran",
+    )
 
 
 def cases(options: argparse.Namespace) -> list[Case]:
@@ -95,6 +111,20 @@ def cases(options: argparse.Namespace) -> list[Case]:
         ]
         raise NormError(f"there is nothing to run: {'; '.join(needs) or 'every kernel is empty'}")
     return found
+
+
+def deadline(options: argparse.Namespace) -> float:
+    return time.monotonic() + (options.time_limit or math.inf)
+
+
+def progress(cases: Sequence[_T], deadline: float, log: TextIO) -> Iterator[_T]:
+    """The cases that start in time, and always the first. A terminal gets a bar."""
+    for number, case in enumerate(tqdm(cases, unit="case", leave=False, disable=None)):
+        if number and time.monotonic() > deadline:
+            tqdm.write(f"out of time: {len(cases) - number} of {len(cases)} cases did not run", log)
+            return
+        yield case
+        log.flush()
 
 
 def require(package: str, purpose: str, extra: str) -> None:

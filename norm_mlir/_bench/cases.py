@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from norm_mlir._bench.likeness import Likeness, likeness
 from norm_mlir._bench.variants import POSITIONS, VARIANTS, Variant
 from norm_mlir._checking import input_shapes
 from norm_mlir.dialect.bindings import ir
@@ -52,7 +53,10 @@ class Case:
     shapes: tuple[tuple[int, ...], ...]
     """Of the arguments."""
     reference: Reference
-    variant: Variant | None = None
+    variant: Variant | None
+    """None for a model's site."""
+    likeness: Likeness | None
+    """What the peers run in its place."""
 
     @property
     def x(self) -> int:
@@ -95,7 +99,8 @@ def _case(suite: str, function: ir.OpView, size: Size, variant: Variant | None =
         for i, type_ in enumerate(types)
     ]
     text, shapes = function.get_asm(use_local_scope=True), tuple(input_shapes(sized, *size))
-    return Case(suite, symbol_of(function), text, types, shapes, reference, variant)
+    alike = Likeness(variant, tuple(range(len(reference.results)))) if variant else likeness(function)
+    return Case(suite, symbol_of(function), text, types, shapes, reference, variant, alike)
 
 
 def variant_case(suite: str, variant: Variant, size: Size, element: Element) -> Case:

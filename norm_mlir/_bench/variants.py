@@ -33,6 +33,8 @@ class Variant:
     centred: bool = False
     """LayerNorm with a bias, and not RMSNorm."""
     add: bool = False
+    post_norm: bool = False
+    """Nothing else uses the sum, so it is neither rounded nor stored."""
     statistics: bool = False
     codes: Element | None = None
     smooth: bool = False
@@ -48,8 +50,7 @@ class Variant:
 
     @property
     def stores_sum(self) -> bool:
-        """The RMSNorms are pre-norm, and the LayerNorms post-norm."""
-        return self.add and not self.centred
+        return self.add and not self.post_norm
 
     @property
     def roles(self) -> list[str]:
@@ -138,7 +139,7 @@ VARIANTS = {
         Variant("rmsnorm_add_dq", add=True, codes=I8),
         Variant("rmsnorm_add_sq", add=True, codes=I8, smooth=True),
         Variant("layernorm_stats", centred=True, statistics=True),
-        Variant("layernorm_add_sq", centred=True, add=True, codes=I8, smooth=True),
+        Variant("layernorm_add_sq", centred=True, add=True, post_norm=True, codes=I8, smooth=True),
         Variant("rmsnorm_add_fp8", add=True, codes=E4M3),
         Variant("rmsnorm_add_fp8_group", add=True, codes=E4M3, group=128),
         Variant("rmsnorm_add_fp8_static", add=True, codes=E4M3, static=True),

@@ -18,6 +18,7 @@ _SIGNATURES: Signatures = {
     "cuCtxGetCurrent": [POINTER(c_void_p)],
     "cuCtxSetCurrent": [c_void_p],
     "cuCtxGetDevice": [POINTER(c_int)],
+    "cuFuncGetAttribute": [POINTER(c_int), c_int, c_void_p],
 }
 
 

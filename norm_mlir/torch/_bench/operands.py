@@ -47,11 +47,15 @@ def packed_qkv(x: torch.Tensor) -> torch.Tensor:
     return torch.cat([x, x[:, : key_heads(heads)]], 1)
 
 
+def _listed(returned: Any) -> Tensors:
+    return returned if isinstance(returned, tuple | list) else [returned]
+
+
 class Sample:
     """Rows from the first to the last, few enough that the float64 reference is quick."""
 
     def __init__(self, case: Case, operands: Tensors) -> None:
-        self._reference, shape = case.reference, case.shape
+        self._case, self._reference, shape = case, case.reference, case.shape
         self._axis = max(range(-len(shape), -1), key=shape.__getitem__, default=None)
         if any(result.layout == SHUFFLED for result in case.reference.results):
             self._axis = None
@@ -74,8 +78,7 @@ class Sample:
         return array
 
     def _results(self, returned: Any) -> list[Array]:
-        tensors = returned if isinstance(returned, tuple | list) else [returned]
-        types = self._reference.results
+        tensors, types = _listed(returned), self._reference.results
         return [self._to_numpy(t, type_.stored_element) for t, type_ in zip(tensors, types, strict=True)]
 
     def fault(self, returned: Any) -> str:
@@ -84,7 +87,9 @@ class Sample:
         return next((f"result {i} is wrong: {verdict}" for i, verdict in verdicts if not verdict.passed), "")
 
     def gross_fault(self, returned: Any) -> str:
-        """The same for a peer, which rounds in its own way."""
+        """The same for a peer, which rounds in its own way, and has the results of the case's likeness."""
+        if likeness := self._case.likeness:
+            returned = [_listed(returned)[i].reshape(*self._case.shape[:-1], -1) for i in likeness.order]
         results = zip(self._results(returned), self._reference.results, self._reference(self._arguments))
         for position, (stored, type_, expected) in enumerate(results):
             found = unpack(stored, type_, len(stored)).astype(np.float64).reshape(expected.value.shape)

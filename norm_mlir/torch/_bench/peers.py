@@ -42,7 +42,11 @@ def _writing(results: Tensors, function: Callable[..., Any], *arguments: Any, **
 
 
 def _is_rmsnorm(variant: Variant) -> bool:
-    return not (variant.centred or variant.rope)
+    return not (variant.centred or variant.rope or variant.post_norm)
+
+
+def _is_add_static(variant: Variant) -> bool:
+    return _is_rmsnorm(variant) and variant.add and variant.static and variant.codes is not I8
 
 
 def _codes_like(x: torch.Tensor, variant: Variant) -> torch.Tensor:
@@ -79,13 +83,14 @@ def _liger(ops: ModuleType, variant: Variant) -> Binder | None:
     forwards: dict[str, Callable[..., Any]] = {
         "rmsnorm": lambda x, weight: ops.rms_norm_forward(x, weight, variant.eps, 0.0, "gemma", None)[0],
         "rmsnorm_add": lambda *given: ops.fused_add_rms_norm_forward(*given, variant.eps, 0.0, "gemma")[:2],
-        "layernorm_stats": lambda *given: _liger_statistics(*ops.layer_norm_forward(*given, variant.eps)),
     }
+    if variant.centred and not (variant.add or variant.codes):
+        return _plain(variant, lambda *given: _liger_statistics(*ops.layer_norm_forward(*given, variant.eps)))
     return _plain(variant, forwards[variant.name]) if variant.name in forwards else None
 
 
 def _liger_statistics(y: Any, _: Any, mean: Any, rstd: Any, *launch: Any) -> Tensors:
-    return y, mean[:, None], rstd[:, None]
+    return y, mean, rstd
 
 
 def _aiter(ops: ModuleType, variant: Variant) -> Binder | None:
@@ -136,7 +141,7 @@ def _flashinfer(ops: ModuleType, variant: Variant) -> Binder | None:
         return lambda operands: partial(ops.rmsnorm, *operands, variant.eps)
     if variant.name == "rmsnorm_add":
         return partial(_add_in_place, ops.fused_add_rmsnorm, variant)
-    return partial(_add_static, ops.fused_add_rmsnorm_quant, variant) if variant.static else None
+    return partial(_add_static, ops.fused_add_rmsnorm_quant, variant) if _is_add_static(variant) else None
 
 
 def _vllm(ops: ModuleType, variant: Variant) -> Binder | None:
@@ -161,10 +166,16 @@ def _vllm(ops: ModuleType, variant: Variant) -> Binder | None:
 
     if variant.rope:
         return rope
-    if variant.centred or variant.smooth or variant.mx or variant.codes not in (None, I8, E4M3, E4M3_FNUZ):
+    if (
+        not _is_rmsnorm(variant)
+        or variant.smooth
+        or variant.mx
+        or variant.codes not in (None, I8, E4M3, E4M3_FNUZ)
+    ):
         return None
     if variant.static:
-        return partial(_add_static, torch.ops._C.fused_add_rms_norm_static_fp8_quant, variant)
+        function = torch.ops._C.fused_add_rms_norm_static_fp8_quant
+        return partial(_add_static, function, variant) if _is_add_static(variant) else None
     if variant.codes:
         return partial(dynamic, DTYPES[variant.codes])
     return partial(_add_in_place, ops.fused_add_rms_norm, variant) if variant.add else plain

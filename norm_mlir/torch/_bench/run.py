@@ -105,17 +105,15 @@ class Bench:
             if not (case.variant and case.variant.rope):
                 found[PREALLOCATED] = lambda: partial(_preallocated, self._ours(case)), sample.fault
             found[COPY] = lambda: lambda _: copy_of(case.bytes_moved), lambda _: ""
-        if case.variant:
-            found |= {
-                name: (partial(peer, case.variant), sample.gross_fault) for name, peer in self._peers.items()
-            }
+        for name, peer in self._peers.items():
+            found[name] = partial(_peer, peer, case), sample.gross_fault
         return found
 
     def _ours(self, case: Case) -> Binder:
         """Through `rms_norm` or `layer_norm` if they reach this kernel, as a user's call would go."""
         variant, target = case.variant, self._target.name
         is_usual = not self._tuning.entries and target in ("cpu", default_target())
-        if variant and is_usual and not (variant.group or variant.rope or variant.add != variant.stores_sum):
+        if variant and is_usual and not (variant.group or variant.rope or variant.post_norm):
             return partial(_functional, variant)
         function = compile(case.text, target, tuning=self._tuning)[case.name]
         if variant and variant.rope:
@@ -130,6 +128,15 @@ class Bench:
             build(parse(case.text), ScheduleOptions(self._target.name, row_length=case.shape[-1]))
             seconds.append(time.perf_counter() - start)
         self.report.compile_seconds = statistics.median(seconds)
+
+
+def _peer(peer: Peer, case: Case) -> Binder | None:
+    if not (case.likeness and (bind := peer(case.likeness.variant))):
+        return None
+    if case.variant:
+        return bind
+    streamed = 1 + case.likeness.variant.add
+    return lambda given: bind([*(t.reshape(case.rows, -1) for t in given[:streamed]), *given[streamed:]])
 
 
 def _functional(variant: Variant, operands: Tensors) -> Call:

@@ -1,0 +1,148 @@
+"""norm-bench, on the CPU and with tiny shapes. Nothing here depends on how fast anything is."""
+
+import csv
+import importlib
+import io
+import json
+
+import pytest
+import torch
+
+from norm_mlir._bench.cases import Selection, variant_case
+from norm_mlir._bench.report import PEERS, Report, Row, to_csv
+from norm_mlir._bench.variants import VARIANTS
+from norm_mlir.dialect.types import BF16
+from norm_mlir.tools import norm_bench
+from norm_mlir.torch._bench import peers, run, timing
+from norm_mlir.torch._bench.operands import Sample, random_operands
+
+QUICK = ("--target=cpu", "--rounds=2", "--shape=4x256")
+MODEL = """
+!t = tensor<1x?x96xf32>
+func.func @model(%x: !t, %r: !t, %w: tensor<96xf32>) -> (!t, !t) {
+  %sum = "norm.fused_add"(%x, %r) : (!t, !t) -> !t
+  %y = "norm.rmsnorm"(%sum, %w) {eps = 1.0e-5 : f32} : (!t, tensor<96xf32>) -> !t
+  return %sum, %y : !t, !t
+}
+func.func @gemma(%x: !t, %w: tensor<96xf32>) -> !t {
+  %y = "norm.rmsnorm"(%x, %w) {eps = 1.0e-5 : f32, weight_offset = 1.0 : f32} : (!t, tensor<96xf32>) -> !t
+  return %y : !t
+}"""
+
+
+@pytest.fixture(autouse=True)
+def small_cache(monkeypatch):
+    monkeypatch.setattr(timing, "_cpu_cache", lambda: 1 << 13)
+    monkeypatch.setattr(timing, "_MOST_WALL_CALLS", 2)
+
+
+def rows_of(command, *arguments):
+    status, output, _ = command(norm_bench, *arguments, "--json=-")
+    return status, {(row["variant"], row["contender"]): row for row in json.loads(output)["rows"]}
+
+
+def test_one_run_writes_every_form_and_the_json_is_enough_to_redraw(command, tmp_path):
+    files = [
+        f"--{flag}={tmp_path}/run.{end}" for flag, end in (("csv", "csv"), ("json", "json"), ("plot", "svg"))
+    ]
+    suites = ("--suite", "widths", "decode", "--width=256", "--elements=1024", "--variant=rmsnorm_add_dq")
+    status, table, _ = command(norm_bench, *QUICK, *suites, "--peer", "eager", "vllm", *files)
+    assert status == 0 and "absent: vllm (it needs a GPU)" in table and "compiling one kernel" in table
+    rows = list(csv.DictReader(io.StringIO((tmp_path / "run.csv").read_text())))
+    assert [row["shape"] for row in rows[::4]] == ["4x256", "4x256", "1x256", "8x256", "64x256"]
+    assert [row["contender"] for row in rows[:4]] == ["norm", "norm out=", "copy", "eager"]
+    ours, _, copy, eager = json.loads((tmp_path / "run.json").read_text())["rows"][:4]
+    moved = 4 * 256 * (2 + 2 + 1 + 2) + 256 * 2 + 4 * 4
+    assert ours["gb_per_s"] == pytest.approx(moved / ours["device_us"] / 1e3)
+    assert ours["percent_of_ceiling"] == pytest.approx(100 * copy["device_us"] / ours["device_us"])
+    assert eager["speed_up"] == pytest.approx(eager["device_us"] / ours["device_us"])
+    assert "row length" in (tmp_path / "run.svg").read_text()
+    redrawn = command(norm_bench, "--from-json", tmp_path / "run.json", "--plot", tmp_path / "again.png")
+    assert redrawn[:2] == (0, table) and (tmp_path / "again.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_suites():
+    standard = [case for case in Selection().cases("standard") if case.shape[0] == 32768]
+    assert [case.name for case in standard] == list(VARIANTS)
+    sweep = [case.shape for case in Selection(["rmsnorm"]).cases("widths")]
+    assert {(2**28 // width, width) for width in (128, 160, 2880, 4097, 5120, 262144)} <= set(sweep)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_the_torch_formulas_compute_the_variant(name):
+    case = variant_case("", VARIANTS[name], (5, 512), BF16)
+    operands = random_operands(case, torch.device("cpu"))
+    sample, formula = Sample(case, operands), peers.Formula.of(case.variant, native=False)
+    assert sample.gross_fault(peers.LOADERS["eager"]()(case.variant)(operands)()) == ""
+    assert sample.gross_fault(peers.evaluate(formula, *operands)) == ""
+
+
+@pytest.mark.slow
+def test_inductor_compiles_more_cases_than_dynamo_allows_one_function(command):
+    with torch._dynamo.config.patch(recompile_limit=1):
+        _, rows = rows_of(command, *QUICK, "--variant", "rmsnorm", "qk_norm_rope", "--peer=inductor")
+    assert [row["failure"] for (_, name), row in rows.items() if name == "inductor"] == ["", ""]
+
+
+def test_the_sites_of_a_model_get_the_peers_that_compute_the_same(command, tmp_path):
+    (path := tmp_path / "model.mlir").write_text(MODEL)
+    status, rows = rows_of(command, path, *QUICK, "--peer=eager")
+    assert status == 0 and rows["gemma_kernel", "norm"]["shape"] == "1x4x96"
+    assert rows["model_kernel", "eager"]["failure"] == "" and ("gemma_kernel", "eager") not in rows
+
+
+def test_a_peer_that_fails_is_reported_and_skipped(command, monkeypatch):
+    def skips_the_norm(variant):
+        return lambda operands: lambda: operands[0] * operands[1] if variant.name == "rmsnorm" else 1 / 0
+
+    monkeypatch.setitem(peers.LOADERS, "eager", lambda: skips_the_norm)
+    monkeypatch.setitem(peers.LOADERS, "inductor", lambda: importlib.import_module("not_installed"))
+    status, table, _ = command(norm_bench, *QUICK, "--variant", "rmsnorm", "rmsnorm_add")
+    assert status == 0 and "absent: inductor (ModuleNotFoundError" in table
+    assert "failed: result 0 is wrong by" in table and "failed: ZeroDivisionError" in table
+    assert tuple(peers.LOADERS) == PEERS
+
+
+def test_our_own_wrong_result_is_not_timed(command, monkeypatch):
+    monkeypatch.setattr(run, "rms_norm", lambda *given, out=None: norm_by_torch(*given) * 1.02)
+    status, rows = rows_of(command, *QUICK, "--variant=rmsnorm", "--peer=none")
+    assert status == 1 and rows["rmsnorm", "norm"]["device_us"] is None
+    assert rows["rmsnorm", "norm"]["failure"].startswith("result 0 is wrong")
+
+
+def norm_by_torch(x, weight, eps):
+    return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
+
+
+def test_a_tuning_file_reaches_the_kernel(command, tmp_path):
+    (path := tmp_path / "pins.yaml").write_text("tuning: {threads_per_row: 2}")
+    status, rows = rows_of(command, *QUICK, "--variant=rmsnorm", "--peer=none", "--tuning", path)
+    assert status == 1 and "the tuning at" in rows["rmsnorm", "norm"]["failure"]
+
+
+def test_rounds_take_the_contenders_in_turn_and_drop_the_first():
+    clock = iter(range(6))
+    assert timing.interleaved(dict.fromkeys("ab", clock.__next__), 2) == {"a": [3, 4], "b": [2, 5]}
+
+
+def test_a_name_is_no_formula_in_a_spreadsheet():
+    assert ",'=1+1," in to_csv(Report("", {}, {}, [Row("sites", "=1+1", "1x1", "f32", "norm")]))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--variant=rmsnrom"], "did you mean 'rmsnorm'?"),
+        (["--peer=ligr"], "did you mean 'liger'?"),
+        (["--type=fp64"], "unknown type 'fp64'"),
+        (["--shape=0x8"], "a shape must be rows and columns above 0"),
+        (["--shape=4,100", "--variant=rmsnorm_add_mxfp4"], "needs a multiple of 32 columns"),
+        (["--width=64"], "--width is for --suite widths"),
+        (["--plot=speed.docx"], "unknown extension 'docx'"),
+        (["--from-json", __file__], "is not a report from norm-bench --json"),
+    ],
+)
+def test_bad_arguments_leave_the_output(command, tmp_path, arguments, message):
+    (path := tmp_path / "run.json").write_text("kept")
+    status, _, errors = command(norm_bench, *arguments, "--json", path)
+    assert (status, path.read_text()) == (1, "kept") and message in errors

@@ -1,0 +1,128 @@
+"""norm-tune: searches for the fastest schedule of each kernel, and writes a tuning file."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TextIO
+
+from tabulate import tabulate
+from tqdm import tqdm
+
+from norm_mlir._bench.cases import Case
+from norm_mlir._program import machine_for
+from norm_mlir._tuning.search import Judge, Outcome, search
+from norm_mlir._tuning.space import Space, pins_of
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.types import format_shape
+from norm_mlir.passes.schedule_config import Schedule
+from norm_mlir.passes.targets import Target
+from norm_mlir.passes.tuning import Entry, Tuning
+from norm_mlir.passes.tuning_file import as_tuning, to_yaml
+from norm_mlir.runtime.devices import default_target
+from norm_mlir.tools import command, workload
+
+
+def _parser() -> command.Parser:
+    parser = command.Parser(
+        "norm-tune",
+        "Searches each kernel's schedules, discards those that are wrong or spill, and records the fastest.\n"
+        "For an AMD chip that is not here, it ranks by the simulator's counts, which is only an estimate.",
+    )
+    workload.add_flags(parser)
+    add = parser.add_argument
+    add(
+        "-o", dest="output", default="-", metavar="FILE", help="other entries stay (default: standard output)"
+    )
+    add("--budget", type=workload.positive, default=32, metavar="N", help="schedules a kernel (default: 32)")
+    add("--list", action="store_true", help="only print each kernel's key and default schedule")
+    add("-v", "--verbose", action="store_true", help="print every schedule that is tried")
+    return parser
+
+
+def _main(arguments: Sequence[str]) -> int:
+    options = _parser().parse(arguments)
+    deadline, target = workload.deadline(options), machine_for(options.target, False).target
+    jobs: dict[object, tuple[Case, Space, Entry]] = {}
+    for case in workload.cases(options):
+        space = Space(case, target)
+        entry = Entry((), target.name, space.key, case.rows, case.shape[-1])
+        jobs.setdefault(entry.key, (case, space, entry))
+    if options.list:
+        rows = [(_title(case), space.key, _fields(space.default)) for case, space, _ in jobs.values()]
+        print(tabulate(rows, ["name and shape", "kernel", f"default schedule on {target.name}"]))
+        return 0
+    _existing(options.output)  # A damaged file should not cost a search.
+    make_judge, method = _judges(target, options.rounds)
+    log = sys.stderr if options.output == "-" else sys.stdout
+    print(f"{target.name}: {method}", file=log, flush=True)
+    entries, failed = [], False
+    for case, space, entry in workload.progress(list(jobs.values()), deadline, log):
+        try:
+            judge = make_judge(case)
+            outcome = search(space, judge, options.budget, partial(_observe, options, space, judge.unit, log))
+        except NormError as error:
+            failed = True
+            tqdm.write(f"norm-tune: error: {_title(case)}: {error}", sys.stderr)
+            continue
+        gain = _gain(outcome, judge.unit)
+        tqdm.write(f"{_title(case)}: {gain}; {_fields(outcome.best, space.default)}", log)
+        pins = tuple(pins_of(outcome.best).items())
+        entries.append(replace(entry, pins=pins, note=f"{case.name}, {method}: {gain}"))
+    if entries:
+        merged = Tuning.of([*_existing(options.output).entries, *entries])
+        command.write_output(options.output, to_yaml(merged))
+    return int(failed)
+
+
+def _existing(path: str) -> Tuning:
+    return as_tuning(path if path != "-" and os.path.isfile(path) else None)
+
+
+def _judges(target: Target, rounds: int) -> tuple[Callable[[Case], Judge], str]:
+    """What makes the judge of a case, and its method in words."""
+    if target.vendor == "amd" and target.name != default_target():
+        from norm_mlir._tuning.estimate import Estimator
+
+        return partial(Estimator, target=target), "an estimate from the simulator's counts, not a time"
+    workload.require("torch", "timing", "torch")
+    from norm_mlir.torch._bench.timing import Clock
+    from norm_mlir.torch._bench.trials import Trials
+
+    clock = Clock(target)
+    return partial(Trials, target=target, clock=clock, rounds=rounds), f"measured on {clock.name}"
+
+
+def _observe(
+    options: argparse.Namespace, space: Space, unit: str, log: TextIO, schedule: Schedule, cost: float | str
+) -> None:
+    if options.verbose:
+        fields = _fields(schedule, None if schedule == space.default else space.default)
+        tqdm.write(
+            f"  discarded {fields}: {cost}" if isinstance(cost, str) else f"{cost:11.2f} {unit} {fields}", log
+        )
+
+
+def _title(case: Case) -> str:
+    return f"{case.name} {format_shape(case.shape)}"
+
+
+def _fields(schedule: Schedule, default: Schedule | None = None) -> str:
+    """All of them, or those that differ from `default`."""
+    pins = [pin for pin in pins_of(schedule).items() if not default or getattr(default, pin[0]) != pin[1]]
+    return " ".join(f"{name}={str(value).lower()}" for name, value in pins) or "the default stays"
+
+
+def _gain(outcome: Outcome, unit: str) -> str:
+    default = "was discarded" if outcome.default_cost is None else f"{outcome.default_cost:.2f}"
+    return f"{outcome.cost:.2f} {unit}, the default {default}, best of {outcome.tried}"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return command.run("norm-tune", _main, arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
