@@ -7,7 +7,7 @@ import torch
 
 import norm_mlir.torch as norm
 from norm_mlir.compat._arguments import FP8, fp8_format, require
-from norm_mlir.compat.vllm._scale_bound import amax_bound
+from norm_mlir.compat._scale_bound import amax_bound
 from norm_mlir.dialect.errors import NormError
 
 _QMAX = {dtype: torch.finfo(dtype).max for dtype in FP8} | {torch.float8_e4m3fnuz: 224.0}

@@ -1,4 +1,4 @@
-"""Turns vLLM's `scale_ub`, a tensor, into the constant that a kernel is compiled for."""
+"""Turns `scale_ub`, a tensor, into the constant that a kernel is compiled for."""
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary

@@ -1,0 +1,101 @@
+"""Checks a drop-in's arguments, and words each error in that function's own names."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from norm_mlir import NormError
+from norm_mlir.compat._arguments import require
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+_OURS = {
+    **dict.fromkeys(("input", "inp1", "x1"), "x"),
+    **dict.fromkeys(("residual_in", "res", "res1"), "residual"),
+    **dict.fromkeys(("inp1_weight", "x1_weight"), "weight"),
+    **dict.fromkeys(("epsilon", "inp1_epsilon", "x1_epsilon"), "eps"),
+    "xscale": "smooth",
+    "inp1_scale": "scale",
+}
+"""What `norm_mlir.torch` calls each of AITER's arguments."""
+_WRITTEN = ("out", "y", "yscale", "scale", "out_before_quant", "residual_out")
+"""In the order of our results."""
+
+
+def drop_in(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For a function that autograd does not see in AITER, and that so takes a parameter in any grad mode."""
+    return _checked(function, ignores_gradients=True)
+
+
+def drop_in_with_autograd(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For a function that AITER differentiates. A call that needs a gradient raises."""
+    return _checked(function, ignores_gradients=False)
+
+
+def _checked(function: Callable[_P, _R], ignores_gradients: bool) -> Callable[_P, _R]:
+    parameters = inspect.signature(function).parameters
+    names = tuple(parameters)
+    tensors = tuple(
+        (position, name, parameter.default is None)
+        for position, (name, parameter) in enumerate(parameters.items())
+        if parameter.annotation in (Tensor, Tensor | None)
+    )
+
+    @functools.wraps(function)
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        has_gradient = False
+        for position, name, is_optional in tensors:
+            value = args[position] if position < len(args) else kwargs.get(name)
+            if isinstance(value, Tensor):
+                has_gradient = has_gradient or value.requires_grad
+            elif value is not None or not is_optional:
+                require(**{name: value})
+        try:
+            if has_gradient and ignores_gradients:
+                with torch.no_grad():
+                    return function(*args, **kwargs)
+            return function(*args, **kwargs)
+        except NormError as error:
+            raise reworded(error, _their_words(names, {**dict(zip(names, args)), **kwargs})) from None
+
+    return checked
+
+
+def _their_words(names: tuple[str, ...], given: Mapping[str, object]) -> dict[str, str]:
+    skipped = "out_before_quant" if given.get("out_before_quant") is None else None
+    written = [name for name in _WRITTEN if name in names and name != skipped]
+    words = {_OURS[name]: name for name in names if name in _OURS}
+    words |= {f"out[{position}]": name for position, name in enumerate(written)}
+    return words | {
+        "dtype": "out's dtype",
+        "residual_dtype": "residual_out's dtype",
+        "quant.dtype": f"{written[0]}'s dtype" if written else "dtype_quant",
+        "quant.group_size": "group_size",
+    }
+
+
+def reworded(error: NormError, words: Mapping[str, str]) -> NormError:
+    """`error` with each of our argument names replaced by its entry in `words`."""
+    name = r"(?<!'s )(?<![\w.<])[a-z_]+(\.[a-z_]+|\[\d])?(?!\w)"
+    return NormError(re.sub(name, lambda found: words.get(found[0], found[0]), str(error)))
+
+
+def matrix_shape(x: Tensor) -> torch.Size:
+    if x.ndim != 2:
+        raise NormError(f"x must have two axes, but has shape {tuple(x.shape)}")
+    return x.shape
+
+
+def check_size(name: str, size: int) -> None:
+    if not isinstance(size, int) or size < 0:
+        raise NormError(f"{name} must be a whole number of at least 0, but is {size!r}")
+
+
+def padded(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple

@@ -1,0 +1,40 @@
+"""AITER's kernels fill a scale buffer from its first byte, whatever its shape. These are the views of it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from norm_mlir import NormError
+from norm_mlir.compat.aiter._arguments import padded
+
+E8M0 = torch.float8_e8m0fnu
+
+
+def row_major(buffer: Tensor, x: Tensor, groups: int = 1, mx: bool = False) -> Tensor:
+    shape = (*x.shape[:-1], groups)
+    if buffer.shape == shape and (not mx or buffer.element_size() == 1):
+        return buffer.view(E8M0) if mx else buffer
+    return start_of(buffer, math.prod(shape), mx).view(shape)
+
+
+def column_major(buffer: Tensor, x: Tensor, groups: int, mx: bool) -> Tensor:
+    shape = (groups, *x.shape[:-1])
+    is_transposed = buffer.ndim == 2 and not buffer.is_contiguous()
+    return start_of(buffer.T if is_transposed else buffer, math.prod(shape), mx).view(shape).movedim(0, -1)
+
+
+def shuffled_shape(rows: int, groups: int) -> tuple[int, int]:
+    return padded(rows, 256), padded(groups, 8)
+
+
+def start_of(buffer: Tensor, count: int, mx: bool) -> Tensor:
+    """The first `count` scales. Errors call the buffer by its place among our results."""
+    if not buffer.is_contiguous():
+        raise NormError(f"out[1] must be contiguous, but has strides {buffer.stride()}")
+    flat = buffer.view(-1).view(E8M0) if mx else buffer.view(-1)
+    if flat.numel() < count:
+        raise NormError(
+            f"out[1] must hold {count} scales, but is {buffer.dtype} of shape {tuple(buffer.shape)}"
+        )
+    return flat[:count]

@@ -1,0 +1,1 @@
+"""Mirrors `aiter.ops.triton`. The kernels are ours, and need no Triton."""

@@ -1,0 +1,32 @@
+"""AITER's Triton rmsnorm into wider rows: the norm sees the sum unrounded."""
+
+from typing import Any
+
+from torch import Tensor
+
+import norm_mlir.torch as norm
+from norm_mlir.compat.aiter._arguments import check_size, drop_in, matrix_shape, padded
+
+
+@drop_in
+def fused_add_rmsnorm_pad(
+    x: Tensor, weight: Tensor, epsilon: float, res: Tensor | None = None, x_pad_to_multiple: int = 0
+) -> Any:
+    """The result, with zeros up to a multiple of `x_pad_to_multiple` columns; with `res`, also the sum."""
+    check_size("x_pad_to_multiple", x_pad_to_multiple)
+    rows, length = matrix_shape(x)
+    out = x.new_empty((rows, padded(length, x_pad_to_multiple or 1)))
+    out[:, length:].zero_()
+    if res is None:
+        norm.rms_norm(x, weight, epsilon, out=out[:, :length])
+        return out
+    _, total = norm.rms_norm(
+        x,
+        weight,
+        epsilon,
+        residual=res,
+        residual_dtype=res.dtype,
+        round_sum=False,
+        out=(out[:, :length], None),
+    )
+    return out, total

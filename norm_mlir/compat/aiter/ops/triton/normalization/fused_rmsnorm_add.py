@@ -1,0 +1,14 @@
+"""AITER's functional Triton rmsnorm: the norm sees the sum unrounded."""
+
+from typing import Any
+
+from torch import Tensor
+
+import norm_mlir.torch as norm
+from norm_mlir.compat.aiter._arguments import drop_in
+
+
+@drop_in
+def fused_rmsnorm_add(x: Tensor, weight: Tensor, epsilon: float, res1: Tensor | None = None) -> Any:
+    """The result, or with `res1` the result and the sum."""
+    return norm.rms_norm(x, weight, epsilon, residual=res1, round_sum=False)
