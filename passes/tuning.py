@@ -19,7 +19,8 @@ Pins = Mapping[str, Any]
 PINNABLE: dict[str, type] = {
     name: kind
     for name, kind in typing.get_type_hints(Schedule).items()
-    if name not in ("target", "alignment", "row_length")  # Those are facts about the call.
+    # Three are facts about the call, and the accuracy of a long row rests on the last.
+    if name not in ("target", "alignment", "row_length", "wide_sums")
 }
 LARGE_BATCH = 4096
 """Enough rows to fill any chip. Larger batches, and those of unknown size, count as this."""
@@ -127,4 +128,4 @@ def pinned_layout(default: Layout, pins: Pins, program: RowProgram, length: int,
         room = min(_MOST_HELD // width, MAX_CHUNKS) if target.is_gpu else default.resident
         resident = 0 < needed <= pins.get("chunks", MAX_CHUNKS if program.gathers else room)
     chunks = pins.get("chunks", max(needed, 1) if resident else min(default.chunks, needed or MAX_CHUNKS))
-    return default._replace(threads=threads, width=width, chunks=chunks, resident=resident)
+    return Layout(threads, width, chunks, resident, wide_sums=default.wide_sums and not resident)

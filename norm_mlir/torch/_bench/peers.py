@@ -79,18 +79,21 @@ def _load_inductor() -> Peer:
 
 
 def _liger(ops: ModuleType, variant: Variant) -> Binder | None:
-    # Its mode "gemma" rounds once, as we do.
-    forwards: dict[str, Callable[..., Any]] = {
-        "rmsnorm": lambda x, weight: ops.rms_norm_forward(x, weight, variant.eps, 0.0, "gemma", None)[0],
-        "rmsnorm_add": lambda *given: ops.fused_add_rms_norm_forward(*given, variant.eps, 0.0, "gemma")[:2],
-    }
-    if variant.centred and not (variant.add or variant.codes):
-        return _plain(variant, lambda *given: _liger_statistics(*ops.layer_norm_forward(*given, variant.eps)))
-    return _plain(variant, forwards[variant.name]) if variant.name in forwards else None
+    """Its mode "gemma" rounds once, as we do."""
 
+    def rmsnorm(x: torch.Tensor, weight: torch.Tensor) -> Any:
+        return ops.rms_norm_forward(x, weight, variant.eps, 0.0, "gemma", None)[0]
 
-def _liger_statistics(y: Any, _: Any, mean: Any, rstd: Any, *launch: Any) -> Tensors:
-    return y, mean, rstd
+    def rmsnorm_add(*given: torch.Tensor) -> Any:
+        return ops.fused_add_rms_norm_forward(*given, variant.eps, 0.0, "gemma")[:2]
+
+    def layernorm(*given: torch.Tensor) -> Any:
+        y, _, mean, rstd, *_ = ops.layer_norm_forward(*given, variant.eps)
+        return y, mean, rstd
+
+    if variant.codes or variant.rope or variant.post_norm or (variant.centred and variant.add):
+        return None
+    return _plain(variant, layernorm if variant.centred else rmsnorm_add if variant.add else rmsnorm)
 
 
 def _aiter(ops: ModuleType, variant: Variant) -> Binder | None:
