@@ -10,7 +10,7 @@ from norm_mlir.dialect.bindings import ir
 
 def apply(columns: ir.AffineMap, column: Any) -> Any:
     """Evaluates the map on anything with integer operators: a NumPy array, or a `Value`."""
-    return _evaluate(columns.results[0], column) + column * 0
+    return column * 0 + _evaluate(columns.results[0], column)  # The map may be a constant.
 
 
 def _evaluate(expression: ir.AffineExpr, column: Any) -> Any:

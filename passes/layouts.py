@@ -118,7 +118,10 @@ def _gpu_layout(program: RowProgram, length: int, target: Target) -> Layout:
         limits = [(min(most_chunks, _NARROW_CHUNKS), _HALF_BLOCK), (most_chunks, _HALF_BLOCK), *limits]
     elif target.vendor == "nvidia":
         # Half the elements a thread ran 0.2% to 0.5% faster. On AMD it would add to the instruction count.
-        limits = [(most_chunks, target.wave), (max(most_chunks // 2, 1), _HALF_BLOCK), *limits]
+        # Short rows take that only where it leaves no lane idle.
+        half = max(most_chunks // 2, 1)
+        uneven = [] if vectors.bit_count() == 1 else [(most_chunks, target.wave)]
+        limits = [*uneven, (half, _HALF_BLOCK), *limits]
     fewest = min(
         _SEGMENT_BYTES // (1 + bool(program.gathers)) // (width * size),
         32,

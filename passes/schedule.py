@@ -72,12 +72,11 @@ def choose(program: RowProgram, length: int, alignment: int, target: Target, pin
         raise NormError(reason)
     if not target.is_gpu:
         alignment = 1  # Its unaligned instructions are as fast, so one kernel serves every view.
-    block = BLOCK // 2 if program.gathers else BLOCK  # Those kernels take more registers than divide evenly.
     # Only a row that is read again gains: its last pass then finds more of it in the cache, and frees it.
     rereads = target.is_gpu and not layout.resident
     derived = Schedule(
         target=target.name,
-        rows_per_block=block // layout.threads if target.is_gpu and layout.threads <= target.wave else 1,
+        rows_per_block=_rows_per_block(program, layout, target),
         threads_per_row=layout.threads,
         vector_width=layout.width,
         chunks=layout.chunks,
@@ -91,6 +90,18 @@ def choose(program: RowProgram, length: int, alignment: int, target: Target, pin
         backwards=rereads,
     )
     return replace(derived, **pins)
+
+
+def _rows_per_block(program: RowProgram, layout: Layout, target: Target) -> int:
+    if not target.is_gpu or layout.threads > target.wave:
+        return 1
+    if program.gathers:  # These take more registers, of which a smaller workgroup wastes fewer.
+        return BLOCK // 2 // layout.threads
+    if target.vendor == "amd":
+        return BLOCK // layout.threads
+    # Small workgroups spread a small batch over more of the chip, and measured no slower on a large one.
+    per_thread = layout.chunks * layout.width
+    return (BLOCK // 4 if per_thread >= 16 else BLOCK // 2 if per_thread >= 8 else BLOCK) // layout.threads
 
 
 def _prefetch(program: RowProgram, layout: Layout) -> int:

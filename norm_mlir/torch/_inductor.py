@@ -91,6 +91,9 @@ def _register_lowering() -> None:
         for operation in V.graph.operations[first:]:
             if isinstance(operation, ir.FallbackKernel) and operation.op_overload is KERNEL:
                 operation.python_kernel_name = f"torch.ops.{KERNEL}.undispatched"
+            elif isinstance(operation, ir.MultiOutput):
+                # The fake op and the real one allocate by the same code, so checks would only cost time.
+                operation.skip_size_stride_alignment_checks = True
         return results
 
     lowering.register_lowering(KERNEL, type_promotion_kind=None)(lower)

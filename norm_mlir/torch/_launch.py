@@ -1,8 +1,9 @@
 """Runs a described kernel on the device of its tensors."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from threading import get_ident
+from typing import Any
 
 import torch
 
@@ -21,6 +22,11 @@ Tensors = Sequence[torch.Tensor]
 
 _REMEMBERED_CALLS = 4096
 _replays: dict[Hashable, Replay] = {}
+
+# Dynamo's guards compare layouts in a tenth of the time that building a key takes, so they go first.
+_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
+_RECENT_CALLS = 4
+_recent: dict[Hashable, tuple[tuple[Callable[..., bool], Replay], ...]] = {}
 
 
 def allocate(text: str, inputs: Tensors, order: Sequence[int] = ()) -> list[torch.Tensor]:
@@ -85,8 +91,16 @@ def launch(text: str, inputs: Tensors, order: Sequence[int] = (), outs: Tensors 
 def repeat(label: Hashable, inputs: Tensors, outs: Outs) -> Tensors | None:
     """The results, if a call with this label and these layouts has been remembered."""
     try:
-        replay = _replays.get(_key(label, inputs, outs))
-        return replay(inputs, outs) if replay else None
+        recent = () if outs else _recent.get(caller := (label, get_ident()), ())
+        for fits, known in recent:
+            if fits(*inputs):
+                return known(inputs, None)
+        if (replay := _replays.get(_key(label, inputs, outs))) is None:
+            return None
+        if not outs:
+            guards = _TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            _recent[caller] = ((guards.check, replay), *recent[: _RECENT_CALLS - 1])
+        return replay(inputs, outs)
     except (RuntimeError, TypeError):  # A tensor with no strides or storage, or an unhashable option.
         return None
 
@@ -99,6 +113,7 @@ def launch_and_remember(label: Hashable, text: str, inputs: Tensors, outs: Outs,
     if replay := replay_of(function, inputs, results, place):
         if len(_replays) >= _REMEMBERED_CALLS:
             _replays.clear()
+            _recent.clear()
         _replays[_key(label, inputs, outs)] = replay
     return results
 

@@ -4,7 +4,10 @@ At decode sizes the host's time is most of a call's cost, so this path does noth
 """
 
 import ctypes
+import functools
+import struct
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -42,8 +45,8 @@ class Replay:
         `zeroed` lists the results that have padding, which the kernel does not write.
         """
         self._zeroed = zeroed
-        self._residues = [(*inputs, *results)[position].data_ptr() % MAX_ACCESS for position in pointers]
-        self._executable, self._pointers = executable, pointers
+        self._executable = executable
+        self._pointers = [(i, (*inputs, *results)[i].data_ptr() % MAX_ACCESS) for i in pointers]
         self._rows, self._scalars = piece.rows, list(piece.scalars)
         self._grid = -(-piece.rows // executable.interface.schedule.rows_per_block)
         self._layouts = [(tuple(result.shape), result.stride(), result.dtype) for result in results]
@@ -55,14 +58,17 @@ class Replay:
         if outs:
             results = [allocate(*layout) if out is None else out for out, layout in zip(outs, self._layouts)]
         else:
-            results = [allocate(*layout) for layout in self._layouts]
+            results = list(starmap(allocate, self._layouts))
         for position in self._zeroed:
             if not outs or outs[position] is None:
                 results[position].zero_()
-        tensors = (*inputs, *results)
-        addresses = [tensors[position].data_ptr() for position in self._pointers]
-        residues = [address % MAX_ACCESS for address in addresses]
-        if 0 in addresses or residues != self._residues or not self._launch(addresses):
+        tensors, addresses = (*inputs, *results), []
+        for position, residue in self._pointers:
+            address = tensors[position].data_ptr()
+            if address % MAX_ACCESS != residue or not address:
+                return None
+            addresses.append(address)
+        if not self._launch(addresses):
             return None
         if recorders:
             self._executable.record(self._rows, self._grid, addresses + self._scalars)
@@ -80,7 +86,7 @@ class GPUReplay(Replay):
         self._device, self._allocate = device, _allocators._empty_strided_cuda
         values = [0] * len(self._pointers) + self._scalars
         self._values: Any = (ctypes.c_int64 * len(values))(*values)
-        self._addresses = slice(len(self._pointers))
+        self._fill = functools.partial(struct.Struct(f"{len(self._pointers)}q").pack_into, self._values, 0)
         self._stream = ctypes.c_void_p()
         first = ctypes.addressof(self._values)
         parameters = (ctypes.c_void_p * len(values))(*range(first, first + 8 * len(values), 8))
@@ -92,7 +98,7 @@ class GPUReplay(Replay):
     def _launch(self, addresses: list[int]) -> bool:
         if torch._C._cuda_getDevice() != self._device:
             return False
-        self._values[self._addresses] = addresses
+        self._fill(*addresses)
         self._stream.value = torch._C._cuda_getCurrentRawStream(self._device)
         # After a failure the general path sets the thread's context and tries again, or reports the error.
         return not self._enqueue(*self._arguments)

@@ -38,6 +38,7 @@ def test_greedy_tokens(name, auto, text, sites, backend, monkeypatch, tmp_path):
     expected = generate(TOKENS)
     described, function = set(), _launch._function
     monkeypatch.setattr(_launch, "_replays", {})
+    monkeypatch.setattr(_launch, "_recent", {})
     monkeypatch.setattr(_launch, "_function", lambda ir, *place: described.add(ir) or function(ir, *place))
     # `generate` calls an encoder by itself, not through the model's `forward`.
     for part in [model, *([model.encoder] if model.config.is_encoder_decoder else [])]:
