@@ -56,7 +56,7 @@ class Report:
         lines = [f"{heading}, {self._quantised} with quantisation"]
         lines += _table([f"{count} x", *site] for site, count in self._sites.items())
         if self._unnormed:
-            lines.append(f"{_counted(self._unnormed, 'quantisation')} with no norm directly before")
+            lines.append(f"{_counted(self._unnormed, 'quantisation')} with no norm directly before it")
         if self._pulled:
             names = ", ".join(f"{count} {name}" for name, count in self._pulled.most_common())
             lines.append(f"{_counted(self._pulled.total(), 'neighbouring op')} pulled in: {names}")

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 import torch
-from raised_ir import lowered, norm_ops
+from fusions import FUSIONS
+from raised_ir import Function, lowered, norm_ops
 
 from norm_mlir.dialect.context import parse, to_bytecode
 from norm_mlir.tools import norm_import, norm_run
@@ -72,6 +73,17 @@ def test_a_saved_program_and_its_report(run, saved):
     assert re.search(r"fused +10.8 kB", report)
     assert re.search(r"one kernel for each norm op +13.3 kB +fusing saves 2.6 kB \(19%\)", report)
     assert "1 near miss; --explain says why" in report
+
+
+def test_the_report_tells_what_fused(run, tmp_path):
+    fusion = FUSIONS["swiglu_quant"]
+    torch.export.save(export(Function(fusion.function), fusion.inputs(), None, None), tmp_path / "glu.pt2")
+    report = run(tmp_path / "glu.pt2")[2]
+    assert "1 quantisation with no norm directly before" in report
+    assert "2 neighbouring ops pulled in: 1 silu, 1 mul" in report
+    assert re.search(
+        r"1 distinct kernel, in 1 call\n.*elementwise \+ quant on 2x5x64xbf16 +stores q, scale", report
+    )
 
 
 def test_explain_points_at_the_models_source(run, saved):
