@@ -16,7 +16,6 @@ from norm_mlir._program import machine_for
 from norm_mlir._tuning.search import Judge, Outcome, search
 from norm_mlir._tuning.space import Space, pins_of
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.types import format_shape
 from norm_mlir.passes.schedule_config import Schedule
 from norm_mlir.passes.targets import Target
 from norm_mlir.passes.tuning import Entry, Tuning
@@ -106,7 +105,7 @@ def _observe(
 
 
 def _title(case: Case) -> str:
-    return f"{case.name} {format_shape(case.shape)}"
+    return f"{case.name} {case.size}"
 
 
 def _fields(schedule: Schedule, default: Schedule | None = None) -> str:

@@ -12,7 +12,7 @@ from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.diagnostics import Source, located_in
 from norm_mlir.dialect.reference import Reference
 from norm_mlir.dialect.rewriting import symbol_of
-from norm_mlir.dialect.types import BF16, F16, F32, Element, Tensor
+from norm_mlir.dialect.types import BF16, F16, F32, Element, Tensor, format_shape
 from norm_mlir.passes.fuse import Fuse
 from norm_mlir.passes.kernels import kernels, require_kernels
 
@@ -67,6 +67,11 @@ class Case:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.shapes[self.x]
+
+    @property
+    def size(self) -> str:
+        """As the user gave it, and so with rope's heads as columns."""
+        return format_shape((self.shape[0], math.prod(self.shape[1:])) if self.variant else self.shape)
 
     @property
     def rows(self) -> int:

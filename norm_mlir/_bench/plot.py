@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from norm_mlir._bench.report import OURS, Report, Row
+from norm_mlir._bench.report import COPY, OURS, Report, Row
 
 FORMATS = tuple(FigureCanvasBase.get_supported_filetypes())
 
@@ -22,7 +22,7 @@ def draw(report: Report, format_: str) -> bytes:
     for (suite, variant, shape, type_), rows in report.cases().items():
         titles = {"widths": f"{variant}, {type_}", "decode": f"{variant}, {type_}", "sites": "sites"}
         panels.setdefault((suite, titles.get(suite, f"{shape}, {type_}")), []).append(rows)
-    colours = {name: f"C{number}" for number, name in enumerate(report.contenders)}
+    colours = {name: f"C{number}" for number, name in enumerate(report.contenders) if name != COPY}
     figure = Figure(figsize=(11, 0.6 + _PANEL_INCHES * max(len(panels), 1)), layout="constrained")
     figure.suptitle(report.machine, parse_math=False)
     for number, ((suite, title), cases) in enumerate(panels.items(), 1):
@@ -67,7 +67,7 @@ def _bars(axes: Any, cases: _Cases, colours: Mapping[str, str]) -> None:
     firsts = [next(iter(rows.values())) for rows in cases]
     is_decode = firsts[0].suite == "decode"  # There the launch, and not memory, is the limit.
     series = _series(cases, list(colours), "device_us" if is_decode else "percent_of_ceiling")
-    step = 0.8 / len(series)
+    step = 0.8 / max(len(series), 1)
     for number, (name, values) in enumerate(series.items()):
         places = [case - 0.4 + step * (number + 0.5) for case in range(len(cases))]
         axes.bar(places, values, step, label=name, color=colours[name])

@@ -9,6 +9,7 @@ from harness import assert_within_tolerance, inputs_for, variant
 
 import norm_mlir
 from norm_mlir import NormError
+from norm_mlir.passes.tuning import PINNABLE
 from norm_mlir.passes.tuning_file import MAX_BYTES, as_tuning, to_yaml
 from norm_mlir.tools import norm_compile, norm_run
 
@@ -100,6 +101,13 @@ def test_writing_keeps_what_was_read(saved, request):
     assert again == sample and [entry.note for entry in again.entries] == ["", "", "decode"]
 
 
+def test_the_manual_shows_a_file_that_applies_and_lists_every_field(saved, request):
+    page = (request.config.rootpath / "docs" / "tuning.md").read_text()
+    sample = re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1].replace("32768x8192", "2x8192")
+    assert block(saved(sample), rows=2, text=variant("rmsnorm_add_dq")) == 512
+    assert set(re.findall(r"^\| `(\w+)`", page.partition("### Fields")[2], re.MULTILINE)) == set(PINNABLE)
+
+
 def test_the_most_specific_entry_for_the_batch_applies(saved):
     path = saved(f"""
     kernels:
@@ -113,7 +121,7 @@ def test_the_most_specific_entry_for_the_batch_applies(saved):
 
 @pytest.mark.parametrize(
     ("pins", "threads"),
-    [("chunks: 1", 128), ("vector_width: 2, chunks: 2", 256), ("threads_per_row: 4, rows_per_block: 1", 4)],
+    [("chunks: 1", 128), ("vector_width: 2, chunks: 1", 512), ("threads_per_row: 4, rows_per_block: 1", 4)],
 )
 def test_the_rest_is_derived(saved, pins, threads):
     assert block(saved(f"tuning: {{{pins}}}")) == threads

@@ -13,7 +13,6 @@ from norm_mlir._bench.report import COPY, OURS, PREALLOCATED, Report, Row, media
 from norm_mlir._bench.variants import Variant
 from norm_mlir._program import compile
 from norm_mlir.dialect.context import parse
-from norm_mlir.dialect.types import format_shape
 from norm_mlir.lowering.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.targets import Target
@@ -58,7 +57,7 @@ class Bench:
 
     def measure(self, case: Case) -> list[Row]:
         """A row for each contender that has this kernel. They join the report."""
-        row = partial(Row, case.suite, case.name, format_shape(case.shape), case.types[case.x].element.name)
+        row = partial(Row, case.suite, case.name, case.size, case.types[case.x].element.name)
         try:
             rows = self._measure(case, row)
         except RuntimeError as error:  # The tensors do not fit, or a kernel has faulted.
