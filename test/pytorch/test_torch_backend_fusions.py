@@ -11,8 +11,13 @@ import norm_mlir
 ARITHMETIC = {"add", "mul", "div", "silu", "cat", "copy_", "clone", "_to_copy", "neg", "full", "amax"}
 
 
+def for_each_fusion(quick):
+    cases = [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in FUSIONS]
+    return pytest.mark.parametrize("name", cases)
+
+
 @on_each_device
-@pytest.mark.parametrize("name", FUSIONS)
+@for_each_fusion(quick=["gate_before", "adaln", "norm_add_norm", "f32_residual", "rope_after_transpose"])
 def test_one_launch_with_the_rest_eager(name, device):
     function, kernel = FUSIONS[name]
     inputs = [tensor.to(device) for tensor in FUSIONS[name].inputs()]
@@ -26,10 +31,7 @@ def test_one_launch_with_the_rest_eager(name, device):
 
 
 @on_each_device
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=() if name == "swiglu_of_halves" else pytest.mark.slow) for name in FUSIONS],
-)
+@for_each_fusion(quick=["swiglu_of_halves"])
 def test_one_launch_with_inductor(name, device):
     function, kernel = FUSIONS[name]
     inputs = [tensor.to(device) for tensor in FUSIONS[name].inputs()]
