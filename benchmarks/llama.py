@@ -6,6 +6,7 @@ compiled code is captured once and replayed, which leaves the device's time alon
 """
 
 import argparse
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -141,13 +142,13 @@ def milliseconds(call: Call, steps: int, wait: Call) -> float:
 
 
 def compare(title: str, calls: dict[str, Call], options: argparse.Namespace, wait: Call) -> None:
-    """The variants take turns, in a rotating order, so that a drifting clock favours none."""
+    """The variants take turns in every order: a GPU near its power limit runs faster after a lighter load."""
     names = list(calls)
     estimate = min(milliseconds(call, 3, wait) for call in calls.values())
     steps = max(1, round(options.sample_ms / estimate))
     times: dict[str, list[float]] = {name: [] for name in names}
-    for repeat in range(options.repeats):
-        for name in names[repeat % len(names) :] + names[: repeat % len(names)]:
+    for order in itertools.islice(itertools.cycle(itertools.permutations(names)), options.repeats):
+        for name in order:
             times[name].append(milliseconds(calls[name], steps, wait))
     report(f"  {title}: median ms (quartiles) of {options.repeats} runs of {steps}")
     for name, samples in times.items():
@@ -174,7 +175,7 @@ def parse_options() -> argparse.Namespace:
         ("vocabulary", 128256, "only the last position's logits are computed"),
         ("batch", 1, "sequences"),
         ("context", 2048, "the tokens of a prefill, and those that a decode step attends to"),
-        ("repeats", 21, "runs of each variant"),
+        ("repeats", 48, "runs of each variant"),
         ("sample-ms", 50, "the length of a run"),
     ):
         parser.add_argument(f"--{name}", type=int, default=default, help=meaning)

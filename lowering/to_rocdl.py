@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from norm_mlir.dialect.bindings import ir, rocdl, ub
+from norm_mlir.dialect.bindings import ir, llvm, rocdl, ub
 from norm_mlir.dialect.rewriting import before, producer, walk
 from norm_mlir.dialect.types import E4M3, E4M3_FNUZ, Element
-from norm_mlir.dialect.values import Value, constant, element_of, integer
+from norm_mlir.dialect.values import Value, constant, element_of, elementwise, integer
 from norm_mlir.lowering import amd_memory, conversions
 from norm_mlir.lowering.elementary import lower_elementary
 from norm_mlir.lowering.gpu_math import intrinsic, lower_math, lower_wave_reductions
@@ -67,7 +67,12 @@ def _keep_f16_roundings_apart(module: ir.OpView) -> None:
     for op in walk(module, "arith.truncf"):
         if isinstance(element_of(op.result.type), ir.F16Type) and producer(op.operands[0], "arith.mulf"):
             with before(op):
-                op.operands[0] = intrinsic("llvm.arithmetic.fence", [Value(op.operands[0])]).ir
+                op.operands[0] = elementwise(_opaque, Value(op.operands[0])).ir
+
+
+def _opaque(value: Value) -> Value:
+    """Costs no instruction. `llvm.arithmetic.fence` would do, but is fatal on a uniform value."""
+    return Value(llvm.inline_asm(value.type, [value.ir], "", "=v,0"))
 
 
 def _dpp(value: Value, control: int) -> Value:

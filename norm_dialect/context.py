@@ -45,7 +45,7 @@ def parse(code: str | bytes) -> ir.Module:
     with session():
         try:
             with mlir_errors():
-                return ir.Module.parse(code)
+                return ir.Module.parse(code.encode(errors="replace") if isinstance(code, str) else code)
         except IRError as error:
             text = code if isinstance(code, str) else ""
             raise IRError([_explain(diagnostic, text) for diagnostic in error.diagnostics]) from None

@@ -26,6 +26,9 @@ def input_shapes(types: Sequence[Tensor], rows: int, columns: int) -> list[tuple
     )
     batch = min((len(deepest) - axis for axis, size in enumerate(deepest[:-1]) if size is None), default=0)
     defaults = {batch: rows, 1: columns}
+    for shape in (type_.shape for type_ in types if type_.shape[-1:] == deepest[-1:] or not deepest[-1]):
+        # A size that another argument fixes on the same axis comes first.
+        defaults |= {len(shape) - axis: size for axis, size in enumerate(shape) if size and size > 1}
     return [
         tuple(defaults.get(len(t.shape) - a, 2) if size is None else size for a, size in enumerate(t.shape))
         for t in types

@@ -1,6 +1,7 @@
 """`compile`, and the program that it returns."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -56,11 +57,13 @@ class Program(Mapping[str, Function]):
         self._listed = [name for name in self._functions if name not in covered]
 
     def __getitem__(self, name: str) -> Function:
+        if not isinstance(name, str):
+            raise UnknownFunctionError(f"a function's name must be a string, but is {name!r}")
         if name in self._refused:
             refusal = self._refused[name]
             raise UnknownFunctionError(f"{refusal}\nthese can run: {', '.join(self._listed) or 'none'}")
         if name not in self._functions:
-            raise UnknownFunctionError(unknown("function", str(name), self._listed))
+            raise UnknownFunctionError(unknown("function", name, self._listed))
         return self._functions[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -97,6 +100,8 @@ def compile(
             code = to_bytecode(code.operation)
         elif not isinstance(code, str | bytes):
             raise NormError(f"code must be MLIR text, bytecode or a module, but is {type(code).__name__}")
+        elif isinstance(code, str) and re.fullmatch(r"\S+\.mlir(bc)?", code):
+            raise NormError(f"code must be the IR itself, but looks like a path; pass the contents of {code}")
         return Program(parse(code), machine, source, pinned)
 
 

@@ -33,7 +33,7 @@ def is_fusable(op: ir.OpView) -> bool:
 
 
 def find_clusters(function: ir.OpView) -> list[Cluster]:
-    """The clusters that hold a norm op. Each block is reordered so that a cluster's ops stand together."""
+    """The clusters that hold a norm op, producers first. Each one's ops are moved to stand together."""
     if not any(isinstance(op, ops.LAYER_OPS) for op in walk(function)):
         return []
     erase_unused(function)
@@ -53,7 +53,8 @@ def find_clusters(function: ir.OpView) -> list[Cluster]:
             if shape is not None and _gather(first.ops, second.ops, cluster_of):
                 joined = Cluster(first.ops + second.ops, shape)
                 cluster_of.update(dict.fromkeys(joined.ops, joined))
-    return [cluster for op, cluster in cluster_of.items() if op == cluster.ops[0] and cluster.norm_ops]
+    starts = [cluster_of[op] for op in walk(function) if op in cluster_of and op == cluster_of[op].ops[0]]
+    return [cluster for cluster in starts if cluster.norm_ops]
 
 
 def erase_unused(function: ir.OpView) -> None:
@@ -82,7 +83,16 @@ def _joint_shape(first: Cluster, second: Cluster, edge: ir.Value) -> Shape | Non
     """The shape of the kernel that both would make, if they can. Values for each row go along with rows."""
     if first.norm_ops + second.norm_ops > MAX_NORM_OPS or len(first.ops) + len(second.ops) > MAX_OPS:
         return None
-    if any(isinstance(op, ops.Quant) and op.group for op in first.ops) and _turns(second):
+    earlier, later = _groups(first), _groups(second)
+    nests = all(
+        max(a, b) % min(a, b) == 0 and (max(a, b) // min(a, b)).bit_count() == 1
+        for a in earlier
+        for b in later
+    )
+    source = producer(edge)
+    # In a dynamic row, scales by group have the same type as the row itself.
+    is_grouped = isinstance(source, ops.Quant) and source.group and edge == source.results[1]
+    if is_grouped or not nests or (earlier and _turns(second)):
         return None
     for whole, other in ((first, second), (second, first)):
         fits = other.shape == whole.shape or (other.shape == per_row(whole.shape) and not other.norm_ops)
@@ -94,6 +104,10 @@ def _joint_shape(first: Cluster, second: Cluster, edge: ir.Value) -> Shape | Non
         ):
             return whole.shape
     return None
+
+
+def _groups(cluster: Cluster) -> list[int]:
+    return [op.group for op in cluster.ops if isinstance(op, ops.Quant) and op.group]
 
 
 def _turns(cluster: Cluster) -> bool:

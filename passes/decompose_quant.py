@@ -33,7 +33,9 @@ def quant(op: ops.Quant, x: Value, smooth: Value | None = None) -> list[Value]:
 
 
 def quant_static(op: ops.QuantStatic, x: Value, scale: Value) -> list[Value]:
-    return [_encode(op, _saturate(op, x * (1.0 / scale)))]
+    # Through a reciprocal, an exact multiple of the scale could be cut to one less.
+    scaled = x / scale if op.option("rounding") == "toward_zero" else x * (1.0 / scale)
+    return [_encode(op, _saturate(op, scaled))]
 
 
 def _f32_scale(op: ops.Quant, amax: Value) -> tuple[Value, Value]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import func, ir
+from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.elementwise import is_constant
 from norm_mlir.dialect.rewriting import before, body_of, producer, symbol_of, users, walk
 from norm_mlir.dialect.types import is_supported, shape_of
@@ -45,6 +46,11 @@ class _Outliner:
         body = [*_recomputed(cluster), *cluster.ops]
         results = [value for op in body for value in op.results]
         inputs = list(dict.fromkeys(value for op in body for value in op.operands if value not in results))
+        for op in body:
+            if any(value in inputs and not isinstance(value.type, ir.ShapedType) for value in op.operands):
+                raise IRError.at(
+                    op, "a kernel's scalars must be constants; pass this one as a tensor of rank 0"
+                )
         outputs = [v for op in cluster.ops for v in op.results if any(u not in cluster.ops for u in users(v))]
         inputs, outputs = _own_signature(function, body, outputs) or (inputs, outputs)
         signature = ir.FunctionType.get([value.type for value in inputs], [value.type for value in outputs])

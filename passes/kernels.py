@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.ops import LAYER_OPS
-from norm_mlir.dialect.rewriting import name_of, symbol_of, walk
+from norm_mlir.dialect.rewriting import name_of, symbol_of, users, walk
 from norm_mlir.passes.base import FunctionPass
 
 KERNEL = "norm.kernel"
@@ -51,7 +51,10 @@ def require_kernels(module: ir.Operation) -> None:
     for function in functions:
         if function.is_external:
             raise IRError.at(function, "this IR is already lowered; give the IR from before --norm-to-vector")
-    if not functions and not walk(module, *LAYER_OP_NAMES):
+    found = walk(module, *LAYER_OP_NAMES)
+    if found and not functions and not any(users(result) for op in found for result in op.results):
+        raise IRError.at(found[0], "there is nothing to compile: no norm op's result is used")
+    if not functions and not found:
         holds_torch = any(name_of(op).startswith(("torch.", "linalg.")) for op in walk(module))
         hint = "; run --norm-raise or norm-import first" if holds_torch else ""
         raise IRError.at(module, f"the module has no norm ops to compile{hint}")

@@ -18,8 +18,12 @@ _HALF_BLOCK = MAX_BLOCK // 2
 """Two such workgroups share a multiprocessor, so that one loads while the other reduces."""
 _SEGMENT_BYTES = 128
 """What the threads of a row should read together: a cache line."""
-_ELEMENTS_PER_THREAD = ((10, 32), (24, 16), (math.inf, 8))
+_ELEMENTS_PER_THREAD = ((10, 32), (24, 16), (48, 8), (math.inf, 4))
 """By the bytes of all operands in one column: the most elements that a thread holds without spilling."""
+_KEPT_BYTES = 6
+"""What a value kept across a reduction counts for there: an f32, and room to work on it."""
+_BYTES_PER_THREAD = 384
+"""The most that the threads of a full workgroup hold."""
 _GATHER_ELEMENTS = 24
 """With these and half a cache line, heads of 96 and 160 leave few lanes idle: 86% of streaming, not 65%."""
 _NARROW_BYTES, _NARROW_CHUNKS = 8, 9
@@ -107,9 +111,11 @@ def _width(program: RowProgram, length: int, target: Target, widest: int) -> int
 def _gpu_layout(program: RowProgram, length: int, target: Target) -> Layout:
     size = max(min(program.input_types[i].element.size for i in program.streamed), 2)
     width = _width(program, length, target, MAX_ACCESS // size)
-    elements = next(count for limit, count in _ELEMENTS_PER_THREAD if column_bytes(program) <= limit)
+    pressure = max(column_bytes(program), _KEPT_BYTES * program.kept)
+    elements = next(count for limit, count in _ELEMENTS_PER_THREAD if pressure <= limit)
     vectors, most_chunks = length // width, max(elements // width, 1)
-    most_threads = MAX_BLOCK if width <= elements else BLOCK  # A smaller workgroup leaves more registers.
+    # A smaller workgroup leaves each thread more registers.
+    most_threads = MAX_BLOCK if max(elements, width) * pressure <= _BYTES_PER_THREAD else BLOCK
     # The first of these pairs of limits on chunks and threads that holds the row is used.
     limits = [(most_chunks, most_threads)]
     if program.gathers:

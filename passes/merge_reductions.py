@@ -60,12 +60,17 @@ def _amax_before_rstd(op: ops.Reduce) -> Value | None:
         return None
     unscaled = functools.reduce(operator.mul, map(Value, factors), Value(x))
     # A NaN in x reaches the result through rstd, so the cheaper maximum that drops NaN will do.
-    carries_nan = _feeds(x, rstd)
+    # That holds for no factor of x's own shape, such as a gate.
+    carries_nan = _feeds(x, rstd) and all(producer(factor, "norm.broadcast") for factor in factors)
     amax = reduce("amaxnum" if carries_nan else "amax", unscaled, group=op.option("group_size")) * Value(rstd)
     # Fold rstd into the quantiser's own factor too: a row then costs one multiply an element, not three.
     for user in users(op.operands[0]):
         broadcast = producer(user.rhs, "norm.broadcast") if user.name == "arith.mulf" else None
-        if broadcast is not None and broadcast.operands[0].type == op.result.type:
+        if (
+            broadcast is not None
+            and broadcast.operands[0].type == op.result.type
+            and op.is_before_in_block(user)
+        ):
             with before(user):
                 factor = Value(broadcast.operands[0]) * Value(rstd)
                 scaled = unscaled * spread(factor, unscaled, broadcast.option("group_size"))

@@ -143,8 +143,8 @@ class RowProgram:
         if not (self.shape and self.shape[-1] != 0 and fits and self.streamed):
             raise IRError.at(
                 function,
-                f"a kernel on rows of {format_shape(self.shape)} needs an input of that shape, "
-                "and other values that broadcast to it",
+                f"a kernel on rows of {format_shape(self.shape)} needs an input of that shape, not only "
+                "constants and broadcasts, and its other inputs must broadcast to it",
             )
         return self.streamed[0]
 
@@ -175,6 +175,19 @@ class RowProgram:
     def passes(self) -> int:
         """Passes over a row that is not held in registers: one a round of reductions, and one to store."""
         return 1 + max(map(self.depth, self.outputs))
+
+    @property
+    def kept(self) -> int:
+        """How many values for each column outlive a reduction, and so stay in registers in a resident row."""
+        streamed = set(self.streamed)
+        carried = {
+            operand
+            for op in self.ops
+            if not isinstance(op, ops.Reduce)
+            for operand in op.operands
+            if self.varies(operand) and self.depth(operand) < self.depth(op.result)
+        }
+        return sum(bool(streamed & self._leaves[value]) for value in carried)
 
     @property
     def streamed(self) -> list[int]:

@@ -51,8 +51,13 @@ class AttachSchedule(ScheduleOptions, KernelPass):
     def rewrite_function(self, function: ir.OpView) -> None:
         program = RowProgram(function, self.name)
         if SCHEDULE in function.attributes:
-            if (pinned := Schedule.of(function, self.name).target) != self.target:
-                raise IRError.at(function, f"@{program.name} is scheduled for {pinned}, not {self.target}")
+            if (pinned := Schedule.of(function, self.name)).target != self.target:
+                raise IRError.at(
+                    function, f"@{program.name} is scheduled for {pinned.target}, not {self.target}"
+                )
+            if pinned.alignment > self.alignment:
+                needs = f"rows aligned to {pinned.alignment} bytes, not {self.alignment}"
+                raise IRError.at(function, f"@{program.name} is scheduled for {needs}")
             return
         length = program.shape[-1] or self.row_length
         target, entry = find_target(self.target), as_tuning(self.tuning).find(program, length, self.target)

@@ -103,6 +103,8 @@ class Schedule:
         ):
             if not low <= value <= high:
                 raise NormError(f"{name} must be from {low} to {high}, but is {value}")
+        if self.wide_sums and (target.is_gpu or self.resident):
+            raise NormError("wide_sums is only for a loop on the CPU")
         if self.alignment.bit_count() != 1:
             raise NormError(f"alignment must be a power of two, but is {self.alignment}")
         if wave % threads and threads % wave:

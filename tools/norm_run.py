@@ -24,8 +24,8 @@ from norm_mlir.tools import command
 
 
 def _count(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"must be a whole number, but is '{text}'")
+    if not text.isdecimal() or int(text) >= 1 << 32:
+        raise argparse.ArgumentTypeError(f"must be a whole number below 2^32, but is '{text}'")
     return int(text)
 
 
@@ -59,7 +59,13 @@ def _main(arguments: Sequence[str]) -> int:
     code, source = command.read_input(options.input)
     with session(), located_in(source):
         program = Program(parse(code), machine, source, options.tuning)
-        functions = [program[name] for name in options.function or program]
+        functions = [program[name] for name in options.function or program if program[name]._graph.steps]
+        if not functions:
+            raise NormError(
+                "there is no function to run at the top level of the module that launches a kernel"
+            )
+        for refusal in () if options.function else program._refused.values():
+            print(f"skipped  {refusal.diagnostics[0].message}")
         module = parse(code)
         Fuse().run(module.operation)
         references = [reference(ir.SymbolTable(module.operation)[function.name]) for function in functions]

@@ -104,6 +104,7 @@ class Function:
             raise NormError(
                 f"out must have a tensor or None for each of {len(returned)} results, but has {len(outs)}"
             )
+        taken: dict[int, str] = {}
         for position, (array, value) in enumerate(zip(outs, returned)):
             if array is None:
                 continue
@@ -115,6 +116,8 @@ class Function:
                 size > 1 and not step for size, step in zip(view.shape, view.strides)
             ):
                 raise NormError(f"{name} is a broadcast view, whose elements share memory")
+            if 0 not in view.shape and (twin := taken.setdefault(view.address, name)) != name:
+                raise NormError(f"{name} shares its memory with {twin}")
             arrays.will_write(array, name)
         return outs
 
@@ -146,15 +149,24 @@ class Function:
         wanted = dict(zip(returned, outs)) if self._direct else {}
         for value in range(count, len(shapes)):
             array = wanted.get(value)
-            if array is None or not self._can_write(value, view := arrays.view(array, "")):
+            if array is None or not self._can_write(value, view := arrays.view(array, ""), views):
                 view = arrays.view(array := fresh(value), "")
             values.append(array)
             views.append(view)
         self._launch(views, place)
-        return [passed_through.get(position, values[value]) for position, value in enumerate(returned)]
+        # A value that is returned twice gets two arrays, of which the last was written.
+        return [
+            passed_through[position]
+            if value < count
+            else (copy_of(value) if value in returned[position + 1 :] else values[value])
+            for position, value in enumerate(returned)
+        ]
 
-    def _can_write(self, value: int, view: View) -> bool:
-        return self._graph.steps[0].kernel.can_write(value - len(self._graph.arguments), view)
+    def _can_write(self, value: int, view: View, views: Sequence[View]) -> bool:
+        """Only the inputs of x's own shape are read before anything is stored."""
+        kernel, operands = self._graph.steps[0].kernel, self._graph.steps[0].operands
+        read_late = [views[operands[i]].address for i in kernel.used if i not in kernel.streamed]
+        return view.address not in read_late and kernel.can_write(value - len(self._graph.arguments), view)
 
     def _run_staged(self, arguments: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> list[Any]:
         with Staging(self._machine.driver) as staging:

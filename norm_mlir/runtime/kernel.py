@@ -36,7 +36,7 @@ class Kernel:
         self.name, self.x, self.used = program.name, program.x, program.used
         self.inputs, self.outputs = program.input_types, program.output_types
         self.output_grains = [program.output_grain(output) for output in program.outputs]
-        self._tables = program.tables
+        self.streamed, self._tables = program.streamed, program.tables
         self._row_multiple = math.lcm(*program.groups, *(output.element.per_byte for output in self.outputs))
         self._machine, self._source, self._tuning = machine, source, tuning
         self._bytecode = to_bytecode(function.operation)
@@ -105,11 +105,9 @@ class Kernel:
         executable = self._executable(length, MAX_ACCESS, tuning)
         if (alignment := _alignment(views, executable.interface)) < MAX_ACCESS:
             executable = self._executable(length, alignment, tuning)
-        schedule = executable.interface.schedule
-        if schedule.row_length not in (0, length) or _alignment(views, executable.interface) < MAX_ACCESS:
+        if (fixed := executable.interface.schedule.row_length) not in (0, length):
             raise NormError(
-                f"the schedule of @{self.name} is for rows of {schedule.row_length or length} elements "
-                f"aligned to {schedule.alignment} bytes, but these have {length} aligned to {alignment}"
+                f"@{self.name} is scheduled for rows of {fixed} elements, but these have {length}"
             )
         max_rows = executable.rows_per_launch(math.prod(leading), length)
         return _Plan(executable, pieces(executable.interface, inputs, outputs, max_rows))

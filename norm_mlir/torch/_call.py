@@ -11,8 +11,8 @@ from norm_mlir.dialect.types import E2M1, SHUFFLED
 from norm_mlir.torch._arrays import DTYPES
 from norm_mlir.torch._checks import check_tensor
 from norm_mlir.torch._description import signature
-from norm_mlir.torch._launch import Tensors, launch_and_remember, new_result, repeat
-from norm_mlir.torch._ops import KERNEL, KERNEL_OUT, may_skip_dispatcher
+from norm_mlir.torch._launch import Tensors, launch_and_remember, new_result, repeat, repeat_recent
+from norm_mlir.torch._ops import KERNEL, KERNEL_OUT, is_watched_from_python, may_skip_dispatcher
 
 Out = torch.Tensor | Sequence[torch.Tensor | None] | None
 
@@ -30,12 +30,17 @@ def call(
     request: Callable[..., Request], options: tuple[Any, ...], tensors: tuple[Any, ...], out: Any
 ) -> Any:
     """`request(options, tensors)` checks both. Its kernel takes the tensors that are not None."""
-    outs = None if out is None else list(out) if isinstance(out, tuple | list) else [out]
     inputs = [tensor for tensor in tensors if tensor is not None]
+    outs = None if out is None else list(out) if isinstance(out, tuple | list) else [out]
     label = results = None
-    if not is_compiling() and may_skip_dispatcher(inputs + outs if outs else inputs) and outs != []:
+    if not is_compiling() and not is_watched_from_python():
         label = (options, *map(type, tensors))
-        results = repeat(label, inputs, outs)
+        if out is None and (results := repeat_recent(label, inputs)):
+            return results[0] if len(results) == 1 else tuple(results)
+        if may_skip_dispatcher(inputs + outs if outs else inputs) and outs != []:
+            results = repeat(label, inputs, outs)
+        else:
+            label = None
     if results is None:
         results = _checked_call(request(options, tensors), inputs, outs, label)
     return results[0] if len(results) == 1 else tuple(results)

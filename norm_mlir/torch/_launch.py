@@ -23,7 +23,7 @@ Tensors = Sequence[torch.Tensor]
 _REMEMBERED_CALLS = 4096
 _replays: dict[Hashable, Replay] = {}
 
-# Dynamo's guards compare layouts in a tenth of the time that building a key takes, so they go first.
+# Dynamo's guards compare types, layouts and dispatch keys in a tenth of the time that building a key takes.
 _TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
 _RECENT_CALLS = 4
 _recent: dict[Hashable, tuple[tuple[Callable[..., bool], Replay], ...]] = {}
@@ -83,26 +83,36 @@ def _result_shapes(text: str, inputs: Tensors) -> list[tuple[int, ...]]:
 
 def launch(text: str, inputs: Tensors, order: Sequence[int] = (), outs: Tensors | None = None) -> Tensors:
     label = (text, *order)
-    return repeat(label, inputs, outs) or launch_and_remember(
-        label, text, inputs, outs, outs or allocate(text, inputs, order)
+    return (
+        (None if outs else repeat_recent(label, inputs))
+        or repeat(label, inputs, outs)
+        or launch_and_remember(label, text, inputs, outs, outs or allocate(text, inputs, order))
     )
+
+
+def repeat_recent(label: Hashable, inputs: Tensors) -> Tensors | None:
+    """The results, if `repeat` has lately served such a call with the dispatcher in the same state."""
+    try:
+        for fits, replay in _recent.get((label, get_ident(), torch.is_grad_enabled()), ()):
+            if fits(*inputs):
+                return replay(inputs, None)
+    except TypeError:  # An unhashable option, or the wrong number of inputs.
+        pass
+    return None
 
 
 def repeat(label: Hashable, inputs: Tensors, outs: Outs) -> Tensors | None:
     """The results, if a call with this label and these layouts has been remembered."""
     try:
-        recent = () if outs else _recent.get(caller := (label, get_ident()), ())
-        for fits, known in recent:
-            if fits(*inputs):
-                return known(inputs, None)
-        if (replay := _replays.get(_key(label, inputs, outs))) is None:
-            return None
-        if not outs:
-            guards = _TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            _recent[caller] = ((guards.check, replay), *recent[: _RECENT_CALLS - 1])
-        return replay(inputs, outs)
+        replay = _replays.get(_key(label, inputs, outs))
+        results = replay(inputs, outs) if replay else None
     except (RuntimeError, TypeError):  # A tensor with no strides or storage, or an unhashable option.
         return None
+    if replay and results and not outs:
+        caller = label, get_ident(), torch.is_grad_enabled()
+        guards = _TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        _recent[caller] = ((guards.check, replay), *_recent.get(caller, ())[: _RECENT_CALLS - 1])
+    return results
 
 
 def launch_and_remember(label: Hashable, text: str, inputs: Tensors, outs: Outs, results: Tensors) -> Tensors:

@@ -72,6 +72,11 @@ KERNEL.undispatched = launch
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
+def is_watched_from_python() -> bool:
+    """Whether a mode is on that no dispatch key shows."""
+    return bool(torch._C._is_torch_function_mode_enabled() or forward_ad._current_level >= 0)
+
+
 def may_skip_dispatcher(tensors: Sequence[Any]) -> bool:
     """Whether nothing in PyTorch would act on a call with these tensors, or wants to see it."""
     for tensor in tensors:
@@ -83,8 +88,7 @@ def may_skip_dispatcher(tensors: Sequence[Any]) -> bool:
             return False
     return not (
         torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
+        or is_watched_from_python()
     )

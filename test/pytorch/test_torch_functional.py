@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch_harness import GPU, kernels_run, on_each_device, randn, spelt_out
@@ -274,3 +275,14 @@ class TestOnGPU:
         x.normal_()
         graph.replay()
         assert_close(y, reference(x))
+
+
+def test_a_repeated_call_still_notices_what_changed():
+    x, weight = torch.randn(3, 24), torch.nn.Parameter(torch.ones(24))
+    with torch.no_grad():
+        *_, expected = (rms_norm(x, weight) for _ in range(3))
+        assert torch.equal(rms_norm(x._neg_view(), weight), -expected)
+        assert torch.equal(rms_norm(x[:2], weight), expected[:2])
+        assert "norm_mlir.kernel" in make_fx(lambda: rms_norm(x, weight))().code
+    with pytest.raises(NormError, match="needs a gradient"):
+        rms_norm(x, weight)

@@ -1,7 +1,8 @@
 // Standard input, one dash, and the order of flags.
-// RUN: norm-opt -norm-fuse -symbol-dce -inline < %s | FileCheck %s --check-prefix=INLINED
-// INLINED-NOT: norm.kernel
-// INLINED: norm.rmsnorm
+// RUN: norm-opt -norm-fuse -symbol-dce -norm-decompose < %s | FileCheck %s --check-prefix=ORDER
+// RUN: %fails norm-opt -norm-decompose -norm-fuse < %s 2>&1 | FileCheck %s --check-prefix=SWAPPED
+// ORDER: norm.reduce
+// SWAPPED: <stdin>:{{.*}} run --norm-fuse first
 
 // Pipelines nest, and mix our passes with MLIR's.
 // RUN: norm-opt %s --mlir-print-ir-before-all --mlir-print-ir-after-all --mlir-timing -o %t \

@@ -61,3 +61,9 @@ def test_a_row_program_has_no_reference(command, source):
     command(norm_opt, source, "--norm-fuse", "--norm-decompose", "-o", source)
     status, _, err = command(norm_run, source)
     assert status == 1 and "give the IR from before --norm-decompose" in err
+
+
+def test_what_cannot_run_is_named(command, source):
+    source.write_text(variant("rmsnorm", 4).replace("return %y", "%z = math.sin %y : !rows\n  return %z"))
+    status, out, _ = command(norm_run, source, "--target=cpu")
+    assert status == 0 and "skipped  @f cannot run: 'math.sin'" in out and "ok  @f_kernel" in out
