@@ -122,9 +122,9 @@ def _gpu_layout(program: RowProgram, length: int, target: Target) -> Layout:
         limits = [(max(_GATHER_ELEMENTS // width, -(-vectors // target.wave)), target.wave)]
     elif width * size < _NARROW_BYTES:
         limits = [(min(most_chunks, _NARROW_CHUNKS), _HALF_BLOCK), (most_chunks, _HALF_BLOCK), *limits]
-    elif target.vendor == "nvidia":
+    elif target.vendor == "nvidia" and not _centres(program):
         # Half the elements a thread ran 0.2% to 0.5% faster. On AMD it would add to the instruction count.
-        # Short rows take that only where it leaves no lane idle.
+        # It cost LayerNorm, with its second barrier, 9%. Short rows take it only if no lane is left idle.
         half = max(most_chunks // 2, 1)
         uneven = [] if vectors.bit_count() == 1 else [(most_chunks, target.wave)]
         limits = [*uneven, (half, _HALF_BLOCK), *limits]
@@ -138,6 +138,10 @@ def _gpu_layout(program: RowProgram, length: int, target: Target) -> Layout:
         if 0 < vectors <= chunks * (threads := min(threads, most_threads)):
             return _resident(vectors, width, range(fewest, threads + 1), chunks, target.wave)
     return Layout(most_threads if length else BLOCK, width, min(max(most_chunks // 2, 1), 8), resident=False)
+
+
+def _centres(program: RowProgram) -> bool:
+    return any(op.option("kind") == "variance" for op in program.reductions)
 
 
 def _resident(vectors: int, width: int, threads: range, most_chunks: int, wave: int) -> Layout:

@@ -14,7 +14,7 @@
 // CHECK: %[[AMAX:.*]] = "norm.reduce"(%[[XWS]]) {kind = "amaxnum"}
 // CHECK: arith.mulf %[[AMAX]], %[[RSTD]]
 // CHECK: %[[INVERSE:.*]] = arith.divf
-// CHECK: %[[FACTOR:.*]] = arith.mulf %[[RSTD]], %[[INVERSE]]
+// CHECK: %[[FACTOR:.*]] = arith.mulf %[[INVERSE]], %[[RSTD]]
 // CHECK: %[[WIDE:.*]] = "norm.broadcast"(%[[FACTOR]])
 // CHECK: arith.mulf %[[XWS]], %[[WIDE]]
 func.func @amax_beside_squares(%x: !t, %w: !w, %s: !w) -> (!q, !s) {
