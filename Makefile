@@ -11,7 +11,7 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: lint lit
-	$(BIN)/pytest -n auto --dist loadfile -q -m "not slow"
+	$(BIN)/pytest -n auto --dist loadfile -q -m "not slow and not hub"
 
 # Adds the full-size shapes, the downloaded models, and every execution test on every simulated chip.
 test-all: lint lit

@@ -19,8 +19,8 @@ def pytest_generate_tests(metafunc):
         chosen = metafunc.config.getoption("machines")
         names = chosen.split(",") if chosen else ["cpu", *(["gpu"] if gpu_target() else []), *CHIPS]
         metafunc.parametrize("machine", list(map(Machine, names)), ids=str)
-    if "chip" in metafunc.fixturenames:
-        metafunc.parametrize("chip", list(map(Machine, CHIPS)), ids=str)
+    if "simulated" in metafunc.fixturenames:
+        metafunc.parametrize("simulated", list(map(Machine, CHIPS)), ids=str)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -29,7 +29,7 @@ def pytest_collection_modifyitems(config, items):
 
     def is_sampled(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        machine = parameters.get("machine") or parameters.get("chip")
+        machine = parameters.get("machine") or parameters.get("simulated")
         if not isinstance(machine, Machine) or not machine.simulated:
             return True
         test = item.nodeid.replace(machine.name, "") + config.getoption("chip_seed")

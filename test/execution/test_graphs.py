@@ -82,9 +82,9 @@ def test_out_may_be_a_weight(machine):
         machine.run(text, x, residual, weight, out=(x, x))
 
 
-def test_one_short_f16_row(chip):
+def test_one_short_f16_row(simulated):
     text = variant("rmsnorm", 8, "f16", rows="1")
-    chip.check(text, *inputs_for(text))
+    simulated.check(text, *inputs_for(text))
 
 
 def test_truncation_keeps_exact_multiples(machine):
@@ -93,7 +93,7 @@ def test_truncation_keeps_exact_multiples(machine):
     assert q.tolist() == [[0, 1, 2, 4]]
 
 
-def test_values_kept_across_a_reduction_do_not_spill(chip):
+def test_values_kept_across_a_reduction_do_not_spill(simulated):
     text = """
     !t = tensor<?x32768xbf16>
     func.func @f(%x: !t, %a: !t, %b: !t, %c: !t) -> !t {
@@ -106,4 +106,4 @@ def test_values_kept_across_a_reduction_do_not_spill(chip):
       %6 = arith.mulf %5, %c : !t
       return %6 : !t
     }"""
-    chip.check(text, *inputs_for(text, rows=1))  # The simulator refuses scratch memory.
+    simulated.check(text, *inputs_for(text, rows=1))  # The simulator refuses scratch memory.

@@ -67,8 +67,8 @@ def test_rotate_with_given_angles_then_quantise(machine, style):
 
 @pytest.mark.parametrize("style", ["half", "interleaved"])
 @pytest.mark.parametrize("head", [64, 96, 128, 160, 256])
-def test_angles_and_partners_are_read_by_vectors(chip, head, style):
+def test_angles_and_partners_are_read_by_vectors(simulated, head, style):
     text = qk_norm_rope(head, head, style)
-    chip.check(text, *inputs_for(text, rows=8))
-    loads = {name for name in chip.launches[0].counts.mnemonics if name.startswith("global_load")}
+    simulated.check(text, *inputs_for(text, rows=8))
+    loads = {name for name in simulated.launches[0].counts.mnemonics if name.startswith("global_load")}
     assert loads and not any(narrow in name for name in loads for narrow in ("short", "16", "byte"))

@@ -71,7 +71,7 @@ def test_passes_over_a_long_row(name, reads):
         ("?", "f32", 16),
     ],
 )
-def test_no_scratch_memory(chip, name, columns, element, alignment):
+def test_no_scratch_memory(simulated, name, columns, element, alignment):
     """These are the schedules that press hardest on registers."""
-    found = metadata(variant(name, columns, element), chip.name, alignment)
+    found = metadata(variant(name, columns, element), simulated.name, alignment)
     assert found[".private_segment_fixed_size"] == found[".vgpr_spill_count"] == 0
