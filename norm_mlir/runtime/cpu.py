@@ -1,11 +1,7 @@
 """Runs kernels on this machine's cores."""
 
 import ctypes
-import functools
-import os
-import sys
 from collections.abc import Sequence
-from concurrent import futures
 
 from llvmlite import binding as llvm
 
@@ -15,7 +11,8 @@ from norm_mlir.passes.targets import find_target
 from norm_mlir.runtime.arrays import Place, View
 from norm_mlir.runtime.environment import host_threads
 from norm_mlir.runtime.executable import Executable
-from norm_mlir.runtime.launches import Piece
+from norm_mlir.runtime.launches import Piece, recorders
+from norm_mlir.runtime.threads import call_in_parallel
 
 _ELEMENTS_PER_THREAD = 1 << 18
 """With fewer, waking another thread costs more than it saves."""
@@ -28,29 +25,22 @@ class CPUExecutable(Executable):
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(self.binary))
         self._engine.finalize_object()
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(self.interface.arguments))
-        self._function = signature(self._engine.get_function_address(self.interface.name))
+        self._address = self._engine.get_function_address(self.interface.name)
+        self._function = signature(self._address)
 
     def rows_per_launch(self, rows: int, row_length: int) -> int:
         threads = max(1, min(host_threads(), rows * row_length // _ELEMENTS_PER_THREAD))
         return min(-(-rows // threads), self.interface.max_rows)
 
     def run(self, pieces: Sequence[Piece], views: Sequence[View], place: Place) -> None:
-        run = super().run
-        others = [_pool().submit(run, [piece], views, place) for piece in pieces[1:]]
-        try:
-            run(pieces[:1], views, place)
-        finally:  # The caller may free the tensors as soon as this returns.
-            for other in others:
-                other.result()
+        if len(pieces) == 1:
+            super().run(pieces, views, place)
+            return
+        addresses = [view.address for view in views]
+        calls = [piece.values(addresses) for piece in pieces]
+        call_in_parallel(self._address, calls)
+        for piece, values in zip(pieces, calls) if recorders else ():
+            self.record(piece.rows, piece.rows, values)
 
     def launch(self, grid: int, values: list[int], views: Sequence[View], place: Place) -> None:
         self._function(*values)  # ctypes releases the GIL.
-
-
-@functools.cache
-def _pool() -> futures.ThreadPoolExecutor:
-    return futures.ThreadPoolExecutor(host_threads(), "norm-mlir")
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_pool.cache_clear)  # A child has none of its parent's threads.

@@ -1,5 +1,6 @@
 """`norm_mlir.compile` and its functions, on good input and bad."""
 
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from harness import BF16, VARIANTS, VARIANTS_FILE, gpu_target, inputs_for, same_bits, variant
+from harness import BF16, VARIANTS, VARIANTS_FILE, gpu_target, inputs_for, one_op, same_bits, variant
 
 import norm_mlir
 from norm_mlir import NormError
@@ -146,3 +147,21 @@ def test_a_bad_thread_count(monkeypatch):
     monkeypatch.setenv("NORM_NUM_THREADS", "many")
     with pytest.raises(NormError, match="NORM_NUM_THREADS must be a positive whole number, but is 'many'"):
         norm_mlir.compile(ADD, "cpu")["f"](X, X, W)
+
+
+@pytest.mark.parametrize("first", ["pass", "import torch; torch.ones(1 << 20).sin()"])
+def test_threads_work_with_and_without_openmp_and_after_a_fork(first):
+    script = f"""
+import os, signal, numpy, norm_mlir
+{first}
+add = norm_mlir.compile({one_op("fused_add", ["?x1024xf32"] * 2, ["?x1024xf32"])!r}, "cpu")["f"]
+x = numpy.arange(1 << 20, dtype="f").reshape(-1, 1024)
+with norm_mlir.record_launches() as launches:
+    assert (add(x, x) == 2 * x).all() and len(launches) == 3
+if os.fork() == 0:
+    signal.alarm(20)
+    os._exit(int((add(x, x) != 2 * x).any()))
+assert os.wait()[1] == 0
+"""
+    environment = {**os.environ, "NORM_NUM_THREADS": "3"}
+    assert subprocess.run([sys.executable, "-c", script], env=environment).returncode == 0
