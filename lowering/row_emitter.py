@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from norm_mlir.dialect import elementwise, ops
 from norm_mlir.dialect.bindings import arith, ir, vector
-from norm_mlir.dialect.rewriting import name_of, producer
+from norm_mlir.dialect.rewriting import clone_with, name_of, producer
 from norm_mlir.dialect.types import BF16, Tensor
 from norm_mlir.dialect.values import Value, element_of
 from norm_mlir.lowering.addresses import Addresses
@@ -186,9 +186,7 @@ class _Emitter:
         """An elementwise op of the row program, on scalars or on one chunk."""
         if isinstance(op, ops.Broadcast):
             return operands[0]
-        copy = op.operation.clone()
-        for position, operand in enumerate(operands):
-            copy.operands[position] = operand.ir
+        copy = clone_with(op, [operand.ir for operand in operands])
         copy.result.set_type(type_)
         if name_of(op) == "arith.truncf":
             sources = [Tensor.of(self._program.inputs[i]).element for i in self._program.leaves([op.result])]

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from norm_mlir.dialect import columns, elementwise, ops
 from norm_mlir.dialect.bindings import arith, ir, tensor
 from norm_mlir.dialect.diagnostics import IRError
-from norm_mlir.dialect.rewriting import before, body_of, name_of, producer, replace, symbol_of, users, walk
+from norm_mlir.dialect.rewriting import before, body_of, clone_with, name_of, producer, replace, users, walk
 from norm_mlir.dialect.types import shape_of
 from norm_mlir.dialect.values import Value, index, select
 from norm_mlir.lowering.linalg_loops import Size, generic, place
 from norm_mlir.lowering.linalg_reductions import REDUCTIONS, reduce_terms
 from norm_mlir.passes.base import FunctionPass
 from norm_mlir.passes.decompose import compute_in_f32, decompose
-from norm_mlir.passes.kernels import LAYER_OP_NAMES, is_kernel
+from norm_mlir.passes.kernels import LAYER_OP_NAMES, is_kernel, require_tensors
 
 _ROW_OPS = (ops.Reduce, ops.Broadcast, ops.Gather, ops.Column)
 
@@ -31,11 +31,8 @@ class ToLinalg(FunctionPass):
 
     def rewrite(self, op: ir.OpView) -> None:
         for nested in walk(op):
-            if is_kernel(nested) and nested.is_external:
-                raise IRError.at(
-                    nested,
-                    f"--{self.name} works on tensors, but @{symbol_of(nested)} is past --norm-to-vector",
-                )
+            if is_kernel(nested):
+                require_tensors(nested, self.name)
             for value in (*nested.operands, *nested.results) if isinstance(nested, ops.NormOp) else ():
                 if _is_tensor(value) and value.type.encoding is not None:
                     raise IRError.at(
@@ -180,9 +177,7 @@ class _Lowering:
                 (column,) = place(shape_of(value.type), loops)
                 known[value] = arith.index_cast(value.type.element_type, column.ir)
             else:
-                scalar = op.operation.clone()
-                for position, operand in enumerate(operands):
-                    scalar.operands[position] = operand
+                scalar = clone_with(op, operands)
                 scalar.result.set_type(value.type.element_type)
                 known[value] = scalar.result
         return known.get(value, value)

@@ -53,6 +53,6 @@ def convert_to_llvm(module: ir.OpView, *target_passes: str) -> None:
     if walk(module, "arith.ceildivsi", "arith.ceildivui", "arith.floordivsi"):
         run_upstream("arith-expand", module)
     # arith goes first, or the GPU conversions would claim its maxima for their device libraries.
-    before = ("cse", "convert-scf-to-cf", "convert-arith-to-llvm")
-    after = ("convert-vector-to-llvm", "convert-to-llvm", "reconcile-unrealized-casts")
-    run_upstream(",".join((*before, *target_passes, *after)), module)
+    first = ("cse", "convert-scf-to-cf", "convert-arith-to-llvm")
+    last = ("convert-vector-to-llvm", "convert-to-llvm", "reconcile-unrealized-casts")
+    run_upstream(",".join((*first, *target_passes, *last)), module)

@@ -51,6 +51,14 @@ def before(op: ir.OpView) -> Iterator[None]:
         yield
 
 
+def clone_with(op: ir.OpView, operands: Sequence[ir.Value]) -> ir.OpView:
+    """A copy of `op` at the insertion point, on other operands. Its results keep their types."""
+    copy = op.operation.clone()
+    for position, operand in enumerate(operands):
+        copy.operands[position] = operand
+    return copy
+
+
 def replace(op: ir.OpView, values: Sequence[ir.Value]) -> None:
     for result, value in zip(op.results, values, strict=True):
         result.replace_all_uses_with(value)

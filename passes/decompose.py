@@ -7,7 +7,7 @@ import numpy as np
 
 from norm_mlir.dialect import elementwise, ops
 from norm_mlir.dialect.bindings import ir, math
-from norm_mlir.dialect.rewriting import before, name_of, replace, walk
+from norm_mlir.dialect.rewriting import before, clone_with, name_of, replace, walk
 from norm_mlir.dialect.values import Value, constant, element_of, f32, fma, select, with_element
 from norm_mlir.passes import decompose_quant, decompose_rotary
 from norm_mlir.passes.base import tidy
@@ -86,9 +86,7 @@ def compute_in_f32(op: ir.OpView) -> None:
             operands = [_widened(operand).ir for operand in op.operands]
             if name in elementwise.DIVISIONS:
                 operands[1] = _safe_divisor(name.endswith("si"), *map(Value, operands)).ir
-            copy = op.operation.clone()
-            for position, operand in enumerate(operands):
-                copy.operands[position] = operand
+            copy = clone_with(op, operands)
             copy.result.set_type(with_element(result, f32()) if is_float else result)
             lowered = Value(copy.result)
         replace_with = lowered.to(element_of(result))

@@ -7,7 +7,7 @@ from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import func, ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.elementwise import is_constant
-from norm_mlir.dialect.rewriting import before, body_of, producer, symbol_of, users, walk
+from norm_mlir.dialect.rewriting import before, body_of, clone_with, producer, symbol_of, users, walk
 from norm_mlir.dialect.types import is_supported, shape_of
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.clusters import Cluster, find_clusters, is_fusable
@@ -60,9 +60,7 @@ class _Outliner:
             inside = dict(zip(inputs, kernel.add_entry_block().arguments))
             with ir.InsertionPoint(body_of(kernel)):
                 for op in body:
-                    copy = op.operation.clone()
-                    for position, operand in enumerate(op.operands):
-                        copy.operands[position] = inside[operand]
+                    copy = clone_with(op, [inside[operand] for operand in op.operands])
                     inside.update(zip(op.results, copy.results))
                 func.ReturnOp([inside[value] for value in outputs])
         with before(cluster.ops[-1]):

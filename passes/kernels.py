@@ -19,6 +19,14 @@ def is_kernel(op: ir.OpView) -> bool:
     return name_of(op) == "func.func" and KERNEL in op.attributes
 
 
+def require_tensors(kernel: ir.OpView, pass_name: str) -> None:
+    """Refuses a kernel that has left the tensor stages."""
+    if kernel.is_external:
+        raise IRError.at(
+            kernel, f"--{pass_name} works on tensors, but @{symbol_of(kernel)} is past --norm-to-vector"
+        )
+
+
 def kernels(root: ir.OpView, pass_name: str) -> Iterator[ir.OpView]:
     """The kernels in `root` that are still on tensors. Anything fused too little or lowered is an error."""
     for function in walk(root, "func.func"):
@@ -27,12 +35,8 @@ def kernels(root: ir.OpView, pass_name: str) -> Iterator[ir.OpView]:
                 raise IRError.at(
                     op, f"--{pass_name} needs '{name_of(op)}' in a kernel; run --norm-fuse first"
                 )
-        elif function.is_external:
-            raise IRError.at(
-                function,
-                f"--{pass_name} works on tensors, but @{symbol_of(function)} is past --norm-to-vector",
-            )
         else:
+            require_tensors(function, pass_name)
             yield function
 
 
