@@ -1,22 +1,20 @@
 """One kernel of a program, compiled on demand for each row length and alignment that it meets."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from norm_mlir.dialect.bindings import ir
-from norm_mlir.dialect.context import parse, session, to_bytecode
+from norm_mlir.dialect.context import to_bytecode
 from norm_mlir.dialect.diagnostics import Source, located_in
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.types import SHUFFLED, format_shape
 from norm_mlir.lowering.interface import Interface
-from norm_mlir.lowering.stages import build
 from norm_mlir.passes.row_program import RowProgram
-from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule_config import MAX_ACCESS, MAX_ROW_LENGTH
 from norm_mlir.passes.tuning import Tuning
 from norm_mlir.runtime.arrays import Place, View
+from norm_mlir.runtime.compiling import compile_kernel
 from norm_mlir.runtime.devices import Machine
 from norm_mlir.runtime.executable import Executable
 from norm_mlir.runtime.launches import Piece, pieces, strides_of
@@ -114,14 +112,7 @@ class Kernel:
 
     def _executable(self, length: int, alignment: int, tuning: Tuning) -> Executable:
         with located_in(self._source):
-            return _compile(self._bytecode, self._machine, length, alignment, tuning)
-
-
-@functools.lru_cache(maxsize=512)
-def _compile(bytecode: bytes, machine: Machine, length: int, alignment: int, tuning: Tuning) -> Executable:
-    options = ScheduleOptions(machine.target.name, alignment, length, tuning)
-    with session():
-        return machine.load(build(parse(bytecode), options))
+            return compile_kernel(self._bytecode, self._machine, length, alignment, tuning)
 
 
 def _alignment(views: Sequence[View], interface: Interface) -> int:

@@ -15,7 +15,7 @@ import torch
 
 import norm_mlir
 from norm_mlir import NormError
-from norm_mlir.runtime import devices, kernel
+from norm_mlir.runtime import compiling, devices
 from norm_mlir.runtime.hip import HIP
 from norm_mlir.torch import _arrays
 
@@ -78,7 +78,7 @@ def major():
 def bench(libraries, major, monkeypatch):
     def forget_drivers():
         devices._open.cache_clear()
-        kernel._compile.cache_clear()
+        compiling.compile_kernel.cache_clear()
 
     def load(machine, build, load=devices.Machine.load):
         gpus.register(build.products["binary"], build.products["asm"])

@@ -13,7 +13,7 @@ from torch_harness import GPU, kernels_run, on_each_device, randn, spelt_out
 
 import norm_mlir
 from norm_mlir import NormError
-from norm_mlir.runtime import kernel
+from norm_mlir.runtime import compiling
 from norm_mlir.torch import LayerNorm, RMSNorm, layer_norm, rms_norm
 
 BF16 = torch.bfloat16
@@ -143,10 +143,10 @@ def test_a_lazily_negated_tensor():
 
 def test_new_batch_sizes_compile_nothing():
     rms_norm(randn(1, 1, 72))
-    compiled = kernel._compile.cache_info().misses
+    compiled = compiling.compile_kernel.cache_info().misses
     for shape in ((2, 1), (1, 9), (3, 50)):
         assert_close(rms_norm(x := randn(*shape, 72)), F.rms_norm(x, (72,)))
-    assert kernel._compile.cache_info().misses == compiled
+    assert compiling.compile_kernel.cache_info().misses == compiled
 
 
 @on_each_device
