@@ -19,7 +19,15 @@ class Addresses:
         self._shape = interface.inputs[interface.x].shape
         known = interface.schedule.row_length
         self.length = index(known) if known else self._size(interface.x, len(self._shape) - 1)
+        if interface.schedule.max_length or interface.schedule.length_multiple > 1:
+            # This changes no valid length. It shows LLVM that masks take 32 bits and whole vectors.
+            step, longest = interface.schedule.length_multiple, interface.schedule.lengths[-1]
+            self.length = (self.length & ((1 << longest.bit_length()) - 1)) // step * step
         self._indices = self._split(row)
+
+    def is_given(self, pointer: Argument) -> Value:
+        """Whether the pointer is not null."""
+        return Value(memref.extract_aligned_pointer_as_index(self._arguments[pointer].ir)).equals(0) ^ 1
 
     def _size(self, position: int, axis: int) -> Value:
         size = self.interface.inputs[position].shape[axis]

@@ -45,10 +45,17 @@ class Row:
         self.schedule, self.length = schedule, length
         self._held = []
         if schedule.resident:
-            for start in range(0, schedule.row_length, schedule.chunk_length):
-                left = schedule.row_length - start
-                ragged = left < schedule.chunk_length
-                self._held.append(self._chunk(index(start), index(left) if ragged else None))
+            for start in range(0, schedule.lengths[-1], schedule.chunk_length):
+                self._held.append(self._chunk(index(start), self._left(start)))
+
+    def _left(self, start: int) -> Value | None:
+        """What `Chunk.remaining` is at `start`. A row may end before a chunk that a longer one needs."""
+        shortest = self.schedule.lengths[0]
+        if start + self.schedule.chunk_length <= shortest:
+            return None
+        if self.schedule.row_length:
+            return index(shortest - start)
+        return (self.length if start <= shortest else self.length.maximum(start)) - start
 
     def _chunk(self, column: Value, remaining: Value | None = None) -> Chunk:
         return Chunk(column, remaining, None if remaining is None else self.mask(remaining))

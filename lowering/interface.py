@@ -39,6 +39,8 @@ class Interface:
     """The inputs whose rows are picked by position."""
     output_grains: tuple[int, ...]
     schedule: Schedule
+    optional: tuple[int, ...] = ()
+    """The outputs that are skipped if their pointer is null."""
 
     @staticmethod
     def of(program: RowProgram, schedule: Schedule) -> "Interface":
@@ -46,9 +48,8 @@ class Interface:
             (program.input_types, program.output_types),
             tuple(map(program.output_grain, program.outputs)),
         )
-        return Interface(
-            program.name, *types, program.x, tuple(program.used), tuple(program.tables), grains, schedule
-        )
+        used, tables = tuple(program.used), tuple(program.tables)
+        return Interface(program.name, *types, program.x, used, tables, grains, schedule, program.optional)
 
     @functools.cached_property
     def arguments(self) -> tuple[Argument, ...]:

@@ -1,13 +1,14 @@
 """The loads and stores of one row."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
 from norm_mlir.dialect import columns
 from norm_mlir.dialect.bindings import arith, ir, memref, ub, vector
 from norm_mlir.dialect.types import I1
-from norm_mlir.dialect.values import Value, constant, index, integer
+from norm_mlir.dialect.values import Value, constant, index, integer, when
 from norm_mlir.lowering.addresses import Addresses
 from norm_mlir.lowering.chunks import Chunk, Row
 from norm_mlir.lowering.interface import Argument
@@ -34,7 +35,13 @@ class RowMemory:
         return self._as_value(pointer, Value(memref.load(self._views[pointer], [index(0).ir])))
 
     def store_scalar(self, position: int, value: Value) -> None:
-        memref.store(_as_bytes(value).ir, self._views[Argument("output", position)], [index(0).ir])
+        with self._if_wanted(position):
+            memref.store(_as_bytes(value).ir, self._views[Argument("output", position)], [index(0).ir])
+
+    def _if_wanted(self, position: int) -> AbstractContextManager[None]:
+        if position not in self._interface.optional:
+            return nullcontext()
+        return when(self._addresses.is_given(Argument("output", position)))
 
     def load(self, position: int, chunk: Chunk, table_row: Value | None = None) -> Value:
         pointer = Argument("input", position)
@@ -75,7 +82,10 @@ class RowMemory:
         return loaded
 
     def store(self, position: int, value: Value, chunk: Chunk) -> None:
-        pointer, data = Argument("output", position), _as_bytes(value)
+        with self._if_wanted(position):
+            self._store(Argument("output", position), _as_bytes(value), chunk)
+
+    def _store(self, pointer: Argument, data: Value, chunk: Chunk) -> None:
         view, grain = self._views[pointer], self._row.schedule.chunk_length // data.lanes
         at, alignment = (
             chunk.column // grain if grain > 1 else chunk.column,

@@ -52,8 +52,11 @@ def statistics(build: Build, target: Target) -> list[Statistics]:
             min(by_registers, file.max_waves) * file.simds // waves, file.lds_bytes // max(lds, 1)
         )
         occupancy = f"{workgroups * waves / file.simds:g}/{file.max_waves}"
-        columns = schedule.row_length or _ANY_LENGTH + -_ANY_LENGTH % math.lcm(
-            *filter(None, interface.output_grains)
+        bounded = schedule.row_length or schedule.max_length
+        columns = (
+            schedule.lengths[-1]
+            if bounded
+            else _ANY_LENGTH + -_ANY_LENGTH % math.lcm(*filter(None, interface.output_grains))
         )
         resources = vgprs, metadata[".sgpr_count"], lds, metadata[".private_segment_fixed_size"], occupancy
         spills = metadata[".private_segment_fixed_size"] > 0  # The simulator has no scratch memory.

@@ -57,6 +57,8 @@ def misfit(program: RowProgram, layout: Layout, length: int, target: Target) -> 
         return (
             f"{per_byte} codes share a byte, which must divide the row length {length} and the vector width"
         )
+    if program.gathers and not length:
+        return "a kernel that reads other columns needs a row length"
     if program.gathers and (not layout.resident or layout.threads > target.wave):
         # Only then has every column been read before any is stored, as it must be for a kernel run in place.
         return "a kernel that reads other columns must hold its row in the registers of one wave"

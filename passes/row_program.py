@@ -24,6 +24,8 @@ from norm_mlir.dialect.values import Value, element_of, f32
 
 NORMAL = "norm.normal"
 """On `math.rsqrt` and `arith.divf`: no operand or result is subnormal, so a GPU's fast unit may serve."""
+OPTIONAL = "norm.optional"
+"""On a kernel's result: the caller may pass a null pointer for it, and then it is not stored."""
 
 _COMPUTED = {"f32", *(element.name for element in INTEGERS)}
 _MOVED = {*_COMPUTED, *(element.name for element in FLOATS)}
@@ -67,6 +69,8 @@ class RowProgram:
         self.outputs = list(terminator.operands)
         if not self.outputs or not all(is_supported(v.type) for v in (*self.inputs, *self.outputs)):
             raise IRError.at(function, f"a kernel maps ranked tensors to ranked tensors, not {function.type}")
+        marks = function.attributes.get("res_attrs", ())
+        self.optional = tuple(position for position, mark in enumerate(marks) if OPTIONAL in mark)
         every_reduction = [op for op in self.ops if isinstance(op, ops.Reduce)]
         self.reductions = [op for op in every_reduction if not op.option("group_size")]
         """Those over whole rows, which end a pass."""

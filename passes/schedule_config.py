@@ -55,6 +55,19 @@ class Schedule:
     """Which accesses to whole rows are marked as never needed again: one of `CACHE_HINTS`."""
     backwards: bool = False
     """Whether a loop's last pass starts from the row's end, which is the part still in the cache."""
+    min_length: int = 1
+    max_length: int = 0
+    """Bounds on a row length that is an argument; 0 sets none. With one, the row can be resident."""
+    length_multiple: int = 1
+    """What a row length that is an argument is a multiple of."""
+
+    @property
+    def lengths(self) -> range:
+        """The row lengths that the kernel serves."""
+        if self.row_length:
+            return range(self.row_length, self.row_length + 1)
+        step = self.length_multiple
+        return range(self.min_length + -self.min_length % step, (self.max_length or MAX_ROW_LENGTH) + 1, step)
 
     @property
     def chunk_length(self) -> int:
@@ -67,7 +80,7 @@ class Schedule:
     @property
     def whole_vectors(self) -> bool:
         """Whether each thread's vector lies wholly inside the row or wholly outside it."""
-        return self.vector_width == 1 or (self.row_length > 0 and self.row_length % self.vector_width == 0)
+        return (self.row_length or self.length_multiple) % self.vector_width == 0
 
     def attach(self, function: ir.OpView) -> None:
         fields = {name: _attribute(value) for name, value in dataclasses.asdict(self).items()}
@@ -100,6 +113,9 @@ class Schedule:
             ("waves_per_eu", self.waves_per_eu, 0, most_waves),
             ("alignment", self.alignment, 1, MAX_ACCESS),
             ("row_length", length, 0, MAX_ROW_LENGTH),
+            ("min_length", self.min_length, 1, MAX_ROW_LENGTH),
+            ("max_length", self.max_length, 0, MAX_ROW_LENGTH),
+            ("length_multiple", self.length_multiple, 1, MAX_ROW_LENGTH),
         ):
             if not low <= value <= high:
                 raise NormError(f"{name} must be from {low} to {high}, but is {value}")
@@ -111,9 +127,13 @@ class Schedule:
             raise NormError(f"threads_per_row must divide or be a multiple of {wave}, but is {threads}")
         if threads > wave and self.rows_per_block > 1:
             raise NormError(f"a row of more than {wave} threads needs a workgroup to itself")
-        if self.resident and not 0 < length <= self.chunks * self.chunk_length:
-            room = self.chunks * self.chunk_length
-            raise NormError(f"a resident row needs a row_length from 1 to {room}, but it is {length}")
+        if length and (self.min_length, self.max_length, self.length_multiple) != (1, 0, 1):
+            raise NormError("min_length, max_length and length_multiple need a row_length of 0")
+        if not self.lengths:
+            raise NormError("no row length fits min_length, max_length and length_multiple")
+        if self.resident and self.lengths[-1] > (room := self.chunks * self.chunk_length):
+            name, longest = ("max_length", self.max_length) if self.max_length else ("row_length", length)
+            raise NormError(f"a resident row needs a {name} from 1 to {room}, but it is {longest}")
 
 
 def _attribute(value: bool | int | str) -> ir.Attribute:

@@ -19,8 +19,8 @@ Pins = Mapping[str, Any]
 PINNABLE: dict[str, type] = {
     name: kind
     for name, kind in typing.get_type_hints(Schedule).items()
-    # Three are facts about the call, and the accuracy of a long row rests on the last.
-    if name not in ("target", "alignment", "row_length", "wide_sums")
+    # Lengths and the first two are facts about the call. The accuracy of a long row rests on wide_sums.
+    if name not in ("target", "alignment", "wide_sums") and "length" not in name
 }
 LARGE_BATCH = 4096
 """Enough rows to fill any chip. Larger batches, and those of unknown size, count as this."""

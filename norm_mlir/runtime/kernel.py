@@ -103,7 +103,8 @@ class Kernel:
         executable = self._executable(length, MAX_ACCESS, tuning)
         if (alignment := _alignment(views, executable.interface)) < MAX_ACCESS:
             executable = self._executable(length, alignment, tuning)
-        if (fixed := executable.interface.schedule.row_length) not in (0, length):
+        if length not in (served := executable.interface.schedule.lengths):
+            fixed = f"{served[0]} to {served[-1]} by steps of {served.step}" if served[1:] else served[0]
             raise NormError(
                 f"@{self.name} is scheduled for rows of {fixed} elements, but these have {length}"
             )
