@@ -9,7 +9,7 @@ from typing import TextIO
 from tqdm import tqdm
 
 from norm_mlir._bench import report as reports
-from norm_mlir._bench.report import OURS, PEERS, PREALLOCATED, Report
+from norm_mlir._bench.report import INPUTS, OURS, PEERS, PREALLOCATED, Report
 from norm_mlir._program import machine_for
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.tools import command, workload
@@ -19,7 +19,8 @@ def _parser() -> command.Parser:
     parser = command.Parser(
         "norm-bench",
         "Checks and times each kernel, its installed peers, and code that only moves data.\n"
-        "Exits 1 if one of our kernels fails. A speed-up is the other's device time over ours.",
+        "A speed-up is the other's device time over ours.\n"
+        "Exits 1 if one of our kernels fails, or if a case could not run.",
     )
     workload.add_flags(parser)
     command.add_tuning_flag(parser)
@@ -50,7 +51,7 @@ def _main(arguments: Sequence[str]) -> int:
         if (format_ := Path(options.plot).suffix[1:].lower()) not in plot.FORMATS:
             raise NormError(f"--plot {options.plot}: {unknown('extension', format_, plot.FORMATS)}")
     table = sys.stderr if "-" in (options.csv, options.json) else sys.stdout
-    report = _saved(options.from_json, table) if options.from_json else _measured(options, table)
+    report, fault = (_saved(options.from_json, table), "") if options.from_json else _measured(options, table)
     print(f"\n{reports.summary(report)}", file=table)
     if options.json:
         command.write_output(options.json, reports.to_json(report))
@@ -58,7 +59,9 @@ def _main(arguments: Sequence[str]) -> int:
         command.write_output(options.csv, reports.to_csv(report))
     if options.plot:
         command.write_output(options.plot, plot.draw(report, format_))
-    return int(any(row.failure and row.contender in (OURS, PREALLOCATED) for row in report.rows))
+    if fault:
+        raise NormError(fault)
+    return int(any(row.failure and row.contender in (OURS, PREALLOCATED, INPUTS) for row in report.rows))
 
 
 def _saved(paths: Sequence[str], table: TextIO) -> Report:
@@ -71,23 +74,28 @@ def _saved(paths: Sequence[str], table: TextIO) -> Report:
     return first
 
 
-def _measured(options: argparse.Namespace, table: TextIO) -> Report:
+def _measured(options: argparse.Namespace, table: TextIO) -> tuple[Report, str]:
+    """The report, and why the run ended early if a fault made it."""
     deadline = workload.deadline(options)
     target, cases = machine_for(options.target, False).target, workload.cases(options)
     workload.require("torch", "timing", "torch")
-    from norm_mlir.torch._bench.run import Bench
+    peers, passed = [name for name in PEERS if name in (options.peer or PEERS)], []
+    with workload.step("loading PyTorch and the peers, and finding the ceiling"):
+        from norm_mlir.torch._bench.run import Bench
 
-    peers = [name for name in PEERS if name in (options.peer or PEERS)]
-    bench, passed = Bench(target, peers, options.rounds, options.tuning), []
+        bench = Bench(target, peers, options.rounds, options.tuning, workload.step)
     print(reports.preamble(bench.report), "", reports.HEADER, sep="\n", file=table, flush=True)
-    for case in workload.progress(cases, deadline, table):
+    for number, case in enumerate(workload.progress(cases, deadline, table), 1):
         rows = bench.measure(case)
         tqdm.write("\n".join(map(reports.line, rows)), table)
+        if bench.culprit:
+            advice = "; leave it out with --peer" if bench.culprit in peers else ""
+            return bench.report, f"{bench.culprit} broke the device in case {number} of {len(cases)}{advice}"
         if any(row.contender == OURS and not row.failure for row in rows):
             passed.append(case)
     if passed:
         bench.time_compiler(passed)
-    return bench.report
+    return bench.report, ""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -3,8 +3,11 @@
 import argparse
 import importlib.util
 import math
+import sys
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TextIO, TypeVar
 
 from tqdm import tqdm
@@ -18,6 +21,8 @@ from norm_mlir.passes.schedule_config import MAX_ROW_LENGTH
 from norm_mlir.tools import command
 
 _T = TypeVar("_T")
+
+_PATIENCE_SECONDS = 5.0
 
 _TYPES = {
     **{name: element for element in FLOATS for name in (element.name, element.dtype_name)},
@@ -125,6 +130,18 @@ def progress(cases: Sequence[_T], deadline: float, log: TextIO) -> Iterator[_T]:
             return
         yield case
         log.flush()
+
+
+@contextmanager
+def step(description: str) -> Iterator[None]:
+    """Says what is going on if it takes long, also where there is no terminal for a bar."""
+    notice = threading.Timer(_PATIENCE_SECONDS, tqdm.write, (f"still {description} ...", sys.stderr))
+    notice.start()
+    try:
+        yield
+    finally:
+        notice.cancel()
+        notice.join()
 
 
 def require(package: str, purpose: str, extra: str) -> None:

@@ -15,6 +15,8 @@ from norm_mlir.dialect.errors import NormError
 OURS = "norm"
 PREALLOCATED = "norm out="
 COPY = "copy"
+INPUTS = "inputs"
+"""Stands for a contender in the row of a case whose tensors could not be made."""
 PEERS = ("eager", "inductor", "liger", "aiter", "flashinfer", "vllm")
 _VERSION = 1
 
@@ -96,7 +98,8 @@ def line(row: Row) -> str:
     start = _LINE.format(row.variant, row.shape, row.type, row.contender)
     if row.failure:
         return f"{start}failed: {row.failure}"
-    times = (f"{time:.2f}" for time in (row.device_us, row.device_spread_us, row.wall_us, row.wall_spread_us))
+    figures = row.device_us, row.device_spread_us, row.wall_us, row.wall_spread_us
+    times = ("" if time is None else f"{time:.2f}" for time in figures)
     speed_up = "" if row.speed_up is None else f"{row.speed_up:.3f}x"
     return (
         start + _FIGURES.format(*times, f"{row.gb_per_s:.1f}", f"{row.percent_of_ceiling:.1f}%", speed_up)

@@ -4,6 +4,7 @@ import csv
 import importlib
 import io
 import json
+import threading
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from norm_mlir._bench.cases import Selection, variant_case
 from norm_mlir._bench.report import PEERS, Report, Row, to_csv
 from norm_mlir._bench.variants import VARIANTS
 from norm_mlir.dialect.types import BF16
-from norm_mlir.tools import norm_bench
+from norm_mlir.tools import norm_bench, workload
 from norm_mlir.torch._bench import peers, run, timing
 from norm_mlir.torch._bench.operands import Sample, random_operands
 
@@ -101,6 +102,50 @@ def test_a_peer_that_fails_is_reported_and_skipped(command, monkeypatch):
     assert status == 0 and "absent: inductor (ModuleNotFoundError" in table
     assert "failed: result 0 is wrong by" in table and "failed: ZeroDivisionError" in table
     assert tuple(peers.LOADERS) == PEERS
+
+
+@pytest.mark.parametrize("good_calls", [0, 7], ids=["in its check", "while it is timed"])
+def test_a_peer_that_breaks_the_device_is_named_and_the_rows_so_far_stay(command, monkeypatch, good_calls):
+    calls = []
+
+    def synchronize(_):  # As on a GPU: the faulty call itself returns, and all that follows fails.
+        if len(calls) > good_calls:
+            raise RuntimeError("an illegal memory access was encountered")
+
+    def faulty(variant):
+        def bind(operands):
+            call = peers._eager(variant)(operands)
+            return lambda: (calls.append(1), call())[1]
+
+        return bind if variant.add else None
+
+    monkeypatch.setattr(timing.Clock, "synchronize", synchronize)
+    monkeypatch.setitem(peers.LOADERS, "eager", lambda: faulty)
+    variants = ("--variant", "rmsnorm", "rmsnorm_add", "rmsnorm_dq")
+    status, output, errors = command(norm_bench, *QUICK, *variants, "--peer=eager", "--json=-")
+    rows = {(row["variant"], row["contender"]): row for row in json.loads(output)["rows"]}
+    assert status == 1 and "eager broke the device in case 2 of 3; leave it out with --peer" in errors
+    assert [key for key, row in rows.items() if row["failure"]] == [("rmsnorm_add", "eager")]
+    assert rows["rmsnorm", "norm"]["wall_us"] and ("rmsnorm_dq", "norm") not in rows
+    assert (("rmsnorm_add", "norm") in rows) == bool(good_calls)
+
+
+def test_tensors_that_do_not_fit_are_not_blamed_on_a_kernel(command, monkeypatch):
+    monkeypatch.setattr(run, "random_operands", lambda *_: torch.empty(1 << 60))
+    status, rows = rows_of(command, *QUICK, "--variant=rmsnorm", "--peer=none")
+    assert status == 1 and list(rows) == [("rmsnorm", "inputs")]
+
+
+def test_a_slow_step_says_what_it_is_without_a_terminal(command, monkeypatch):
+    def slow(variant):
+        for thread in threading.enumerate():
+            if isinstance(thread, threading.Timer):
+                thread.join()
+
+    monkeypatch.setattr(workload, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setitem(peers.LOADERS, "eager", lambda: slow)
+    _, _, errors = command(norm_bench, *QUICK, "--variant=rmsnorm", "--peer=eager")
+    assert "still compiling and checking eager for rmsnorm 4x256" in errors
 
 
 def test_our_own_wrong_result_is_not_timed(command, monkeypatch):

@@ -3,13 +3,14 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 
 from norm_mlir._bench.cases import Case
-from norm_mlir._bench.report import COPY, OURS, PREALLOCATED, Report, Row, median_and_spread
+from norm_mlir._bench.report import COPY, INPUTS, OURS, PREALLOCATED, Report, Row
 from norm_mlir._bench.variants import Variant
 from norm_mlir._program import compile
 from norm_mlir.dialect.context import parse
@@ -19,19 +20,29 @@ from norm_mlir.passes.targets import Target
 from norm_mlir.passes.tuning import Tuning
 from norm_mlir.runtime.devices import default_target
 from norm_mlir.torch._arrays import DTYPES
+from norm_mlir.torch._bench.blame import Blame, reason
 from norm_mlir.torch._bench.ceiling import copy_of, streaming_rates
 from norm_mlir.torch._bench.operands import Sample, Tensors, random_operands
 from norm_mlir.torch._bench.peers import LOADERS, ON_CPU, Binder, Peer, in_place_on_qkv
-from norm_mlir.torch._bench.timing import Call, Clock, Timer, interleaved
+from norm_mlir.torch._bench.timing import Call, Clock, Timer
 from norm_mlir.torch._functional import layer_norm, rms_norm
 
 _COMPILES = 3
-_LONGEST_REASON = 160
 
 
 class Bench:
-    def __init__(self, target: Target, peers: Sequence[str], rounds: int, tuning: Tuning) -> None:
-        self._target, self._rounds, self._tuning = target, rounds, tuning
+    def __init__(
+        self,
+        target: Target,
+        peers: Sequence[str],
+        rounds: int,
+        tuning: Tuning,
+        step: Callable[[str], AbstractContextManager[None]],
+    ) -> None:
+        """`step` is entered, with a description, around each part of a case that can take long."""
+        self._target, self._rounds, self._tuning, self._step = target, rounds, tuning, step
+        self.culprit: str | None = None
+        """The contender that broke the device, after which no case can run."""
         self._clock = clock = Clock(target)
         self._peers: dict[str, Peer] = {}
         absent = {}
@@ -42,7 +53,7 @@ class Bench:
             try:
                 self._peers[name] = LOADERS[name]()
             except Exception as error:  # Importing a library built for other hardware can raise anything.
-                absent[name] = _reason(error)
+                absent[name] = reason(error)
         machine = (
             f"{clock.name}, target {target.name}, torch {torch.__version__}{', tuned' * bool(tuning.entries)}"
         )
@@ -51,47 +62,55 @@ class Bench:
             try:
                 streaming = streaming_rates(clock, rounds, with_triton=True)
             except Exception as error:  # Triton may be installed and yet lack a C compiler.
-                absent["Triton's streaming kernels"] = _reason(error)
+                absent["Triton's streaming kernels"] = reason(error)
             streaming = streaming or streaming_rates(clock, rounds, with_triton=False)
         self.report = Report(machine, streaming, absent)
 
     def measure(self, case: Case) -> list[Row]:
         """A row for each contender that has this kernel. They join the report."""
         row = partial(Row, case.suite, case.name, case.size, case.types[case.x].element.name)
-        try:
-            rows = self._measure(case, row)
-        except RuntimeError as error:  # The tensors do not fit, or a kernel has faulted.
-            rows = [row(OURS, failure=_reason(error))]
-        self.report.rows += rows
-        return rows
-
-    def _measure(self, case: Case, row: Callable[..., Row]) -> list[Row]:
-        clock, moved = self._clock, case.bytes_moved
-        sets = [random_operands(case, clock.device) for _ in range(clock.sets(moved))]
-        sample = Sample(case, sets[0])
-        timers: dict[str, Timer] = {}
-        firsts: dict[str, Call] = {}
-        failures: dict[str, str] = {}
-        for name, (prepare, fault) in self._contenders(case, sample).items():
-            try:
-                if bind := prepare():
-                    calls = list(map(bind, sets))
-                    if found := fault(calls[0]()):
-                        failures[name] = found
-                    else:
-                        timers[name], firsts[name] = clock.device_timer(calls, moved), calls[0]
-            except Exception as error:
-                failures[name] = _reason(error)
-        device = {name: median_and_spread(t) for name, t in interleaved(timers, self._rounds).items()}
-        timers = {name: clock.wall_timer(call, device[name][0]) for name, call in firsts.items()}
-        wall = {name: median_and_spread(t) for name, t in interleaved(timers, self._rounds).items()}
-        rates = {name: moved / microseconds / 1e3 for name, (microseconds, _) in device.items()}
+        blame, title = Blame(self._clock), f"{case.name} {case.size}"
+        timers, firsts = self._prepare(case, blame, title)
+        with self._step(f"timing {title}"):
+            device = blame.times(timers, self._rounds)
+            timers = {name: self._clock.wall_timer(firsts[name], time) for name, (time, _) in device.items()}
+            wall = blame.times(timers, self._rounds)
+        rates = {
+            name: case.bytes_moved / time / 1e3
+            for name, (time, _) in device.items()
+            if name not in blame.failures
+        }
         ceiling = max(self.report.streaming.values(), default=rates.get(COPY, float("nan")))
         rows = []
         for name, rate in rates.items():
             speed_up = rates[OURS] / rate if OURS in rates and name != OURS else None
-            rows.append(row(name, *device[name], *wall[name], rate, 100 * rate / ceiling, speed_up))
-        return rows + [row(name, failure=failure) for name, failure in failures.items()]
+            times = (*device[name], *wall.get(name, (None, None)))
+            rows.append(row(name, *times, rate, 100 * rate / ceiling, speed_up))
+        rows += [row(name, failure=failure) for name, failure in blame.failures.items()]
+        self.report.rows += rows
+        self.culprit = blame.culprit
+        return rows
+
+    def _prepare(self, case: Case, blame: Blame, title: str) -> tuple[dict[str, Timer], dict[str, Call]]:
+        """The device timer and one call of each contender whose results are right."""
+        clock, moved = self._clock, case.bytes_moved
+        timers: dict[str, Timer] = {}
+        firsts: dict[str, Call] = {}
+        contenders = {}
+        with self._step(f"making the inputs of {title}"), blame.on(INPUTS):
+            sets = [random_operands(case, clock.device) for _ in range(clock.sets(moved))]
+            contenders = self._contenders(case, Sample(case, sets[0]))
+        for name, (prepare, fault) in contenders.items():
+            if blame.culprit:
+                break
+            with self._step(f"compiling and checking {name} for {title}"), blame.on(name):
+                if bind := prepare():
+                    calls = list(map(bind, sets))
+                    if found := fault(calls[0]()):
+                        blame.failures[name] = found
+                    else:
+                        timers[name], firsts[name] = clock.device_timer(calls, moved), calls[0]
+        return timers, firsts
 
     def _contenders(
         self, case: Case, sample: Sample
@@ -153,8 +172,3 @@ def _functional(variant: Variant, operands: Tensors) -> Call:
 def _preallocated(bind: Callable[[Tensors], Callable[..., Any]], operands: Tensors) -> Call:
     call = bind(operands)
     return partial(call, out=call())
-
-
-def _reason(error: Exception) -> str:
-    text = " ".join(f"{type(error).__name__}: {error}".split())
-    return text if len(text) <= _LONGEST_REASON else f"{text[:_LONGEST_REASON]}..."

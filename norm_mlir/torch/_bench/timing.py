@@ -16,6 +16,7 @@ Call = Callable[[], Any]
 Timer = Callable[[], float]
 """Takes one sample, in microseconds for a call."""
 _Key = TypeVar("_Key")
+_Sample = TypeVar("_Sample")
 
 _GPU_CACHE = 256 << 20
 """MI300's last level, which PyTorch does not report, is the largest."""
@@ -44,6 +45,10 @@ class Clock:
         if self.is_gpu:
             return torch.cuda.get_device_name(self.device)
         return f"CPU, {torch.get_num_threads()} threads"
+
+    def synchronize(self) -> None:
+        if self.is_gpu:
+            torch.cuda.synchronize()
 
     def sets(self, bytes_moved: int) -> int:
         """The sets of buffers that exceed the cache, or else one for each call of a burst."""
@@ -78,16 +83,15 @@ class Clock:
         def burst() -> None:
             for _ in range(count):
                 call()
-            if self.is_gpu:
-                torch.cuda.synchronize()
+            self.synchronize()
 
         return lambda: _host_microseconds(burst) / count
 
 
-def interleaved(timers: Mapping[_Key, Timer], rounds: int) -> dict[_Key, list[float]]:
+def interleaved(timers: Mapping[_Key, Callable[[], _Sample]], rounds: int) -> dict[_Key, list[_Sample]]:
     """The samples of each timer, after a round to warm up. Each round starts with another timer."""
     keys = list(timers)
-    samples: dict[_Key, list[float]] = {key: [] for key in keys}
+    samples: dict[_Key, list[_Sample]] = {key: [] for key in keys}
     for number in range(1 + rounds):
         for place in range(len(keys)):
             key = keys[(number + place) % len(keys)]
