@@ -84,7 +84,8 @@ class Bench:
         rows = []
         for name, rate in rates.items():
             speed_up = rates[OURS] / rate if OURS in rates and name != OURS else None
-            times = (*device[name], *wall.get(name, (None, None)))
+            wall_us, wall_spread = wall.get(name, (None, None))
+            times = (*device[name], wall_us, wall_spread)
             rows.append(row(name, *times, rate, 100 * rate / ceiling, speed_up))
         rows += [row(name, failure=failure) for name, failure in blame.failures.items()]
         self.report.rows += rows
