@@ -24,8 +24,21 @@ def lower_reductions(kernel: ir.OpView, threads: int, wave: int, thread: Value) 
             ]
             if threads > wave:
                 totals = _in_workgroup(kernel, totals, combiners, threads // wave, wave, thread)
+                if repeats(group[0]):  # The next row must not write the buffers before all have read them.
+                    _barrier()
         for op, total in zip(group, totals):
             replace(op, [total.ir])
+
+
+def repeats(op: ir.OpView) -> bool:
+    """Whether `op` is in a loop of its kernel."""
+    while name_of(op := op.parent) not in ("gpu.func", "scf.for"):
+        pass
+    return name_of(op) == "scf.for"
+
+
+def _barrier() -> None:
+    gpu.barrier(address_spaces=ir.ArrayAttr.get([address_space("workgroup")]))
 
 
 def in_group(op: ir.OpView, magnitudes: Value, threads: int) -> Value:
@@ -62,13 +75,13 @@ def _in_wave(value: Value, combiner: Combiner, lanes: int) -> Value:
 def _in_workgroup(
     kernel: ir.OpView, totals: list[Value], combiners: list[Combiner], waves: int, wave: int, thread: Value
 ) -> list[Value]:
-    """A workgroup has one row and each reduction its own buffer, so one barrier is all that it takes."""
+    """Each reduction has its own buffer, so one barrier is all that it takes."""
     buffers = [_workgroup_buffer(kernel, total.type, waves) for total in totals]
     lane = thread % wave
     with when(lane.equals(0)):
         for total, buffer in zip(totals, buffers):
             memref.store(total.ir, buffer, [(thread // wave).ir])
-    gpu.barrier(address_spaces=ir.ArrayAttr.get([address_space("workgroup")]))
+    _barrier()
 
     def gather(buffer: ir.Value, combiner: Combiner) -> Value:
         if waves <= _DIRECT_WAVES:

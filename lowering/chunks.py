@@ -43,10 +43,10 @@ Step = Callable[[list[Chunk], list[Value]], list[Value]]
 class Row:
     def __init__(self, schedule: Schedule, length: Value) -> None:
         self.schedule, self.length = schedule, length
-        self._held = []
+        self.held: list[Chunk] = []
         if schedule.resident:
             for start in range(0, schedule.lengths[-1], schedule.chunk_length):
-                self._held.append(self._chunk(index(start), self._left(start)))
+                self.held.append(self._chunk(index(start), self._left(start)))
 
     def _left(self, start: int) -> Value | None:
         """What `Chunk.remaining` is at `start`. A row may end before a chunk that a longer one needs."""
@@ -78,7 +78,7 @@ class Row:
     def sweep(self, state: Sequence[Value], step: Step, backwards: bool = False) -> list[Value]:
         """One pass over the row. A resident row gives every pass the same chunks, values and all."""
         if self.schedule.resident:
-            return step(self._held, list(state))
+            return step(self.held, list(state))
         size, known = self.schedule.chunk_length, self.schedule.row_length
         tile = size * self.schedule.chunks
 

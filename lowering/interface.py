@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from norm_mlir.dialect.types import SHUFFLE_ROWS, SHUFFLED, Tensor
+from norm_mlir.dialect.types import PARTIAL_SUMS, SHUFFLE_ROWS, SHUFFLED, Tensor
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule_config import Schedule
 
@@ -20,9 +20,9 @@ MAX_ROWS = (1 << 31) - 1
 
 @dataclass(frozen=True)
 class Argument:
-    """One 64-bit argument: a pointer, the number of rows, a size of x, or a stride in elements."""
+    """One 64-bit argument: a pointer, a count, a size of x, or a stride in elements."""
 
-    kind: Literal["input", "output", "rows", "size", "input_stride", "output_stride"]
+    kind: Literal["input", "output", "rows", "first_row", "slices", "size", "input_stride", "output_stride"]
     index: int | None = None
     axis: int | None = None
 
@@ -41,6 +41,11 @@ class Interface:
     schedule: Schedule
     optional: tuple[int, ...] = ()
     """The outputs that are skipped if their pointer is null."""
+    summed: tuple[int, ...] | None = None
+    """The axes that the kernel sums over, if it does.
+
+    Its "rows" are then those of its workspaces: one for each slice and each index on the other leading axes.
+    """
 
     @staticmethod
     def of(program: RowProgram, schedule: Schedule) -> "Interface":
@@ -49,7 +54,9 @@ class Interface:
             tuple(map(program.output_grain, program.outputs)),
         )
         used, tables = tuple(program.used), tuple(program.tables)
-        return Interface(program.name, *types, program.x, used, tables, grains, schedule, program.optional)
+        return Interface(
+            program.name, *types, program.x, used, tables, grains, schedule, program.optional, program.summed
+        )
 
     @functools.cached_property
     def arguments(self) -> tuple[Argument, ...]:
@@ -57,11 +64,13 @@ class Interface:
             Argument("output", i) for i in range(len(self.outputs))
         ]
         *leading, _ = self.inputs[self.x].shape
-        # The first axis's size follows from the number of rows.
-        axes = [axis for axis in range(1, len(leading)) if leading[axis] is None]
+        sums = self.summed is not None
+        # Without sums, the first axis's size follows from the number of rows.
+        axes = [axis for axis in range(0 if sums else 1, len(leading)) if leading[axis] is None]
         return (
             *pointers,
             Argument("rows"),
+            *((Argument("first_row"), Argument("slices")) if sums else ()),
             *(
                 Argument("size", self.x, axis)
                 for axis in (axes if self.schedule.row_length else [*axes, len(leading)])
@@ -73,6 +82,9 @@ class Interface:
     def tensor(self, pointer: Argument) -> Tensor:
         return (self.inputs if pointer.kind == "input" else self.outputs)[pointer.index or 0]
 
+    def is_workspace(self, pointer: Argument) -> bool:
+        return self.tensor(pointer).layout == PARTIAL_SUMS
+
     def is_table(self, pointer: Argument) -> bool:
         return pointer.kind == "input" and pointer.index in self.tables
 
@@ -83,19 +95,25 @@ class Interface:
         return int(self.tensor(pointer).shape[-1:] not in ((), (1,)))
 
     def strides(self, pointer: Argument) -> list[Argument]:
-        """One for each leading axis. Scales by group have one for the last too, and so any plain layout."""
-        tensor = self.tensor(pointer)
-        sizes = (
-            ()
-            if tensor.layout == SHUFFLED
-            else tensor.shape
-            if self.grain(pointer) > 1
-            else tensor.shape[:-1]
-        )
+        """One for each leading axis of x that the tensor has.
+
+        Scales by group have one for the last too, and so any plain layout, as has a workspace that is read.
+        One that is written is packed.
+        """
+        tensor, is_output = self.tensor(pointer), pointer.kind == "output"
+        if tensor.layout == SHUFFLED or (is_output and self.is_workspace(pointer)):
+            return []
+        has_all = self.grain(pointer) > 1 or self.is_workspace(Argument("input", self.x))
+        sizes = tensor.shape if has_all else tensor.shape[:-1]
         kind: Literal["input_stride", "output_stride"] = (
             "input_stride" if pointer.kind == "input" else "output_stride"
         )
         return [Argument(kind, pointer.index, axis) for axis, size in enumerate(sizes) if size != 1]
+
+    def missing_axes(self, pointer: Argument) -> int:
+        """How many of x's first axes the tensor lacks."""
+        lacks = len(self.inputs[self.x].shape) - len(self.tensor(pointer).shape)
+        return lacks if pointer.kind == "input" else 0
 
     def alignment(self, pointer: Argument) -> int:
         """The bytes that the address of each of the tensor's rows must be a multiple of."""

@@ -1,13 +1,13 @@
-"""`norm.reduce` as linalg."""
+"""`norm.reduce` and `norm.sum_rows` as linalg."""
 
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import arith, ir, linalg, tensor
-from norm_mlir.dialect.types import shape_of
+from norm_mlir.dialect.types import shape_of, with_rank
 from norm_mlir.dialect.values import Value, constant, f32, integer
-from norm_mlir.lowering.linalg_loops import Size, generic, sizes_of
+from norm_mlir.lowering.linalg_loops import Size, generic, place, sizes_of
 
 _CHUNK = 64
 """linalg may add in sequence, which loses too much on a long row. So a sum is a tree of chunks."""
@@ -42,10 +42,7 @@ def reduce_terms(terms: ir.Value, reduction: _Reduction, group: int | None) -> i
     if group:
         count = length // group if isinstance(length, int) else (Value(length) // group).ir
         return _fold(_split(terms, [*leading, count, group]), reduction.combine)
-    if reduction.averages:
-        for _ in range(_levels(length)):
-            terms = _fold(_chunks(terms), reduction.combine)
-    reduced = _fold(terms, reduction.combine)
+    reduced = _add_up(terms) if reduction.averages else _fold(terms, reduction.combine)
 
     def finish(known: dict[ir.Value, ir.Value], _: ir.Value) -> ir.Value:
         total = Value(known[reduced])
@@ -55,14 +52,46 @@ def reduce_terms(terms: ir.Value, reduction: _Reduction, group: int | None) -> i
     return generic(shape_of(output.type), [reduced], output, finish, inputs_lack_row=True)
 
 
+def sum_rows(terms: ir.Value, result: ir.Type) -> ir.Value:
+    """Each summed axis in turn is made the last, and added up."""
+    padded = with_rank(shape_of(result), terms.type.rank)
+    kept = [axis for axis, size in enumerate(padded[:-1]) if size != 1] + [len(padded) - 1]
+    order = kept + [axis for axis in range(len(padded)) if axis not in kept]
+    sizes = sizes_of(terms)
+    total = _picked(terms, [sizes[axis] for axis in order], [order.index(axis) for axis in sorted(order)])
+    for _ in order[len(kept) :]:
+        total = _add_up(total)
+    missing, whole = len(padded) - result.rank, shape_of(result)
+    shape = [sizes[missing + axis] if size is None else size for axis, size in enumerate(whole)]
+    return _picked(total, shape, [axis - missing for axis in kept])
+
+
+def _picked(source: ir.Value, sizes: Sequence[Size], axes: Sequence[int]) -> ir.Value:
+    """A tensor of `sizes`, whose indices on `axes` are those of its element in `source`."""
+    output = tensor.empty(sizes, f32())
+    shape = shape_of(output.type)
+
+    def pick(*_: object) -> ir.Value:
+        indices = place(shape, len(shape))
+        return tensor.extract(source, [indices[axis].ir for axis in axes])
+
+    return generic(shape, [], output, pick)
+
+
+def _add_up(terms: ir.Value) -> ir.Value:
+    for _ in range(_levels(shape_of(terms.type)[-1])):
+        terms = _fold(_chunks(terms), operator.add)
+    return _fold(terms, operator.add)
+
+
 def _as_float(size: Size) -> Value:
     if isinstance(size, int):
         return constant(size, f32())
     return Value(size).apply(arith.index_cast, integer(64)).apply(arith.sitofp, f32())
 
 
-def _levels(length: Size) -> int:
-    if not isinstance(length, int):
+def _levels(length: int | None) -> int:
+    if length is None:
         return _DYNAMIC_LEVELS
     return 1 + _levels(-(-length // _CHUNK)) if length > 2 * _CHUNK else 0
 

@@ -27,12 +27,17 @@ def _kernel(interface: Interface) -> dict[str, Any]:
             "alignment": alignment,
         }
 
+    pointers = [a for a in interface.arguments if a.kind in ("input", "output") and interface.is_workspace(a)]
+    workspaces = {pointer: {"kind": "workspace"} for pointer in pointers}
     return {
         "name": interface.name,
         "block": [schedule.block, 1, 1],
         "rows_per_block": schedule.rows_per_block,
         "max_rows": interface.max_rows,
-        "args": [dataclasses.asdict(argument) for argument in interface.arguments],
+        "args": [
+            dataclasses.asdict(argument) | workspaces.get(argument, {}) for argument in interface.arguments
+        ],
+        "summed_axes": interface.summed,
         "x": interface.x,
         "inputs": [tensor(Argument("input", i)) for i in range(len(interface.inputs))],
         "outputs": [tensor(Argument("output", i)) for i in range(len(interface.outputs))],

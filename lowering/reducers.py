@@ -13,6 +13,12 @@ from norm_mlir.lowering.chunks import Chunk, Row
 Evaluate = Callable[[ir.Value, Chunk], Value]
 
 
+def add_terms(total: Value, terms: ir.Value, chunk: Chunk, evaluate: Evaluate) -> Value:
+    if (product := producer(terms, "arith.mulf")) is None:
+        return total + evaluate(terms, chunk)
+    return fma(evaluate(product.lhs, chunk), evaluate(product.rhs, chunk), total)
+
+
 class Reducer:
     combiner = vector.CombiningKind.ADD
 
@@ -46,14 +52,15 @@ class _Mean(Reducer):
     def step(self, chunks: list[Chunk], state: list[Value]) -> list[Value]:
         # Summing a step's chunks apart from the running sum keeps a long row's rounding error small.
         apart = not self._row.schedule.resident
-        total, product = self._zero() if apart else state[0], producer(self._x, "arith.mulf")
+        total = self._zero() if apart else state[0]
         for chunk in chunks:
-            if product is None:
-                added = total + self._evaluate(self._x, chunk)
-            else:
-                added = fma(self._evaluate(product.lhs, chunk), self._evaluate(product.rhs, chunk), total)
-            total = _inside(chunk, added, total)
+            total = _inside(chunk, add_terms(total, self._x, chunk, self._evaluate), total)
         return [state[0] + total.to(state[0].element) if apart else total]
+
+
+class _Sum(_Mean):
+    def finish(self, total: Value) -> Value:
+        return total
 
 
 class _Amax(Reducer):
@@ -140,7 +147,7 @@ class _WelfordVariance(Reducer):
 
 def reducer_for(op: ops.Reduce, row: Row, evaluate: Evaluate) -> Reducer:
     variance = _CentredVariance if row.schedule.resident else _WelfordVariance
-    kinds = {"mean": _Mean, "amax": _Amax, "amaxnum": _Amax, "variance": variance}
+    kinds = {"mean": _Mean, "sum": _Sum, "amax": _Amax, "amaxnum": _Amax, "variance": variance}
     return kinds[op.option("kind")](op, row, evaluate)
 
 

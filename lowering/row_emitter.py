@@ -1,18 +1,18 @@
 """The kernel generator: evaluates any row program on one row, phase by phase between its reductions."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from norm_mlir.dialect import elementwise, ops
 from norm_mlir.dialect.bindings import arith, ir, vector
 from norm_mlir.dialect.rewriting import clone_with, name_of, producer
 from norm_mlir.dialect.types import BF16, Tensor
-from norm_mlir.dialect.values import Value, element_of
+from norm_mlir.dialect.values import Value, constant, element_of, f32
 from norm_mlir.lowering.addresses import Addresses
 from norm_mlir.lowering.chunks import Chunk, Row
 from norm_mlir.lowering.conversions import SHORT_NAN
 from norm_mlir.lowering.distribute import UNIFORM
-from norm_mlir.lowering.reducers import Reducer, reduce_groups, reducer_for, spread_groups
+from norm_mlir.lowering.reducers import Reducer, add_terms, reduce_groups, reducer_for, spread_groups
 from norm_mlir.lowering.row_memory import RowMemory
 from norm_mlir.passes.row_program import RowProgram
 
@@ -20,13 +20,7 @@ _Read = tuple[tuple[ir.AffineMap, ...], ir.Value]
 """Something loaded, and the gathers that it is seen through: an input, or a gather from a table."""
 
 
-def emit_row(program: RowProgram, addresses: Addresses) -> None:
-    emitter = _Emitter(program, addresses)
-    for phase in range(program.passes):
-        emitter.emit_phase(phase)
-
-
-class _Emitter:
+class RowEmitter:
     def __init__(self, program: RowProgram, addresses: Addresses) -> None:
         self._program, self._schedule = program, addresses.interface.schedule
         self._row = Row(self._schedule, addresses.length)
@@ -36,7 +30,46 @@ class _Emitter:
         self._scalars: dict[ir.Value, Value] = {}
         self._reads = [self._find_reads(phase) for phase in range(program.passes)]
 
-    def emit_phase(self, phase: int) -> None:
+    def emit(self) -> None:
+        for phase in range(self._program.passes):
+            self._emit_phase(phase)
+
+    def take(self, values: Sequence[ir.Value]) -> list[Value]:
+        """What a resident row holds of `values`, to carry to another row: a scalar, or a vector a chunk."""
+        return [
+            self._scalar(v) if chunk is None else self._vector(v, chunk) for v, chunk in self._slots(values)
+        ]
+
+    def put(self, values: Sequence[ir.Value], taken: Sequence[Value]) -> None:
+        for (value, chunk), held in zip(self._slots(values), taken, strict=True):
+            if chunk is None:
+                self._scalars[value] = held
+            else:
+                chunk.values[value, 1] = held
+
+    def types(self, values: Sequence[ir.Value]) -> list[ir.Type]:
+        """Those of what `take` gives."""
+        slots = ((element_of(value.type), chunk) for value, chunk in self._slots(values))
+        return [element if chunk is None else self._row.vector_of(element) for element, chunk in slots]
+
+    def _slots(self, values: Sequence[ir.Value]) -> list[tuple[ir.Value, Chunk | None]]:
+        return [
+            (v, chunk) for v in values for chunk in (self._row.held if self._program.varies(v) else [None])
+        ]
+
+    def store_sums(self) -> None:
+        """Writes out the sums over rows as they were `put`, or else as zeros."""
+
+        def step(chunks: list[Chunk], state: list[Value]) -> list[Value]:
+            for chunk, (position, value) in itertools.product(chunks, enumerate(self._program.outputs)):
+                if producer(value, "norm.sum_rows") is not None:
+                    total = chunk.values.get((value, 1)) or constant(0, self._row.vector_of(f32()))
+                    self._memory.store(position, total, chunk)
+            return state
+
+        self._row.sweep([], step)
+
+    def _emit_phase(self, phase: int) -> None:
         program = self._program
         self._memory.last_pass = self._schedule.resident or phase == program.passes - 1
         # A scalar is computed before the pass, so that it stays outside the loop.
@@ -53,9 +86,7 @@ class _Emitter:
                 for chunk, (position, value) in itertools.product(
                     batch, self._stores(phase, whole_rows=True)
                 ):
-                    self._memory.store(
-                        position, self._vector(value, chunk, program.output_grain(value)), chunk
-                    )
+                    self._store(position, value, chunk)
             return state
 
         backwards = self._schedule.backwards and not reducers  # So it never changes the order of a sum.
@@ -64,6 +95,16 @@ class _Emitter:
             self._finish(list(zip(reducers, _split(state, starts))))
         for position, value in self._stores(phase, whole_rows=False):
             self._memory.store_scalar(position, self._scalar(value))
+
+    def _store(self, position: int, value: ir.Value, chunk: Chunk) -> None:
+        """A sum over rows runs in registers if the row is resident, and else in its workspace."""
+        if (total := producer(value, "norm.sum_rows")) is None:
+            self._memory.store(position, self._vector(value, chunk, self._program.output_grain(value)), chunk)
+        elif self._schedule.resident:
+            chunk.values[value, 1] = add_terms(chunk.values[value, 1], total.operands[0], chunk, self._vector)
+        else:
+            so_far = self._memory.load_sum(position, chunk)
+            self._memory.store(position, add_terms(so_far, total.operands[0], chunk, self._vector), chunk)
 
     def _reductions(self, phase: int) -> list[ops.Reduce]:
         return [op for op in self._program.reductions if self._program.depth(op.result) == phase + 1]

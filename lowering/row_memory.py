@@ -8,7 +8,7 @@ import numpy as np
 from norm_mlir.dialect import columns
 from norm_mlir.dialect.bindings import arith, ir, memref, ub, vector
 from norm_mlir.dialect.types import I1
-from norm_mlir.dialect.values import Value, constant, index, integer, when
+from norm_mlir.dialect.values import Value, constant, f32, index, integer, when
 from norm_mlir.lowering.addresses import Addresses
 from norm_mlir.lowering.chunks import Chunk, Row
 from norm_mlir.lowering.interface import Argument
@@ -47,19 +47,30 @@ class RowMemory:
         pointer = Argument("input", position)
         view = self._views[pointer] if table_row is None else self._addresses.table_row(position, table_row)
         type_, alignment = self._row.vector_of(view.type.element_type), self._interface.alignment(pointer)
+        if self._interface.is_workspace(pointer):
+            slices = Value(vector.step(self._row.vector_of(chunk.column.type))) + chunk.column
+            places, mask = self._addresses.place_of_group(pointer, slices), self._mask(chunk, 1)
+            return Value(vector.gather(type_, view, [index(0).ir], places.ir, mask, self._filler(type_)))
         if chunk.maps:
             loaded = self._gather(type_, view, chunk, alignment)
-        elif chunk.mask is None:
-            loaded = vector.load(type_, view, [chunk.column.ir], alignment=alignment)
         else:
-            at = [chunk.column.ir]
-            loaded = vector.maskedload(
-                type_, view, at, chunk.mask.ir, self._filler(type_), alignment=alignment
-            )
+            loaded = self._read(type_, view, chunk, alignment)
         shapes = self._interface.tensor(pointer).shape, self._interface.inputs[self._interface.x].shape
         if self.last_pass and shapes[0] == shapes[1] and table_row is None:
             self._hint(loaded.owner, "stream_loads")
         return self._as_value(pointer, Value(loaded))
+
+    def load_sum(self, position: int, chunk: Chunk) -> Value:
+        """What an output workspace holds so far."""
+        pointer = Argument("output", position)
+        type_ = self._row.vector_of(f32())
+        return Value(self._read(type_, self._views[pointer], chunk, self._interface.alignment(pointer)))
+
+    def _read(self, type_: ir.Type, view: ir.Value, chunk: Chunk, alignment: int) -> ir.Value:
+        at = [chunk.column.ir]
+        if chunk.mask is None:
+            return vector.load(type_, view, at, alignment=alignment)
+        return vector.maskedload(type_, view, at, chunk.mask.ir, self._filler(type_), alignment=alignment)
 
     def _hint(self, op: ir.OpView, hint: str) -> None:
         if self._row.schedule.cache_hint in (hint, "stream"):
@@ -95,10 +106,12 @@ class RowMemory:
             groups = Value(vector.step(self._row.vector_of(at.type, grain))) + at
             places = self._addresses.place_of_group(pointer, groups)
             vector.scatter(None, view, [index(0).ir], places.ir, self._mask(chunk, grain), data.ir)
-        elif chunk.mask is None:
-            self._hint(vector.store(data.ir, view, [at.ir], alignment=alignment), "stream_stores")
+            return
+        if chunk.mask is None:
+            store = vector.store(data.ir, view, [at.ir], alignment=alignment)
         else:
             store = vector.maskedstore(view, [at.ir], self._mask(chunk, grain), data.ir, alignment=alignment)
+        if not self._interface.is_workspace(pointer):
             self._hint(store, "stream_stores")
 
     def _mask(self, chunk: Chunk, grain: int) -> ir.Value:

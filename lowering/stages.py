@@ -25,6 +25,7 @@ from norm_mlir.passes.merge_reductions import MergeReductions
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule import AttachSchedule, ScheduleOptions
 from norm_mlir.passes.schedule_config import Schedule
+from norm_mlir.passes.split_sums import SplitSums
 from norm_mlir.passes.targets import Target, find_target
 
 _LAST_PASSES: dict[str, dict[str, Pass]] = {
@@ -39,6 +40,7 @@ def mlir_stages(options: ScheduleOptions) -> dict[str, Pass]:
     return {
         "fused": Fuse(),
         "decomposed": Decompose(),
+        "split": SplitSums(),
         "merged": MergeReductions(),
         "scheduled": AttachSchedule(options.target, options.alignment, options.row_length, options.tuning),
         "vector": ToVector(),

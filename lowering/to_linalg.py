@@ -7,15 +7,16 @@ from norm_mlir.dialect import columns, elementwise, ops
 from norm_mlir.dialect.bindings import arith, ir, tensor
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import before, body_of, clone_with, name_of, producer, replace, users, walk
-from norm_mlir.dialect.types import shape_of
+from norm_mlir.dialect.types import PARTIAL_SUMS, Tensor, shape_of
 from norm_mlir.dialect.values import Value, index, select
 from norm_mlir.lowering.linalg_loops import Size, generic, place
-from norm_mlir.lowering.linalg_reductions import REDUCTIONS, reduce_terms
+from norm_mlir.lowering.linalg_reductions import REDUCTIONS, reduce_terms, sum_rows
 from norm_mlir.passes.base import FunctionPass
 from norm_mlir.passes.decompose import compute_in_f32, decompose
 from norm_mlir.passes.kernels import LAYER_OP_NAMES, is_kernel, require_tensors
 
-_ROW_OPS = (ops.Reduce, ops.Broadcast, ops.Gather, ops.Column)
+_ROW_OPS = (ops.Reduce, ops.Broadcast, ops.Gather, ops.Column, ops.SumRows)
+_REDUCING = ops.Reduce | ops.SumRows
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,10 @@ class ToLinalg(FunctionPass):
                 require_tensors(nested, self.name)
             for value in (*nested.operands, *nested.results) if isinstance(nested, ops.NormOp) else ():
                 if _is_tensor(value) and value.type.encoding is not None:
+                    is_split = Tensor.of(value).layout == PARTIAL_SUMS
+                    advice = "run it before --norm-split-sums" if is_split else "use row-major scales"
                     raise IRError.at(
-                        nested,
-                        f"--{self.name} cannot express the layout of {value.type}; use row-major scales",
+                        nested, f"--{self.name} cannot express the layout of {value.type}; {advice}"
                     )
         super().rewrite(op)
 
@@ -101,7 +103,7 @@ class _Lowering:
         stored = [op for op in self._pending.values() if op.result in results or self._needs_tensor(op)]
         for op in stored:
             with before(op):
-                lowered = self._reduce(op) if isinstance(op, ops.Reduce) else self._map([op.result])
+                lowered = self._reduce(op) if isinstance(op, _REDUCING) else self._map([op.result])
             del self._pending[op.result]
             replace(op, [lowered])
         self._erase_unused()
@@ -119,7 +121,7 @@ class _Lowering:
 
     def _needs_tensor(self, op: ir.OpView) -> bool:
         readers = users(op.result)
-        if isinstance(op, ops.Reduce) or not all(map(self._is_pending, readers)):
+        if isinstance(op, _REDUCING) or not all(map(self._is_pending, readers)):
             return True
         if any(_looks_up(reader) and reader.operands[0] == op.result for reader in readers):
             return True
@@ -146,7 +148,9 @@ class _Lowering:
         output = tensor.empty(self._sizes(like, reached), like.type.element_type)
         return generic(shape_of(like.type), inputs, output, body)
 
-    def _reduce(self, op: ops.Reduce) -> ir.Value:
+    def _reduce(self, op: ops.NormOp) -> ir.Value:
+        if isinstance(op, ops.SumRows):
+            return sum_rows(self._map(list(op.operands)), op.result.type)
         reduction = REDUCTIONS[op.option("kind")]
         return reduce_terms(self._map(list(op.operands), reduction.term), reduction, op.option("group_size"))
 

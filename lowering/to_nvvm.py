@@ -6,6 +6,7 @@ from norm_mlir.dialect.bindings import gpu, ir, llvm
 from norm_mlir.dialect.types import E4M3, Element
 from norm_mlir.dialect.values import Value, constant, elementwise, integer
 from norm_mlir.lowering import conversions
+from norm_mlir.lowering.block_reduce import repeats
 from norm_mlir.lowering.elementary import lower_elementary
 from norm_mlir.lowering.gpu_math import intrinsic, lower_math, lower_wave_reductions
 from norm_mlir.lowering.kernel_module import expect, functions_of
@@ -70,8 +71,17 @@ def _to_fp8(values: list[Value], codes: Element) -> Value:
 
 
 def _butterfly(value: Value, combiner: Combiner, lanes: int) -> Value:
+    word = integer(32)
+    # Rows that share a warp may leave a loop at different times, so there each names only its own lanes.
+    if apart := lanes < _WARP and repeats(ir.InsertionPoint.current.ref_operation):
+        lane = intrinsic("llvm.nvvm.read.ptx.sreg.laneid", [], word)
+        members = constant((1 << lanes) - 1, word) << (lane & -lanes)
     for bit in range(lanes.bit_length() - 1):
-        distance, width = constant(1 << bit, integer(32)), constant(_WARP, integer(32))
-        other, _ = gpu.shuffle(value.ir, distance.ir, width.ir, gpu.ShuffleMode.XOR)
+        distance = constant(1 << bit, word)
+        if apart:
+            operands = [members, value, distance, constant(_WARP - 1, word)]
+            other = intrinsic(f"llvm.nvvm.shfl.sync.bfly.{value.type}", operands, value.type).ir
+        else:
+            other, _ = gpu.shuffle(value.ir, distance.ir, constant(_WARP, word).ir, gpu.ShuffleMode.XOR)
         value = combiner.combine(value, Value(other))
     return value

@@ -10,7 +10,8 @@ from norm_mlir.dialect.values import Value, index, loop
 from norm_mlir.lowering.addresses import Addresses, memory_element
 from norm_mlir.lowering.interface import Argument, Interface
 from norm_mlir.lowering.kernel_module import TARGET
-from norm_mlir.lowering.row_emitter import emit_row
+from norm_mlir.lowering.row_emitter import RowEmitter
+from norm_mlir.lowering.slice_loop import emit_slice
 from norm_mlir.passes.base import Pass, tidy
 from norm_mlir.passes.kernels import KERNEL, kernels
 from norm_mlir.passes.layouts import Layout, misfit
@@ -92,7 +93,10 @@ def _emit(program: RowProgram, interface: Interface) -> None:
     arguments = dict(zip(interface.arguments, map(Value, block.arguments)))
 
     def one_row(row: Value, state: list[Value]) -> list[Value]:
-        emit_row(program, Addresses(interface, arguments, row))
+        if program.sums:
+            emit_slice(program, interface, arguments, row + arguments[Argument("first_row")])
+        else:
+            RowEmitter(program, Addresses(interface, arguments, row)).emit()
         return state
 
     with ir.InsertionPoint(block):

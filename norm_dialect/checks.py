@@ -7,9 +7,11 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.errors import unknown
 from norm_mlir.dialect.types import (
     COLUMN_MAJOR,
+    F32,
     FLOATS,
     I32,
     I64,
+    PARTIAL_SUMS,
     SHUFFLED,
     Element,
     Shape,
@@ -59,14 +61,25 @@ def rows(role: str, value: ir.Value, elements: Collection[Element] = FLOATS) -> 
     return found
 
 
+def spans_columns(shape: Shape, x: Tensor) -> bool:
+    return bool(shape) and broadcasts_to(shape, x.shape) and (shape[-1] != 1 or x.shape[-1] == 1)
+
+
 def columns(role: str, value: ir.Value, x: Tensor) -> None:
     """One value for each column of x, shared by all its rows or by some (a weight for each head)."""
-    shape = tensor(role, value, FLOATS).shape
-    if not shape or not broadcasts_to(shape, x.shape) or (shape[-1] == 1 and x.shape[-1] != 1):
+    if not spans_columns(tensor(role, value, FLOATS).shape, x):
         raise Invalid(
             f"{role} must have x's row length and broadcast to x's shape {format_shape(x.shape)}, "
             f"but is {value.type}"
         )
+
+
+def partial_sums(role: str, value: ir.Value) -> Shape:
+    """Checks a workspace, and gives the shape of the sum that it holds the parts of."""
+    found = Tensor.of(value) if is_supported(value.type) else None
+    if not found or found != Tensor((*found.shape[:-1], None), F32, PARTIAL_SUMS) or len(found.shape) < 2:
+        raise Invalid(f'{role} must be a tensor<...x?xf32, "{PARTIAL_SUMS}">, but is {value.type}')
+    return found.shape[:-1]
 
 
 def table(value: ir.Value, positions: ir.Value, shape: Shape) -> int:

@@ -70,6 +70,13 @@ class Estimate:
         error = self.error + _SUM * np.abs(self.value)
         return _noisy(self.value.mean(-1, keepdims=True), error.mean(-1, keepdims=True))
 
+    def sum_to(self, shape: tuple[int, ...]) -> "Estimate":
+        """Adds up what an array of `shape` would be repeated over."""
+        padded = (1,) * (self.value.ndim - len(shape)) + shape
+        axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
+        error = self.error + _SUM * np.abs(self.value)
+        return _noisy(self.value.sum(axes).reshape(shape), error.sum(axes).reshape(shape))
+
     def amax(self) -> "Estimate":
         value = np.abs(self.value).max(-1, keepdims=True)
         highest = (np.abs(self.value) + self.error).max(-1, keepdims=True)

@@ -119,6 +119,32 @@ def _layernorm(x: Estimate, *affine: Estimate, **options: Any) -> list[Estimate]
     return [y, mean, rstd]
 
 
+def _rmsnorm_backward(
+    dy: Estimate,
+    x: Estimate,
+    rstd: Estimate,
+    weight: Estimate | None = None,
+    *,
+    weight_offset: float = 0.0,
+    round_before_weight: Any = None,
+    centred: bool = False,
+) -> list[Estimate]:
+    normalized = x * rstd
+    g = dy if weight is None else dy * weight.add_once(Estimate.exact(weight_offset))
+    dx = ((g - g.mean() if centred else g) - normalized * (g * normalized).mean()) * rstd
+    if weight is None:
+        return [dx]
+    if round_before_weight is not None:
+        normalized = normalized.rounded(round_before_weight)
+    return [dx, *(terms.sum_to(weight.value.shape) for terms in (dy * normalized, dy))]
+
+
+def _layernorm_backward(
+    dy: Estimate, x: Estimate, mean: Estimate, *others: Estimate, **options: Any
+) -> list[Estimate]:
+    return _rmsnorm_backward(dy, x - mean, *others, **options, centred=True)
+
+
 def _fused_add(x: Estimate, residual: Estimate) -> list[Estimate]:
     return [x.add_once(residual)]
 
@@ -228,6 +254,8 @@ def _broadcast(x: Estimate, *, shape: Shape, group_size: int = 1) -> list[Estima
 _SEMANTICS: dict[type, _Step] = {
     ops.RMSNorm: _rmsnorm,
     ops.LayerNorm: _layernorm,
+    ops.RMSNormBackward: _rmsnorm_backward,
+    ops.LayerNormBackward: _layernorm_backward,
     ops.FusedAdd: _fused_add,
     ops.Quant: _quant,
     ops.QuantStatic: _quant_static,

@@ -79,6 +79,9 @@ ELEMENTS = {element.name: element for element in (*FLOATS, *CODES, *INTEGERS, E8
 
 COLUMN_MAJOR, SHUFFLED = "column_major", "shuffled"
 """The layouts of a tensor of scales other than row-major, as its type's encoding spells them."""
+PARTIAL_SUMS = "partial_sums"
+"""The layout of a workspace. Its last axis counts the slices of a batch, and is outermost in memory."""
+LAYOUTS = (COLUMN_MAJOR, SHUFFLED, PARTIAL_SUMS)
 SHUFFLE_ROWS, SHUFFLE_COLUMNS = 32, 8
 """The tile of the shuffled layout."""
 _SHUFFLE_PADDING = (256, SHUFFLE_COLUMNS)
@@ -120,7 +123,7 @@ def is_supported(type_: ir.Type) -> bool:
     """Whether `type_` is a ranked tensor of an element type and a layout that we know."""
     return (
         isinstance(type_, ir.RankedTensorType)
-        and (type_.encoding is None or getattr(type_.encoding, "value", None) in (COLUMN_MAJOR, SHUFFLED))
+        and (type_.encoding is None or getattr(type_.encoding, "value", None) in LAYOUTS)
         and str(type_.element_type) in ELEMENTS
     )
 
@@ -138,6 +141,11 @@ def tensor_type(shape: Shape, element: ir.Type, layout: str | None = None) -> ir
 def per_row(shape: Shape) -> Shape:
     """The shape of one value for each row of `shape`."""
     return (*shape[:-1], 1)
+
+
+def with_rank(shape: Shape, rank: int) -> Shape:
+    """`shape` with the leading axes of size 1 that broadcasting gives it."""
+    return (1,) * (rank - len(shape)) + shape
 
 
 def broadcasts_to(shape: Shape, whole: Shape) -> bool:

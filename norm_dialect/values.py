@@ -184,12 +184,13 @@ def _extent(type_: ir.Type) -> tuple[bool, bool]:
 def loop(
     start: Value,
     stop: Value,
-    step: int,
+    step: "Value | int",
     state: Sequence[Value],
     body: Callable[[Value, list[Value]], Sequence[Value]],
 ) -> list[Value]:
     """An `scf.for` whose `body` maps the position and the state to the next state."""
-    op = scf.ForOp(start.ir, stop.ir, index(step).ir, [value.ir for value in state])
+    stride = step if isinstance(step, Value) else index(step)
+    op = scf.ForOp(start.ir, stop.ir, stride.ir, [value.ir for value in state])
     with ir.InsertionPoint(op.body):
         carried = body(Value(op.induction_variable), [Value(value) for value in op.inner_iter_args])
         scf.YieldOp([value.ir for value in carried])

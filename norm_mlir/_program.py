@@ -9,11 +9,12 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse, session, to_bytecode
 from norm_mlir.dialect.diagnostics import IRError, Source, located_in
 from norm_mlir.dialect.errors import NormError, unknown
-from norm_mlir.dialect.rewriting import name_of, symbol_of
+from norm_mlir.dialect.rewriting import name_of, symbol_of, walk
 from norm_mlir.passes import targets
 from norm_mlir.passes.decompose import Decompose
 from norm_mlir.passes.fuse import Fuse
 from norm_mlir.passes.kernels import is_kernel, require_kernels
+from norm_mlir.passes.split_sums import SplitSums
 from norm_mlir.passes.tuning import Tuning
 from norm_mlir.passes.tuning_file import as_tuning
 from norm_mlir.runtime.devices import Machine, default_target
@@ -40,20 +41,25 @@ class Program(Mapping[str, Function]):
             require_kernels(module.operation)
             names = {symbol_of(function): argument_names(function) for function in _functions(module)}
             Fuse().run(module.operation)
-            names = {symbol_of(function): argument_names(function) for function in _functions(module)} | names
+            fused = _functions(module)
+            names = {symbol_of(function): argument_names(function) for function in fused} | names
+            clusters = {symbol_of(function) for function in fused if is_kernel(function)}
             Decompose().run(module.operation)
+            SplitSums().run(module.operation)
             functions = _functions(module)
             kernels = {symbol_of(f): Kernel(f, machine, source, tuning) for f in functions if is_kernel(f)}
+            callees = {}
             for function in functions:
-                name = symbol_of(function)
+                if (name := symbol_of(function)) not in names:
+                    continue  # It is half of a kernel that was split.
+                callees[name] = {call.callee.value for call in walk(function, "func.call")}
                 try:
                     self._functions[name] = Function(
                         name, read_graph(function, kernels, names[name]), machine
                     )
                 except IRError as error:
                     self._refused[name] = IRError(error.diagnostics, source)
-        hosts = [function for name, function in self._functions.items() if name not in kernels]
-        covered = {step.kernel.name for function in hosts for step in function._graph.steps}
+        covered = clusters & {callee for name in self._functions for callee in callees[name]}
         self._listed = [name for name in self._functions if name not in covered]
 
     def __getitem__(self, name: str) -> Function:

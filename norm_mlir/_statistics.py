@@ -7,7 +7,7 @@ import numpy as np
 
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.estimate import Array
-from norm_mlir.dialect.types import Tensor
+from norm_mlir.dialect.types import PARTIAL_SUMS, Tensor
 from norm_mlir.lowering import code_object
 from norm_mlir.lowering.interface import Interface
 from norm_mlir.lowering.stages import Build
@@ -72,6 +72,9 @@ def _count(build: Build, interface: Interface, columns: int) -> tuple[float, flo
     per_block = interface.schedule.rows_per_block
 
     def zeros(type_: Tensor) -> Array:
+        if type_.layout == PARTIAL_SUMS and interface.summed is not None:
+            one_slice = zeros(Tensor(type_.shape[:-1], type_.element))
+            return np.moveaxis(np.zeros((per_block, *one_slice.shape), one_slice.dtype), 0, -1)
         *leading, last = type_.shape or (1,)
         shape = (*(per_block if size is None else max(size, 1) for size in leading), last or columns)
         return np.zeros(type_.stored_shape(shape[: len(type_.shape)]), type_.stored_element.dtype)

@@ -92,7 +92,7 @@ def _joint_shape(first: Cluster, second: Cluster, edge: ir.Value) -> Shape | Non
     source = producer(edge)
     # In a dynamic row, scales by group have the same type as the row itself.
     is_grouped = isinstance(source, ops.Quant) and source.group and edge == source.results[1]
-    if is_grouped or not nests or (earlier and _turns(second)):
+    if is_grouped or not nests or (earlier and _turns(second)) or _sums_clash(first.ops + second.ops):
         return None
     for whole, other in ((first, second), (second, first)):
         fits = other.shape == whole.shape or (other.shape == per_row(whole.shape) and not other.norm_ops)
@@ -108,6 +108,13 @@ def _joint_shape(first: Cluster, second: Cluster, edge: ir.Value) -> Shape | Non
 
 def _groups(cluster: Cluster) -> list[int]:
     return [op.group for op in cluster.ops if isinstance(op, ops.Quant) and op.group]
+
+
+def _sums_clash(together: list[ir.OpView]) -> bool:
+    """A kernel walks the batch for one shape of sum over rows, and ends before any such sum is complete."""
+    sums = [result for op in together if isinstance(op, ops.Backward) for result in op.sums]
+    shapes = {shape_of(result.type) for result in sums}
+    return len(shapes) > 1 or any(user in together for result in sums for user in users(result))
 
 
 def _turns(cluster: Cluster) -> bool:

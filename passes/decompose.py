@@ -20,7 +20,7 @@ class Decompose(KernelPass):
     """Rewrite each kernel as a row program.
 
     Needs the kernels of --norm-fuse. Leaves elementwise arith and math ops in f32, `norm.reduce`,
-    `norm.broadcast` and `norm.gather`, with an `arith.truncf` at each rounding point.
+    `norm.sum_rows`, `norm.broadcast` and `norm.gather`, with an `arith.truncf` at each rounding point.
     """
 
     name = "norm-decompose"
@@ -48,12 +48,9 @@ def _rmsnorm(op: ops.NormOp, x: Value, weight: Value | None = None, bias: Value 
     rstd = Value(math.rsqrt((reduce("mean", x * x) + eps).ir))
     if eps >= np.finfo(np.float32).smallest_normal:
         mark_normal(rstd)
-    y = x * rstd
-    if (element := op.option("round_before_weight")) is not None:
-        y = y.to(element.type).to(f32())
+    y = _rounded_before_weight(op, x * rstd)
     if weight is not None:
-        if offset := op.option("weight_offset"):
-            weight = weight + offset
+        weight = _with_offset(op, weight)
         y = y * weight if bias is None else fma(y, weight, bias)
     return [y, rstd]
 
@@ -62,6 +59,33 @@ def _layernorm(op: ops.NormOp, x: Value, *affine: Value) -> list[Value]:
     mean = reduce("mean", x)
     y, rstd = _rmsnorm(op, x - mean, *affine)
     return [y, mean, rstd]
+
+
+def _rmsnorm_backward(
+    op: ops.Backward, dy: Value, x: Value, rstd: Value, weight: Value | None = None, centred: bool = False
+) -> list[Value]:
+    normalized, g = x * rstd, dy if weight is None else dy * _with_offset(op, weight)
+    along = reduce("mean", g * normalized)
+    dx = fma(normalized, -along, g - reduce("mean", g) if centred else g) * rstd
+    terms = dy * _rounded_before_weight(op, normalized), dy
+    sums = [ops.SumRows.create([t.ir], [with_element(r.type, f32())])[0] for t, r in zip(terms, op.sums)]
+    return [dx, *map(Value, sums)]
+
+
+def _layernorm_backward(
+    op: ops.Backward, dy: Value, x: Value, mean: Value, rstd: Value, weight: Value | None = None
+) -> list[Value]:
+    return _rmsnorm_backward(op, dy, x - mean, rstd, weight, centred=True)
+
+
+def _rounded_before_weight(op: ops.NormOp, normalized: Value) -> Value:
+    element = op.option("round_before_weight")
+    return normalized if element is None else normalized.to(element.type).to(f32())
+
+
+def _with_offset(op: ops.NormOp, weight: Value) -> Value:
+    offset = op.option("weight_offset")
+    return weight + offset if offset else weight
 
 
 def _fused_add(op: ops.NormOp, x: Value, residual: Value) -> list[Value]:
@@ -108,6 +132,8 @@ def _widened(operand: ir.Value) -> Value:
 _RULES: dict[type, Callable[..., list[Value]]] = {
     ops.RMSNorm: _rmsnorm,
     ops.LayerNorm: _layernorm,
+    ops.RMSNormBackward: _rmsnorm_backward,
+    ops.LayerNormBackward: _layernorm_backward,
     ops.FusedAdd: _fused_add,
     ops.Quant: decompose_quant.quant,
     ops.QuantStatic: decompose_quant.quant_static,

@@ -1,6 +1,5 @@
 """--norm-fuse"""
 
-import re
 from dataclasses import dataclass
 
 from norm_mlir.dialect import ops
@@ -11,7 +10,7 @@ from norm_mlir.dialect.rewriting import before, body_of, clone_with, producer, s
 from norm_mlir.dialect.types import is_supported, shape_of
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.clusters import Cluster, find_clusters, is_fusable
-from norm_mlir.passes.kernels import KERNEL, is_kernel
+from norm_mlir.passes.kernels import add_kernel, is_kernel, name_kernel
 
 _MAX_RECOMPUTED = 200
 
@@ -53,11 +52,9 @@ class _Outliner:
                 )
         outputs = [v for op in cluster.ops for v in op.results if any(u not in cluster.ops for u in users(v))]
         inputs, outputs = _own_signature(function, body, outputs) or (inputs, outputs)
-        signature = ir.FunctionType.get([value.type for value in inputs], [value.type for value in outputs])
         with ir.InsertionPoint(function), cluster.ops[-1].location:
-            kernel = func.FuncOp("kernel", signature, visibility="private")
-            kernel.attributes[KERNEL] = ir.UnitAttr.get()
-            inside = dict(zip(inputs, kernel.add_entry_block().arguments))
+            kernel = add_kernel(inputs, outputs)
+            inside = dict(zip(inputs, body_of(kernel).arguments))
             with ir.InsertionPoint(body_of(kernel)):
                 for op in body:
                     copy = clone_with(op, [inside[operand] for operand in op.operands])
@@ -76,14 +73,7 @@ class _Outliner:
         if text in self._by_text:
             kernel.operation.erase()
             return self._by_text[text]
-        # The name becomes a symbol in assembly, so it has to be an identifier.
-        name = stem = re.sub(r"\W|^(?=\d)", "_", f"{caller}_kernel", flags=re.ASCII)
-        number = 0
-        while name in self._symbols:
-            number += 1
-            name = f"{stem}_{number}"
-        ir.SymbolTable.set_symbol_name(kernel, name)
-        self._symbols.insert(kernel)
+        name_kernel(kernel, f"{caller}_kernel", self._symbols)
         self._by_text[text] = kernel
         return kernel
 

@@ -1,9 +1,10 @@
 """Finds the kernels of a module, and tells how far each has been lowered."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.bindings import func, ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.ops import LAYER_OPS
 from norm_mlir.dialect.rewriting import name_of, symbol_of, users, walk
@@ -19,11 +20,38 @@ def is_kernel(op: ir.OpView) -> bool:
     return name_of(op) == "func.func" and KERNEL in op.attributes
 
 
+def add_kernel(inputs: Sequence[ir.Value], results: Sequence[ir.Value]) -> ir.OpView:
+    """An empty kernel at the insertion point, for the types of these values. `name_kernel` must follow."""
+    signature = [value.type for value in inputs], [value.type for value in results]
+    kernel = func.FuncOp("kernel", signature, visibility="private")
+    kernel.attributes[KERNEL] = ir.UnitAttr.get()
+    kernel.add_entry_block()
+    return kernel
+
+
+def name_kernel(kernel: ir.OpView, name: str, symbols: ir.SymbolTable) -> None:
+    """The name becomes a symbol in assembly, so it is made an identifier, and one that is free."""
+    stem = name = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
+    number = 0
+    while name in symbols:
+        number += 1
+        name = f"{stem}_{number}"
+    ir.SymbolTable.set_symbol_name(kernel, name)
+    symbols.insert(kernel)
+
+
 def require_tensors(kernel: ir.OpView, pass_name: str) -> None:
     """Refuses a kernel that has left the tensor stages."""
     if kernel.is_external:
         raise IRError.at(
             kernel, f"--{pass_name} works on tensors, but @{symbol_of(kernel)} is past --norm-to-vector"
+        )
+
+
+def require_decomposed(kernel: ir.OpView, pass_name: str) -> None:
+    for op in walk(kernel, *LAYER_OP_NAMES):
+        raise IRError.at(
+            op, f"--{pass_name} needs a row program, not '{name_of(op)}'; run --norm-decompose first"
         )
 
 

@@ -11,6 +11,7 @@ from norm_mlir.dialect.types import (
     E8M0,
     FLOATS,
     INTEGERS,
+    PARTIAL_SUMS,
     Shape,
     Tensor,
     broadcasts_to,
@@ -19,8 +20,10 @@ from norm_mlir.dialect.types import (
     per_row,
     shape_of,
     tensor_type,
+    with_rank,
 )
 from norm_mlir.dialect.values import Value, element_of, f32
+from norm_mlir.passes.kernels import require_decomposed
 
 NORMAL = "norm.normal"
 """On `math.rsqrt` and `arith.divf`: no operand or result is subnormal, so a GPU's fast unit may serve."""
@@ -63,6 +66,7 @@ class RowProgram:
         if len(function.regions[0].blocks) != 1:
             raise IRError.at(function, "a kernel must have a single block")
         *self.ops, terminator = body_of(function).operations
+        require_decomposed(function, pass_name)
         for op in self.ops:
             _check(op, pass_name)
         self.inputs = list(body_of(function).arguments)
@@ -77,7 +81,11 @@ class RowProgram:
         self.gathers = [op for op in self.ops if isinstance(op, ops.Gather)]
         self.tables = self._find_tables()
         """The inputs whose rows are picked by position."""
-        whole = [op.operands[0] for op in every_reduction] or self.outputs
+        self.sums = [op for op in self.ops if isinstance(op, ops.SumRows)]
+        """Sums over rows, each of which the kernel leaves in a workspace."""
+        self.adds_slices = any(op.option("kind") == "sum" for op in self.reductions)
+        """Whether this is the kernel that finishes such sums. Its rows are the columns of workspaces."""
+        whole = [op.operands[0] for op in (*every_reduction, *self.sums)] or self.outputs
         self.shape: Shape = max(
             (shape_of(value.type) for value in whole), key=lambda shape: shape[-1:] != (1,)
         )
@@ -91,6 +99,18 @@ class RowProgram:
         self.groups = sorted({grain for grain in self._grain.values() if grain > 1})
         self.used = self.leaves(self.outputs)
         self.x = self._find_x(function)
+        self.summed = self._find_summed()
+        """The leading axes that the sums run over. Without sums it is None."""
+
+    def _find_summed(self) -> tuple[int, ...] | None:
+        if not self.sums:
+            return None
+        shape = self.sums[0].sum_shape
+        for op in self.sums:
+            if op.sum_shape != shape or any(name_of(user) != "func.return" for user in users(op.result)):
+                raise IRError.at(op, "a kernel's partial sums must have one shape, and can only be returned")
+        padded = with_rank(shape, len(self.shape))
+        return tuple(axis for axis, size in enumerate(padded[:-1]) if size == 1)
 
     def _find_tables(self) -> list[int]:
         tables = set()
@@ -116,7 +136,7 @@ class RowProgram:
         if isinstance(op, ops.Reduce):
             expected, grain = {1}, group or 0
             depths[0] += not group  # A variance needs its centre only once the pass is over.
-        elif isinstance(op, ops.Gather | ops.Column) or group:
+        elif isinstance(op, ops.Gather | ops.Column | ops.SumRows) or group:
             expected, grain = {group or 1}, 1
         else:
             grain = max(grains, default=0)
@@ -132,16 +152,20 @@ class RowProgram:
 
     def _find_x(self, function: ir.OpView) -> int:
         """The input that gives the kernel its shape, after checking that everything fits that shape."""
-        rows = [op.operands[0] for op in self.ops if isinstance(op, ops.Reduce)] + [
-            op.result for op in self.gathers
-        ]
+        rows = [op.operands[0] for op in self.ops if isinstance(op, ops.Reduce | ops.SumRows)]
+        rows += [op.result for op in self.gathers]
+        layout = PARTIAL_SUMS if self.adds_slices else None
+        workspaces = [op.result for op in self.sums]
         inputs = [Tensor.of(self.inputs[i]) for i in self.used if i not in self.tables]
         fits = (
             all(shape_of(value.type) == self.shape for value in rows)
             and all(broadcasts_to(input.shape, self.shape) for input in inputs)
-            and all(input.element.name in _MOVED and not input.layout for input in inputs)
+            and all(input.element.name in _MOVED and input.layout == layout for input in inputs)
             and all(
-                shape_of(value.type) == self._shape_at(self.output_grain(value)) for value in self.outputs
+                shape_of(value.type) == self._shape_at(self.output_grain(value))
+                and Tensor.of(value).layout != PARTIAL_SUMS
+                for value in self.outputs
+                if value not in workspaces
             )
         )
         if not (self.shape and self.shape[-1] != 0 and fits and self.streamed):
@@ -153,6 +177,8 @@ class RowProgram:
         return self.streamed[0]
 
     def _shape_at(self, grain: int) -> Shape:
+        if self.adds_slices:
+            return self.shape[:-1]
         length = self.shape[-1] if self.shape else None
         return (*self.shape[:-1], length and length // grain) if grain else per_row(self.shape)
 
@@ -198,6 +224,11 @@ class RowProgram:
         """The inputs of x's shape, which come from memory; the others are shared by rows and stay cached."""
         return [i for i in self.used if shape_of(self.inputs[i].type) == self.shape and i not in self.tables]
 
+    def follows_sums(self, position: int) -> bool:
+        """Whether an input differs between the rows that are summed together."""
+        padded = with_rank(shape_of(self.inputs[position].type), len(self.shape))
+        return any(padded[axis] != 1 for axis in self.summed or ())
+
     @property
     def input_types(self) -> tuple[Tensor, ...]:
         return tuple(map(Tensor.of, self.inputs))
@@ -209,8 +240,8 @@ class RowProgram:
 
 def _check(op: ir.OpView, pass_name: str) -> None:
     name = name_of(op)
-    if isinstance(op, ops.LAYER_OPS):
-        raise IRError.at(op, f"--{pass_name} needs a row program, not '{name}'; run --norm-decompose first")
+    if isinstance(op, ops.SumRows) and not op.is_partial:
+        raise IRError.at(op, f"--{pass_name} needs partial sums here; run --norm-split-sums first")
     if isinstance(op, ops.NormOp):
         return
     elements = [str(element_of(value.type)) for value in (*op.operands, *op.results)]

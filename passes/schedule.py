@@ -7,7 +7,7 @@ from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.passes import targets
 from norm_mlir.passes.kernels import KernelPass
-from norm_mlir.passes.layouts import BLOCK, Layout, choose_layout, column_bytes, misfit
+from norm_mlir.passes.layouts import BLOCK, SUMMING_WAVES, Layout, choose_layout, column_bytes, misfit
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule_config import MAX_ACCESS, MAX_ROW_LENGTH, SCHEDULE, Schedule
 from norm_mlir.passes.targets import Target, find_target
@@ -60,7 +60,8 @@ class AttachSchedule(ScheduleOptions, KernelPass):
                 raise IRError.at(function, f"@{program.name} is scheduled for {needs}")
             return
         length = program.shape[-1] or self.row_length
-        target, entry = find_target(self.target), as_tuning(self.tuning).find(program, length, self.target)
+        target = find_target(self.target)
+        entry = None if program.adds_slices else as_tuning(self.tuning).find(program, length, self.target)
         try:
             schedule = choose(program, length, self.alignment, target, dict(entry.pins if entry else ()))
             schedule.check()
@@ -73,12 +74,14 @@ class AttachSchedule(ScheduleOptions, KernelPass):
 def choose(program: RowProgram, length: int, alignment: int, target: Target, pins: Pins) -> Schedule:
     """The schedule for rows of `length` elements, or of any if that is 0: the default, but for `pins`."""
     layout = pinned_layout(choose_layout(program, length, target), pins, program, length, target)
+    if program.adds_slices:
+        length = 0  # The number of slices follows the batch, so it stays an argument.
     if reason := misfit(program, layout, length, target):
         raise NormError(reason)
     if not target.is_gpu:
         alignment = 1  # Its unaligned instructions are as fast, so one kernel serves every view.
     # Only a row that is read again gains: its last pass then finds more of it in the cache, and frees it.
-    rereads = target.is_gpu and not layout.resident
+    rereads = target.is_gpu and not layout.resident and not program.adds_slices
     derived = Schedule(
         target=target.name,
         rows_per_block=_rows_per_block(program, layout, target),
@@ -93,6 +96,9 @@ def choose(program: RowProgram, length: int, alignment: int, target: Target, pin
         row_length=length,
         cache_hint="stream" if rereads else "none",
         backwards=rereads,
+        waves_per_eu=SUMMING_WAVES if program.sums and target.is_gpu else 0,
+        # A load that comes in pieces takes a register for each.
+        lookahead=layout.lookahead and alignment >= min(layout.width * 2, 4),
     )
     return replace(derived, **pins)
 

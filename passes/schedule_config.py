@@ -55,6 +55,8 @@ class Schedule:
     """Which accesses to whole rows are marked as never needed again: one of `CACHE_HINTS`."""
     backwards: bool = False
     """Whether a loop's last pass starts from the row's end, which is the part still in the cache."""
+    lookahead: bool = False
+    """Whether a kernel that sums over rows loads the next row before it works on this one."""
     min_length: int = 1
     max_length: int = 0
     """Bounds on a row length that is an argument; 0 sets none. With one, the row can be resident."""
@@ -121,6 +123,8 @@ class Schedule:
                 raise NormError(f"{name} must be from {low} to {high}, but is {value}")
         if self.wide_sums and (target.is_gpu or self.resident):
             raise NormError("wide_sums is only for a loop on the CPU")
+        if self.lookahead and not self.resident:
+            raise NormError("lookahead needs a resident row")
         if self.alignment.bit_count() != 1:
             raise NormError(f"alignment must be a power of two, but is {self.alignment}")
         if wave % threads and threads % wave:

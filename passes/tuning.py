@@ -8,6 +8,7 @@ from typing import Any
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.types import PARTIAL_SUMS
 from norm_mlir.passes.layouts import Layout
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule_config import MAX_CHUNKS, Schedule
@@ -101,7 +102,8 @@ def kernel_key(program: RowProgram) -> str:
         "reduce": [op.option("kind") + per(op.option("group_size") or 1) for op in reductions],
         "gather": [str(len(program.gathers))] if program.gathers else [],
         "out": [
-            type_.element.name + per(program.output_grain(value))
+            type_.element.name
+            + ("/batch" if type_.layout == PARTIAL_SUMS else per(program.output_grain(value)))
             for type_, value in zip(program.output_types, program.outputs)
         ],
     }
@@ -128,4 +130,6 @@ def pinned_layout(default: Layout, pins: Pins, program: RowProgram, length: int,
         room = min(_MOST_HELD // width, MAX_CHUNKS) if target.is_gpu else default.resident
         resident = 0 < needed <= pins.get("chunks", MAX_CHUNKS if program.gathers else room)
     chunks = pins.get("chunks", max(needed, 1) if resident else min(default.chunks, needed or MAX_CHUNKS))
-    return Layout(threads, width, chunks, resident, wide_sums=default.wide_sums and not resident)
+    return Layout(
+        threads, width, chunks, resident, default.wide_sums and not resident, default.lookahead and resident
+    )

@@ -1,23 +1,36 @@
 """The ops of the norm dialect. `reference.py` defines what they compute."""
 
+from norm_mlir.dialect.ops.backward import Backward, LayerNormBackward, RMSNormBackward
 from norm_mlir.dialect.ops.base import NormDialect, NormOp
 from norm_mlir.dialect.ops.normalization import FusedAdd, LayerNorm, Normalization, RMSNorm
 from norm_mlir.dialect.ops.quantization import MX_BLOCK, SMALLEST_AMAX, Quant, Quantization, QuantStatic
 from norm_mlir.dialect.ops.rotary import Rope, Rotate
-from norm_mlir.dialect.ops.row import Broadcast, Column, Gather, Reduce
+from norm_mlir.dialect.ops.row import Broadcast, Column, Gather, Reduce, SumRows
 
-LAYER_OPS = (RMSNorm, LayerNorm, FusedAdd, Quant, QuantStatic, Rope, Rotate)
+LAYER_OPS = (
+    RMSNorm,
+    LayerNorm,
+    FusedAdd,
+    Quant,
+    QuantStatic,
+    Rope,
+    Rotate,
+    RMSNormBackward,
+    LayerNormBackward,
+)
 """The ops that people and the importer write, as opposed to those of a row program."""
 
 __all__ = [
     "LAYER_OPS",
     "MX_BLOCK",
     "SMALLEST_AMAX",
+    "Backward",
     "Broadcast",
     "Column",
     "FusedAdd",
     "Gather",
     "LayerNorm",
+    "LayerNormBackward",
     "NormDialect",
     "NormOp",
     "Normalization",
@@ -25,7 +38,9 @@ __all__ = [
     "QuantStatic",
     "Quantization",
     "RMSNorm",
+    "RMSNormBackward",
     "Reduce",
     "Rope",
     "Rotate",
+    "SumRows",
 ]

@@ -11,6 +11,8 @@ from norm_mlir.dialect.types import (
     per_row,
 )
 
+WEIGHT_OPTIONS = {"weight_offset": checks.f32(), "round_before_weight": checks.float_type}
+
 
 class Normalization(NormOp):
     source: Operand
@@ -20,11 +22,7 @@ class Normalization(NormOp):
 
     roles = ("x", "weight", "bias")
     operand_counts = (1, 2, 3)
-    known = {
-        "eps": checks.f32(least=0),
-        "weight_offset": checks.f32(),
-        "round_before_weight": checks.float_type,
-    }
+    known = {"eps": checks.f32(least=0), **WEIGHT_OPTIONS}
     required = ("eps",)
 
     def check(self) -> None:

@@ -31,7 +31,8 @@ class Reduce(NormOp, name="reduce"):  # type: ignore[call-arg]
 
     The kinds are `mean`; `variance`, the mean of `(x - centre)^2`; `amax`, the largest magnitude, which is
     NaN if any element is; and `amaxnum`, the same but free to ignore a NaN. With `group_size`, the
-    last two give one value for each group of that many columns.
+    last two give one value for each group of that many columns. `sum` adds up a workspace's slices, and
+    drops their axis.
 
         %m = "norm.reduce"(%x) {kind = "mean"} : (tensor<?x64xf32>) -> tensor<?x1xf32>
     """
@@ -42,20 +43,57 @@ class Reduce(NormOp, name="reduce"):  # type: ignore[call-arg]
 
     roles, result_roles = ("x", "centre"), ("reduced",)
     operand_counts = (1, 2)
-    known = {"kind": checks.one_of("mean", "variance", "amax", "amaxnum"), **_GROUPS}
+    known = {"kind": checks.one_of("mean", "variance", "amax", "amaxnum", "sum"), **_GROUPS}
     required = ("kind",)
 
     def check(self) -> None:
-        whole, size = checks.rows("x", self.operands[0], [F32]).shape, self.option("group_size")
-        if size and not self.option("kind").startswith("amax"):
-            raise Invalid(f"cannot take the {self.option('kind')} of groups")
-        shape = _grouped(whole, size) if size else per_row(whole)
+        kind, size = self.option("kind"), self.option("group_size")
+        if size and not kind.startswith("amax"):
+            raise Invalid(f"cannot take the {kind} of groups")
+        if kind == "sum":
+            shape = checks.partial_sums("x", self.operands[0])
+        else:
+            whole = checks.rows("x", self.operands[0], [F32]).shape
+            shape = _grouped(whole, size) if size else per_row(whole)
         checks.tensor("the result", self.results[0], [F32], shape)
         centre = self.operand("centre")
-        if (centre is not None) != (self.option("kind") == "variance"):
+        if (centre is not None) != (kind == "variance"):
             raise Invalid("takes a centre if and only if its kind is 'variance'")
         if centre is not None:
             checks.tensor("centre", centre, [F32], shape)
+
+
+class SumRows(NormOp, name="sum_rows"):  # type: ignore[call-arg]
+    """Adds up the rows that a tensor of the result's shape would be shared by. Part of a row program.
+
+    If the result is a workspace, it gets one partial sum for each slice of those rows.
+
+        %dw = "norm.sum_rows"(%terms) : (tensor<?x8x64xf32>) -> tensor<8x64xf32>
+        %parts = "norm.sum_rows"(%terms) : (tensor<?x8x64xf32>) -> tensor<8x64x?xf32, "partial_sums">
+    """
+
+    source: Operand
+    summed: Result
+
+    result_roles = ("sum",)
+
+    @property
+    def is_partial(self) -> bool:
+        return getattr(self.results[0].type, "encoding", None) is not None
+
+    @property
+    def sum_shape(self) -> Shape:
+        shape = shape_of(self.results[0].type)
+        return shape[:-1] if self.is_partial else shape
+
+    def check(self) -> None:
+        x = checks.rows("x", self.operands[0], [F32])
+        if self.is_partial:
+            checks.partial_sums("sum", self.results[0])
+        else:
+            checks.tensor("sum", self.results[0], [F32])
+        if not checks.spans_columns(self.sum_shape, x):
+            raise Invalid(f"cannot sum the rows of {x} to {self.results[0].type}")
 
 
 class Broadcast(NormOp, name="broadcast"):  # type: ignore[call-arg]

@@ -8,7 +8,7 @@ from typing import ClassVar
 from norm_mlir.passes.targets import all_targets
 from norm_mlir.runtime.driver import Driver, Signatures
 
-_COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76
+_MULTIPROCESSORS, _COMPUTE_MAJOR, _COMPUTE_MINOR = 16, 75, 76
 
 _SIGNATURES: Signatures = {
     "cuInit": [c_uint],
@@ -61,11 +61,13 @@ class CUDA(Driver):
         return _version(target) <= self._capability(device)
 
     def _capability(self, device: int) -> int:
-        handle = self.ask("cuDeviceGet", c_int, device)
-        major, minor = (
-            self.ask("cuDeviceGetAttribute", c_int, key, handle) for key in (_COMPUTE_MAJOR, _COMPUTE_MINOR)
-        )
-        return 10 * major + minor
+        return 10 * self._attribute(_COMPUTE_MAJOR, device) + self._attribute(_COMPUTE_MINOR, device)
+
+    def compute_units(self, device: int) -> int:
+        return self._attribute(_MULTIPROCESSORS, device)
+
+    def _attribute(self, key: int, device: int) -> int:
+        return self.ask("cuDeviceGetAttribute", c_int, key, self.ask("cuDeviceGet", c_int, device))
 
     def enter(self, device: int) -> int | None:
         if device not in self._contexts:  # The primary context is the one that PyTorch uses.

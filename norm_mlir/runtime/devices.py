@@ -16,6 +16,8 @@ from norm_mlir.runtime.hip import HIP
 _DRIVERS: dict[str, Callable[[], Driver]] = {"amd": HIP, "nvidia": CUDA}
 """In order of preference."""
 
+_CPU_UNITS = 64
+
 _WITHOUT_GPU = {
     "amd": "simulate=True, or --simulate, runs AMD code without one",
     "nvidia": "the target cpu needs none",
@@ -72,6 +74,13 @@ class Machine:
             missing = f"cannot run {self.target.name} code: this machine has no {vendor.upper()} GPU"
             raise NormError(f"{missing} ({found}); {_WITHOUT_GPU[vendor]}")
         return found
+
+    @property
+    def compute_units(self) -> int:
+        """For the CPU and the simulator, a fixed number: results must not depend on the host's threads."""
+        if self.memory == "cpu":
+            return 1 if self.simulate else _CPU_UNITS
+        return max(self.driver.compute_units(self.driver.current_device()), 1)
 
     def load(self, build: Build) -> Executable:
         if self.simulate:

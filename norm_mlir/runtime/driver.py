@@ -73,6 +73,9 @@ class Driver:
         """The name of the target that suits `device` best, which may be one that we lack."""
         raise NotImplementedError
 
+    def compute_units(self, device: int) -> int:
+        raise NotImplementedError
+
     def runs(self, target: str, device: int) -> bool:
         return target == self.chip(device)
 

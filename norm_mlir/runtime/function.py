@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.types import COLUMN_MAJOR, SHUFFLED, Tensor
+from norm_mlir.dialect.types import COLUMN_MAJOR, PARTIAL_SUMS, SHUFFLED, Tensor
 from norm_mlir.runtime.arrays import HOST, NUMPY, Arrays, Place, View
 from norm_mlir.runtime.devices import Machine
 from norm_mlir.runtime.kernel import Kernel
@@ -49,8 +49,8 @@ class Function:
         self._graph, self._machine = graph, machine
         self._types = graph.types
         self._shapes_by_arguments: dict[tuple[Any, ...], list[tuple[int, ...]]] = {}
-        # Later launches might read an argument that `out` aliases, so only a lone one writes there directly.
-        self._direct = len(graph.steps) == 1
+        # Later launches might read an argument that `out` aliases, unless all they read is workspaces.
+        self._direct = all(step.kernel.adds_slices for step in graph.steps[1:])
 
     def __call__(self, *arguments: Any, out: Any = None) -> Any:
         graph = self._graph
@@ -132,7 +132,8 @@ class Function:
     ) -> list[Any]:
         def fresh(value: int) -> Any:
             type_ = self._types[value]
-            return arrays.empty(shapes[value], type_.stored_element, place, type_.layout)
+            layout = COLUMN_MAJOR if type_.layout == PARTIAL_SUMS else type_.layout
+            return arrays.empty(shapes[value], type_.stored_element, place, layout)
 
         def copy_of(value: int) -> Any:
             arrays.copy(values[value], copy := fresh(value))
@@ -166,7 +167,9 @@ class Function:
         """Only the inputs of x's own shape are read before anything is stored."""
         kernel, operands = self._graph.steps[0].kernel, self._graph.steps[0].operands
         read_late = [views[operands[i]].address for i in kernel.used if i not in kernel.streamed]
-        return view.address not in read_late and kernel.can_write(value - len(self._graph.arguments), view)
+        if (position := value - len(self._graph.arguments)) >= len(kernel.outputs):
+            return not view.needs_copy
+        return view.address not in read_late and kernel.can_write(position, view)
 
     def _run_staged(self, arguments: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> list[Any]:
         with Staging(self._machine.driver) as staging:
@@ -175,6 +178,11 @@ class Function:
             for shape, type_ in list(zip(shapes, self._types))[len(views) :]:
                 if type_.layout == SHUFFLED:  # Kernels leave its padding alone.
                     views.append(staging.upload(np.zeros(shape, type_.element.dtype), type_.element))
+                elif type_.layout == PARTIAL_SUMS:
+                    packed = staging.empty((shape[-1], *shape[:-1]), type_.element)
+                    views.append(
+                        packed._replace(shape=shape, strides=(*packed.strides[1:], packed.strides[0]))
+                    )
                 else:
                     views.append(staging.empty(shape, type_.stored_element))
             self._launch(views, staging.place)

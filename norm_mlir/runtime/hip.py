@@ -23,11 +23,13 @@ class _Properties(NamedTuple):
     size: int
     arch_offset: int
     """Where the string `gcnArchName` starts."""
+    units_offset: int
+    """Where `multiProcessorCount` is."""
 
 
 # HIP 6 rearranged the struct, and gave the function that fills the new one a name of its own.
-_SINCE_6 = _Properties("hipGetDevicePropertiesR0600", 1472, 1160)
-_BEFORE_6 = _Properties("hipGetDeviceProperties", 792, 396)
+_SINCE_6 = _Properties("hipGetDevicePropertiesR0600", 1472, 1160, 388)
+_BEFORE_6 = _Properties("hipGetDeviceProperties", 792, 396, 336)
 
 
 class HIP(Driver):
@@ -65,11 +67,17 @@ class HIP(Driver):
     def current_device(self) -> int:
         return self.ask("hipGetDevice", c_int)
 
-    def chip(self, device: int) -> str:
-        function, size, offset = self._properties
+    def _describe_device(self, device: int) -> bytes:
         # Twice the size, in case a release appends fields.
-        self.call(function, properties := ctypes.create_string_buffer(2 * size), device)
-        name = ctypes.string_at(ctypes.addressof(properties) + offset).decode()
+        properties = ctypes.create_string_buffer(2 * self._properties.size)
+        self.call(self._properties.function, properties, device)
+        return properties.raw
+
+    def compute_units(self, device: int) -> int:
+        return c_int.from_buffer_copy(self._describe_device(device), self._properties.units_offset).value
+
+    def chip(self, device: int) -> str:
+        name = self._describe_device(device)[self._properties.arch_offset :].partition(b"\0")[0].decode()
         # Features follow, as in gfx942:sramecc+:xnack-. Our code objects allow either setting of each.
         return name.partition(":")[0]
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from norm_mlir.dialect.types import PARTIAL_SUMS
 from norm_mlir.lowering.interface import Argument, Interface
 from norm_mlir.runtime.arrays import View
 
@@ -34,22 +35,38 @@ def pieces(
     def view_of(argument: Argument) -> View:
         return (outputs if argument.kind.startswith("output") else inputs)[argument.index or 0]
 
-    def piece(start: tuple[int, ...], rows: int) -> Piece:
+    def piece(start: tuple[int, ...], **counts: int) -> Piece:
         offsets, scalars = [], []
         for argument in interface.arguments:
             view = view_of(argument)
             if argument.kind in ("input", "output"):
-                strides = (0,) * (len(shape) - len(view.shape)) + strides_of(view)
+                strides = (0,) * interface.missing_axes(argument) + strides_of(view)
                 skipped = 0 if interface.is_table(argument) else sum(map(int.__mul__, start, strides))
                 offsets.append(skipped * view.element.size)
             elif argument.axis is None:
-                scalars.append(rows)
+                scalars.append(counts[argument.kind])
             else:
                 scalars.append((view.shape if argument.kind == "size" else strides_of(view))[argument.axis])
-        return Piece(rows, tuple(offsets), tuple(scalars))
+        return Piece(counts["rows"], tuple(offsets), tuple(scalars))
 
+    if interface.summed is not None:
+        rows, slices = count_rows(interface, inputs, outputs), _workspace(interface, outputs).shape[-1]
+        starts = range(0, rows, max_rows)
+        return [piece((), rows=min(max_rows, rows - at), first_row=at, slices=slices) for at in starts]
     max_rows += -max_rows % interface.row_multiple
-    return [piece(start, rows) for start, rows in _split(shape[:-1], max_rows)]
+    return [piece(start, rows=rows) for start, rows in _split(shape[:-1], max_rows)]
+
+
+def count_rows(interface: Interface, inputs: Sequence[View], outputs: Sequence[View]) -> int:
+    """The rows that a kernel's launches cover: x's, or its workspace's if it sums over rows."""
+    shape = inputs[interface.x].shape
+    if interface.summed is None:
+        return math.prod(shape[:-1])
+    return math.prod(_workspace(interface, outputs).shape) // shape[-1]
+
+
+def _workspace(interface: Interface, outputs: Sequence[View]) -> View:
+    return next(view for view, type_ in zip(outputs, interface.outputs) if type_.layout == PARTIAL_SUMS)
 
 
 def strides_of(view: View) -> tuple[int, ...]:

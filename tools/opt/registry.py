@@ -15,11 +15,13 @@ from norm_mlir.passes.fuse import Fuse
 from norm_mlir.passes.merge_reductions import MergeReductions
 from norm_mlir.passes.raising import Raise
 from norm_mlir.passes.schedule import AttachSchedule
+from norm_mlir.passes.split_sums import SplitSums
 
 _IN_ORDER: tuple[type[Pass], ...] = (
     Raise,
     Fuse,
     Decompose,
+    SplitSums,
     MergeReductions,
     AttachSchedule,
     ToVector,
