@@ -8,16 +8,32 @@ endif()
 find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
 
 execute_process(
+  COMMAND "${Python3_EXECUTABLE}" -c "import norm_mlir"
+  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
+  RESULT_VARIABLE missing OUTPUT_QUIET ERROR_QUIET)
+set(remedy "Run `make lit` in ${PROJECT_SOURCE_DIR} once, or `pip install -e \".[dev]\"` with that Python.")
+if(missing)
+  message(FATAL_ERROR "${Python3_EXECUTABLE} lacks the packages that norm-mlir needs. ${remedy}")
+endif()
+
+# The library needs no lit, and the tests need no C compiler.
+execute_process(
   COMMAND "${Python3_EXECUTABLE}" -I -c "import lit, norm_mlir"
   RESULT_VARIABLE missing OUTPUT_QUIET ERROR_QUIET)
 if(missing)
-  message(FATAL_ERROR
-    "${Python3_EXECUTABLE} lacks norm-mlir or lit. Run `make lit` in ${PROJECT_SOURCE_DIR} once, "
-    "or `pip install -e \".[dev]\"` with that Python.")
+  message(STATUS "No check-norm target: ${Python3_EXECUTABLE} lacks norm-mlir or lit. ${remedy}")
+else()
+  add_custom_target(check-norm
+    COMMAND "${Python3_EXECUTABLE}" -c "from lit.main import main; main()"
+            -sv "--param=output=${PROJECT_BINARY_DIR}/lit" "${PROJECT_SOURCE_DIR}/test"
+    COMMENT "Running the lit tests"
+    USES_TERMINAL VERBATIM)
 endif()
 
-add_custom_target(check-norm
-  COMMAND "${Python3_EXECUTABLE}" -c "from lit.main import main; main()"
-          -sv "--param=output=${PROJECT_BINARY_DIR}/lit" "${PROJECT_SOURCE_DIR}/test"
-  COMMENT "Running the lit tests"
-  USES_TERMINAL VERBATIM)
+include(CheckLanguage)
+check_language(C)
+if(CMAKE_C_COMPILER)
+  add_subdirectory(norm_mlir/_aot/library library)
+else()
+  message(WARNING "There is no C compiler, so the kernel library is left out.")
+endif()

@@ -1,0 +1,1 @@
+"""What norm-gen writes: kernels compiled ahead of time, and the C library that launches them."""

@@ -1,0 +1,76 @@
+"""The files of a library, which CK calls blobs: their names, their contents, and writing them."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from tqdm import tqdm
+
+from norm_mlir._aot.compiling import compile_all
+from norm_mlir._aot.functions import Kernel
+from norm_mlir._aot.tables import tables
+from norm_mlir.dialect.errors import NormError
+
+LIBRARY = Path(__file__).with_name("library")
+"""The fixed C sources, and the CMake project that builds them."""
+LIST = "norm_blobs.txt"
+
+_TABLES = "norm_tables.c"
+_SHARED = ("kernels.h", "internal.h", "status.c", "checks.c", "dispatch.c", "forward.c")
+_BY_VENDOR = {
+    "amd": ("driver.h", "gpu.c", "hip.c"),
+    "nvidia": ("driver.h", "gpu.c", "cuda.c"),
+    "cpu": ("cpu.c",),
+}
+
+
+def _fixed(kernels: Sequence[Kernel]) -> list[str]:
+    return [f"norm_{name}" for name in (*_SHARED, *_BY_VENDOR[kernels[0].target.vendor])]
+
+
+def list_blobs(folder: Path, kernels: Sequence[Kernel]) -> None:
+    """Leaves a list that is already right untouched, so that nothing rebuilds."""
+    if "\n" in str(folder):
+        raise NormError(f"the list has a path on each line, so it cannot name files in {str(folder)!r}")
+    names = [*_fixed(kernels), *(kernel.file for kernel in kernels), _TABLES]
+    listed = b"".join(os.fsencode(folder / name) + b"\n" for name in names)
+    with _writing(folder):
+        if not (folder / LIST).is_file() or (folder / LIST).read_bytes() != listed:
+            _write(folder, {LIST: listed})
+
+
+def generate_blobs(folder: Path, kernels: Sequence[Kernel], jobs: int) -> None:
+    """Writes nothing until every kernel has compiled."""
+    with _writing(folder):
+        _write(folder, {})  # A folder that is no use shows now, and not minutes later.
+    pace = 0.1 if sys.stderr.isatty() else 10  # A build's log keeps every redrawing.
+    progress = tqdm(compile_all(kernels, jobs), "norm-gen", len(kernels), unit="kernel", mininterval=pace)
+    compiled = list(zip(kernels, list(progress)))
+    files = {name: (LIBRARY / name).read_bytes() for name in _fixed(kernels)}
+    files |= {kernel.file: result.binary for kernel, result in compiled}
+    files[_TABLES] = tables([(kernel, result.interface) for kernel, result in compiled]).encode()
+    with _writing(folder):
+        _write(folder, files)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise NormError(f"cannot write in {folder}: {error.strerror}") from None
+
+
+def _write(folder: Path, files: Mapping[str, bytes]) -> None:
+    """All are on the disk before the first takes its place. A link there is replaced, and not followed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".norm-gen-", dir=folder) as staging:
+        for name, content in files.items():
+            if (folder / name).is_dir():
+                raise NormError(f"cannot write {folder / name}: it is a folder")
+            Path(staging, name).write_bytes(content)
+        for name in files:
+            os.replace(Path(staging, name), folder / name)

@@ -1,0 +1,81 @@
+"""Compiles the library's kernels, on every core."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
+from typing import NamedTuple
+
+from norm_mlir._aot.functions import Kernel
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.context import parse, session
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.lowering.interface import Interface
+from norm_mlir.lowering.stages import build
+from norm_mlir.passes.merge_reductions import MergeReductions
+from norm_mlir.passes.schedule import AttachSchedule, ScheduleOptions
+from norm_mlir.passes.schedule_config import Schedule
+
+_KERNELS_PER_PROCESS = 4
+"""With fewer, starting a process costs more than it saves."""
+
+
+class Compiled(NamedTuple):
+    binary: bytes
+    interface: Interface
+
+
+def compile_all(kernels: Sequence[Kernel], jobs: int) -> Iterator[Compiled]:
+    """In order. MLIR holds Python's lock, so the work goes to processes."""
+    jobs = min(jobs, len(kernels) // _KERNELS_PER_PROCESS)
+    if jobs <= 1:
+        yield from map(_compile, kernels)
+        return
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker)
+    try:
+        yield from pool.map(_compile, kernels)
+    except BrokenProcessPool:
+        raise NormError("a compiling process died; if memory ran out, lower --jobs") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker() -> None:
+    """Leaves Ctrl-C to the parent, and ends with it even if it is killed."""
+
+    def follow_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=follow_parent, daemon=True).start()
+
+
+def _compile(kernel: Kernel) -> Compiled:
+    with session():
+        module = parse(kernel.function.bytecode)
+        (function,) = module.body.operations
+        ir.SymbolTable.set_symbol_name(function, kernel.name)
+        if kernel.bucket.lengths:
+            _schedule_for_lengths(function, kernel, kernel.bucket.lengths)
+        built = build(module, ScheduleOptions(kernel.target.name, kernel.bucket.alignment))
+    return Compiled(built.products["binary"], *built.interfaces)
+
+
+def _schedule_for_lengths(function: ir.OpView, kernel: Kernel, lengths: range) -> None:
+    MergeReductions().run(function)
+    AttachSchedule(kernel.target.name, kernel.bucket.alignment, kernel.bucket.typical).run(function)
+    typical = Schedule.of(function, AttachSchedule.name)
+    replace(
+        typical,
+        row_length=0,
+        min_length=lengths[0],
+        max_length=lengths[-1],
+        length_multiple=lengths.step,
+        chunks=-(-lengths[-1] // typical.chunk_length) if typical.resident else typical.chunks,
+    ).attach(function)

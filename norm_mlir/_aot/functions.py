@@ -1,0 +1,90 @@
+"""A function of the library, and the kernels that between them cover its row lengths and alignments."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.context import to_bytecode
+from norm_mlir.passes.row_program import RowProgram
+from norm_mlir.passes.schedule_config import MAX_ACCESS, MAX_ROW_LENGTH, SCHEDULE
+from norm_mlir.passes.targets import Target
+
+_WIDE_EDGES = (128, 256, 512, 1024, 2048, 4096, 8192, 16384)
+_NARROW_EDGES = (256, 1024, 4096)
+"""Fewer: few models have such rows, and these kernels take longer to compile."""
+_CPU_EDGES = (32, 2048)
+"""A row in registers, and then a loop whose sums can stay in f32."""
+_WIDE = 8
+"""The elements of 16 bits in the widest access."""
+
+_SUFFIXES = {"amd": "hsaco", "nvidia": "ptx", "cpu": "o"}
+
+
+class Bucket(NamedTuple):
+    """The calls that one kernel serves."""
+
+    name: str
+    alignment: int
+    lengths: range | None = None
+    """None if the function fixes its row length or its schedule."""
+    typical: int = 0
+    """The length whose default schedule they all get."""
+
+
+@dataclass(frozen=True)
+class Function:
+    names: tuple[str, ...]
+    """What C calls it. These may be any text."""
+    stem: str
+    """An identifier, which starts the names of its kernels and their files."""
+    bytecode: bytes
+    """Its row program."""
+    buckets: tuple[Bucket, ...]
+    """In the order in which the dispatcher tries them."""
+    traits: tuple[tuple[str, str], ...] = ()
+    """If `norm_forward` reaches it: each field of `norm_traits`, and the constant that it holds."""
+    roles: tuple[str, ...] = ()
+    """And then the field of `norm_args` behind each input and each output."""
+
+
+class Kernel(NamedTuple):
+    function: Function
+    bucket: Bucket
+    target: Target
+
+    @property
+    def name(self) -> str:
+        return f"{self.function.stem}_{self.bucket.name}"
+
+    @property
+    def file(self) -> str:
+        return f"{self.name}.{self.target.name}.{_SUFFIXES[self.target.vendor]}"
+
+
+def read_kernel(kernel: ir.OpView, target: Target) -> tuple[bytes, tuple[Bucket, ...]]:
+    """The bytecode and the buckets of a decomposed kernel."""
+    program = RowProgram(kernel, "norm-schedule")
+    if SCHEDULE in kernel.attributes:
+        buckets = [Bucket("pinned", MAX_ACCESS)]
+    elif length := program.shape[-1]:
+        buckets = [Bucket(f"n{length}_a{size}", size) for size in (MAX_ACCESS, 1)[not target.is_gpu :]]
+    else:
+        step = math.lcm(*program.groups, *(output.element.per_byte for output in program.output_types))
+        if target.is_gpu:
+            buckets = [*_buckets(_WIDE_EDGES, step, _WIDE), *_buckets(_NARROW_EDGES, step, 1)]
+        else:
+            buckets = [*_buckets(_CPU_EDGES, step, 0)]
+    return to_bytecode(kernel.operation), tuple(buckets)
+
+
+def _buckets(edges: tuple[int, ...], step: int, width: int) -> Iterator[Bucket]:
+    """Lengths are multiples of `step`. A `width` of 0 leaves the vectors to the schedule."""
+    step = math.lcm(step, width or 1)
+    for low, high in zip((0, *edges), (*edges, MAX_ROW_LENGTH)):
+        if lengths := range(low - low % step + step, high + 1, step):
+            # A schedule's vectors divide its row, so an odd multiple gets the narrowest.
+            typical = (lengths[-1] // step - 1 | 1) * step if width == 1 else lengths[-1]
+            name = ("loop" if high == MAX_ROW_LENGTH else f"n{high}") + (f"_v{width}" if width else "")
+            yield Bucket(name, MAX_ACCESS if width == _WIDE else 1, lengths, typical)

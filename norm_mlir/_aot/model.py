@@ -1,0 +1,61 @@
+"""The functions of an IR file, which `norm_launch` reaches by name."""
+
+import re
+from collections.abc import Collection, Iterator
+
+from norm_mlir._aot.functions import Function, read_kernel
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.context import parse, session
+from norm_mlir.dialect.diagnostics import IRError
+from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, walk
+from norm_mlir.passes.decompose import Decompose
+from norm_mlir.passes.fuse import Fuse
+from norm_mlir.passes.kernels import is_kernel, require_kernels
+from norm_mlir.passes.targets import Target
+
+_MAX_STEM = 100
+"""It leaves room in a file's name for the rest."""
+
+
+def model_functions(code: str | bytes, target: Target) -> list[Function]:
+    """One for each kernel. It goes by its name, and by that of each function that is this kernel alone."""
+    found: dict[str, Function] = {}
+    with session():
+        module = parse(code)
+        require_kernels(module.operation)
+        for op in walk(module.operation, "norm.rmsnorm_backward", "norm.layernorm_backward"):
+            raise IRError.at(op, f"norm-gen builds forward kernels only: '{name_of(op)}' needs a workspace")
+        for nested in walk(module.operation, "builtin.module")[1:]:
+            raise IRError.at(nested, "norm-gen takes one module's functions, but this module is nested")
+        Fuse().run(module.operation)
+        Decompose().run(module.operation)
+        functions = walk(module.operation, "func.func")
+        for kernel in filter(is_kernel, functions):
+            names = (*_wrappers(kernel, functions), symbol_of(kernel))
+            if any("\0" in name for name in names):
+                raise IRError.at(kernel, "C cannot spell a function's name that holds a zero byte")
+            stem = _stem(names[0], found)
+            found[stem.lower()] = Function(names, stem, *read_kernel(kernel, target))
+    return list(found.values())
+
+
+def _wrappers(kernel: ir.OpView, functions: list[ir.OpView]) -> Iterator[str]:
+    for function in functions:
+        body = [] if function.is_external else list(body_of(function).operations)
+        if (
+            list(map(name_of, body)) == ["func.call", "func.return"]
+            and body[0].callee.value == symbol_of(kernel)
+            and list(body[0].operands) == list(body_of(function).arguments)
+            and list(body[0].results) == list(body[1].operands)
+        ):
+            yield symbol_of(function)
+
+
+def _stem(name: str, taken: Collection[str]) -> str:
+    """An identifier that is not among `taken`, even where file names ignore case."""
+    stem = first = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)[:_MAX_STEM]
+    number = 0
+    while stem.lower() in taken:
+        number += 1
+        stem = f"{first}_{number}"
+    return stem
