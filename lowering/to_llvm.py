@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.rewriting import before, body_of, replace, walk
 from norm_mlir.dialect.values import Value, index
-from norm_mlir.lowering import conversions
+from norm_mlir.lowering import conversions, cpu_lanes
+from norm_mlir.lowering.cpu_prefetch import prefetch_next_row
 from norm_mlir.lowering.distribute import distribute
 from norm_mlir.lowering.elementary import lower_elementary
 from norm_mlir.lowering.kernel_module import expect, functions_of
 from norm_mlir.lowering.minifloats import lower_minifloats
-from norm_mlir.lowering.thread_reduce import by_halves, combiner_of
+from norm_mlir.lowering.thread_reduce import by_halves, combiner_of, compare_running_maxima
 from norm_mlir.passes.base import Pass, run_upstream
 from norm_mlir.passes.schedule_config import SCHEDULE, Schedule
 
@@ -26,24 +27,34 @@ class ToLLVM(Pass):
 
     def rewrite(self, op: ir.OpView) -> None:
         for module, _ in expect(op, self.name, "func.func", "cpu"):
-            for function in functions_of(module):  # One thread has the whole row.
-                with ir.InsertionPoint.at_block_begin(body_of(function)):
-                    thread = index(0)
-                distribute(function, Schedule.of(function, self.name), thread)
-            for reduction in walk(module, "vector.reduction"):  # Upstream would add one element at a time.
-                with before(reduction):
-                    total = by_halves(Value(reduction.vector), combiner_of(reduction, "kind").combine)
-                replace(reduction, [total.ir])
-            lower_elementary(module)
-            lower_minifloats(module, conversions.low_bytes)
-            conversions.lower_int8(module)
-            conversions.emulate_bf16(module)
+            for function in functions_of(module):
+                _prepare(function, Schedule.of(function, self.name))
             convert_to_llvm(
                 module,
                 "convert-math-to-llvm",
                 "convert-vector-to-llvm",
                 "convert-func-to-llvm{use-bare-ptr-memref-call-conv=true}",
             )
+
+
+def _prepare(kernel: ir.OpView, schedule: Schedule) -> None:
+    """Leaves only what the upstream conversions turn into good code."""
+    splits = schedule.vector_width % 2 == 0 and cpu_lanes.gains(kernel)
+    with ir.InsertionPoint.at_block_begin(body_of(kernel)):
+        thread = index(0)  # One thread has the whole row.
+    distribute(kernel, schedule, thread)
+    prefetch_next_row(kernel, schedule)
+    compare_running_maxima(kernel)
+    lower_elementary(kernel)
+    lower_minifloats(kernel, conversions.low_bytes)
+    conversions.lower_int8(kernel)
+    conversions.emulate_bf16(kernel)
+    if splits:
+        cpu_lanes.split_lanes(kernel, schedule.vector_width)
+    for reduction in walk(kernel, "vector.reduction"):  # Upstream would add one element at a time.
+        with before(reduction):
+            total = by_halves(Value(reduction.vector), combiner_of(reduction, "kind").combine)
+        replace(reduction, [total.ir])
 
 
 def convert_to_llvm(module: ir.OpView, *target_passes: str) -> None:

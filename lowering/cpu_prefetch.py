@@ -1,0 +1,79 @@
+"""Fetches a CPU kernel's next row while it works on this one.
+
+Left to the hardware, only the first pass reads from memory and only the last writes to it, so memory and
+arithmetic take turns. Here each pass asks for an equal share of the next row of every operand, results too.
+"""
+
+from norm_mlir.dialect.bindings import ir, memref
+from norm_mlir.dialect.rewriting import before, body_of, clone_with, name_of, producer, walk
+from norm_mlir.dialect.values import Value
+from norm_mlir.passes.schedule_config import Schedule
+
+_LINE_BYTES = 64
+_ROW_BYTES = range(1 << 11, 1 << 18)
+"""Of all operands together. The hardware keeps ahead of shorter rows, and two longer ones outgrow the L2."""
+_INTO_L2 = 2
+"""The locality hint. The L1 is for the row that is being read again."""
+
+
+def prefetch_next_row(kernel: ir.OpView, schedule: Schedule) -> None:
+    """Needs one thread's code. Leaves alone a row that is resident or of unknown length."""
+    tile = schedule.chunks * schedule.chunk_length
+    for rows in walk(kernel, "scf.for"):
+        if passes := [op for op in body_of(rows).operations if _steps_by(op, tile) and _accesses(op)]:
+            _prefetch(rows, passes, schedule)
+
+
+def _steps_by(op: ir.OpView, columns: int) -> bool:
+    step = producer(op.step, "arith.constant") if name_of(op) == "scf.for" else None
+    return step is not None and step.value.value == columns
+
+
+def _accesses(loop: ir.OpView) -> list[ir.OpView]:
+    return [op for op in body_of(loop).operations if name_of(op) in ("vector.load", "vector.store")]
+
+
+def _prefetch(rows: ir.OpView, passes: list[ir.OpView], schedule: Schedule) -> None:
+    row = Value(rows.induction_variable)
+    moved = {
+        op.base: op.result.type if op.results else op.valueToStore.type
+        for loop in passes
+        for op in _accesses(loop)
+        if row.ir in _leaves(op.base)
+    }
+    chunk_bytes = {view: type_.shape[0] * type_.element_type.width // 8 for view, type_ in moved.items()}
+    if sum(chunk_bytes.values()) * schedule.row_length // schedule.chunk_length not in _ROW_BYTES:
+        return
+    with before(passes[0]):
+        known = {row.ir: (row + Value(rows.step)).minimum(Value(rows.upperBound) - 1).ir}
+        ahead = {view: _again(view, known) for view in moved}
+    for number, loop in enumerate(passes):
+        with ir.InsertionPoint.at_block_begin(body_of(loop)), loop.location:
+            column = (Value(loop.induction_variable) + number * schedule.row_length) // len(passes)
+            for view, type_ in moved.items():
+                first, size = (
+                    column // (schedule.chunk_length // type_.shape[0]),
+                    type_.element_type.width // 8,
+                )
+                for offset in range(0, -(-chunk_bytes[view] * schedule.chunks // len(passes)), _LINE_BYTES):
+                    memref.prefetch(ahead[view], [(first + offset // size).ir], False, _INTO_L2, True)
+
+
+def _leaves(value: ir.Value) -> set[ir.Value]:
+    """The arguments that an address is computed from; none if it takes more than arithmetic."""
+    leaves, pending = set(), [value]
+    while pending:
+        if (op := producer(value := pending.pop())) is None:
+            leaves.add(value)
+        elif name_of(op).startswith(("arith.", "memref.reinterpret_cast")):
+            pending += op.operands
+        else:
+            return set()
+    return leaves
+
+
+def _again(value: ir.Value, known: dict[ir.Value, ir.Value]) -> ir.Value:
+    """`value` computed anew, with the replacements in `known`."""
+    if value not in known and (op := producer(value)) is not None:
+        known[value] = clone_with(op, [_again(operand, known) for operand in op.operands]).result
+    return known.get(value, value)
