@@ -12,10 +12,10 @@ from norm_mlir.runtime.arrays import Place, View
 from norm_mlir.runtime.environment import host_threads
 from norm_mlir.runtime.executable import Executable
 from norm_mlir.runtime.launches import Piece, recorders
-from norm_mlir.runtime.threads import call_in_parallel
+from norm_mlir.runtime.threads import Job, shares_openmp
 
-_ELEMENTS_PER_THREAD = 1 << 18
-"""With fewer, waking another thread costs more than it saves."""
+_OPENMP_SHARE, _POOL_SHARE = 1 << 16, 1 << 18
+"""With fewer elements for each, waking another thread of that kind costs more than it saves."""
 
 
 class CPUExecutable(Executable):
@@ -29,7 +29,8 @@ class CPUExecutable(Executable):
         self._function = signature(self._address)
 
     def rows_per_launch(self, rows: int, row_length: int) -> int:
-        threads = max(1, min(host_threads(), rows * row_length // _ELEMENTS_PER_THREAD))
+        share = _OPENMP_SHARE if shares_openmp() else _POOL_SHARE
+        threads = max(1, min(host_threads(), rows * row_length // share))
         return min(-(-rows // threads), self.interface.max_rows)
 
     def run(self, pieces: Sequence[Piece], views: Sequence[View], place: Place) -> None:
@@ -37,10 +38,13 @@ class CPUExecutable(Executable):
             super().run(pieces, views, place)
             return
         addresses = [view.address for view in views]
-        calls = [piece.values(addresses) for piece in pieces]
-        call_in_parallel(self._address, calls)
-        for piece, values in zip(pieces, calls) if recorders else ():
-            self.record(piece.rows, piece.rows, values)
+        self.job(pieces).run(addresses)
+        for piece in pieces if recorders else ():
+            self.record(piece.rows, piece.rows, piece.values(addresses))
+
+    def job(self, pieces: Sequence[Piece]) -> Job:
+        """Its bases are the tensors' addresses."""
+        return Job(self._address, [(*piece.offsets, *piece.scalars) for piece in pieces])
 
     def launch(self, grid: int, values: list[int], views: Sequence[View], place: Place) -> None:
         self._function(*values)  # ctypes releases the GIL.

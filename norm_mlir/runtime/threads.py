@@ -14,27 +14,39 @@ from norm_mlir.lowering.codegen import target_machine
 from norm_mlir.passes.targets import find_target
 from norm_mlir.runtime.environment import host_threads
 
-_NEXT, _COUNT, _FUNCTION, _ARGUMENTS = range(4)
-"""The words of a job."""
+_NEXT, _COUNT, _FUNCTION, _BASES = range(4)
+"""The words of a job. After a base for each argument come each call's arguments, less those bases."""
 
 _forked = False
 
 
-def call_in_parallel(function: int, calls: Sequence[Sequence[int]]) -> None:
-    """Calls the function at that address with each list of 64-bit arguments, and waits for all."""
-    words = [0, len(calls), function, *(argument for call in calls for argument in call)]
-    job, (worker, _) = (ctypes.c_int64 * len(words))(*words), _worker(len(calls[0]))
-    threads = min(len(calls), host_threads())
-    # PyTorch's OpenMP threads spin between its ops, and would hold up any others. So join them if they exist.
-    process = _process()
-    if not _forked and hasattr(process, "GOMP_parallel"):
-        process.GOMP_parallel(worker, job, min(threads, process.omp_get_max_threads()), 0)
-        return
-    others = [_pool().submit(worker, job) for _ in range(threads - 1)]
-    try:
-        worker(job)  # ctypes releases the GIL.
-    finally:  # The caller may free the tensors as soon as this returns.
-        futures.wait([other for other in others if not other.cancel()])
+class Job:
+    """Calls of the function at an address, with 64-bit arguments. Not for sharing between threads."""
+
+    def __init__(self, function: int, calls: Sequence[Sequence[int]]) -> None:
+        arity = len(calls[0])
+        words = [0, len(calls), function, *[0] * arity, *(argument for call in calls for argument in call)]
+        self._words, (self._worker, _) = (ctypes.c_int64 * len(words))(*words), _worker(arity)
+        self._threads = min(len(calls), host_threads())
+
+    def run(self, bases: Sequence[int]) -> None:
+        """Makes the calls with `bases` added to their first arguments, and waits for all."""
+        words, worker = self._words, self._worker
+        words[_NEXT], words[_BASES : _BASES + len(bases)] = 0, [*bases]
+        if shares_openmp():
+            process = _process()
+            process.GOMP_parallel(worker, words, min(self._threads, process.omp_get_max_threads()), 0)
+            return
+        others = [_pool().submit(worker, words) for _ in range(self._threads - 1)]
+        try:
+            worker(words)  # ctypes releases the GIL.
+        finally:  # The caller may free the tensors as soon as this returns.
+            futures.wait([other for other in others if not other.cancel()])
+
+
+def shares_openmp() -> bool:
+    """PyTorch's OpenMP threads spin between its ops, and would hold up any others. So jobs join them."""
+    return not _forked and hasattr(_process(), "GOMP_parallel")
 
 
 @functools.cache
@@ -49,8 +61,11 @@ def _worker(arity: int) -> tuple[Any, Any]:
     taken = build.atomic_rmw("add", build.gep(job, [word(_NEXT)]), word(1), "monotonic")
     build.cbranch(build.icmp_signed("<", taken, build.load(build.gep(job, [word(_COUNT)]))), make, done)
     build.position_at_end(make)
-    first = build.gep(job, [build.mul(taken, word(arity))])
-    arguments = [build.load(build.gep(first, [word(_ARGUMENTS + position)])) for position in range(arity)]
+    own = build.gep(job, [build.mul(build.add(taken, word(1)), word(arity))])
+    arguments = [
+        build.add(*(build.load(build.gep(start, [word(_BASES + position)])) for start in (job, own)))
+        for position in range(arity)
+    ]
     signature = ir.FunctionType(ir.VoidType(), [word] * arity).as_pointer()
     build.call(build.inttoptr(build.load(build.gep(job, [word(_FUNCTION)])), signature), arguments)
     build.branch(take)

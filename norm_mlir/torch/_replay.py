@@ -15,6 +15,7 @@ import torch
 from norm_mlir.dialect.types import SHUFFLED
 from norm_mlir.passes.schedule_config import MAX_ACCESS
 from norm_mlir.runtime.arrays import HOST, Place
+from norm_mlir.runtime.cpu import CPUExecutable
 from norm_mlir.runtime.driver import Driver, GPUExecutable
 from norm_mlir.runtime.executable import Executable
 from norm_mlir.runtime.function import Function
@@ -71,7 +72,7 @@ class Replay:
         if not self._launch(addresses):
             return None
         if recorders:
-            self._executable.record(self._rows, self._grid, addresses + self._scalars)
+            self._record(addresses)
         if outs:
             torch.autograd.graph.increment_version(results)
         return results
@@ -79,6 +80,22 @@ class Replay:
     def _launch(self, addresses: list[int]) -> bool:
         self._executable.launch(self._grid, addresses + self._scalars, (), HOST)
         return True
+
+    def _record(self, addresses: list[int]) -> None:
+        self._executable.record(self._rows, self._grid, addresses + self._scalars)
+
+
+class ThreadedReplay(Replay):
+    def bind(self, executable: CPUExecutable, pieces: Sequence[Piece]) -> None:
+        self._pieces, self._job = pieces, executable.job(pieces)
+
+    def _launch(self, addresses: list[int]) -> bool:
+        self._job.run(addresses)
+        return True
+
+    def _record(self, addresses: list[int]) -> None:
+        for piece in self._pieces:
+            self._executable.record(piece.rows, piece.rows, piece.values(addresses))
 
 
 class GPUReplay(Replay):
@@ -107,7 +124,7 @@ class GPUReplay(Replay):
 def replay_of(
     function: Function, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor], place: Place
 ) -> Replay | None:
-    """For a call that has just succeeded, if it was one launch with no copy."""
+    """For a call that has just succeeded, if it made no copy, and one launch or one for each CPU thread."""
     graph, tensors = function._graph, (*inputs, *results)
     views = [TORCH.view(tensor, "") for tensor in tensors]
     if any(0 in view.shape for view in views) or any(view.needs_copy for view in views[: len(inputs)]):
@@ -124,6 +141,10 @@ def replay_of(
     ]
     pointers = [*(operands[position] for position in kernel.used), *outputs]
     executable, pieces = kernel.plan(*([views[i] for i in each] for each in (operands, outputs, pointers)))
+    if len(pieces) > 1 and isinstance(executable, CPUExecutable):
+        threaded = ThreadedReplay(executable, pieces[0], pointers, inputs, results, zeroed)
+        threaded.bind(executable, pieces)
+        return threaded
     if len(pieces) != 1:
         return None
     if not isinstance(executable, GPUExecutable):

@@ -1,4 +1,4 @@
-"""The short path that repeats a GPU launch, on a mock of the driver's launch function."""
+"""The short path that repeats a launch: on the CPU's threads, and on a mock of a GPU driver."""
 
 import ctypes
 from types import SimpleNamespace
@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from norm_mlir.runtime.launches import Piece
-from norm_mlir.torch import _replay
+from norm_mlir.runtime.function import Function
+from norm_mlir.runtime.launches import Piece, record_launches
+from norm_mlir.torch import _replay, rms_norm
 
 KERNEL, STREAM, STRIDE = 7 << 40, 9 << 40, 5 << 40  # None of them survives a cut to 32 bits.
 LAUNCH = ctypes.CFUNCTYPE(
@@ -63,3 +64,16 @@ def test_another_current_device_or_a_failure_is_left_to_the_general_path(gpu):
     gpu.current, gpu.status = 1, 201
     assert gpu.replay([x], [x]) is None
     assert len(gpu.calls) == 1
+
+
+def test_a_call_on_several_threads_is_repeated_on_other_tensors(monkeypatch):
+    monkeypatch.setenv("NORM_NUM_THREADS", "3")
+    first, second, weight = torch.randn(100, 2056), torch.randn(100, 2056), torch.randn(2056)
+    expected = rms_norm(first, weight, 0.25)
+    second.copy_(first.flip(0))
+    monkeypatch.setattr(Function, "__call__", None)
+    for _ in range(2):
+        with record_launches() as launches:
+            assert torch.equal(rms_norm(second, weight, 0.25), expected.flip(0))
+        assert [launch.rows for launch in launches] == [34, 34, 32]
+    assert launches[1].arguments[0] == second[34].data_ptr()
