@@ -59,6 +59,9 @@ def _main(arguments: Sequence[str]) -> int:
     print(f"{target.name}: {method}", file=log, flush=True)
     entries, failed = [], False
     for case, space, entry in workload.progress(list(jobs.values()), deadline, log):
+        if case.sums and _is_absent_amd(target):
+            tqdm.write(f"{_title(case)}: skipped, since counts cannot rank a kernel that sums over rows", log)
+            continue
         try:
             judge = make_judge(case)
             outcome = search(space, judge, options.budget, partial(_observe, options, space, judge.unit, log))
@@ -80,9 +83,13 @@ def _existing(path: str) -> Tuning:
     return as_tuning(path if path != "-" and os.path.isfile(path) else None)
 
 
+def _is_absent_amd(target: Target) -> bool:
+    return target.vendor == "amd" and target.name != default_target()
+
+
 def _judges(target: Target, rounds: int) -> tuple[Callable[[Case], Judge], str]:
     """What makes the judge of a case, and its method in words."""
-    if target.vendor == "amd" and target.name != default_target():
+    if _is_absent_amd(target):
         from norm_mlir._tuning.estimate import Estimator
 
         return partial(Estimator, target=target), "an estimate from the simulator's counts, not a time"

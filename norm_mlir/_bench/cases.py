@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from norm_mlir._bench.likeness import Likeness, likeness
 from norm_mlir._bench.variants import POSITIONS, VARIANTS, Variant
 from norm_mlir._checking import input_shapes
+from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.diagnostics import Source, located_in
 from norm_mlir.dialect.reference import Reference
-from norm_mlir.dialect.rewriting import symbol_of
+from norm_mlir.dialect.rewriting import body_of, symbol_of
 from norm_mlir.dialect.types import BF16, F16, F32, Element, Tensor, format_shape
 from norm_mlir.passes.fuse import Fuse
 from norm_mlir.passes.kernels import kernels, require_kernels
@@ -57,6 +58,10 @@ class Case:
     """None for a model's site."""
     likeness: Likeness | None
     """What the peers run in its place."""
+    sums: tuple[int, ...] = ()
+    """The results that are sums over rows, as dweight is."""
+    sums_by_column: bool = False
+    """Whether a column of those depends on no other column of an argument."""
 
     @property
     def x(self) -> int:
@@ -85,13 +90,13 @@ class Case:
             if position in self.reference.tables:
                 shape = (min(shape[0], self.rows), *shape[1:])
             total += math.prod(shape) * type_.element.size
-        for result in self.reference.results:
-            total += (
-                self.rows
-                * (result.shape[-1] or self.shape[-1])
-                * result.element.size
-                // result.element.per_byte
-            )
+        for position, result in enumerate(self.reference.results):
+            rows = self.rows
+            if position in self.sums:
+                sizes = zip(result.shape[-2::-1], self.shape[-2::-1])
+                rows = math.prod(declared or found for declared, found in sizes)
+            columns = result.shape[-1] or self.shape[-1]
+            total += rows * columns * result.element.size // result.element.per_byte
         return total
 
 
@@ -105,7 +110,13 @@ def _case(suite: str, function: ir.OpView, size: Size, variant: Variant | None =
     ]
     text, shapes = function.get_asm(use_local_scope=True), tuple(input_shapes(sized, *size))
     alike = Likeness(variant, tuple(range(len(reference.results)))) if variant else likeness(function)
-    return Case(suite, symbol_of(function), text, types, shapes, reference, variant, alike)
+    *body, terminator = body_of(function).operations
+    totals = [total for op in body if isinstance(op, ops.Backward) for total in op.sums]
+    sums = tuple(position for position, result in enumerate(terminator.operands) if result in totals)
+    reducing = [op for op in body if not isinstance(op, ops.FusedAdd)]
+    return Case(
+        suite, symbol_of(function), text, types, shapes, reference, variant, alike, sums, len(reducing) == 1
+    )
 
 
 def variant_case(suite: str, variant: Variant, size: Size, element: Element) -> Case:

@@ -40,6 +40,8 @@ class Row:
     """This contender's device time over ours."""
     failure: str = ""
     """Why there are no figures."""
+    workspace_percent: float | None = None
+    """Of x's size: what our call allocates for partial sums."""
 
     @property
     def case(self) -> tuple[str, str, str, str]:
@@ -55,6 +57,8 @@ class Report:
     """Each peer that could not be loaded, and why."""
     rows: list[Row] = field(default_factory=list)
     compile_seconds: float | None = None
+    streaming_by_mix: dict[str, float] = field(default_factory=dict)
+    """The best of `streaming` for each ratio of bytes read to bytes written."""
 
     def cases(self) -> dict[tuple[str, str, str, str], dict[str, Row]]:
         """The rows that have figures, by case and then by contender."""
@@ -101,9 +105,9 @@ def line(row: Row) -> str:
     figures = row.device_us, row.device_spread_us, row.wall_us, row.wall_spread_us
     times = ("" if time is None else f"{time:.2f}" for time in figures)
     speed_up = "" if row.speed_up is None else f"{row.speed_up:.3f}x"
-    return (
-        start + _FIGURES.format(*times, f"{row.gb_per_s:.1f}", f"{row.percent_of_ceiling:.1f}%", speed_up)
-    ).rstrip()
+    text = start + _FIGURES.format(*times, f"{row.gb_per_s:.1f}", f"{row.percent_of_ceiling:.1f}%", speed_up)
+    workspace = "" if row.workspace_percent is None else f"  workspace {row.workspace_percent:.2f}% of x"
+    return text.rstrip() + workspace
 
 
 def preamble(report: Report) -> str:
@@ -111,6 +115,9 @@ def preamble(report: Report) -> str:
     if report.streaming:
         best = max(report.streaming, key=report.streaming.__getitem__)
         lines.append(f"ceiling: {report.streaming[best]:.0f} GB/s ({best})")
+    if report.streaming_by_mix:
+        rates = (f"{rate:.0f} at {mix}" for mix, rate in sorted(report.streaming_by_mix.items()))
+        lines.append(f"by bytes read to written, which is a backward pass's ceiling: {', '.join(rates)}")
     return "\n".join(lines)
 
 

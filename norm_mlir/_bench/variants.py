@@ -43,6 +43,8 @@ class Variant:
     mx: bool = False
     rope: bool = False
     """The columns are the Q and K heads of a token, each normalised and turned by itself."""
+    backward: bool = False
+    """The gradients. With `add`, x is the stored sum, and that sum's own gradient is added to dx."""
 
     @property
     def eps(self) -> float:
@@ -55,6 +57,8 @@ class Variant:
     @property
     def roles(self) -> list[str]:
         """The arguments, in order."""
+        if self.backward:
+            return ["dy", "x", *["mean"] * self.centred, "rstd", "weight", *["dtotal"] * self.add]
         present = {
             "x": True,
             "residual": self.add,
@@ -76,7 +80,8 @@ class Variant:
         """A function of the variant's name, for any number of rows."""
         row = (columns // HEAD, HEAD) if self.rope else (columns,)
         types = {
-            **dict.fromkeys(("x", "residual"), Tensor((None, *row), element)),
+            **dict.fromkeys(("x", "residual", "dy", "dtotal"), Tensor((None, *row), element)),
+            **dict.fromkeys(("mean", "rstd"), Tensor((None, 1), F32)),
             **dict.fromkeys(("weight", "bias"), Tensor(row, element)),
             "smooth": Tensor(row, F32),
             "scale": Tensor((1,), F32),
@@ -88,13 +93,23 @@ class Variant:
             with ir.InsertionPoint(module.body):
                 function = func.FuncOp(self.name, (inputs, []))
             with ir.InsertionPoint(function.add_entry_block()):
-                results = self._body(dict(zip(self.roles, function.arguments)), types["x"].shape, element)
+                body = self._backward if self.backward else self._forward
+                results = body(dict(zip(self.roles, function.arguments)), types["x"].shape, element)
                 func.ReturnOp(results)
             signature = ir.FunctionType.get(inputs, [result.type for result in results])
             function.attributes["function_type"] = ir.TypeAttr.get(signature)
             return str(module)
 
-    def _body(self, given: dict[str, Any], shape: Shape, element: Element) -> list[Any]:
+    def _backward(self, given: dict[str, Any], shape: Shape, element: Element) -> list[Any]:
+        dx, *sums = (ops.LayerNormBackward if self.centred else ops.RMSNormBackward).create(
+            [value for role, value in given.items() if role != "dtotal"],
+            [Tensor(shape, F32 if self.add else element).type, *[given["weight"].type] * (1 + self.centred)],
+        )
+        if self.add:
+            (dx,) = ops.FusedAdd.create([dx, given["dtotal"]], [given["x"].type])
+        return [dx, *sums]
+
+    def _forward(self, given: dict[str, Any], shape: Shape, element: Element) -> list[Any]:
         narrow, wide, per_row = (
             t.type for t in (Tensor(shape, element), Tensor(shape, F32), Tensor((None, 1), F32))
         )
@@ -149,5 +164,8 @@ VARIANTS = {
         Variant("rmsnorm_add_mxfp8", add=True, codes=E4M3, group=32, mx=True),
         Variant("rmsnorm_add_mxfp4", add=True, codes=E2M1, group=32, mx=True),
         Variant("qk_norm_rope", rope=True),
+        Variant("rmsnorm_backward", backward=True),
+        Variant("rmsnorm_add_backward", add=True, backward=True),
+        Variant("layernorm_backward", centred=True, backward=True),
     )
 }

@@ -38,9 +38,12 @@ class Space:
                 if isinstance(step, AttachSchedule):
                     break
                 step.run(self._module.operation)
-            (kernel,) = kernels(self._module.operation, AttachSchedule.name)
-            self._program = RowProgram(kernel, AttachSchedule.name)
+            found = kernels(self._module.operation, AttachSchedule.name)
+            programs = [RowProgram(kernel, AttachSchedule.name) for kernel in found]
+            # The launch that adds up a workspace is small, and takes no tuning.
+            (self._program,) = [program for program in programs if not program.adds_slices]
             self.key = kernel_key(self._program)
+            self._has_sums = bool(self._program.sums)
         self.default = self._schedule({})
 
     def _schedule(self, pins: Pins) -> Schedule:
@@ -68,7 +71,18 @@ class Space:
         caches: list[Coordinate] = (
             [partial(_varied, "cache_hint", CACHE_HINTS), _direction] if sees_caches else []
         )
-        return [self._threads, _rows, *caches, self._residence, _chunks, _prefetch, self._waves, self._widths]
+        ahead = [partial(_varied, "lookahead", (False, True))] if self._has_sums else []
+        return [
+            self._threads,
+            _rows,
+            *ahead,
+            *caches,
+            self._residence,
+            _chunks,
+            _prefetch,
+            self._waves,
+            self._widths,
+        ]
 
     def _threads(self, schedule: Schedule) -> Iterable[Pins]:
         """The two nearest on each side, of the powers of two and the counts that the row fills."""

@@ -22,4 +22,4 @@ def test_the_variants_of_the_input_file_are_the_same(name):
 @pytest.mark.parametrize("name", [name for name in VARIANTS if name not in LISTED])
 def test_the_others_match_the_reference(machine, name):
     text = text_of(name, 256)
-    machine.check(text, *inputs_for(text, rows=3))
+    machine.check(text, *inputs_for(text, rows=3), kernels=1 + VARIANTS[name].backward)

@@ -8,13 +8,18 @@ import threading
 
 import pytest
 import torch
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from norm_mlir import compile, record_launches
 from norm_mlir._bench.cases import Selection, variant_case
 from norm_mlir._bench.report import PEERS, Report, Row, to_csv
 from norm_mlir._bench.variants import VARIANTS
 from norm_mlir.dialect.types import BF16
+from norm_mlir.passes.targets import find_target
+from norm_mlir.passes.tuning import Tuning
 from norm_mlir.tools import norm_bench, workload
-from norm_mlir.torch._bench import peers, run, timing
+from norm_mlir.torch._bench import backward_peers, peers, run, timing
 from norm_mlir.torch._bench.operands import Sample, random_operands
 
 QUICK = ("--target=cpu", "--rounds=2", "--shape=4x256")
@@ -75,14 +80,53 @@ def test_the_torch_formulas_compute_the_variant(name):
     operands = random_operands(case, torch.device("cpu"))
     sample, formula = Sample(case, operands), peers.Formula.of(case.variant, native=False)
     assert sample.gross_fault(peers.LOADERS["eager"]()(case.variant)(operands)()) == ""
-    assert sample.gross_fault(peers.evaluate(formula, *operands)) == ""
+    if case.variant.backward:  # Of the GPU's ops, the CPU has only the decompositions that Inductor uses.
+        with Decomposed():
+            assert sample.gross_fault(backward_peers.by_aten(case.variant.centred, *operands)) == ""
+    else:
+        assert sample.gross_fault(peers.evaluate(formula, *operands)) == ""
+
+
+class Decomposed(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return (decomposition_table[op] if "backward" in op.name() else op)(*args, **kwargs or {})
+
+
+def test_a_backward_pass_counts_its_sums_once_and_reports_its_workspace(command):
+    with record_launches() as launches:
+        status, rows = rows_of(command, *QUICK, "--variant=layernorm_backward", "--peer=eager")
+    ours = rows["layernorm_backward", "norm"]
+    assert status == 0 and rows["layernorm_backward", "eager"]["speed_up"]
+    assert {launch.kernel.rpartition("_")[2] for launch in launches} == {"rows", "sums"}
+    moved = 4 * 256 * 3 * 2 + 4 * 2 * 4 + 256 * 3 * 2
+    assert ours["gb_per_s"] == pytest.approx(moved / ours["device_us"] / 1e3)
+    assert ours["workspace_percent"] == 100 * (2 * 256 * 4) / (4 * 256 * 2)
+
+
+def test_a_backward_pass_is_held_to_the_ceiling_of_its_own_mix():
+    bench = run.Bench(find_target("cpu"), [], 1, Tuning(()), workload.step)
+    bench.report.streaming, bench.report.streaming_by_mix = {"best": 9.0}, {"2:1": 2.0, "3:1": 3.0}
+    for name, ceiling in (("rmsnorm", 9), ("rmsnorm_backward", 2), ("rmsnorm_add_backward", 3)):
+        ours = bench.measure(variant_case("", VARIANTS[name], (4, 256), BF16))[0]
+        assert ours.percent_of_ceiling == pytest.approx(100 * ours.gb_per_s / ceiling)
+
+
+def test_a_sum_that_misses_a_row_outside_the_sample_is_wrong(monkeypatch):
+    monkeypatch.setattr("norm_mlir.torch._bench.operands._SUM_ELEMENTS", 1000)
+    case = variant_case("", VARIANTS["rmsnorm_backward"], (50, 256), BF16)
+    operands, function = random_operands(case, torch.device("cpu")), compile(case.text, "cpu")[case.name]
+    sample = Sample(case, operands)
+    assert sample.fault(function(*operands)) == ""
+    operands[0][1] = 0
+    assert sample.fault(function(*operands)).startswith("result 1 is wrong")
 
 
 @pytest.mark.slow
 def test_inductor_compiles_more_cases_than_dynamo_allows_one_function(command):
+    variants = ("rmsnorm", "qk_norm_rope", "rmsnorm_add_backward")
     with torch._dynamo.config.patch(recompile_limit=1):
-        _, rows = rows_of(command, *QUICK, "--variant", "rmsnorm", "qk_norm_rope", "--peer=inductor")
-    assert [row["failure"] for (_, name), row in rows.items() if name == "inductor"] == ["", ""]
+        _, rows = rows_of(command, *QUICK, "--variant", *variants, "--peer=inductor")
+    assert [row["failure"] for (_, name), row in rows.items() if name == "inductor"] == [""] * 3
 
 
 def test_the_sites_of_a_model_get_the_peers_that_compute_the_same(command, tmp_path):

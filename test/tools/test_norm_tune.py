@@ -104,6 +104,15 @@ def test_measuring_again_replaces_the_entry(command, tmp_path):
     assert "measured on" in entry["note"] and entry["note"].endswith("best of 3")
 
 
+def test_a_backward_kernel_is_timed_but_not_estimated(command):
+    arguments = ("--variant=rmsnorm_backward", "--shape=4x256", "--budget=2", "--rounds=1")
+    status, output, _ = command(norm_tune, *arguments, "--target=cpu")
+    (entry,) = yaml.safe_load(output)["kernels"]
+    assert status == 0 and "f32/batch" in entry["kernel"] and entry["note"].endswith("best of 2")
+    status, output, errors = command(norm_tune, *arguments, f"--target={ABSENT.name}")
+    assert (status, output) == (0, "") and "rmsnorm_backward 4x256: skipped" in errors
+
+
 def test_list_gives_the_keys_of_a_file(command, tmp_path):
     (source := tmp_path / "any.mlir").write_text(variant("rmsnorm_sq", 512))
     _, output, _ = command(norm_tune, source, "--list", "--target=sm_90")

@@ -3,6 +3,7 @@
 import itertools
 import statistics
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -12,27 +13,40 @@ _ELEMENTS = 1 << 28
 _BLOCKS = (1024, 2048, 4096)
 
 
-def streaming_rates(clock: Clock, rounds: int, with_triton: bool) -> dict[str, float]:
-    """GB/s on a GPU, for several mixes of reads and writes. No one of them is the fastest on every chip."""
-    first, second, wide = torch.randn(3, _ELEMENTS, device=clock.device, dtype=torch.bfloat16)
+class Stream(NamedTuple):
+    gb_per_s: float
+    mix: str
+    """The bytes read for each that is written, as in "2:1"."""
+
+
+def streaming_rates(clock: Clock, rounds: int, with_triton: bool) -> dict[str, Stream]:
+    """On a GPU, for several mixes of reads and writes. No one of them is the fastest on every chip."""
+    first, second, third, wide = torch.randn(4, _ELEMENTS, device=clock.device, dtype=torch.bfloat16)
     narrow = torch.empty_like(wide, dtype=torch.int8)
-    kernels: dict[str, tuple[Call, int]] = {
-        "torch.neg": (partial(torch.neg, first, out=wide), 4 * _ELEMENTS),
-        "torch.add": (partial(torch.add, first, second, out=wide), 6 * _ELEMENTS),
+    kernels: dict[str, tuple[Call, int, int]] = {
+        "torch.neg": (partial(torch.neg, first, out=wide), 2, 2),
+        "torch.add": (partial(torch.add, first, second, out=wide), 4, 2),
+        "torch.addcmul": (partial(torch.addcmul, first, second, third, out=wide), 6, 2),
     }
     if with_triton:
         from norm_mlir.torch._bench.triton_stream import stream
 
-        for sources, out, block in itertools.product((1, 2), (wide, narrow), _BLOCKS):
+        mixes = [*itertools.product((1, 2), (wide, narrow)), (3, wide)]
+        for (sources, out), block in itertools.product(mixes, _BLOCKS):
             name = f"Triton, reading {2 * sources} B and writing {out.itemsize} B, in blocks of {block}"
-            call = partial(stream[(_ELEMENTS // block,)], first, second, out, sources, block)
-            kernels[name] = call, (2 * sources + out.itemsize) * _ELEMENTS
+            call = partial(stream[(_ELEMENTS // block,)], first, second, third, out, sources, block)
+            kernels[name] = call, 2 * sources, out.itemsize
     timers = {}
-    for name, (launch, moved) in kernels.items():
+    for name, (launch, read, written) in kernels.items():
         launch()
-        timers[name] = clock.device_timer([launch], moved)
+        timers[name] = clock.device_timer([launch], (read + written) * _ELEMENTS)
     samples = interleaved(timers, rounds)
-    return {name: moved / statistics.median(samples[name]) / 1e3 for name, (_, moved) in kernels.items()}
+    return {
+        name: Stream(
+            (read + written) * _ELEMENTS / statistics.median(samples[name]) / 1e3, f"{read // written}:1"
+        )
+        for name, (_, read, written) in kernels.items()
+    }
 
 
 def copy_of(bytes_moved: int) -> Call:

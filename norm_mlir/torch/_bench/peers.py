@@ -11,12 +11,11 @@ import torch
 from norm_mlir._bench.variants import HEAD, Variant, key_heads
 from norm_mlir.dialect.types import E4M3, E4M3_FNUZ, I8
 from norm_mlir.torch._arrays import DTYPES
+from norm_mlir.torch._bench import backward_peers
 from norm_mlir.torch._bench.formulas import Formula, evaluate
-from norm_mlir.torch._bench.operands import Tensors, packed_qkv
+from norm_mlir.torch._bench.operands import Binder, Tensors, packed_qkv
 from norm_mlir.torch._bench.timing import Call
 
-Binder = Callable[[Tensors], Call]
-"""Makes the call for one set of arguments. The call leaves those unchanged, and returns our results."""
 Peer = Callable[[Variant], Binder | None]
 
 
@@ -42,7 +41,7 @@ def _writing(results: Tensors, function: Callable[..., Any], *arguments: Any, **
 
 
 def _is_rmsnorm(variant: Variant) -> bool:
-    return not (variant.centred or variant.rope or variant.post_norm)
+    return not (variant.centred or variant.rope or variant.post_norm or variant.backward)
 
 
 def _is_add_static(variant: Variant) -> bool:
@@ -54,6 +53,8 @@ def _codes_like(x: torch.Tensor, variant: Variant) -> torch.Tensor:
 
 
 def _eager(variant: Variant) -> Binder:
+    if variant.backward:
+        return partial(backward_peers.eager, variant)
     if variant.name == "rmsnorm":  # Directly, so that the wall time is that of PyTorch alone.
         return lambda given: partial(
             torch.nn.functional.rms_norm, given[0], given[1].shape, given[1], variant.eps
@@ -68,7 +69,11 @@ def _inductor(variant: Variant) -> Binder:
     def forward(*tensors: torch.Tensor) -> Tensors:
         return evaluate(formula, *tensors)
 
-    return _plain(variant, torch.compile(forward, dynamic=False, fullgraph=True))
+    def backward(*tensors: torch.Tensor) -> Tensors:
+        return backward_peers.by_aten(variant.centred, *tensors)
+
+    function = backward if variant.backward else forward
+    return _plain(variant, torch.compile(function, dynamic=False, fullgraph=True))
 
 
 def _load_inductor() -> Peer:
@@ -80,6 +85,8 @@ def _load_inductor() -> Peer:
 
 def _liger(ops: ModuleType, variant: Variant) -> Binder | None:
     """Its mode "gemma" rounds once, as we do."""
+    if variant.backward:
+        return backward_peers.liger(ops, variant)
 
     def rmsnorm(x: torch.Tensor, weight: torch.Tensor) -> Any:
         return ops.rms_norm_forward(x, weight, variant.eps, 0.0, "gemma", None)[0]
@@ -97,6 +104,8 @@ def _liger(ops: ModuleType, variant: Variant) -> Binder | None:
 
 
 def _aiter(ops: ModuleType, variant: Variant) -> Binder | None:
+    if variant.backward:
+        return backward_peers.aiter(variant)
     takes_groups = ops.__name__ == "aiter"
     if not _is_rmsnorm(variant) or variant.static or (variant.group and not takes_groups):
         return None

@@ -1,5 +1,6 @@
 """Checks and times one case after another."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -14,16 +15,18 @@ from norm_mlir._bench.report import COPY, INPUTS, OURS, PREALLOCATED, Report, Ro
 from norm_mlir._bench.variants import Variant
 from norm_mlir._program import compile
 from norm_mlir.dialect.context import parse
+from norm_mlir.dialect.types import PARTIAL_SUMS
 from norm_mlir.lowering.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.targets import Target
 from norm_mlir.passes.tuning import Tuning
+from norm_mlir.runtime.arrays import View
 from norm_mlir.runtime.devices import default_target
 from norm_mlir.torch._arrays import DTYPES
 from norm_mlir.torch._bench.blame import Blame, reason
 from norm_mlir.torch._bench.ceiling import copy_of, streaming_rates
-from norm_mlir.torch._bench.operands import Sample, Tensors, random_operands
-from norm_mlir.torch._bench.peers import LOADERS, ON_CPU, Binder, Peer, in_place_on_qkv
+from norm_mlir.torch._bench.operands import Binder, Sample, Tensors, random_operands
+from norm_mlir.torch._bench.peers import LOADERS, ON_CPU, Peer, in_place_on_qkv
 from norm_mlir.torch._bench.timing import Call, Clock, Timer
 from norm_mlir.torch._functional import layer_norm, rms_norm
 
@@ -64,7 +67,8 @@ class Bench:
             except Exception as error:  # Triton may be installed and yet lack a C compiler.
                 absent["Triton's streaming kernels"] = reason(error)
             streaming = streaming or streaming_rates(clock, rounds, with_triton=False)
-        self.report = Report(machine, streaming, absent)
+        self.report = Report(machine, {name: stream.gb_per_s for name, stream in streaming.items()}, absent)
+        self.report.streaming_by_mix = {mix: rate for rate, mix in sorted(streaming.values())}
 
     def measure(self, case: Case) -> list[Row]:
         """A row for each contender that has this kernel. They join the report."""
@@ -81,12 +85,15 @@ class Bench:
             if name not in blame.failures
         }
         ceiling = max(self.report.streaming.values(), default=rates.get(COPY, float("nan")))
+        if case.variant and case.variant.backward:  # It reads dy, x and maybe dtotal, and writes dx.
+            ceiling = self.report.streaming_by_mix.get(f"{2 + case.variant.add}:1", ceiling)
         rows = []
         for name, rate in rates.items():
             speed_up = rates[OURS] / rate if OURS in rates and name != OURS else None
             wall_us, wall_spread = wall.get(name, (None, None))
             times = (*device[name], wall_us, wall_spread)
-            rows.append(row(name, *times, rate, 100 * rate / ceiling, speed_up))
+            workspace = self._workspace_percent(case) if name == OURS and case.sums else None
+            rows.append(row(name, *times, rate, 100 * rate / ceiling, speed_up, workspace_percent=workspace))
         rows += [row(name, failure=failure) for name, failure in blame.failures.items()]
         self.report.rows += rows
         self.culprit = blame.culprit
@@ -132,12 +139,25 @@ class Bench:
         """Through `rms_norm` or `layer_norm` if they reach this kernel, as a user's call would go."""
         variant, target = case.variant, self._target.name
         is_usual = not self._tuning.entries and target in ("cpu", default_target())
-        if variant and is_usual and not (variant.group or variant.rope or variant.post_norm):
+        if (
+            variant
+            and is_usual
+            and not (variant.group or variant.rope or variant.post_norm or variant.backward)
+        ):
             return partial(_functional, variant)
         function = compile(case.text, target, tuning=self._tuning)[case.name]
         if variant and variant.rope:
             return partial(in_place_on_qkv, lambda x, *others: function(x, *others, out=x))
         return lambda operands: partial(function, *operands)
+
+    def _workspace_percent(self, case: Case) -> float:
+        function = compile(case.text, self._target.name, tuning=self._tuning)[case.name]
+        views = [View(0, shape, (), type_.element) for shape, type_ in zip(case.shapes, case.types)]
+        sizes = [
+            (type_.layout, math.prod(shape) * type_.element.size)
+            for type_, shape in zip(function._types, function._shapes(views))
+        ]
+        return 100 * sum(size for layout, size in sizes if layout == PARTIAL_SUMS) / sizes[case.x][1]
 
     def time_compiler(self, cases: Sequence[Case]) -> None:
         """From IR text to a binary, for a few of the cases that have run."""

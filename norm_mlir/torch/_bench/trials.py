@@ -13,7 +13,6 @@ from norm_mlir._tuning.spills import refuse_spills
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.passes.schedule_config import Schedule
 from norm_mlir.passes.targets import Target
-from norm_mlir.torch._arrays import TORCH
 from norm_mlir.torch._bench.operands import Sample, random_operands
 from norm_mlir.torch._bench.timing import Clock, Timer, interleaved
 
@@ -44,9 +43,7 @@ class Trials:
             torch.empty(0, dtype=torch.uint8, device=out.device).set_(out.untyped_storage()).fill_(0xFF)
         if fault := self._sample.fault(calls[0]()):
             raise NormError(fault)
-        kernel = function._graph.steps[0].kernel
-        inputs, outputs = ([TORCH.view(t, "") for t in tensors] for tensors in (self._sets[0], self._outs[0]))
-        plan = kernel.plan(inputs, outputs, [*(inputs[position] for position in kernel.used), *outputs])
+        (plan,) = function._graph.steps[0].kernel._plans.values()
         refuse_spills(plan.executable, function._machine, self._clock.device.index or 0)
         self._timers[schedule] = self._clock.device_timer(calls, case.bytes_moved)
 

@@ -5,9 +5,11 @@ import triton.language as tl
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def stream(first, second, out, SOURCES: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def stream(first, second, third, out, SOURCES: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(first + offsets)
-    if SOURCES == 2:
+    if SOURCES >= 2:
         values += tl.load(second + offsets)
+    if SOURCES == 3:
+        values += tl.load(third + offsets)
     tl.store(out + offsets, values.to(out.dtype.element_ty))
