@@ -30,6 +30,13 @@ def read(binary: bytes) -> dict[str, KernelInfo]:
         raise NormError(f"not a linked AMD code object: {error}") from None
 
 
+def undefined_symbols(binary: bytes) -> list[str]:
+    """What an ELF object for any processor needs from elsewhere."""
+    elf: Any = ELFFile(io.BytesIO(binary))
+    symbols = (symbol for table in elf.iter_sections("SHT_SYMTAB") for symbol in table.iter_symbols())
+    return [symbol.name for symbol in symbols if symbol.name and symbol["st_shndx"] == "SHN_UNDEF"]
+
+
 def _kernels(elf: Any) -> dict[str, KernelInfo]:
     notes = [note for section in elf.iter_sections("SHT_NOTE") for note in section.iter_notes()]
     packed = [note["n_descdata"] for note in notes if note["n_type"] == _NT_AMDGPU_METADATA]

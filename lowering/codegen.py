@@ -1,33 +1,35 @@
 """Runs LLVM's optimiser and back ends."""
 
 import functools
+import os
+import subprocess
+import sys
 from typing import Any
 
 from llvmlite import binding as llvm
 
-from norm_mlir.lowering import amdgcn
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.lowering import amdgcn, llvm_jobs
+from norm_mlir.lowering.llvm_jobs import Job, Processor
 from norm_mlir.passes.targets import Target
 
 _CODE_OBJECT_VERSION = 500
 """Version 5. LLVM's default, 6, is refused by older releases of ROCm."""
 
 
-def target_machine(target: Target) -> Any:
-    _initialise()
-    # PTX 8.1 gave sm_89 its fp8 converts. For the other chips, LLVM's own choice of version has them.
-    triple, chip, features = {
-        "amd": (amdgcn.TRIPLE, target.name, ""),
-        "nvidia": ("nvptx64-nvidia-cuda", target.name, "+ptx81" if target.name == "sm_89" else ""),
-        "cpu": (llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()),
-    }[target.vendor]
-    machine = llvm.Target.from_triple(triple)
-    return machine.create_target_machine(cpu=chip, features=features, opt=3, reloc="pic", codemodel="small")
-
-
 @functools.cache
-def _initialise() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+def processor(target: Target) -> Processor:
+    if target.vendor == "cpu":
+        features = llvm.get_host_cpu_features().flatten()
+        return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    if target.vendor == "amd":
+        return Processor(amdgcn.TRIPLE, target.name, "")
+    # PTX 8.1 gave sm_89 its fp8 converts. For the other chips, LLVM's own choice of version has them.
+    return Processor("nvptx64-nvidia-cuda", target.name, "+ptx81" if target.name == "sm_89" else "")
+
+
+def target_machine(target: Target) -> Any:
+    return processor(target).machine()
 
 
 def optimise(text: str, target: Target) -> str:
@@ -50,11 +52,22 @@ def _with_code_object_version(text: str) -> str:
     return f"{text}\n!llvm.module.flags = !{{!999999}}\n!999999 = {flag}\n"
 
 
-def assembly(text: str, target: Target) -> str:
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        return str(target_machine(target).emit_assembly(module))
+def assembly(text: str, target: Target, trusted: bool = True) -> str:
+    return run(llvm_jobs.assembly, text.encode(), target, trusted).decode()
 
 
 def object_file(text: str, target: Target) -> bytes:
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        return bytes(target_machine(target).emit_object(module))
+    return llvm_jobs.object_file(text.encode(), processor(target))
+
+
+def run(job: Job, data: bytes, target: Target, trusted: bool) -> bytes:
+    """What is not `trusted` goes to a child process, whose end is then only an error."""
+    if trusted:
+        return job(data, processor(target))
+    command = [sys.executable, "-P", llvm_jobs.__file__, job.__name__, *processor(target)]
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))}
+    done = subprocess.run(command, input=data, capture_output=True, env=variables)
+    if done.returncode:
+        reason = done.stderr.decode(errors="replace").strip()
+        raise NormError(reason or f"LLVM crashed on it, with status {done.returncode}")
+    return done.stdout

@@ -1,17 +1,28 @@
-"""The table of stages from norm ops to a binary, and the one loop over it."""
+"""The table of stages from norm ops to a binary, and `build`, which takes a module through it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import session
-from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.errors import NormError, unknown
-from norm_mlir.lowering import amdgcn, codegen, llvm_ir
+from norm_mlir.lowering import cache, codegen, environment, records
+from norm_mlir.lowering.inspection import inspect_kernel, inspect_module
 from norm_mlir.lowering.interface import Interface
-from norm_mlir.lowering.kernel_module import kernel_modules
+from norm_mlir.lowering.job import Job, Stage, run
 from norm_mlir.lowering.manifest import manifest
+from norm_mlir.lowering.stage_kinds import (
+    LLVM,
+    Assembly,
+    Binary,
+    Lowered,
+    OfKernel,
+    OfModule,
+    OfPass,
+    Scheduled,
+)
 from norm_mlir.lowering.to_gpu import ToGPU
 from norm_mlir.lowering.to_llvm import ToLLVM
 from norm_mlir.lowering.to_nvvm import ToNVVM
@@ -22,11 +33,12 @@ from norm_mlir.passes.decompose import Decompose
 from norm_mlir.passes.fuse import Fuse
 from norm_mlir.passes.kernels import kernels
 from norm_mlir.passes.merge_reductions import MergeReductions
-from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule import AttachSchedule, ScheduleOptions
-from norm_mlir.passes.schedule_config import Schedule
 from norm_mlir.passes.split_sums import SplitSums
-from norm_mlir.passes.targets import Target, find_target
+from norm_mlir.passes.targets import find_target
+
+_ENDINGS = {"amd": (".amdgcn", ".hsaco"), "nvidia": (".ptx", ""), "cpu": (".s", ".o")}
+"""Of assembly and binaries in a dump."""
 
 _LAST_PASSES: dict[str, dict[str, Pass]] = {
     "amd": {"gpu": ToGPU(), "rocdl": ToROCDL()},
@@ -59,64 +71,106 @@ class Lower(ScheduleOptions, Pass):
             step.run(op)
 
 
-_Products = dict[str, Any]
-
-_CODE_STAGES: dict[str, Callable[[_Products, Target], str | bytes]] = {
-    "llvm": lambda made, target: codegen.optimise(llvm_ir.translate(_kernel_module(made["module"])), target),
-    "asm": lambda made, target: codegen.assembly(made["llvm"], target),
-    "binary": lambda made, target: _BINARIES[target.vendor](made, target),
-}
-
-_BINARIES: dict[str, Callable[[_Products, Target], bytes]] = {
-    "amd": lambda made, target: amdgcn.assemble(made["asm"], target.name),
-    "nvidia": lambda made, _: str(made["asm"]).encode(),  # The driver takes PTX.
-    "cpu": lambda made, target: codegen.object_file(made["llvm"], target),
-}
+def _table(options: ScheduleOptions) -> tuple[list[Stage], list[Stage]]:
+    """The stages that decide what a module's kernels are, and those that take each kernel by itself."""
+    passes = mlir_stages(options)
+    first, scheduled = list(passes).index("merged"), list(passes).index("scheduled")
+    kinds = [OfModule] * first + [OfKernel] * (scheduled - first) + [Scheduled] + [Lowered] * len(passes)
+    assembly, binary = _ENDINGS[find_target(options.target).vendor]
+    stages: list[Stage] = [
+        *(
+            kind(name, f".{number}-{name}.mlir", step)
+            for number, (kind, (name, step)) in enumerate(zip(kinds, passes.items()), 1)
+        ),
+        LLVM("llvm", ".llir"),
+        Assembly("asm", assembly),
+        Binary("binary", binary),
+    ]
+    return stages[:first], stages[first:]
 
 
 @dataclass(frozen=True)
 class Build:
     products: dict[str, Any]
-    """The text or bytes of the last stage, and of each stage from `llvm` up to it."""
+    """The text or bytes of the last stage, of each stage from `llvm` up to it, and of any that were kept."""
     interfaces: tuple[Interface, ...]
+    seconds: dict[str, float] = field(default_factory=dict, compare=False)
+    """What each stage took; on a cache hit, only `cache`."""
 
 
-def build(module: ir.Module, options: ScheduleOptions, until: str = "binary") -> Build:
-    """Takes the kernels of `module` as far as the stage `until`. The module is used up."""
-    target, passes = find_target(options.target), mlir_stages(options)
-    stages = [*passes, *_CODE_STAGES]
-    if until == "manifest":
-        interfaces = build(module, options, "scheduled").interfaces
-        return Build({until: manifest(target.name, interfaces)}, interfaces)
-    if until not in stages:
-        raise NormError(f"for {target.name}, {unknown('stage', until, [*stages, 'manifest'])}")
-    made: _Products = {"module": module}
-    interfaces = ()
+def build(
+    module: ir.Module,
+    options: ScheduleOptions,
+    until: str = "binary",
+    *,
+    keep: Collection[str] = (),
+    outlined: bool = False,
+    cached: bool = False,
+) -> Build:
+    """Takes the kernels of `module` as far as the stage `until`, or a later one in `keep`.
+
+    The module is used up. An `outlined` one starts at the stage `merged`. With `cached`, the disk cache is
+    read and filled.
+    """
+    target, wanted, (of_module, of_kernel) = find_target(options.target), {until, *keep}, _table(options)
+    stages = of_kernel if outlined else of_module + of_kernel
+    names = [stage.name for stage in stages]
+    for name in sorted(wanted - {*names, "manifest"}):
+        raise NormError(f"for {target.name}, {unknown('stage', name, [*names, 'manifest'])}")
+    stages = stages[: 1 + max(names.index("scheduled" if name == "manifest" else name) for name in wanted)]
+    wanted |= {stage.name for stage in stages if not isinstance(stage, OfPass)}
     with session():
-        for stage in stages[: stages.index(until) + 1]:
-            if stage in passes:
-                passes[stage].run(module.operation)
-            else:
-                made[stage] = _CODE_STAGES[stage](made, target)
-            if stage == "scheduled":
-                interfaces = _interfaces(module)
-        if until in passes:
-            made[until] = str(module)
-    del made["module"]
-    return Build(made, interfaces)
+        start, inspecting = time.perf_counter(), environment.inspection()
+        key = _key(module, options, wanted) if cached else None
+        if key and not inspecting and (data := cache.load(key)):
+            hit: Build = records.from_data(Build, data)
+            return replace(hit, seconds={"cache": time.perf_counter() - start})
+        job = Job(module, target)
+        if inspecting:
+            stages = _inspect(job, stages, of_kernel, wanted)
+        run(job, stages, wanted)
+    if "manifest" in wanted:
+        job.products["manifest"] = manifest(target.name, job.interfaces)
+    built = Build({name: job.products[name] for name in sorted(wanted)}, job.interfaces, job.seconds)
+    if key and not job.inserted:
+        cache.store(key, records.to_data(built))
+    return built
 
 
-def _interfaces(module: ir.Module) -> tuple[Interface, ...]:
-    name = ToVector.name
-    return tuple(
-        Interface.of(RowProgram(k, name), Schedule.of(k, name)) for k in kernels(module.operation, name)
-    )
+def outline(module: ir.Module, stage: str) -> None:
+    """Runs one of the stages before `merged` in place, for a caller that then builds kernel by kernel."""
+    options = ScheduleOptions()  # These stages depend on none.
+    (found,) = (candidate for candidate in _table(options)[0] if candidate.name == stage)
+    with session():
+        job = Job(module, find_target(options.target))
+        if environment.inspection():
+            inspect_module(job, found)
+        else:
+            run(job, [found], keep=())
 
 
-def _kernel_module(module: ir.Module) -> ir.OpView:
-    found = kernel_modules(module.operation)
-    if len(found) != 1:
-        raise IRError.at(
-            module.operation, f"one binary takes one module's kernels, but {len(found)} have some"
-        )
-    return found[0]
+def _key(module: ir.Module, options: ScheduleOptions, wanted: set[str]) -> str:
+    """The generic form spells out every attribute. Locations are left out, as they reach no product."""
+    text = module.operation.get_asm(print_generic_op_form=True, assume_verified=True)
+    target = find_target(options.target)
+    return cache.key(text, repr(options), repr(target), *codegen.processor(target), *sorted(wanted))
+
+
+def _inspect(job: Job, stages: list[Stage], of_kernel: list[Stage], wanted: set[str]) -> list[Stage]:
+    """Dumps and inserts, kernel by kernel. Gives those of `stages` that the module has yet to go through."""
+    left = [stage for stage in stages if stage in of_kernel]
+    for stage in stages[: len(stages) - len(left)]:
+        inspect_module(job, stage)
+    if not left:
+        return []
+    parts = [inspect_kernel(k, job.target, of_kernel) for k in kernels(job.module.operation, "norm-schedule")]
+    job.inserted.update(*(part.inserted for part in parts))
+    prints_module = any(isinstance(stage, OfPass) and stage.name in wanted for stage in left)
+    if not any(part.inserted for part in parts) and (len(parts) != 1 or prints_module):
+        return left
+    job.interfaces = tuple(interface for part in parts for interface in part.interfaces)
+    for stage in left:
+        job.seconds[stage.name] = sum(part.seconds[stage.name] for part in parts)
+        if stage.name in wanted:
+            job.products[stage.name] = stage.join(job, [part.products[stage.name] for part in parts])
+    return []

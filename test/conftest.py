@@ -1,9 +1,13 @@
 """Runs each execution test on the CPU, on this machine's GPU if it has one, and in the simulator."""
 
+import os
+import tempfile
 import zlib
 
 import pytest
 from harness import CHIPS, Machine, gpu_target
+
+from norm_mlir.lowering import environment
 
 
 def pytest_addoption(parser):
@@ -12,6 +16,16 @@ def pytest_addoption(parser):
     )
     parser.addoption("--chip-seed", default="0", help="decides which chip simulates which test")
     parser.addoption("--machines", help="a comma-separated choice of cpu, gpu and the AMD chips")
+
+
+def pytest_configure(config):
+    """The run has a cache of its own, which its workers and subprocesses inherit, and inserts nothing."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="norm-mlir-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["NORM_CACHE_DIR"] = folder.name
+        for variable in ("NORM_CACHE_SIZE", *environment.inspection()):
+            os.environ.pop(variable, None)
 
 
 def pytest_generate_tests(metafunc):

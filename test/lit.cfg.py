@@ -16,6 +16,7 @@ config.test_exec_root = lit_config.params.get("output", default_output)
 config.environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
 # This checkout is tested, even if another one is installed.
 config.environment["PYTHONPATH"] = os.path.dirname(os.path.abspath(config.test_source_root))
+config.environment["NORM_CACHE_SIZE"] = "0"  # The user's cache is neither read nor written.
 config.substitutions += [
     ("%variants", os.path.join(config.test_source_root, "inputs", "variants.mlir")),
     # Unlike `not`, this insists on the status 1, which a crash would not give.

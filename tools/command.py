@@ -1,11 +1,8 @@
 """What every command shares: flags, reading input, writing output, and ending with an error."""
 
 import argparse
-import contextlib
 import os
-import shutil
 import sys
-import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,6 +12,8 @@ from norm_mlir.dialect.context import BYTECODE_MAGIC
 from norm_mlir.dialect.diagnostics import IRError, Source
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.spelling import decode
+from norm_mlir.lowering import ledger
+from norm_mlir.lowering.files import replace_file
 from norm_mlir.passes.tuning import Tuning
 from norm_mlir.passes.tuning_file import as_tuning
 
@@ -60,7 +59,8 @@ def add_tuning_flag(parser: Parser) -> None:
 def run(name: str, body: Callable[[Sequence[str]], int], arguments: Sequence[str] | None = None) -> int:
     """Runs a command's `body` on its arguments, and gives the exit status. Bad input is no traceback."""
     try:
-        status = body(sys.argv[1:] if arguments is None else arguments)
+        with ledger.kept():
+            status = body(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()
         return status
     except IRError as error:
@@ -102,18 +102,6 @@ def write_output(path: str, content: str | bytes) -> None:
         if os.path.exists(path) and not os.path.isfile(path):  # Renaming would replace /dev/null or a pipe.
             Path(path).write_bytes(data)
         else:
-            _replace(Path(os.path.realpath(path)), data)
+            replace_file(Path(os.path.realpath(path)), data)
     except OSError as error:
         raise NormError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _replace(file: Path, data: bytes) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    temporary = file.with_name(f".norm-{uuid.uuid4().hex}")
-    try:
-        temporary.write_bytes(data)
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(file, temporary)
-        temporary.replace(file)
-    finally:
-        temporary.unlink(missing_ok=True)

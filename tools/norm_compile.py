@@ -9,6 +9,7 @@ from tabulate import tabulate
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.diagnostics import located_in
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.lowering import ledger
 from norm_mlir.lowering.stages import Build, build
 from norm_mlir.passes import targets
 from norm_mlir.passes.kernels import require_kernels
@@ -33,6 +34,7 @@ def _parser() -> command.Parser:
         action="store_true",
         help="print each AMD kernel's registers, occupancy and simulated counts",
     )
+    add("--timing", action="store_true", help="print what each stage took, on standard error")
     add("-o", dest="output", default="-", metavar="FILE", help="default: standard output")
     add(
         "--alignment",
@@ -56,18 +58,17 @@ def _main(arguments: Sequence[str]) -> int:
     options = _parser().parse(arguments)
     schedule = ScheduleOptions(options.target, options.alignment, options.row_length, options.tuning)
     code, source = command.read_input(options.input)
-
-    def build_until(stage: str) -> Build:
-        with session(), located_in(source):
-            module = parse(code)
-            require_kernels(module.operation)
-            return build(module, schedule, stage)
-
     stage = options.emit or "binary"
-    built = build_until(stage)
+    with ledger.kept(), session(), located_in(source):
+        module = parse(code)
+        require_kernels(module.operation)
+        built = build(module, schedule, stage, keep=["binary"] if options.stats else [], cached=True)
     product, to_stdout = built.products[stage], options.output == "-"
+    if options.timing:
+        rows = [(name, 1000 * seconds) for name, seconds in built.seconds.items()]
+        print(tabulate(rows, ["stage", "ms"], floatfmt=".1f"), file=sys.stderr)
     if options.stats:
-        table = _table(built if stage == "binary" else build_until("binary"), options.target)
+        table = _table(built, options.target)
         print(table, file=sys.stderr if to_stdout and options.emit else sys.stdout)
         if to_stdout and not options.emit:
             return 0

@@ -1,0 +1,58 @@
+"""The environment variables. An empty one counts as unset."""
+
+import os
+import re
+from pathlib import Path
+
+from norm_mlir.dialect.errors import NormError
+
+DUMP_DIR, OVERRIDE_DIR = "NORM_DUMP_DIR", "NORM_OVERRIDE_DIR"
+INSERT = {"llvm": "AMD_INSERT_LLVM_IR", "asm": "AMD_INSERT_AMDGCN"}
+"""By the stage that each replaces."""
+LEDGER = "_NORM_INSERTION_LEDGER"
+"""Set by a command for its own worker processes."""
+
+_CACHE_SIZE = "256M"
+_SHIFTS = {"": 0, "K": 10, "M": 20, "G": 30}
+
+
+def host_threads() -> int:
+    """`NORM_NUM_THREADS`, or else the cores that this process may use."""
+    text = os.environ.get("NORM_NUM_THREADS")
+    if not text:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if not text.isdecimal() or int(text) < 1:
+        raise NormError(f"NORM_NUM_THREADS must be a positive whole number, but is '{text}'")
+    return int(text)
+
+
+def tuning_file() -> str:
+    """`NORM_TUNING_FILE`: the schedules for the kernels that `norm_mlir.torch` compiles. It may be empty."""
+    return os.environ.get("NORM_TUNING_FILE", "")
+
+
+def path(variable: str) -> Path | None:
+    text = os.environ.get(variable)
+    return Path(os.path.expanduser(text)) if text else None
+
+
+def inspection() -> dict[str, Path]:
+    """Those of the variables for dumping and inserting that are set."""
+    return {name: found for name in (DUMP_DIR, OVERRIDE_DIR, *INSERT.values()) if (found := path(name))}
+
+
+def cache_dir() -> Path | None:
+    """`NORM_CACHE_DIR`, or else our folder among the user's caches. None for a user with no home."""
+    if chosen := path("NORM_CACHE_DIR"):
+        return chosen
+    # The XDG specification has a relative path ignored.
+    bases = (path("XDG_CACHE_HOME"), Path(os.path.expanduser("~/.cache")))
+    return next((base / "norm-mlir" for base in bases if base and base.is_absolute()), None)
+
+
+def cache_size() -> int:
+    """`NORM_CACHE_SIZE`, in bytes."""
+    text = os.environ.get("NORM_CACHE_SIZE") or _CACHE_SIZE
+    if not (match := re.fullmatch(r"\s*([0-9]{1,18})\s*(?:([KMG])I?)?B?\s*", text.upper())):
+        raise NormError(f"NORM_CACHE_SIZE must be a number of bytes, such as 0, 500M or 2G, but is '{text}'")
+    return int(match[1]) << _SHIFTS[match[2] or ""]

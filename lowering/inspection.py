@@ -1,0 +1,56 @@
+"""Runs stages so that each is dumped, and any may be replaced by a user's file."""
+
+from collections.abc import Callable, Sequence
+
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.context import parse, to_bytecode
+from norm_mlir.dialect.rewriting import symbol_of, walk
+from norm_mlir.lowering import dumps, edits, environment
+from norm_mlir.lowering.dumps import Place
+from norm_mlir.lowering.job import Job, Stage, run
+from norm_mlir.passes.kernels import is_kernel
+from norm_mlir.passes.targets import Target
+
+
+def inspect_module(job: Job, stage: Stage) -> None:
+    """Its place in a dump follows from the stage's input, so an edit sets aside the files that came after."""
+    functions = [op for op in walk(job.module.operation, "func.func") if not is_kernel(op)]
+    name = symbol_of(functions[0]) if functions else "kernels"
+    place = Place.of(name, "module", str(job.module))
+    _inspect(job, [stage], name, lambda: place)
+
+
+def inspect_kernel(kernel: ir.OpView, target: Target, stages: Sequence[Stage]) -> Job:
+    """Its place in a dump follows from its scheduled form, whichever command or module it came from."""
+    job, name = Job(parse(to_bytecode(kernel.operation)), target), symbol_of(kernel)
+    unscheduled = str(job.module)
+    _inspect(
+        job, stages, name, lambda: Place.of(name, target.name, job.products.get("scheduled", unscheduled))
+    )
+    return job
+
+
+def _inspect(job: Job, stages: Sequence[Stage], name: str, place: Callable[[], Place]) -> None:
+    """Takes `job` through `stages` as usual, and then again from the stage that the user replaces, if any.
+
+    The first run shows which files of a copied dump were edited, and what an edit has to fit.
+    """
+    endings = {stage.name: stage.ending for stage in stages if stage.ending}
+    names = [stage.name for stage in stages]
+
+    def dump(where: Place) -> None:
+        made = {ending: job.products[stage] for stage, ending in endings.items() if stage in job.products}
+        dumps.write(where, made, inserted=bool(job.inserted))
+
+    try:
+        run(job, stages, keep=names)
+    except Exception:  # The stages that worked explain the one that did not.
+        if environment.inspection().keys() == {environment.DUMP_DIR}:
+            dump(place())
+        raise
+    where = place()
+    made = {stage: (ending, job.products[stage]) for stage, ending in endings.items()}
+    if edit := edits.choose(name, where, made, job.target if job.interfaces else None):
+        with edit.blamed():
+            run(job, stages[names.index(edit.stage) :], keep=names, edit=edit)
+    dump(where)
