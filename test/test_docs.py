@@ -3,6 +3,7 @@
 import importlib
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -33,11 +34,33 @@ def test_the_ir_examples_are_one_right_kernel(command, checkout, number):
 
 
 @pytest.mark.parametrize(
-    "line", "".join([*blocks("passes.md", "sh"), *blocks("running.md", "sh")]).splitlines()
+    "line",
+    "".join(
+        block for page in ("passes.md", "running.md", "cache.md") for block in blocks(page, "sh")
+    ).splitlines(),
 )
 def test_the_commands(command, checkout, line):
+    assert run_line(command, line)[0] == 0
+
+
+def run_line(command, line):
     name, *arguments = shlex.split(line)
-    assert command(importlib.import_module(f"norm_mlir.tools.{name.replace('-', '_')}"), *arguments)[0] == 0
+    return command(importlib.import_module(f"norm_mlir.tools.{name.replace('-', '_')}"), *arguments)
+
+
+def test_the_walk_through_editing_assembly(command, checkout, monkeypatch):
+    runs = []
+    for line in "".join(blocks("dump-and-insert.md", "sh")).splitlines():
+        if setting := re.match(r"([A-Z_]+)=(\S+) (.*)", line):
+            with monkeypatch.context() as patch:
+                patch.setenv(setting[1], setting[2])
+                runs.append(run_line(command, setting[3]))
+        else:
+            subprocess.run(line, shell=True, check=True)
+    statuses, outputs, errors = zip(*runs)
+    usual, slower = (int(re.search(r"counted: (\d+)", output)[1]) for output in outputs[:2])
+    assert statuses == (0, 0, 1, 0) and slower - usual == 8 and "MISMATCH" in outputs[2]
+    assert [error.count("inserting") for error in errors] == [0, 1, 1, 1]
 
 
 def test_the_python_example(checkout):
