@@ -36,7 +36,8 @@ class Parser(argparse.ArgumentParser):
         return list(self._option_string_actions)
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
-        spelt = [f"-{word}" if f"-{word.partition('=')[0]}" in self.flags else word for word in arguments]
+        one_dash = {flag[1:] for flag in self.flags if flag.startswith("--")}
+        spelt = [f"-{word}" if word.partition("=")[0] in one_dash else word for word in arguments]
         options, extra = self.parse_known_args(spelt)
         for word in extra:
             if word.startswith("-") and word != "-":

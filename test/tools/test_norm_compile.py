@@ -124,3 +124,9 @@ def test_a_badly_edited_kernel(command, source, old, new, message):
     source.write_text(scheduled.replace(old, new))
     status, _, err = command(norm_compile, source, "--emit", "asm")
     assert status == 1 and message in err
+
+
+def test_a_value_may_be_the_letter_of_a_flag(command, source, monkeypatch):
+    monkeypatch.chdir(source.parent)
+    assert command(norm_compile, source, "-emit", "fused", "-o", "o")[0] == 0
+    assert "@f_kernel" in (source.parent / "o").read_text()
