@@ -63,7 +63,8 @@ def _compile(kernel: Kernel) -> Compiled:
         ir.SymbolTable.set_symbol_name(function, kernel.name)
         if kernel.bucket.lengths:
             _schedule_for_lengths(function, kernel, kernel.bucket.lengths)
-        built = build(module, ScheduleOptions(kernel.target.name, kernel.bucket.alignment))
+        options = ScheduleOptions(kernel.target.name, kernel.bucket.alignment)
+        built = build(module, options, outlined=True, cached=True)
     return Compiled(built.products["binary"], *built.interfaces)
 
 

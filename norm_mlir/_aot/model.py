@@ -8,8 +8,7 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, walk
-from norm_mlir.passes.decompose import Decompose
-from norm_mlir.passes.fuse import Fuse
+from norm_mlir.lowering.stages import outline
 from norm_mlir.passes.kernels import is_kernel, require_kernels
 from norm_mlir.passes.targets import Target
 
@@ -23,12 +22,13 @@ def model_functions(code: str | bytes, target: Target) -> list[Function]:
     with session():
         module = parse(code)
         require_kernels(module.operation)
-        for op in walk(module.operation, "norm.rmsnorm_backward", "norm.layernorm_backward"):
-            raise IRError.at(op, f"norm-gen builds forward kernels only: '{name_of(op)}' needs a workspace")
         for nested in walk(module.operation, "builtin.module")[1:]:
             raise IRError.at(nested, "norm-gen takes one module's functions, but this module is nested")
-        Fuse().run(module.operation)
-        Decompose().run(module.operation)
+        outline(module, "fused")
+        outline(module, "decomposed")
+        for op in walk(module.operation, "norm.sum_rows"):
+            why = "a sum over rows, such as a weight's gradient, takes two launches and a workspace"
+            raise IRError.at(op, f"norm-gen cannot build this: {why}")
         functions = walk(module.operation, "func.func")
         for kernel in filter(is_kernel, functions):
             names = (*_wrappers(kernel, functions), symbol_of(kernel))

@@ -95,9 +95,6 @@ def _check_limits(name: str, interfaces: list[Interface]) -> None:
     ):
         if count > most:
             raise NormError(f"@{name} has {count} {what}, but the dispatcher takes at most {most}")
-    for argument in interfaces[0].arguments:
-        if argument.kind not in _KINDS:
-            raise NormError(f"@{name} needs a {argument.kind}, but norm-gen builds forward kernels only")
 
 
 def _tensors(interface: Interface) -> list[Argument]:
