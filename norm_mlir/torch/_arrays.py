@@ -8,6 +8,7 @@ import torch
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.types import BYTE, COLUMN_MAJOR, E2M1, ELEMENTS, SHUFFLED, Element
 from norm_mlir.runtime.arrays import HOST, Place, View, unsupported_type
+from norm_mlir.runtime.pages import advise_huge_pages
 
 DTYPES: dict[Element, torch.dtype] = {
     element: torch.float4_e2m1fn_x2 if element is E2M1 else getattr(torch, element.dtype_name)
@@ -54,9 +55,10 @@ class TorchArrays:
         device = "cpu" if place.vendor == "cpu" else place.device
         if layout == COLUMN_MAJOR:
             return torch.empty((shape[-1], *shape[:-1]), dtype=DTYPES[element], device=device).movedim(0, -1)
-        return (torch.zeros if layout == SHUFFLED else torch.empty)(
-            shape, dtype=DTYPES[element], device=device
-        )
+        if layout == SHUFFLED:
+            return torch.zeros(shape, dtype=DTYPES[element], device=device)
+        tensor = torch.empty(shape, dtype=DTYPES[element], device=device)
+        return on_huge_pages(tensor) if device == "cpu" else tensor
 
     def copy(self, source: Any, destination: Any) -> None:
         destination.copy_(source)
@@ -66,3 +68,8 @@ class TorchArrays:
 
 
 TORCH = TorchArrays()
+
+
+def on_huge_pages(fresh: torch.Tensor) -> torch.Tensor:
+    advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
+    return fresh

@@ -16,17 +16,17 @@ from norm_mlir.runtime.environment import tuning_file
 from norm_mlir.runtime.function import Function
 from norm_mlir.torch._arrays import DTYPES, TORCH
 from norm_mlir.torch._description import signature
-from norm_mlir.torch._replay import Outs, Replay, replay_of
+from norm_mlir.torch._replay import Chain, Outs, Replay, replay_of
 
 Tensors = Sequence[torch.Tensor]
 
 _REMEMBERED_CALLS = 4096
-_replays: dict[Hashable, Replay] = {}
+_replays: dict[Hashable, Replay | Chain] = {}
 
 # Dynamo's guards compare types, layouts and dispatch keys in a tenth of the time that building a key takes.
 _TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
 _RECENT_CALLS = 4
-_recent: dict[Hashable, tuple[tuple[Callable[..., bool], Replay], ...]] = {}
+_recent: dict[Hashable, tuple[tuple[Callable[..., bool], Replay | Chain], ...]] = {}
 
 
 def allocate(text: str, inputs: Tensors, order: Sequence[int] = ()) -> list[torch.Tensor]:

@@ -12,21 +12,26 @@ from typing import Any
 
 import torch
 
-from norm_mlir.dialect.types import SHUFFLED
+from norm_mlir.dialect.types import COLUMN_MAJOR, F32, PARTIAL_SUMS, SHUFFLED
 from norm_mlir.passes.schedule_config import MAX_ACCESS
 from norm_mlir.runtime.arrays import HOST, Place
 from norm_mlir.runtime.cpu import CPUExecutable
 from norm_mlir.runtime.driver import Driver, GPUExecutable
 from norm_mlir.runtime.executable import Executable
-from norm_mlir.runtime.function import Function
+from norm_mlir.runtime.function import Function, Step
 from norm_mlir.runtime.launches import Piece, recorders
-from norm_mlir.torch._arrays import TORCH
+from norm_mlir.runtime.pages import LARGE
+from norm_mlir.torch._arrays import TORCH, on_huge_pages
 
 Outs = Sequence[torch.Tensor | None] | None
 """The tensors that a caller gives for the results."""
 
 # What Inductor's own code allocates with. They skip the dispatcher, and use the current device.
 _allocators: Any = torch._C._dynamo.guards
+
+
+def _empty_on_huge_pages(*layout: Any) -> torch.Tensor:
+    return on_huge_pages(_allocators._empty_strided_cpu(*layout))
 
 
 class Replay:
@@ -51,7 +56,8 @@ class Replay:
         self._rows, self._scalars = piece.rows, list(piece.scalars)
         self._grid = -(-piece.rows // executable.interface.schedule.rows_per_block)
         self._layouts = [(tuple(result.shape), result.stride(), result.dtype) for result in results]
-        self._allocate = _allocators._empty_strided_cpu
+        is_large = any(result.nbytes >= LARGE for result in results)
+        self._allocate = _empty_on_huge_pages if is_large else _allocators._empty_strided_cpu
 
     def __call__(self, inputs: Sequence[torch.Tensor], outs: Outs) -> Sequence[torch.Tensor] | None:
         """The results, or None if nothing was launched and the call must take the general path."""
@@ -121,34 +127,79 @@ class GPUReplay(Replay):
         return not self._enqueue(*self._arguments)
 
 
+class Chain:
+    """A launch that leaves partial sums in workspaces, and those that add them up."""
+
+    def __init__(self, steps: Sequence[tuple[Replay, Sequence[int]]], returned: Sequence[int]) -> None:
+        """Each step has the numbers of its operands: the inputs come first, then each step's results."""
+        self._steps, self._returned = steps, returned
+
+    def __call__(self, inputs: Sequence[torch.Tensor], outs: Outs) -> Sequence[torch.Tensor] | None:
+        if outs:  # If a later step declined, the general path could find an input already overwritten.
+            return None
+        values = list(inputs)
+        for replay, operands in self._steps:
+            if (results := replay([values[value] for value in operands], None)) is None:
+                return None
+            values += results
+        return [values[value] for value in self._returned]
+
+
 def replay_of(
     function: Function, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor], place: Place
+) -> Replay | Chain | None:
+    """For a call that has just succeeded, if it made no tensor but its results and workspaces."""
+    graph, count = function._graph, len(inputs)
+    views = [TORCH.view(tensor, "") for tensor in inputs]
+    if any(0 in view.shape or view.needs_copy for view in views) or not all(map(torch.numel, results)):
+        return None
+    made = range(count, len(graph.names))
+    wanted = [value for value in made if function._types[value].layout != PARTIAL_SUMS]
+    if not function._direct or sorted(graph.returned) != wanted:
+        return None
+    if len(graph.steps) == 1:
+        outputs = [graph.returned.index(value) for value in made]
+        return _replay_step(function, graph.steps[0], inputs, results, outputs, place)
+    shapes, given = function._shapes(views), dict(zip(graph.returned, results))
+    values = [given[v] if v in given else TORCH.empty(shapes[v], F32, place, COLUMN_MAJOR) for v in made]
+    values, steps = [*inputs, *values], []
+    for step in graph.steps:
+        operands, outputs = [values[value] for value in step.operands], list(range(len(step.kernel.outputs)))
+        own = Step(step.kernel, tuple(range(len(operands))))
+        replay = _replay_step(function, own, operands, values[count : count + len(outputs)], outputs, place)
+        if replay is None:
+            return None
+        steps.append((replay, step.operands))
+        count += len(outputs)
+    return Chain(steps, graph.returned)
+
+
+def _replay_step(
+    function: Function,
+    step: Step,
+    inputs: Sequence[torch.Tensor],
+    results: Sequence[torch.Tensor],
+    outputs: Sequence[int],
+    place: Place,
 ) -> Replay | None:
-    """For a call that has just succeeded, if it made no copy, and one launch or one for each CPU thread."""
-    graph, tensors = function._graph, (*inputs, *results)
-    views = [TORCH.view(tensor, "") for tensor in tensors]
-    if any(0 in view.shape for view in views) or any(view.needs_copy for view in views[: len(inputs)]):
-        return None
-    made = range(len(inputs), len(graph.names))
-    if len(graph.steps) != 1 or sorted(graph.returned) != list(made):
-        return None
-    kernel, operands = graph.steps[0].kernel, graph.steps[0].operands
-    outputs = [len(inputs) + graph.returned.index(value) for value in made]
-    if not all(kernel.can_write(position, views[output]) for position, output in enumerate(outputs)):
-        return None
-    zeroed = [
-        output - len(inputs) for output, type_ in zip(outputs, kernel.outputs) if type_.layout == SHUFFLED
-    ]
-    pointers = [*(operands[position] for position in kernel.used), *outputs]
-    executable, pieces = kernel.plan(*([views[i] for i in each] for each in (operands, outputs, pointers)))
-    if len(pieces) > 1 and isinstance(executable, CPUExecutable):
-        threaded = ThreadedReplay(executable, pieces[0], pointers, inputs, results, zeroed)
-        threaded.bind(executable, pieces)
+    """`outputs` gives the position among `results` of each of the kernel's."""
+    kernel, views = step.kernel, [TORCH.view(tensor, "") for tensor in (*inputs, *results)]
+    written = [len(inputs) + output for output in outputs]
+    for position, (value, type_) in enumerate(zip(written, kernel.outputs)):
+        if type_.layout != PARTIAL_SUMS and not kernel.can_write(position, views[value]):
+            return None
+    zeroed = [output for output, type_ in zip(outputs, kernel.outputs) if type_.layout == SHUFFLED]
+    pointers = [*(step.operands[position] for position in kernel.used), *written]
+    executable, pieces = kernel.plan(
+        *([views[i] for i in each] for each in (step.operands, written, pointers))
+    )
+    common = executable, pieces[0], pointers, inputs, results, zeroed
+    if len(pieces) > 1:
+        if not isinstance(executable, CPUExecutable):
+            return None
+        (threaded := ThreadedReplay(*common)).bind(executable, pieces)
         return threaded
-    if len(pieces) != 1:
-        return None
     if not isinstance(executable, GPUExecutable):
-        return Replay(executable, pieces[0], pointers, inputs, results, zeroed)
-    replay = GPUReplay(executable, pieces[0], pointers, inputs, results, zeroed)
-    replay.bind(executable, function._machine.driver, place.device)
+        return Replay(*common)
+    (replay := GPUReplay(*common)).bind(executable, function._machine.driver, place.device)
     return replay

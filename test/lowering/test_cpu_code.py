@@ -19,19 +19,20 @@ def llvm_of(text):
 
 
 @pytest.mark.parametrize(("name", "columns"), [("rmsnorm_add_dq", 1061), ("layernorm_stats", 200)])
-def test_neither_the_order_of_lanes_nor_a_plain_maximum_changes_a_bit(monkeypatch, name, columns):
+def test_neither_the_order_of_lanes_nor_a_plain_maximum_changes_a_bit(monkeypatch, tmp_path, name, columns):
     text = variant(name, columns)
     arguments = inputs_for(text, rows=3)
     arguments[0][1, 5] = np.inf
 
-    def run():
+    def run(label):
+        monkeypatch.setenv("NORM_CACHE_DIR", str(tmp_path / label))
         compile_kernel.cache_clear()
         return llvm_of(text), [result[::2] for result in norm_mlir.compile(text, "cpu")["f"](*arguments)]
 
-    fast_code, fast = run()
+    fast_code, fast = run("fast")
     monkeypatch.setattr(cpu_lanes, "gains", lambda _: False)
     monkeypatch.setattr(to_llvm, "compare_running_maxima", lambda _: None)
-    plain_code, plain = run()
+    plain_code, plain = run("plain")
     compile_kernel.cache_clear()
     assert same_bits(fast, plain) and fast_code != plain_code
 

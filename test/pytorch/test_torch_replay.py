@@ -1,11 +1,17 @@
 """The short path that repeats a launch: on the CPU's threads, and on a mock of a GPU driver."""
 
 import ctypes
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from norm_mlir import compile
+from norm_mlir._bench.variants import VARIANTS
+from norm_mlir.dialect.types import F32
+from norm_mlir.runtime.arrays import HOST
 from norm_mlir.runtime.function import Function
 from norm_mlir.runtime.launches import Piece, record_launches
 from norm_mlir.torch import _replay, rms_norm
@@ -77,3 +83,30 @@ def test_a_call_on_several_threads_is_repeated_on_other_tensors(monkeypatch):
             assert torch.equal(rms_norm(second, weight, 0.25), expected.flip(0))
         assert [launch.rows for launch in launches] == [34, 34, 32]
     assert launches[1].arguments[0] == second[34].data_ptr()
+
+
+@pytest.mark.parametrize("rows", [3, 600])
+def test_both_launches_of_a_backward_pass_are_repeated(monkeypatch, rows):
+    monkeypatch.setenv("NORM_NUM_THREADS", "2")
+    function = compile(VARIANTS["layernorm_backward"].text(256, F32), "cpu")["layernorm_backward"]
+    shapes = (rows, 256), (rows, 256), (rows, 1), (rows, 1), (256,)
+    first, second = ([torch.randn(shape) for shape in shapes] for _ in range(2))
+    replay = _replay.replay_of(function, first, function(*first), HOST)
+    with record_launches() as expected_launches:
+        expected = function(*second)
+    with record_launches() as launches:
+        assert list(map(torch.equal, replay(second, None), expected)) == [True] * 3
+    assert [(each.kernel, each.rows) for each in launches] == [(e.kernel, e.rows) for e in expected_launches]
+    assert replay(second, expected) is None
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages")
+def test_a_large_result_on_the_cpu_asks_for_huge_pages():
+    x = torch.ones(1, 256).expand(33 << 10, 256)  # Too large for the C library to reuse memory for.
+    rms_norm(x)
+    for y in (rms_norm(x), compile(VARIANTS["rmsnorm"].text(256, F32), "cpu")["rmsnorm"](x, x[0])):
+        areas = re.findall(
+            r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S
+        )
+        (flags,) = (f for start, end, f in areas if int(start, 16) <= y[99].data_ptr() < int(end, 16))
+        assert "hg" in flags.split()
