@@ -50,6 +50,7 @@ def _main(arguments: Sequence[str]) -> int:
 
         if (format_ := Path(options.plot).suffix[1:].lower()) not in plot.FORMATS:
             raise NormError(f"--plot {options.plot}: {unknown('extension', format_, plot.FORMATS)}")
+    workload.check_outputs(options.csv, options.json, options.plot)
     table = sys.stderr if "-" in (options.csv, options.json) else sys.stdout
     report, fault = (_saved(options.from_json, table), "") if options.from_json else _measured(options, table)
     print(f"\n{reports.summary(report)}", file=table)

@@ -53,29 +53,34 @@ def _main(arguments: Sequence[str]) -> int:
         rows = [(_title(case), space.key, _fields(space.default)) for case, space, _ in jobs.values()]
         print(tabulate(rows, ["name and shape", "kernel", f"default schedule on {target.name}"]))
         return 0
+    workload.check_outputs(options.output)
     _existing(options.output)  # A damaged file should not cost a search.
     make_judge, method = _judges(target, options.rounds)
     log = sys.stderr if options.output == "-" else sys.stdout
     print(f"{target.name}: {method}", file=log, flush=True)
     entries, failed = [], False
-    for case, space, entry in workload.progress(list(jobs.values()), deadline, log):
-        if case.sums and _is_absent_amd(target):
-            tqdm.write(f"{_title(case)}: skipped, since counts cannot rank a kernel that sums over rows", log)
-            continue
-        try:
-            judge = make_judge(case)
-            outcome = search(space, judge, options.budget, partial(_observe, options, space, judge.unit, log))
-        except NormError as error:
-            failed = True
-            tqdm.write(f"norm-tune: error: {_title(case)}: {error}", sys.stderr)
-            continue
-        gain = _gain(outcome, judge.unit)
-        tqdm.write(f"{_title(case)}: {gain}; {_fields(outcome.best, space.default)}", log)
-        pins = tuple(pins_of(outcome.best).items())
-        entries.append(replace(entry, pins=pins, note=f"{case.name}, {method}: {gain}"))
-    if entries:
-        merged = Tuning.of([*_existing(options.output).entries, *entries])
-        command.write_output(options.output, to_yaml(merged))
+    try:
+        for case, space, entry in workload.progress(list(jobs.values()), deadline, log):
+            if case.sums and _is_absent_amd(target):
+                tqdm.write(f"{_title(case)}: skipped, since counts cannot rank sums over rows", log)
+                continue
+            try:
+                judge = make_judge(case)
+                outcome = search(
+                    space, judge, options.budget, partial(_observe, options, space, judge.unit, log)
+                )
+            except NormError as error:
+                failed = True
+                tqdm.write(f"norm-tune: error: {_title(case)}: {error}", sys.stderr)
+                continue
+            gain = _gain(outcome, judge.unit)
+            tqdm.write(f"{_title(case)}: {gain}; {_fields(outcome.best, space.default)}", log)
+            pins = tuple(pins_of(outcome.best).items())
+            entries.append(replace(entry, pins=pins, note=f"{case.name}, {method}: {gain}"))
+    finally:  # Also after Ctrl-C, so that the searches that ended are not lost.
+        if entries:
+            merged = Tuning.of([*_existing(options.output).entries, *entries])
+            command.write_output(options.output, to_yaml(merged))
     return int(failed)
 
 

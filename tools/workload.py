@@ -3,11 +3,13 @@
 import argparse
 import importlib.util
 import math
+import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TextIO, TypeVar
 
 from tqdm import tqdm
@@ -116,6 +118,16 @@ def cases(options: argparse.Namespace) -> list[Case]:
         ]
         raise NormError(f"there is nothing to run: {'; '.join(needs) or 'every kernel is empty'}")
     return found
+
+
+def check_outputs(*paths: str | None) -> None:
+    """A file that plainly cannot be written should not cost a run."""
+    for path in (Path(path) for path in paths if path and path != "-"):
+        nearest = next(place for place in (path, *path.absolute().parents) if os.path.exists(place))
+        if nearest.is_dir() == (nearest == path):
+            raise NormError(f"cannot write {path}: {nearest} is {'a' if nearest == path else 'not a'} folder")
+        if nearest != path and not os.access(nearest, os.W_OK):
+            raise NormError(f"cannot write {path}: no permission for {nearest}")
 
 
 def deadline(options: argparse.Namespace) -> float:

@@ -228,6 +228,7 @@ def test_a_name_is_no_formula_in_a_spreadsheet():
         (["--shape=4,100", "--variant=rmsnorm_add_mxfp4"], "needs a multiple of 32 columns"),
         (["--width=64"], "--width is for --suite widths"),
         (["--plot=speed.docx"], "unknown extension 'docx'"),
+        (["--csv", f"{__file__}/run.csv"], "test_norm_bench.py is not a folder"),
         (["--from-json", __file__], "is not a report from norm-bench --json"),
     ],
 )

@@ -113,6 +113,24 @@ def test_a_backward_kernel_is_timed_but_not_estimated(command):
     assert (status, output) == (0, "") and "rmsnorm_backward 4x256: skipped" in errors
 
 
+def test_an_interrupt_keeps_the_searches_that_ended(command, monkeypatch, tmp_path):
+    def interrupted(space, *others):
+        if space.default.row_length == 32:
+            raise KeyboardInterrupt
+        return search(space, *others)
+
+    monkeypatch.setattr(norm_tune, "search", interrupted)
+    arguments = ("--variant=rmsnorm", "--shape", "4x64", "4x32", "--target=cpu", "--budget=1", "--rounds=1")
+    assert command(norm_tune, *arguments, "-o", path := tmp_path / "tuned.yaml")[0] == 130
+    assert [entry["shape"] for entry in yaml.safe_load(path.read_text())["kernels"]] == ["4x64"]
+
+
+def test_an_output_that_cannot_be_written_is_refused_before_the_search(command, monkeypatch, tmp_path):
+    monkeypatch.setattr(norm_tune, "search", None)
+    status, _, errors = command(norm_tune, "--shape=4x64", "--target=cpu", "-o", tmp_path)
+    assert status == 1 and f"{tmp_path} is a folder" in errors
+
+
 def test_list_gives_the_keys_of_a_file(command, tmp_path):
     (source := tmp_path / "any.mlir").write_text(variant("rmsnorm_sq", 512))
     _, output, _ = command(norm_tune, source, "--list", "--target=sm_90")

@@ -132,5 +132,5 @@ class Sample:
                     np.linalg.norm(expected),
                 )
                 if not error <= _PEER_ERROR * size:
-                    return f"result {position} is wrong by {error / size:.0%}"
+                    return f"result {position} is wrong by {error / size if size else math.inf:.0%}"
         return ""
