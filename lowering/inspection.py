@@ -14,8 +14,8 @@ from norm_mlir.passes.targets import Target
 
 def inspect_module(job: Job, stage: Stage) -> None:
     """Its place in a dump follows from the stage's input, so an edit sets aside the files that came after."""
-    functions = [op for op in walk(job.module.operation, "func.func") if not is_kernel(op)]
-    name = symbol_of(functions[0]) if functions else "kernels"
+    functions = sorted(walk(job.module.operation, "func.func"), key=is_kernel)
+    name = symbol_of(functions[0]) if functions else "empty"
     place = Place.of(name, "module", str(job.module))
     _inspect(job, [stage], name, lambda: place)
 
