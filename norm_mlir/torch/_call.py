@@ -27,9 +27,16 @@ class Request(NamedTuple):
 
 
 def call(
-    request: Callable[..., Request], options: tuple[Any, ...], tensors: tuple[Any, ...], out: Any
+    request: Callable[..., Request],
+    options: tuple[Any, ...],
+    tensors: tuple[Any, ...],
+    out: Any,
+    train: Callable[..., Any] | None = None,
 ) -> Any:
-    """`request(options, tensors)` checks both. Its kernel takes the tensors that are not None."""
+    """`request(options, tensors)` checks both. Its kernel takes the tensors that are not None.
+
+    `train(options, tensors, out)` serves a call that needs a gradient, which is otherwise refused.
+    """
     inputs = [tensor for tensor in tensors if tensor is not None]
     outs = None if out is None else list(out) if isinstance(out, tuple | list) else [out]
     label = results = None
@@ -42,6 +49,8 @@ def call(
         else:
             label = None
     if results is None:
+        if train and torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in inputs):
+            return train(options, tensors, out)
         results = _checked_call(request(options, tensors), inputs, outs, label)
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -52,6 +61,8 @@ def _checked_call(request: Request, inputs: Tensors, outs: list[Any] | None, lab
         return launch_and_remember(label, request.text, inputs, outs, _completed(outs, request, inputs[0]))
     if outs is None and request.scale_alignment == 1:
         return list(KERNEL(request.text, inputs, []))
+    if hasattr(inputs[0], "placements"):
+        raise NormError("x is a DTensor, which takes neither out nor a scale_alignment")
     results = _completed(outs, request, inputs[0])
     KERNEL_OUT(request.text, inputs, results)
     return results

@@ -14,7 +14,7 @@ FLOAT_DTYPES = tuple(DTYPES[element] for element in FLOATS)
 F32_EPSILON, F32_MAX = torch.finfo(torch.float32).eps, torch.finfo(torch.float32).max
 
 
-def check_tensor(name: str, tensor: Any, x: torch.Tensor) -> None:
+def check_tensor(name: str, tensor: Any, x: torch.Tensor, trains: bool = False) -> None:
     if not isinstance(tensor, torch.Tensor):
         found = "None" if tensor is None else type(tensor).__name__
         raise NormError(f"{name} must be a torch tensor, but is {found}")
@@ -24,7 +24,8 @@ def check_tensor(name: str, tensor: Any, x: torch.Tensor) -> None:
         )
     if tensor.device != x.device:
         raise NormError(f"{name} is on {tensor.device}, but x is on {x.device}")
-    refuse_gradient(name, tensor)
+    if not trains:
+        refuse_gradient(name, tensor)
 
 
 def check_choice(name: str, value: object, allowed: Collection[object]) -> None:

@@ -8,6 +8,7 @@ from norm_mlir.torch._call import Out, call
 from norm_mlir.torch._constants import constant
 from norm_mlir.torch._quant import Quant
 from norm_mlir.torch._request import request
+from norm_mlir.torch._training import train
 from norm_mlir.torch._variant import Options
 
 
@@ -38,7 +39,7 @@ def rms_norm(
 
     The results are y, or with `quant` the codes and, unless `scale` is given, the scales; then with
     `return_unquantized` y; then with `residual` the sum; then with `return_stats` rstd. One is returned bare,
-    several as a tuple.
+    several as a tuple. A call without `quant` and `out` has gradients.
 
     Args:
         eps: None means f32's epsilon, as in PyTorch.
@@ -61,7 +62,7 @@ def rms_norm(
         "rmsnorm", eps, residual_dtype, round_sum, weight_offset, round_before_weight,
         gate_first, activation, dtype, return_unquantized, return_stats, quant,
     )  # fmt: skip
-    return call(request, options, (x, residual, weight, bias, smooth, scale, x_bias, gate), out)
+    return call(request, options, (x, residual, weight, bias, smooth, scale, x_bias, gate), out, train)
 
 
 def layer_norm(
@@ -92,7 +93,7 @@ def layer_norm(
         "layernorm", eps, residual_dtype, round_sum, weight_offset, round_before_weight,
         gate_first, activation, dtype, return_unquantized, return_stats, quant,
     )  # fmt: skip
-    return call(request, options, (x, residual, weight, bias, smooth, scale, x_bias, gate), out)
+    return call(request, options, (x, residual, weight, bias, smooth, scale, x_bias, gate), out, train)
 
 
 def quantize(

@@ -9,11 +9,12 @@ import torch
 
 from norm_mlir._program import compile
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.types import COLUMN_MAJOR, SHUFFLED
+from norm_mlir.dialect.types import COLUMN_MAJOR, PARTIAL_SUMS, SHUFFLED
 from norm_mlir.passes.tuning_file import as_tuning
 from norm_mlir.runtime.devices import target_of
 from norm_mlir.runtime.environment import tuning_file
 from norm_mlir.runtime.function import Function
+from norm_mlir.runtime.kernel import _within
 from norm_mlir.torch._arrays import DTYPES, TORCH
 from norm_mlir.torch._description import signature
 from norm_mlir.torch._replay import Chain, Outs, Replay, replay_of
@@ -75,9 +76,14 @@ def _result_shapes(text: str, inputs: Tensors) -> list[tuple[int, ...]]:
     graph = _function(text, "cpu", 0)._graph
     shapes = [tuple(tensor.shape) for tensor in inputs]
     for step in graph.steps:
-        *leading, length = shapes[step.operands[step.kernel.x]]
+        *leading, length = whole = shapes[step.operands[step.kernel.x]]
         for type_, grain in zip(step.kernel.outputs, step.kernel.output_grains):
-            shapes.append(type_.stored_shape((*leading, type_.shape[-1] or length // grain)))
+            if step.kernel.adds_slices:
+                shapes.append(tuple(leading))
+            elif type_.layout == PARTIAL_SUMS:  # The number of slices shows in no result.
+                shapes.append((*_within(type_.shape[:-1], whole), 1))
+            else:
+                shapes.append(type_.stored_shape((*leading, type_.shape[-1] or length // grain)))
     return [shapes[value] for value in graph.returned]
 
 

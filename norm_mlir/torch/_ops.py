@@ -13,11 +13,11 @@ from norm_mlir.dialect.errors import NormError
 from norm_mlir.torch._launch import Tensors, allocate, launch
 
 # `torch.library.custom_op` would wrap each call in several more layers of Python.
-_library: Any = torch.library.Library("norm_mlir", "DEF")  # type: ignore[no-untyped-call]
+LIBRARY: Any = torch.library.Library("norm_mlir", "DEF")  # type: ignore[no-untyped-call]
 # Any strides give the right result, but a compiler that moved the row's axis would cause a copy.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
-_library.define("kernel(str ir, Tensor[] inputs, int[] order) -> Tensor[]", tags=_TAGS)
-_library.define("kernel_out(str ir, Tensor[] inputs, Tensor(a!)[] outs) -> ()", tags=_TAGS)
+LIBRARY.define("kernel(str ir, Tensor[] inputs, int[] order) -> Tensor[]", tags=_TAGS)
+LIBRARY.define("kernel_out(str ir, Tensor[] inputs, Tensor(a!)[] outs) -> ()", tags=_TAGS)
 
 KERNEL: Any = torch.ops.norm_mlir.kernel.default
 KERNEL_OUT: Any = torch.ops.norm_mlir.kernel_out.default
@@ -62,9 +62,9 @@ def _without_gradients(op: Any) -> Callable[..., Any]:
 
 
 for _op, _real, _fake in ((KERNEL, _kernel, _fake_kernel), (KERNEL_OUT, _kernel_out, _fake_kernel_out)):
-    _library.impl(_op, _real, "CompositeExplicitAutograd")
-    _library.impl(_op, _without_gradients(_op), "Autograd")
-    torch.library.register_fake(_op, _fake, lib=_library)
+    LIBRARY.impl(_op, _real, "CompositeExplicitAutograd")
+    LIBRARY.impl(_op, _without_gradients(_op), "Autograd")
+    torch.library.register_fake(_op, _fake, lib=LIBRARY)
 
 # Inductor's generated code calls this in the op's place: it has no name of ours in scope but the op's.
 KERNEL.undispatched = launch

@@ -7,6 +7,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.torch._builder import Input
 from norm_mlir.torch._call import Request
 from norm_mlir.torch._checks import (
     F32_EPSILON,
@@ -19,34 +20,40 @@ from norm_mlir.torch._checks import (
 from norm_mlir.torch._quant import settings_of
 from norm_mlir.torch._variant import Options, variant
 
-_ROLES = ("x", "residual", "weight", "bias", "smooth", "scale", "x_bias", "gate", "counted")
-_ROWS = ("x", "residual", "gate")
+ROLES = ("x", "residual", "weight", "bias", "smooth", "scale", "x_bias", "gate", "counted")
+_ROWS = ("x", "residual", "gate", "dy", "dtotal", "mean", "rstd")
 
 
-def request(values: tuple[Any, ...], tensors: tuple[Any, ...]) -> Request:
+def request(values: tuple[Any, ...], tensors: tuple[Any, ...], trains: bool = False) -> Request:
     """Dynamo traces this. It guards on what the kernel depends on, and so on no leading size."""
     options = Options(*values)
-    given = {role: tensor for role, tensor in zip(_ROLES, tensors) if tensor is not None or role == "x"}
+    given = {role: tensor for role, tensor in zip(ROLES, tensors) if tensor is not None or role == "x"}
     for role, tensor in given.items():
-        check_tensor(role, tensor, given["x"])
+        check_tensor(role, tensor, given["x"], trains)
         check_choice(f"{role}'s dtype", tensor.dtype, (torch.float32,) if role == "scale" else FLOAT_DTYPES)
         _check_shape(role, tensor.shape, given["x"].shape)
     _check_options(options, given)
-    length = _constant(given["x"].shape[-1])
+    length = specialized(given["x"].shape[-1])
+    quantizes = options.quant is not None or options.norm is None
+    settings = settings_of(options.quant, length, "scale" in given) if quantizes else {}
+    alignment = specialized(settings.pop("scale_alignment", 1))
+    quant = tuple([(name, specialized(value)) for name, value in settings.items()])
+    eps = F32_EPSILON if options.eps is None else options.eps
+    constants = (options.norm, *[specialized(value) for value in (eps, *values[2:-1])], quant)
+    return Request(_constant_variant(constants, types_of(given)), alignment)
+
+
+def types_of(given: Mapping[str, torch.Tensor]) -> tuple[Input, ...]:
+    """Leading sizes are left open, but for those that broadcast."""
     types = []
     for role, tensor in given.items():
         leading = [1 if role not in _ROWS and size == 1 else None for size in tensor.shape[:-1]]
-        types.append((role, (1,) * tensor.ndim if role == "scale" else (*leading, length), tensor.dtype))
-    quantizes = options.quant is not None or options.norm is None
-    settings = settings_of(options.quant, length, "scale" in given) if quantizes else {}
-    alignment = _constant(settings.pop("scale_alignment", 1))
-    quant = tuple([(name, _constant(value)) for name, value in settings.items()])
-    eps = F32_EPSILON if options.eps is None else options.eps
-    constants = (options.norm, *[_constant(value) for value in (eps, *values[2:-1])], quant)
-    return Request(_constant_variant(constants, tuple(types)), alignment)
+        shape = (1,) * tensor.ndim if role == "scale" else (*leading, specialized(tensor.shape[-1]))
+        types.append((role, shape, tensor.dtype))
+    return tuple(types)
 
 
-def _constant(value: Any) -> Any:
+def specialized(value: Any) -> Any:
     return guard_scalar(value) if isinstance(value, int | float | torch.SymInt | torch.SymFloat) else value
 
 

@@ -6,7 +6,14 @@ from typing import NamedTuple
 import pytest
 import torch
 from compat_harness import BF16, FP8, launched
-from pytorch.torch_harness import on_each_device
+from pytorch.torch_harness import (
+    assert_gradients_match,
+    gradients,
+    in_float64,
+    kernels_run,
+    on_each_device,
+    passes_in,
+)
 from torch_oracle import FP4, assert_matches, codes_of, mx_quantized, quantized, rms
 
 from norm_mlir import NormError
@@ -319,14 +326,51 @@ def test_inputs_that_tell_mx_rules_apart(device, codes, amax, expected):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_only_a_function_with_autograd_refuses_a_parameter(name):
+def test_only_a_function_with_autograd_heeds_a_parameter(name):
     arguments = arguments_for(name)
     arguments["weight"].requires_grad_()
-    if name in AUTOGRAD:
-        with pytest.raises(NormError, match="weight needs a gradient"):
-            call(name, arguments)
-    with torch.set_grad_enabled(name not in AUTOGRAD):
-        check(name, arguments)
+    check(name, arguments)
+    assert getattr(call(name, arguments), "requires_grad", False) == (name in AUTOGRAD)
+
+
+@on_each_device
+@pytest.mark.parametrize("name", AUTOGRAD)
+def test_gradients_with_the_same_buffers_in_each_step(name, device):
+    arguments = arguments_for(name, device, F32)
+    roles = [role for role in ("input", "residual_in", "weight", "bias") if role in arguments]
+    tensors = [arguments[role].requires_grad_() for role in roles]
+
+    def ours(*_):
+        y = call(name, arguments)
+        return (y, arguments["residual_out"]) if "add" in name else y
+
+    def exact(*wide):
+        given = dict(zip(roles, wide))
+        x = given["input"] + given.get("residual_in", 0)
+        y = rms(x - x.mean(-1, keepdim=True) if "bias" in given else x, 1e-3) * given["weight"]
+        return (y + given.get("bias", 0), x) if "add" in name else y + given.get("bias", 0)
+
+    for _ in range(2):
+        with kernels_run() as kernels:
+            assert_gradients_match(gradients(ours, tensors), gradients(exact, in_float64(tensors)))
+        assert len(passes_in(kernels)[1]) == 1
+
+
+@pytest.mark.parametrize(
+    ("buffer", "message"),
+    [
+        (torch.zeros(2, 16, 128, dtype=BF16), r"residual_out must have shape \(16, 128\) on cpu"),
+        (
+            torch.zeros(16, 128, dtype=BF16, requires_grad=True),
+            "residual_out is a leaf that needs a gradient",
+        ),
+    ],
+)
+def test_a_bad_buffer_in_training(buffer, message):
+    arguments = arguments_for(name := "triton.rmsnorm2d_fwd_with_add", residual_out=buffer)
+    arguments["weight"].requires_grad_()
+    with pytest.raises(NormError, match=message):
+        call(name, arguments)
 
 
 def test_a_drop_in_compiles_into_one_graph():

@@ -189,8 +189,7 @@ def test_no_gradient_is_dropped():
     x, weight = randn(6, 64), torch.nn.Parameter(randn(64))
     with torch.no_grad():
         assert_close(rms_norm(x, weight, 1e-6), reference(x, weight))
-    with pytest.raises(NormError, match="weight needs a gradient"):
-        rms_norm(x, weight, 1e-6)
+    assert rms_norm(x, weight, 1e-6).requires_grad
     with forward_ad.dual_level(), pytest.raises(NormError, match="has a tangent"):
         rms_norm(forward_ad.make_dual(x, x), weight.detach(), 1e-6)
 
@@ -284,5 +283,5 @@ def test_a_repeated_call_still_notices_what_changed():
         assert torch.equal(rms_norm(x._neg_view(), weight), -expected)
         assert torch.equal(rms_norm(x[:2], weight), expected[:2])
         assert "norm_mlir.kernel" in make_fx(lambda: rms_norm(x, weight))().code
-    with pytest.raises(NormError, match="needs a gradient"):
-        rms_norm(x, weight)
+    assert not any(rms_norm(x, weight.detach()).requires_grad for _ in range(3))
+    assert all(rms_norm(x, weight).requires_grad for _ in range(3))

@@ -95,9 +95,10 @@ def test_functions_compile_into_one_dynamic_graph(backend, device):
         assert_close(residual, total)
 
 
-def test_a_compiled_call_that_needs_a_gradient_raises():
-    with pytest.raises(NormError, match="weight needs a gradient"):
-        torch.compile(RMSNorm(64), backend="norm_eager")(randn(3, 64))
+def test_a_compiled_call_that_cannot_have_its_gradient_raises():
+    compiled = torch.compile(lambda x: rms_norm(x, quant=torch.int8), backend="norm_eager")
+    with pytest.raises(NormError, match="x needs a gradient"):
+        compiled(randn(3, 64).requires_grad_())
 
 
 def test_an_exported_module_survives_a_file():

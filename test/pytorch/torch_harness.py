@@ -46,3 +46,33 @@ def kernels_run():
 
 def count_norms(names):
     return sum(name.count("norm") for name in names)
+
+
+def passes_in(names):
+    """The forward kernels, and the backward ones less the small launch that adds up their partial sums."""
+    backward = [
+        name.split("_kernel")[0] for name in names if "backward" in name and not name.endswith("_sums")
+    ]
+    return [name for name in names if "backward" not in name], backward
+
+
+def gradients(function, tensors, seed=1):
+    """Of each of `tensors` that needs one, for random gradients of the results, which any type holds."""
+    results = function(*tensors)
+    results = [r for r in (results if isinstance(results, tuple) else [results]) if r.requires_grad]
+    generator = torch.Generator().manual_seed(seed)
+    incoming = [(torch.randint(-64, 65, r.shape, generator=generator) / 32).to(r) for r in results]
+    return torch.autograd.grad(results, [t for t in tensors if t is not None and t.requires_grad], incoming)
+
+
+def in_float64(tensors):
+    return [t if t is None else t.detach().double().requires_grad_(t.requires_grad) for t in tensors]
+
+
+def assert_gradients_match(found, expected):
+    """Within 1e-5 of the largest element, and for a 16-bit type half a step more."""
+    assert len(found) == len(expected)
+    for ours, exact in zip(found, expected):
+        step = 0 if ours.dtype is torch.float32 else torch.finfo(ours.dtype).eps / 2
+        assert ours.shape == exact.shape
+        assert ((ours - exact).abs() <= 1e-5 * exact.abs().max() + step * exact.abs()).all()

@@ -34,7 +34,7 @@ def drop_in(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def drop_in_with_autograd(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """For a function that AITER differentiates. A call that needs a gradient raises."""
+    """For a function that AITER differentiates."""
     return _checked(function, ignores_gradients=False)
 
 

@@ -4,6 +4,7 @@ from torch import Tensor
 
 import norm_mlir.torch as norm
 from norm_mlir.compat.aiter._arguments import drop_in, drop_in_with_autograd
+from norm_mlir.compat.aiter._buffers import add_and_normalize
 from norm_mlir.compat.aiter._conventions import adding, triton
 from norm_mlir.compat.aiter._scales import row_major
 
@@ -27,9 +28,8 @@ def layernorm2d_fwd_with_add(
     epsilon: float,
     x_bias: Tensor | None = None,
 ) -> Tensor:
-    add, outs = adding(residual_in, residual_out), (out, residual_out)
-    norm.layer_norm(input, weight, bias, epsilon, x_bias=x_bias, dtype=out.dtype, out=outs, **add)
-    return out
+    outs = (out, residual_out)
+    return add_and_normalize(norm.layer_norm, outs, residual_in, input, weight, bias, epsilon, x_bias=x_bias)
 
 
 @drop_in

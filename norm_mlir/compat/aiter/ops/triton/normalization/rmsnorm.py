@@ -5,6 +5,7 @@ from torch import Tensor
 import norm_mlir.torch as norm
 from norm_mlir.compat._scale_bound import amax_bound
 from norm_mlir.compat.aiter._arguments import drop_in, drop_in_with_autograd
+from norm_mlir.compat.aiter._buffers import add_and_normalize
 from norm_mlir.compat.aiter._conventions import adding, triton
 from norm_mlir.compat.aiter._scales import row_major
 
@@ -25,9 +26,7 @@ def rmsnorm_forward_inference(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def rmsnorm2d_fwd_with_add(
     out: Tensor, input: Tensor, residual_in: Tensor, residual_out: Tensor, weight: Tensor, epsilon: float
 ) -> Tensor:
-    add = adding(residual_in, residual_out)
-    norm.rms_norm(input, weight, epsilon, dtype=out.dtype, out=(out, residual_out), **add)
-    return out
+    return add_and_normalize(norm.rms_norm, (out, residual_out), residual_in, input, weight, epsilon)
 
 
 @drop_in

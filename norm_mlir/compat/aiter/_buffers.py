@@ -1,0 +1,40 @@
+"""The `with_add` norms that have gradients, although they write into the caller's tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from norm_mlir import NormError
+from norm_mlir.compat.aiter._conventions import adding
+
+
+def add_and_normalize(
+    norm: Callable[..., Any], outs: tuple[Tensor, Tensor], residual: Tensor, *arguments: Any, **options: Any
+) -> Tensor:
+    """Fills `outs` with y and the sum, and returns the first. With a gradient, both are copied there."""
+    options |= adding(residual, outs[1]) | {"dtype": outs[0].dtype}
+    inputs = [each for each in (*arguments, *options.values()) if isinstance(each, Tensor)]
+    if torch.is_grad_enabled():
+        for out in outs:
+            # A buffer that is used again would lead this step's backward pass into the last step's graph.
+            if out.requires_grad and not (out.is_leaf or out._is_view() or any(out is t for t in inputs)):
+                out.detach_()
+        if any(tensor.requires_grad for tensor in inputs):
+            results = norm(*arguments, **options)
+            for position, (out, result) in enumerate(zip(outs, results)):
+                _check_buffer(f"out[{position}]", out, result)
+            for out, result in zip(outs, results):
+                out.copy_(result)
+            return outs[0]
+    norm(*arguments, **options, out=outs)
+    return outs[0]
+
+
+def _check_buffer(name: str, out: Tensor, result: Tensor) -> None:
+    if (out.shape, out.device) != (result.shape, result.device):
+        wanted, found = (f"shape {tuple(each.shape)} on {each.device}" for each in (result, out))
+        raise NormError(f"{name} must have {wanted}, but has {found}")
+    if out.is_leaf and out.requires_grad:
+        raise NormError(f"{name} is a leaf that needs a gradient, and so cannot be written")
