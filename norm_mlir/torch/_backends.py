@@ -10,11 +10,14 @@ from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-d
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from norm_mlir.dialect.errors import NormError, unknown
+from norm_mlir.torch._before_autograd import rewrite_before_autograd
+from norm_mlir.torch._expansion import name_of, needs_gradient
 from norm_mlir.torch._inductor import InductorPass, appended
-from norm_mlir.torch._rewrite import F32_STATISTICS_OPTION, rewrite, warn_of_gradients
+from norm_mlir.torch._rewrite import F32_STATISTICS_OPTION, rewrite, warn_at
 
 _HOOK = "post_grad_custom_pre_pass"
 
+_UNMATCHED = "not raised: this may be a norm that needs a gradient, but not all its steps can be followed"
 _NORMS = ("layer_norm", "rms_norm")
 _STATISTICS = ("mean", "sum", "var", "var_mean")
 _ROOTS = ("rsqrt", "rsqrt_", "sqrt", "sqrt_", "pow", "pow_")
@@ -33,12 +36,13 @@ def with_inductor(
     from torch._inductor import config, list_mode_options
 
     chosen = _options(options, [*config.get_config_copy()])
-    ours = InductorPass(f32_statistics=bool(chosen.pop(F32_STATISTICS_OPTION, False)))
+    f32_statistics = bool(chosen.pop(F32_STATISTICS_OPTION, False))
+    ours = InductorPass(f32_statistics=f32_statistics)
     if mode and mode not in list_mode_options():
         raise NormError(unknown("mode", mode, list_mode_options()))
     patches = {**(list_mode_options(mode) if mode else {}), **chosen}
     patches[_HOOK] = appended(patches.get(_HOOK, getattr(config, _HOOK)), ours)
-    _prepare(module)
+    _prepare(module, f32_statistics)
     return torch._dynamo.lookup_backend("inductor")(module, inputs, config_patches=patches)  # type: ignore[call-arg, arg-type]
 
 
@@ -63,7 +67,7 @@ def with_eager(
     def backward(graph_module: fx.GraphModule, _: Sequence[Any]) -> Any:
         return make_boxed_func(graph_module.forward)
 
-    _prepare(module)
+    _prepare(module, f32_statistics)
     compiler = aot_autograd(fw_compiler=forward, bw_compiler=backward, keep_inference_input_mutations=True)
     return compiler(module, inputs)
 
@@ -84,11 +88,19 @@ def _options(options: Mapping[str, Any] | None, others: Sequence[str]) -> dict[s
     return chosen
 
 
-def _prepare(module: fx.GraphModule) -> None:
-    """What cannot wait for the rewrite, which a hit in Inductor's cache skips."""
-    if any(map(_is_trained_norm, module.graph.nodes)):
-        warn_of_gradients()
-    # With dynamic shapes Dynamo turns floats into inputs, but a kernel's epsilon is a constant.
+def _prepare(module: fx.GraphModule, f32_statistics: bool) -> None:
+    """What cannot wait for the functional graph."""
+    parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
+    for part in parts:
+        _guard_on_epsilons(part)
+    left = rewrite_before_autograd(module, f32_statistics)
+    unmatched = (node for part in parts for node in part.graph.nodes if _is_trained_norm(node))
+    for node, message in left or [(node, _UNMATCHED) for node in unmatched]:
+        warn_at(node, message)
+
+
+def _guard_on_epsilons(module: fx.GraphModule) -> None:
+    """With dynamic shapes Dynamo turns floats into inputs, but a kernel's epsilon is a constant."""
     for node in list(module.graph.nodes):
         value = node.meta.get("example_value")
         if isinstance(value, torch.SymFloat) and value.node.has_hint() and _is_near_root(node):
@@ -100,21 +112,15 @@ def _is_near_root(node: fx.Node) -> bool:
     reached = {node}
     for _ in range(_STEPS_TO_ROOT):
         reached = {user for each in reached for user in each.users}
-        if any(_name(each) in _ROOTS for each in reached):
+        if any(name_of(each) in _ROOTS for each in reached):
             return True
     return False
 
 
 def _is_trained_norm(node: fx.Node) -> bool:
-    """A guess from Dynamo's graph, which the matcher cannot read: a norm's own op, or a statistic's root."""
-    value = node.meta.get("example_value")
-    if not getattr(value[0] if isinstance(value, tuple) and value else value, "requires_grad", False):
-        return False
-    return _name(node).endswith(_NORMS) or (_name(node) in _STATISTICS and _is_near_root(node))
-
-
-def _name(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target)) if node.op.startswith("call") else ""
+    """A guess at what the matcher could not read: a norm's own op, or a statistic's root."""
+    name = name_of(node)
+    return (name.endswith(_NORMS) or (name in _STATISTICS and _is_near_root(node))) and needs_gradient(node)
 
 
 def _specialize(node: fx.Node, number: float) -> None:

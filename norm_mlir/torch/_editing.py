@@ -1,4 +1,4 @@
-"""Edits to an ATen graph that keep each node's fake value, which Inductor needs."""
+"""Edits to an ATen graph, or to Dynamo's, that keep each node's fake value, which Inductor needs."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import maybe_get_fake_mode
 
 from norm_mlir.dialect.types import Shape
 from norm_mlir.passes.raising import shapes
@@ -21,14 +21,17 @@ class Editor:
 
     def __init__(self, anchor: fx.Node) -> None:
         self._anchor = anchor
-        self._mode: Any = detect_fake_mode([anchor.meta["val"]])
+        self._key = _key_of(anchor)
+        self._mode: Any = maybe_get_fake_mode(value_of(anchor))
+        self.made: list[fx.Node] = []
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
         with self._anchor.graph.inserting_before(self._anchor):
             node = self._anchor.graph.call_function(target, args, kwargs)
-        values, named = fx.map_arg((args, kwargs), lambda source: source.meta["val"])
+        values, named = fx.map_arg((args, kwargs), value_of)
         with self._mode, enable_python_dispatcher():
-            node.meta["val"] = target(*values, **named)
+            node.meta[self._key] = target(*values, **named)
+        self.made.append(node)
         if "stack_trace" in self._anchor.meta:
             node.meta["stack_trace"] = self._anchor.meta["stack_trace"]
         return node
@@ -45,9 +48,9 @@ class Editor:
         return self.call(_aten.permute.default, node, list(axes)) if axes else node
 
     def convert(self, node: fx.Node, dtype: torch.dtype, device: torch.device) -> fx.Node:
-        if node.meta["val"].dtype != dtype:
+        if value_of(node).dtype != dtype:
             node = self.call(_prims.convert_element_type.default, node, dtype)
-        if node.meta["val"].device != device:
+        if value_of(node).device != device:
             node = self.call(_prims.device_put.default, node, device)
         return node
 
@@ -62,13 +65,22 @@ class Editor:
         return self.permute(copy, shapes.inverse(order))
 
 
+def value_of(node: fx.Node) -> Any:
+    return node.meta[_key_of(node)]
+
+
+def _key_of(node: fx.Node) -> str:
+    """Dynamo has a name of its own for a node's fake value."""
+    return "val" if "val" in node.meta else "example_value"
+
+
 def shape_of(node: fx.Node) -> Shape:
-    return tuple(size if isinstance(size, int) else None for size in map(static, node.meta["val"].shape))
+    return tuple(size if isinstance(size, int) else None for size in map(static, value_of(node).shape))
 
 
 def order_of(node: fx.Node) -> list[int]:
     """The axes from the outermost in memory. One that has one element or stride 0 keeps its place."""
-    strides = [_typical(stride) for stride in node.meta["val"].stride()]
+    strides = [_typical(stride) for stride in value_of(node).stride()]
     moving = [axis for axis, size in enumerate(shape_of(node)) if size != 1 and strides[axis]]
     by_stride = iter(sorted(moving, key=lambda axis: -strides[axis]))
     return [next(by_stride) if axis in moving else axis for axis in range(len(strides))]

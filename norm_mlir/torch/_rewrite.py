@@ -3,6 +3,7 @@
 import re
 import warnings
 
+import torch
 from torch import fx
 from torch._guards import TracingContext
 
@@ -12,6 +13,10 @@ from norm_mlir.torch._shadow import Shadow
 from norm_mlir.torch._splice import splice
 
 F32_STATISTICS_OPTION = "norm.f32_statistics"
+_TOO_LATE = (
+    "norm not raised: it follows from a trainable tensor, and autograd has already traced it; "
+    "only the backends train, and for inference call the model under torch.no_grad()"
+)
 
 
 class LeftToPyTorchWarning(UserWarning):
@@ -22,41 +27,41 @@ def rewrite(graph: fx.Graph, f32_statistics: bool) -> None:
     """`graph` comes from AOTAutograd: it is functional, and its nodes have fake values."""
     training = _needing_gradients(graph)
     with session() as context:
-        if training and _has_norm(Shadow(graph, context), training, f32_statistics):
-            warn_of_gradients()
+        missed = _norms_among(training, Shadow(graph, context), f32_statistics) if training else []
         shadow = Shadow(graph, context, left_out=training)
         findings = find_sites(shadow.function, f32_statistics=f32_statistics, unseen=shadow.unseen)
-        left = [(shadow.node(miss.op), miss.message) for miss in findings.near_misses]
+        left = [(node, _TOO_LATE) for node in missed]
+        left += [(shadow.node(miss.op), miss.message) for miss in findings.near_misses]
         fusions = []
         for fusion in findings.fusions:
             node = shadow.node(fusion.parts[0].anchor)
             value = node.meta["val"]
             device = (value[0] if isinstance(value, tuple | list) else value).device
-            if device.type in ("cpu", "cuda"):
-                fusions.append(fusion)
+            if refusal := refusal_of_device(device):
+                left.append((node, refusal))
             else:
-                left.append((node, f"not raised: kernels run on cpu and cuda, not on {device}"))
+                fusions.append(fusion)
         if fusions:
             splice(fusions, shadow)
     for node, message in left:
-        places = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
-        where = f"{':'.join(places[-1])}: " if places else ""
-        message = message.replace(F32_STATISTICS, F32_STATISTICS_OPTION)
-        warnings.warn(where + message, LeftToPyTorchWarning, stacklevel=1)
+        warn_at(node, message)
 
 
-def _has_norm(shadow: Shadow, among: set[fx.Node], f32_statistics: bool) -> bool:
+def refusal_of_device(device: torch.device) -> str | None:
+    is_served = device.type in ("cpu", "cuda")
+    return None if is_served else f"not raised: kernels run on cpu and cuda, not on {device}"
+
+
+def warn_at(node: fx.Node, message: str) -> None:
+    places = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
+    where = f"{':'.join(places[-1])}: " if places else ""
+    message = message.replace(F32_STATISTICS, F32_STATISTICS_OPTION)
+    warnings.warn(where + message, LeftToPyTorchWarning, stacklevel=1)
+
+
+def _norms_among(nodes: set[fx.Node], shadow: Shadow, f32_statistics: bool) -> list[fx.Node]:
     sites = find_sites(shadow.function, f32_statistics=f32_statistics).sites
-    return any(shadow.node(site.norm.anchor) in among for site in sites)
-
-
-def warn_of_gradients() -> None:
-    warnings.warn(
-        "norm-mlir has no backward kernels, and leaves each norm that needs a gradient to PyTorch; "
-        "for inference, call the model under torch.no_grad()",
-        LeftToPyTorchWarning,
-        stacklevel=1,
-    )
+    return [node for site in sites if (node := shadow.node(site.norm.anchor)) in nodes]
 
 
 def _needing_gradients(graph: fx.Graph) -> set[fx.Node]:

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import warnings
 from importlib import metadata
 
 import pytest
@@ -189,34 +188,6 @@ def test_generate(cache, backend, device):
     with kernels_run() as kernels:
         assert torch.equal(model.generate(prompt.to(device), **options), expected)
     assert kernels == 6 * ["rmsnorm", "add_rmsnorm", "add_rmsnorm"]
-
-
-@with_each_backend_slowly
-def test_only_norms_that_need_a_gradient_are_left(backend):
-    def tuned(x, frozen, trained):
-        return F.layer_norm(spelt_out(x, frozen).sin() * trained, (64,), trained)
-
-    x, frozen, trained = randn(3, 64), randn(64), randn(64).requires_grad_()
-    for _ in range(2):  # Inductor's cache serves the second.
-        torch._dynamo.reset()
-        with norm_mlir.record_launches() as launches, pytest.warns(LeftToPyTorchWarning, match="gradient"):
-            found = torch.autograd.grad(
-                torch.compile(tuned, backend=backend)(x, frozen, trained).sum(), trained
-            )
-        assert [launch.kernel for launch in launches] == ["rmsnorm_kernel"]
-        assert_close(found, torch.autograd.grad(tuned(x, frozen, trained).sum(), trained))
-
-
-@pytest.mark.parametrize("norm", [None, lambda x: F.layer_norm(x, (64,)), lambda x: spelt_out(x, 2)])
-def test_only_a_graph_with_a_norm_warns_of_gradients(norm):
-    def step(x):
-        y = x.abs().sqrt().pow(2)
-        return norm(y) if norm else y
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.compile(step, backend="norm_eager")(randn(3, 64).requires_grad_())
-    assert any(warning.category is LeftToPyTorchWarning for warning in caught) == bool(norm)
 
 
 def narrow_statistics(x):

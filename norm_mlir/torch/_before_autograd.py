@@ -1,0 +1,198 @@
+"""Puts `norm_mlir::norm` in the place of each norm of Dynamo's graph that needs a gradient.
+
+The other norms wait for the functional graph, where they fuse with more of their neighbours.
+"""
+
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from norm_mlir.dialect import ops
+from norm_mlir.dialect.context import session
+from norm_mlir.passes.raising import Operand, Result, Site, Step, find_sites, shapes
+from norm_mlir.torch._arrays import DTYPES
+from norm_mlir.torch._autograd import NORM
+from norm_mlir.torch._editing import Editor, erase_unused, hoist, order_of, shape_of, value_of
+from norm_mlir.torch._expansion import Expansion, name_of
+from norm_mlir.torch._rewrite import refusal_of_device
+from norm_mlir.torch._shadow import Shadow
+
+Reasons = list[tuple[fx.Node, str]]
+
+_CLONE = torch.ops.aten.clone.default
+
+
+class _Left(Exception):
+    """Why a norm stays as the model wrote it."""
+
+
+def rewrite_before_autograd(module: fx.GraphModule, f32_statistics: bool) -> Reasons:
+    """Also rewrites the graphs inside `module`. Gives the norms that it knowingly left."""
+    seen: set[fx.GraphModule] = set()
+    left: Reasons = []
+
+    def rewrite(part: fx.GraphModule) -> None:
+        if part not in seen and any(map(_has_history, part.graph.nodes)):
+            seen.add(part)
+            left.extend(_rewrite(Expansion(part, rewrite), f32_statistics))
+            part.recompile()
+
+    rewrite(module)
+    return left
+
+
+def _has_history(node: fx.Node) -> bool:
+    """Under `no_grad` a parameter still needs a gradient, but nothing has a history."""
+    return any(getattr(each, "grad_fn", None) for each in tree_leaves(node.meta.get("example_value")))
+
+
+def _rewrite(expansion: Expansion, f32_statistics: bool) -> Reasons:
+    left: Reasons = []
+    with session() as context:
+        shadow = Shadow(expansion.graph, context)
+        findings = find_sites(shadow.function, f32_statistics=f32_statistics, unseen=shadow.unseen)
+        splicer = _Splicer(expansion, shadow)
+        for miss in findings.near_misses:
+            if miss.message.startswith("norm") and (node := shadow.node(miss.op)) in expansion.trained:
+                left.append((node, miss.message))
+        for site in findings.sites:
+            if (node := shadow.node(site.norm.anchor)) in expansion.trained:
+                try:
+                    splicer.splice(site)
+                except _Left as reason:
+                    left.append((node, str(reason)))
+    erase_unused(expansion.expanded)
+    return left
+
+
+class _Splicer:
+    def __init__(self, expansion: Expansion, shadow: Shadow) -> None:
+        self._expansion, self._shadow = expansion, shadow
+        self._successors: dict[fx.Node, fx.Node] = {}
+        self._harmless = set(expansion.harmless)
+
+    def splice(self, site: Site) -> None:
+        first, norm = site.steps[0], site.norm
+        if norm.operands[0].source is first.results[0]:
+            try:
+                return self._replace(norm, first)
+            except _Left:
+                pass  # The add stays outside.
+        return self._replace(norm, None)
+
+    def _replace(self, norm: Step, add: Step | None) -> None:
+        results = [norm.results[0], *(add.results if add else ())]
+        replaced = [self._original(result) for result in results]
+        operands = [*(add.operands if add else (norm.operands[0], None)), *norm.operands[1:], None, None][:4]
+        inputs = [self._input(operand) for operand in operands]
+        given = [node for node in inputs if node]
+        self._check(given, replaced)
+
+        editor = Editor(min(replaced))
+        arguments = [
+            node and operand and editor.reshape(_unchanging(editor, node), operand.type.shape)
+            for node, operand in zip(inputs, operands)
+        ]
+        values = _call(editor, norm, add, arguments)
+        # Later views, and the caller, rely on the strides and the placements that were traced.
+        successors = {
+            old: editor.reorder(editor.reshape(_unchanging(editor, new, old), shape_of(old)), order_of(old))
+            for old, new in zip(replaced, values)
+        }
+        if any(_placements(old) != _placements(new) for old, new in successors.items()):
+            erase_unused(editor.made)
+            raise _Left("norm not raised: the model keeps its rows sharded")
+        for old, new in successors.items():
+            old.replace_all_uses_with(new)
+        self._successors |= successors
+        self._harmless.update(editor.made)
+
+    def _original(self, source: Any) -> fx.Node:
+        values = source.replaces if isinstance(source, Result) else [source]
+        for node in (node for value in values for node in self._shadow.tensors(value)):
+            if node in self._expansion.sources:
+                return self._expansion.sources[node]
+        raise _Left("norm not raised: it needs a gradient, and is a step inside an op that does more")
+
+    def _input(self, operand: Operand | None) -> fx.Node | None:
+        if operand is None or isinstance(operand.source, int | float):  # A weight of ones.
+            return None
+        node = self._original(operand.source)
+        return self._successors.get(node, node)
+
+    def _check(self, inputs: Sequence[fx.Node], replaced: Sequence[fx.Node]) -> None:
+        """The op reads all its inputs at once, where the first of `replaced` was."""
+        y, *total = replaced
+        if refusal := refusal_of_device(value_of(y).device):
+            raise _Left(refusal)
+        if any(value_of(node).device != value_of(y).device for node in inputs):
+            raise _Left("norm not raised: its operands are on several devices")
+        steps = self._steps(y, inputs)
+        if any(map(_is_ever_written, (*inputs, *steps - {y}))) and not self._is_harmless(min(steps), y):
+            raise _Left("norm not raised: it needs a gradient, and its operands may be written while it runs")
+        for node in total:
+            # A hook on the sum would miss the norm's share of its gradient.
+            is_watched = any(word in name_of(user) for user in node.users for word in ("hook", "grad"))
+            if node in self._successors or is_watched or not self._is_harmless(node, y):
+                raise _Left
+        if not hoist(inputs, replaced):
+            raise _Left("norm not raised: an operand is computed after it")
+
+    def _steps(self, y: fx.Node, inputs: Collection[fx.Node]) -> set[fx.Node]:
+        steps, pending = set(), [y]
+        while pending:
+            node = pending.pop()
+            if node not in steps and node not in inputs and node in self._expansion.expanded:
+                steps.add(node)
+                pending += node.all_input_nodes
+        return steps
+
+    def _is_harmless(self, first: fx.Node, last: fx.Node) -> bool:
+        while first is not last and first in self._harmless:
+            first = first.next
+        return first is last
+
+
+def _call(editor: Editor, norm: Step, add: Step | None, arguments: Sequence[Any]) -> list[fx.Node]:
+    """y and the sum. A transposed x is given in the order of its memory, which the results then keep."""
+    x, residual, *parameters = arguments
+    axes = order_of(x)
+    if (
+        axes == sorted(axes)
+        or axes[-1] != len(axes) - 1
+        or any(len(shape_of(p)) > 1 for p in parameters if p)
+    ):
+        axes = []
+    options: Any = norm.attributes
+    call = editor.call(
+        NORM,
+        *(rows and editor.permute(rows, axes) for rows in (x, residual)),
+        *parameters,
+        "layernorm" if norm.is_a(ops.LayerNorm) else "rmsnorm",
+        float(options["eps"]),
+        add and DTYPES[add.results[0].type.element],
+        True,
+        float(options.get("weight_offset", 0)),
+        DTYPES.get(options.get("round_before_weight")),
+        DTYPES[norm.results[0].type.element],
+    )
+    results = [editor.call(operator.getitem, call, position) for position in range(2 if add else 1)]
+    return [editor.permute(result, shapes.inverse(axes)) for result in results]
+
+
+def _is_ever_written(node: fx.Node) -> bool:
+    """Dynamo has run the whole graph on these fake tensors."""
+    return bool(getattr(value_of(node), "_version", 0))
+
+
+def _unchanging(editor: Editor, node: fx.Node, original: fx.Node | None = None) -> fx.Node:
+    """Keeps what autograd saves apart from a tensor that the model writes. Inductor removes the copy."""
+    return editor.call(_CLONE, node) if _is_ever_written(original or node) else node
+
+
+def _placements(node: fx.Node) -> Any:
+    return getattr(value_of(node), "placements", None)
