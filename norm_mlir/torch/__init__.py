@@ -1,5 +1,7 @@
 """norm-mlir for PyTorch. Importing it registers the custom ops and the `torch.compile` backends."""
 
+from torch import distributed as _distributed
+
 from norm_mlir.torch import _backends
 from norm_mlir.torch._functional import layer_norm, quantize, rms_norm
 from norm_mlir.torch._importer import import_model
@@ -23,3 +25,7 @@ __all__ = [
 ]
 
 _backends.register()
+if _distributed.is_available():
+    from norm_mlir.torch import _sharding
+
+    _sharding.register()

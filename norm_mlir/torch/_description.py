@@ -28,6 +28,8 @@ class Signature(NamedTuple):
     name: str
     inputs: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
+    has_table: bool
+    """Whether an input's rows are looked up by position, and so do not follow x's."""
 
 
 def any_rows(shape: Shape) -> Shape:
@@ -89,4 +91,5 @@ def signature(text: str) -> Signature:
         inputs, results = (tuple(map(Tensor.of, values)) for values in (body.arguments, terminator.operands))
         if not inputs or not results:
             raise NormError(f"ir must take and return at least one tensor, but has the type {found[0].type}")
-        return Signature(symbol_of(found[0]), inputs, results)
+        has_table = any(isinstance(op, ops.Rope | ops.Gather) for op in body.operations)
+        return Signature(symbol_of(found[0]), inputs, results, has_table)
