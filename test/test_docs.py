@@ -68,6 +68,11 @@ def test_the_python_example(checkout):
     assert (names["residual"] == names["total"]).all()
 
 
+def test_the_training_example():
+    exec(example := blocks("training.md", "python")[0], names := {})
+    assert example.endswith(f"# {names['kernels']}\n")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     targets = re.findall(r"[^\"]\]\((?!https?:|#)([^)#]+)", page.read_text())
