@@ -2,11 +2,12 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from norm_mlir.dialect.bindings import arith, ir, memref
 from norm_mlir.dialect.types import SHUFFLE_COLUMNS, SHUFFLE_ROWS, SHUFFLED, Tensor
-from norm_mlir.dialect.values import Value, index, integer, select
+from norm_mlir.dialect.values import Value, index, integer, select, when
 from norm_mlir.lowering.interface import Argument, Interface
 
 
@@ -41,6 +42,12 @@ class Addresses:
             self.step = row // sharing if step is None else step
             indices = self._split(row % sharing, kept) | self._split(self.step, summed)
         self._indices = [indices[axis] for axis in leading]
+
+    @contextmanager
+    def ahead(self, rows: int) -> Iterator["Addresses"]:
+        """Code for a later row, which runs only if the launch has that row."""
+        with when(self._row + rows < self._arguments[Argument("rows")]):
+            yield Addresses(self.interface, self._arguments, self._row + rows)
 
     def steps(self) -> Value:
         """How many rows each sum runs over."""

@@ -10,6 +10,7 @@ from norm_mlir.dialect.rewriting import before, name_of, producer, replace, rety
 from norm_mlir.dialect.values import Value, either, from_elements, index, select, when
 from norm_mlir.lowering.block_reduce import in_group
 from norm_mlir.lowering.row_memory import STREAMS, WINDOW
+from norm_mlir.lowering.warming import line_of
 from norm_mlir.passes.schedule_config import Schedule
 
 UNIFORM = "norm.uniform"
@@ -161,6 +162,16 @@ class _Rules:
             op.operation.clone()
         op.operation.erase()
 
+    def prefetch(self, op: ir.OpView) -> None:
+        line = line_of(op.memref)
+        column, last = (
+            Value(op.indices[0]) + self._thread * line,
+            Value(memref.dim(op.memref, index(0).ir)) - 1,
+        )
+        with when(column < last + line):  # A row that starts inside a line may end in one more.
+            op.operation.clone().operands[1] = column.minimum(last).ir
+        op.operation.erase()
+
     def reduce_groups(self, op: ir.OpView) -> None:
         cast = producer(op.source, "vector.shape_cast")
         if cast is None or list(op.reduction_dims) != [1] or cast.source.type.rank != 1:
@@ -212,5 +223,6 @@ _RULES = {
     "vector.scatter": _Rules.scatter,
     "vector.multi_reduction": _Rules.reduce_groups,
     "vector.shape_cast": _Rules.spread_groups,
+    "memref.prefetch": _Rules.prefetch,
     "memref.store": _Rules.scalar_store,
 }

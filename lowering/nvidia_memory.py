@@ -1,14 +1,19 @@
-"""Cache hints for NVIDIA. LLVM's back end ignores `nontemporal`, so they go in as PTX's `.cs` accesses."""
+"""Cache hints for NVIDIA. LLVM's back end ignores `nontemporal` and prefetches, so they go in as PTX."""
 
 from norm_mlir.dialect.bindings import ir, llvm
 from norm_mlir.dialect.rewriting import before, name_of, replace, walk
 from norm_mlir.dialect.values import integer
 
 _FORMS = {4: "b32", 8: "v2.b32", 16: "v4.b32"}
+"""By bytes. Narrower accesses ran slower with the hint."""
 
 
 def lower_cache_hints(module: ir.OpView) -> None:
     """Works on the LLVM dialect. An access that no one instruction makes simply goes without its hint."""
+    for op in walk(module, "llvm.intr.prefetch"):
+        with before(op):
+            llvm.inline_asm(None, [op.addr], "prefetch.global.L2 [$0];", "l", has_side_effects=True)
+        op.operation.erase()
     for op in walk(module, "llvm.load", "llvm.store"):
         stores = name_of(op) == "llvm.store"
         type_ = (op.value if stores else op.result).type

@@ -17,7 +17,7 @@ from norm_mlir.lowering.row_memory import RowMemory
 from norm_mlir.passes.row_program import RowProgram
 
 _Read = tuple[tuple[ir.AffineMap, ...], ir.Value]
-"""Something loaded, and the gathers that it is seen through: an input, or a gather from a table."""
+"""Something loaded, and the gathers that it is seen through: an input, a table's row, or a workspace."""
 
 
 class RowEmitter:
@@ -100,11 +100,12 @@ class RowEmitter:
         """A sum over rows runs in registers if the row is resident, and else in its workspace."""
         if (total := producer(value, "norm.sum_rows")) is None:
             self._memory.store(position, self._vector(value, chunk, self._program.output_grain(value)), chunk)
-        elif self._schedule.resident:
-            chunk.values[value, 1] = add_terms(chunk.values[value, 1], total.operands[0], chunk, self._vector)
+            return
+        added = add_terms(self._vector(value, chunk), total.operands[0], chunk, self._vector)
+        if self._schedule.resident:
+            chunk.values[value, 1] = added
         else:
-            so_far = self._memory.load_sum(position, chunk)
-            self._memory.store(position, add_terms(so_far, total.operands[0], chunk, self._vector), chunk)
+            self._memory.store(position, added, chunk)
 
     def _reductions(self, phase: int) -> list[ops.Reduce]:
         return [op for op in self._program.reductions if self._program.depth(op.result) == phase + 1]
@@ -152,8 +153,9 @@ class RowEmitter:
             maps, value = read = pending.pop()
             if self._program.varies(value) and read not in reached:
                 op = producer(value)
-                reached[read] = op is None or _reads_table(op)
-                if op is not None and not reached[read]:
+                is_sum = isinstance(op, ops.SumRows)
+                reached[read] = op is None or _reads_table(op) or (is_sum and not self._schedule.resident)
+                if op is not None and not _reads_table(op):
                     maps = (*maps, op.option("columns")) if isinstance(op, ops.Gather) else maps
                     pending += [(maps, operand) for operand in op.operands]
         loads = [read for read, is_load in reached.items() if is_load]
@@ -203,6 +205,8 @@ class RowEmitter:
             return self._scalar(value).broadcast(type_)
         if op is None:
             return self._memory.load(self._inputs[value], chunk)
+        if isinstance(op, ops.SumRows):
+            return self._memory.load_sum(self._program.outputs.index(value), chunk)
         if isinstance(op, ops.Column):
             return self._row.columns(chunk).apply(arith.index_castui, type_.element_type)
         if isinstance(op, ops.Gather):

@@ -12,6 +12,7 @@ from norm_mlir.lowering.interface import Argument, Interface
 from norm_mlir.lowering.kernel_module import TARGET
 from norm_mlir.lowering.row_emitter import RowEmitter
 from norm_mlir.lowering.slice_loop import emit_slice
+from norm_mlir.lowering.warming import warm
 from norm_mlir.passes.base import Pass, tidy
 from norm_mlir.passes.kernels import KERNEL, kernels
 from norm_mlir.passes.layouts import Layout, misfit
@@ -96,7 +97,10 @@ def _emit(program: RowProgram, interface: Interface) -> None:
         if program.sums:
             emit_slice(program, interface, arguments, row + arguments[Argument("first_row")])
         else:
-            RowEmitter(program, Addresses(interface, arguments, row)).emit()
+            addresses = Addresses(interface, arguments, row)
+            if interface.schedule.warm_rows:
+                warm(addresses, program.streamed)
+            RowEmitter(program, addresses).emit()
         return state
 
     with ir.InsertionPoint(block):

@@ -8,6 +8,7 @@ import numpy as np
 from norm_mlir.dialect import columns
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.types import Tensor
+from norm_mlir.passes import summing
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule_config import MAX_ACCESS, MAX_BLOCK, MAX_CHUNKS, max_vector
 from norm_mlir.passes.targets import Target
@@ -28,14 +29,6 @@ _GATHER_ELEMENTS = 24
 """With these and half a cache line, heads of 96 and 160 leave few lanes idle: 86% of streaming, not 65%."""
 _NARROW_BYTES, _NARROW_CHUNKS = 8, 9
 """Vectors of fewer bytes, which odd rows have, ran fastest at about this many to a thread."""
-SUMMING_WAVES = 4
-"""The waves on a SIMD for a kernel that sums over rows, which leaves each thread 128 registers."""
-_SUMMING_REGISTERS = {"amd": 80, "nvidia": 96}
-"""Of those, what a row's values may take before the kernel spills."""
-_SUMMING_ELEMENTS = 16
-"""What a thread of such a kernel takes if it has the choice."""
-FEW_SLICES = 1024
-"""The kernel that adds up a workspace has one layout for this many slices or fewer, and one for more."""
 _F32_STEPS = 64
 """On the CPU, the most additions in a chain before a running sum moves to f64."""
 
@@ -54,7 +47,7 @@ def choose_layout(program: RowProgram, length: int, target: Target) -> Layout:
     if program.adds_slices:
         if not target.is_gpu:
             return Layout(1, target.wave // 2, 1, resident=False, wide_sums=True)
-        return Layout(BLOCK if length > FEW_SLICES else 16, 1, 8, resident=False)
+        return Layout(BLOCK if length > summing.FEW_SLICES else 16, 1, 8, resident=False)
     return (_gpu_layout if target.is_gpu else _cpu_layout)(program, length, target)
 
 
@@ -133,14 +126,8 @@ def _gpu_layout(program: RowProgram, length: int, target: Target) -> Layout:
     most_threads = MAX_BLOCK if max(elements, width) * pressure <= _BYTES_PER_THREAD else BLOCK
     # The first of these pairs of limits on chunks and threads that holds the row is used.
     limits = [(most_chunks, most_threads)]
-    ahead = 0  # The most chunks that leave room for the next row.
     if program.gathers:
         limits = [(max(_GATHER_ELEMENTS // width, -(-vectors // target.wave)), target.wave)]
-    elif program.sums:
-        most_threads = MAX_BLOCK if target.vendor == "amd" else _HALF_BLOCK
-        most_chunks = max(_SUMMING_ELEMENTS // width, 1)
-        ahead, alone = (_summing_chunks(program, width, target, lookahead) for lookahead in (True, False))
-        limits = [(min(ahead, most_chunks), most_threads), (alone, most_threads)]
     elif width * size < _NARROW_BYTES:
         limits = [(min(most_chunks, _NARROW_CHUNKS), _HALF_BLOCK), (most_chunks, _HALF_BLOCK), *limits]
     elif target.vendor == "nvidia" and not _centres(program):
@@ -155,21 +142,16 @@ def _gpu_layout(program: RowProgram, length: int, target: Target) -> Layout:
         1 << max(vectors.bit_length() - 1, 0),
     )
     fewest = max([fewest, *(group // width for group in program.groups)])
+    if program.sums and not program.gathers:
+        for chunks, threads, lookahead in summing.limits(program, width, vectors, target):
+            if 0 < vectors <= chunks * threads:
+                layout = _resident(vectors, width, range(fewest, threads + 1), chunks, target.wave)
+                return layout._replace(lookahead=lookahead)
+        return Layout(_HALF_BLOCK if length else BLOCK, width, min(max(16 // width, 1), 8), resident=False)
     for chunks, threads in limits:
         if 0 < vectors <= chunks * (threads := min(threads, most_threads)):
-            layout = _resident(vectors, width, range(fewest, threads + 1), chunks, target.wave)
-            return layout._replace(lookahead=layout.chunks <= ahead)
+            return _resident(vectors, width, range(fewest, threads + 1), chunks, target.wave)
     return Layout(most_threads if length else BLOCK, width, min(max(most_chunks // 2, 1), 8), resident=False)
-
-
-def _summing_chunks(program: RowProgram, width: int, target: Target, lookahead: bool) -> int:
-    """The chunks for which a thread can hold the running sums, what it keeps, and perhaps the next row."""
-    registers = (program.kept + len(program.sums)) * width
-    for position in program.used if lookahead else ():
-        if program.varies(program.inputs[position]):
-            size = program.input_types[position].element.size if program.follows_sums(position) else 4
-            registers += -(-size * width // 4)
-    return min(_SUMMING_REGISTERS[target.vendor] // registers, 32 // width)
 
 
 def _centres(program: RowProgram) -> bool:

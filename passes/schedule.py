@@ -5,17 +5,20 @@ from dataclasses import dataclass, replace
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.passes import targets
+from norm_mlir.passes import summing, targets
 from norm_mlir.passes.kernels import KernelPass
-from norm_mlir.passes.layouts import BLOCK, SUMMING_WAVES, Layout, choose_layout, column_bytes, misfit
+from norm_mlir.passes.layouts import BLOCK, Layout, choose_layout, column_bytes, misfit
 from norm_mlir.passes.row_program import RowProgram
-from norm_mlir.passes.schedule_config import MAX_ACCESS, MAX_ROW_LENGTH, SCHEDULE, Schedule
+from norm_mlir.passes.schedule_config import MAX_ACCESS, MAX_BLOCK, MAX_ROW_LENGTH, SCHEDULE, Schedule
 from norm_mlir.passes.targets import Target, find_target
 from norm_mlir.passes.tuning import Pins, Tuning, pinned_layout
 from norm_mlir.passes.tuning_file import as_tuning
 
 _LOAD_REGISTERS = 44
 """What loads in flight may take of the 64 registers that let a chip hold its most waves."""
+_WARM_BYTES = 1 << 20
+"""How far ahead rows are asked for. At four times this, they left the cache before their turn."""
+_SHORTEST_WARMED, _LONGEST_WARMED = 4 << 10, 128 << 10
 
 
 @dataclass(frozen=True)
@@ -82,9 +85,10 @@ def choose(program: RowProgram, length: int, alignment: int, target: Target, pin
         alignment = 1  # Its unaligned instructions are as fast, so one kernel serves every view.
     # Only a row that is read again gains: its last pass then finds more of it in the cache, and frees it.
     rereads = target.is_gpu and not layout.resident and not program.adds_slices
+    rows_per_block = _rows_per_block(program, layout, target)
     derived = Schedule(
         target=target.name,
-        rows_per_block=_rows_per_block(program, layout, target),
+        rows_per_block=rows_per_block,
         threads_per_row=layout.threads,
         vector_width=layout.width,
         chunks=layout.chunks,
@@ -96,7 +100,8 @@ def choose(program: RowProgram, length: int, alignment: int, target: Target, pin
         row_length=length,
         cache_hint="stream" if rereads else "none",
         backwards=rereads,
-        waves_per_eu=SUMMING_WAVES if program.sums and target.is_gpu else 0,
+        waves_per_eu=_waves_per_eu(program, layout, rows_per_block, target),
+        warm_rows=_warm_rows(program, layout, length) if target.vendor == "nvidia" else 0,
         # A load that comes in pieces takes a register for each.
         lookahead=layout.lookahead and alignment >= min(layout.width * 2, 4),
     )
@@ -113,6 +118,26 @@ def _rows_per_block(program: RowProgram, layout: Layout, target: Target) -> int:
     # Small workgroups spread a small batch over more of the chip, and measured no slower on a large one.
     per_thread = layout.chunks * layout.width
     return (BLOCK // 4 if per_thread >= 16 else BLOCK // 2 if per_thread >= 8 else BLOCK) // layout.threads
+
+
+def _waves_per_eu(program: RowProgram, layout: Layout, rows_per_block: int, target: Target) -> int:
+    if not (program.sums and target.is_gpu):
+        return 0
+    held = layout.chunks * summing.registers(program, layout.width, layout.lookahead)
+    return summing.waves(held, layout.threads * rows_per_block, target)
+
+
+def _warm_rows(program: RowProgram, layout: Layout, length: int) -> int:
+    row_bytes = length * sum(program.input_types[i].element.size for i in program.streamed)
+    if program.sums or program.adds_slices or not length:
+        return 0
+    if layout.width == 1:
+        # One workgroup cannot keep enough narrow loads in flight, unless its row is too long to stay cached.
+        return int(layout.threads > MAX_BLOCK // 2 and row_bytes <= _LONGEST_WARMED)
+    # A kernel that quantises has no instructions to spare: it ran 4% slower.
+    is_light = all(output.element.size > 1 for output in program.output_types)
+    gains = is_light and layout.resident and row_bytes >= _SHORTEST_WARMED
+    return 1 + _WARM_BYTES // row_bytes if gains else 0
 
 
 def _prefetch(program: RowProgram, layout: Layout) -> int:

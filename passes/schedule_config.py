@@ -57,6 +57,8 @@ class Schedule:
     """Whether a loop's last pass starts from the row's end, which is the part still in the cache."""
     lookahead: bool = False
     """Whether a kernel that sums over rows loads the next row before it works on this one."""
+    warm_rows: int = 0
+    """Which row a row's threads ask the L2 cache for, counting theirs as 1. With 0 they ask for none."""
     min_length: int = 1
     max_length: int = 0
     """Bounds on a row length that is an argument; 0 sets none. With one, the row can be resident."""
@@ -113,6 +115,7 @@ class Schedule:
             ("chunks", self.chunks, 1, MAX_CHUNKS),
             ("prefetch", self.prefetch, 0, 16 * MAX_CHUNKS),
             ("waves_per_eu", self.waves_per_eu, 0, most_waves),
+            ("warm_rows", self.warm_rows, 0, 4096 if target.vendor == "nvidia" else 0),
             ("alignment", self.alignment, 1, MAX_ACCESS),
             ("row_length", length, 0, MAX_ROW_LENGTH),
             ("min_length", self.min_length, 1, MAX_ROW_LENGTH),

@@ -45,6 +45,13 @@ def one_op(op, operands, results, attributes=""):
     }}"""
 
 
+def backward(norm, rows, weight=None, sums=1, attributes="", dy=None):
+    """`rows` and `weight` are types such as `?x64xbf16`, and `sums` counts dweight and dbias."""
+    statistic = "x".join([*rows.split("x")[:-2], "1", "f32"])
+    operands = [dy or rows, rows, *[statistic] * (2 if norm == "layernorm" else 1), *filter(None, [weight])]
+    return one_op(f"{norm}_backward", operands, [rows, *[weight] * (sums if weight else 0)], attributes)
+
+
 @contextmanager
 def _function(text):
     with session():

@@ -71,11 +71,11 @@ class Space:
         caches: list[Coordinate] = (
             [partial(_varied, "cache_hint", CACHE_HINTS), _direction] if sees_caches else []
         )
-        ahead = [partial(_varied, "lookahead", (False, True))] if self._has_sums else []
+        ahead = partial(_varied, "lookahead", (False, True)) if self._has_sums else _warming
         return [
             self._threads,
             _rows,
-            *ahead,
+            ahead,
             *caches,
             self._residence,
             _chunks,
@@ -119,6 +119,10 @@ def _varied(name: str, values: Iterable[object], schedule: Schedule) -> Iterable
 def _rows(schedule: Schedule) -> Iterable[Pins]:
     rows = schedule.rows_per_block
     return _varied("rows_per_block", (rows // 4, rows // 2, rows * 2), schedule)
+
+
+def _warming(schedule: Schedule) -> Iterable[Pins]:
+    return _varied("warm_rows", (0, 1, 17, 65, 257), schedule)
 
 
 def _direction(schedule: Schedule) -> Iterable[Pins]:

@@ -10,16 +10,15 @@ from norm_mlir.dialect.diagnostics import Source, located_in
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.types import PARTIAL_SUMS, SHUFFLED, Shape, format_shape
 from norm_mlir.lowering.interface import MAX_ROWS, Interface
-from norm_mlir.passes.layouts import FEW_SLICES
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule_config import MAX_ACCESS, MAX_ROW_LENGTH
+from norm_mlir.passes.summing import FEW_SLICES, count_slices
 from norm_mlir.passes.tuning import Tuning
 from norm_mlir.runtime.arrays import Place, View
 from norm_mlir.runtime.compiling import compile_kernel
 from norm_mlir.runtime.devices import Machine
 from norm_mlir.runtime.executable import Executable
 from norm_mlir.runtime.launches import Piece, count_rows, pieces, strides_of
-from norm_mlir.runtime.slices import count_slices
 
 _REMEMBERED_LAYOUTS = 1024
 

@@ -373,3 +373,47 @@ func.func @f(%x: tensor<?x64xf16>) {
   %r = "norm.gather"(%x) {columns = affine_map<(c) -> (c + 1)>} : (tensor<?x64xf16>) -> tensor<?x64xf16>
   return
 }
+
+// -----
+
+!t = tensor<?x64xf16>
+func.func @f(%x: !t, %rstd: tensor<?x1xf32>) {
+  // expected-error @+1 {{has a dweight but no weight}}
+  %r:2 = "norm.rmsnorm_backward"(%x, %x, %rstd) : (!t, !t, tensor<?x1xf32>) -> (!t, tensor<64xf16>)
+  return
+}
+
+// -----
+
+!t = tensor<?x64xf16>
+func.func @f(%x: !t, %mean: tensor<?x1xf32>, %rstd: tensor<?x1xf16>) {
+  // expected-error @+1 {{rstd must}}
+  %r = "norm.layernorm_backward"(%x, %x, %mean, %rstd) : (!t, !t, tensor<?x1xf32>, tensor<?x1xf16>) -> !t
+  return
+}
+
+// -----
+
+!t = tensor<?x64xf16>
+func.func @f(%x: !t, %rstd: tensor<?x1xf32>, %w: tensor<64xf16>) {
+  // expected-error @+1 {{dweight and dbias must have one type}}
+  %r:3 = "norm.rmsnorm_backward"(%x, %x, %rstd, %w)
+      : (!t, !t, tensor<?x1xf32>, tensor<64xf16>) -> (!t, tensor<64xf16>, tensor<64xf32>)
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x64xf32>) {
+  // expected-error @+1 {{cannot sum the rows of}}
+  %r = "norm.sum_rows"(%x) : (tensor<?x64xf32>) -> tensor<32xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<64x?xf32>) {
+  // expected-error @+1 {{"partial_sums"}}
+  %r = "norm.reduce"(%x) {kind = "sum"} : (tensor<64x?xf32>) -> tensor<64xf32>
+  return
+}

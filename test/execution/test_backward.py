@@ -1,20 +1,18 @@
 """The backward ops, against the reference and against PyTorch's autograd in float64."""
 
+import json
+
 import harness
 import numpy as np
 import pytest
 import torch
-from harness import BF16, assert_within_tolerance, inputs_for, one_op, same_bits, spread
+from harness import BF16, assert_within_tolerance, backward, inputs_for, same_bits, spread
 
 import norm_mlir
+from norm_mlir.dialect.context import parse
+from norm_mlir.lowering.stages import build
+from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.tuning import Entry, Tuning
-
-
-def backward(norm, rows, weight=None, sums=1, attributes="", dy=None):
-    """`rows` and `weight` are types such as `?x64xbf16`, and `sums` counts dweight and dbias."""
-    statistic = "x".join([*rows.split("x")[:-2], "1", "f32"])
-    operands = [dy or rows, rows, *[statistic] * (2 if norm == "layernorm" else 1), *filter(None, [weight])]
-    return one_op(f"{norm}_backward", operands, [rows, *[weight] * (sums if weight else 0)], attributes)
 
 
 def saved(norm, x):
@@ -182,3 +180,12 @@ def test_sums_must_fit_the_rows():
     dy, rstd = np.ones((3, 9), np.float32), np.ones((3, 1), np.float32)
     with pytest.raises(norm_mlir.NormError, match="3x9, whose rows cannot be summed to 8"):
         norm_mlir.compile(text, "cpu")["f"](dy, dy, rstd, np.ones(8, np.float32))
+
+
+def test_the_manifest_describes_both_launches():
+    text = build(parse(WITH_ADD), ScheduleOptions("gfx942"), "manifest").products["manifest"]
+    rows, sums = json.loads(text)["kernels"]
+    kinds = [[argument["kind"] for argument in kernel["args"]] for kernel in (rows, sums)]
+    assert kinds[0][5:11] == ["output", "workspace", "rows", "first_row", "slices", "size"]
+    assert kinds[1][:4] == ["workspace", "output", "rows", "size"]
+    assert (rows["summed_axes"], sums["summed_axes"]) == ([0], None)

@@ -1,7 +1,7 @@
 """What the AMD code objects hold, and what the simulator counts when it runs them."""
 
 import pytest
-from harness import VARIANTS, Machine, inputs_for, variant
+from harness import VARIANTS, Machine, backward, inputs_for, variant
 
 from norm_mlir.dialect.context import parse
 from norm_mlir.lowering import code_object
@@ -21,7 +21,7 @@ BUDGETS = {
 def metadata(text, chip, alignment=16):
     binary = build(parse(text), ScheduleOptions(chip, alignment)).products["binary"]
     assert binary[8] == 3  # The ELF header's ABI version for code object version 5.
-    (kernel,) = code_object.read(binary).values()
+    kernel = next(kernel for name, kernel in code_object.read(binary).items() if not name.endswith("_sums"))
     assert kernel.chip == chip
     return kernel.metadata
 
@@ -75,3 +75,13 @@ def test_no_scratch_memory(simulated, name, columns, element, alignment):
     """These are the schedules that press hardest on registers."""
     found = metadata(variant(name, columns, element), simulated.name, alignment)
     assert found[".private_segment_fixed_size"] == found[".vgpr_spill_count"] == 0
+
+
+@pytest.mark.parametrize("norm", ["rmsnorm", "layernorm"])
+@pytest.mark.parametrize(
+    ("row", "alignment"),
+    [("128xbf16", 16), ("16384xbf16", 16), ("16384xbf16", 2), ("8191xf16", 2), ("20480xf32", 16)],
+)
+def test_no_scratch_memory_in_a_backward_kernel(simulated, norm, row, alignment):
+    text = backward(norm, f"?x{row}", row, sums=1 + (norm == "layernorm"))
+    assert metadata(text, simulated.name, alignment)[".private_segment_fixed_size"] == 0

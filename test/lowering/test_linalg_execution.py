@@ -7,6 +7,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from harness import backward
 from torch_mlir import runtime
 from torch_mlir.execution_engine import ExecutionEngine
 
@@ -295,3 +296,17 @@ def test_an_imported_llama_goes_on_through_torch_mlir():
             dialects = {name_of(op).split(".")[0] for op in walk(module.operation)}
             assert "linalg" in dialects and not dialects & {"norm", "torch", "torch_c"}
             assert len(walk(module.operation, "math.rsqrt")) == sites
+
+
+@pytest.mark.parametrize("steps", [[], [Fuse(), Decompose()]])
+@pytest.mark.parametrize(
+    "text",
+    [
+        backward("layernorm", "?x?x3x20xf32", "3x20xf32", 2),
+        backward("rmsnorm", "?x?x?xbf16", "?x1x?xf32", 1, "round_before_weight = bf16"),
+    ],
+    ids=["heads", "samples"],
+)
+def test_gradients(text, steps):
+    lowered = Lowered(text, steps)
+    lowered.check("f", random_inputs(lowered.inputs["f"], rows=70, columns=9, seed=0))

@@ -1,0 +1,62 @@
+"""What a kernel that sums over rows takes of a GPU, and how many slices that cuts its batch into."""
+
+from norm_mlir.passes.row_program import RowProgram
+from norm_mlir.passes.schedule_config import MAX_BLOCK, Schedule
+from norm_mlir.passes.targets import Target, find_target
+
+FEW_SLICES = 1024
+"""The kernel that adds up a workspace has one layout for this many slices or fewer, and one for more."""
+_SIMDS = 4
+"""In a compute unit."""
+_AMD_WAVES = 4
+"""On a SIMD, which leaves each thread 128 registers."""
+_NVIDIA_REGISTERS, _OTHER_REGISTERS = 1 << 16, 40
+"""Those of a multiprocessor; and what a thread needs besides the row's values."""
+_MOST_ROWS = 256
+"""In a slice, which keeps the rounding error of its f32 sum small."""
+_FEWEST_GPU_ROWS, _FEWEST_CPU_ROWS = 4, 64
+"""With fewer in a slice, its partial sums cost more than its parallelism gains."""
+
+
+def registers(program: RowProgram, width: int, lookahead: bool) -> int:
+    """For one vector: the running sums, what is kept across a reduction, and what `lookahead` loads early."""
+    count = (program.kept + len(program.sums)) * width
+    for position in program.used if lookahead else ():
+        if program.varies(program.inputs[position]):
+            size = program.input_types[position].element.size if program.follows_sums(position) else 4
+            count += -(-size * width // 4)
+    return count
+
+
+def limits(program: RowProgram, width: int, vectors: int, target: Target) -> list[tuple[int, int, bool]]:
+    """The most chunks and threads that a resident row may have, and whether it looks ahead. Best first."""
+    ahead, alone = (registers(program, width, lookahead) for lookahead in (True, False))
+
+    def chunks(elements: int, budget: int, each: int) -> int:
+        return min(max(elements // width, 1), budget // each)
+
+    if target.vendor == "amd":
+        return [(chunks(16, 80, ahead), MAX_BLOCK, True), (chunks(24, 80, alone), MAX_BLOCK, False)]
+    # Where 16 elements crowd a thread's 128 registers, half the threads with twice the registers ran faster.
+    is_crowded = ahead > 5 * width and width >= 4 and vectors >= 96
+    roomy = [(chunks(32, 208, ahead), 256, True)] if is_crowded else []
+    budget = 104 if width >= 4 else 80
+    return [*roomy, (chunks(16, budget, ahead), 512, True), (chunks(32, budget, alone), 512, False)]
+
+
+def waves(held: int, block: int, target: Target) -> int:
+    """On a SIMD, for workgroups of `block` threads that each hold so many registers of values."""
+    if target.vendor == "amd":
+        return _AMD_WAVES
+    blocks = min(_NVIDIA_REGISTERS // (held + _OTHER_REGISTERS), MAX_BLOCK) // block
+    return max(blocks * block // (_SIMDS * target.wave), -(-block // (_SIMDS * target.wave)))
+
+
+def count_slices(schedule: Schedule, compute_units: int, steps: int, sums: int) -> int:
+    """For `sums` rows of sums, each over `steps` rows. A large batch fills the chip in whole rounds."""
+    target = find_target(schedule.target)
+    threads = schedule.waves_per_eu * _SIMDS * target.wave
+    at_once = compute_units * max(threads // schedule.block, 1) * schedule.rows_per_block
+    rounds = -(-steps * sums // (_MOST_ROWS * at_once))
+    fewest = _FEWEST_GPU_ROWS if target.is_gpu else _FEWEST_CPU_ROWS
+    return max(min(rounds * at_once // max(sums, 1), -(-steps // fewest)), 1)
