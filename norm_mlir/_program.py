@@ -10,11 +10,9 @@ from norm_mlir.dialect.context import parse, session, to_bytecode
 from norm_mlir.dialect.diagnostics import IRError, Source, located_in
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.rewriting import name_of, symbol_of, walk
+from norm_mlir.lowering.stages import outline
 from norm_mlir.passes import targets
-from norm_mlir.passes.decompose import Decompose
-from norm_mlir.passes.fuse import Fuse
 from norm_mlir.passes.kernels import is_kernel, require_kernels
-from norm_mlir.passes.split_sums import SplitSums
 from norm_mlir.passes.tuning import Tuning
 from norm_mlir.passes.tuning_file import as_tuning
 from norm_mlir.runtime.devices import Machine, default_target
@@ -40,12 +38,12 @@ class Program(Mapping[str, Function]):
         with session(), located_in(source):
             require_kernels(module.operation)
             names = {symbol_of(function): argument_names(function) for function in _functions(module)}
-            Fuse().run(module.operation)
+            outline(module, "fused")
             fused = _functions(module)
             names = {symbol_of(function): argument_names(function) for function in fused} | names
             clusters = {symbol_of(function) for function in fused if is_kernel(function)}
-            Decompose().run(module.operation)
-            SplitSums().run(module.operation)
+            outline(module, "decomposed")
+            outline(module, "split")
             functions = _functions(module)
             kernels = {symbol_of(f): Kernel(f, machine, source, tuning) for f in functions if is_kernel(f)}
             callees = {}

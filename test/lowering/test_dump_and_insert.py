@@ -18,7 +18,7 @@ from norm_mlir import _simulator
 from norm_mlir._program import machine_for
 from norm_mlir.dialect.context import parse
 from norm_mlir.lowering import codegen
-from norm_mlir.lowering.stages import build, outline
+from norm_mlir.lowering.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.runtime.cpu import CPUExecutable
 from norm_mlir.tools import norm_compile, norm_run
@@ -114,7 +114,7 @@ def test_python_dumps_what_it_has_already_loaded_and_only_once_for_a_program(mon
     shutil.rmtree("dump")
     function(ONES[:2])
     assert not Path("dump").exists()
-    assert result("cpu", text) == 0.5 and find(".o")
+    assert result("cpu", text) == 0.5 and find(".o") and find("fused.mlir", kernel="f")
 
 
 def test_a_failed_compilation_is_dumped_and_its_name_stays_in_the_folder(command, monkeypatch):
@@ -209,11 +209,10 @@ def test_the_stages_of_a_module_are_overridden_in_place(dump, monkeypatch):
     file = edit(find("fused.mlir", kernel="f"))
     monkeypatch.setenv("NORM_OVERRIDE_DIR", "dump")
     assert "0x41700000" in build(parse(TEXT), ScheduleOptions(), "asm").products["asm"]
-    outline(module := parse(TEXT), "fused")
-    assert "1.500000e+01" in str(module)
+    assert result() == 0.25
     edit(file, {"@f(": "@h("})
     with pytest.raises(norm_mlir.NormError, match="must define @f with the arguments"):
-        outline(parse(TEXT), "fused")
+        result()
 
 
 def test_an_edited_schedule_changes_the_launch(dump, command, monkeypatch):
