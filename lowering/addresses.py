@@ -44,9 +44,9 @@ class Addresses:
         self._indices = [indices[axis] for axis in leading]
 
     @contextmanager
-    def ahead(self, rows: int) -> Iterator["Addresses"]:
-        """Code for a later row, which runs only if the launch has that row."""
-        with when(self._row + rows < self._arguments[Argument("rows")]):
+    def ahead(self, rows: int, spare: int) -> Iterator["Addresses"]:
+        """Code for a later row, which runs only if the launch has that row and `spare` more."""
+        with when(self._row + (rows + spare) < self._arguments[Argument("rows")]):
             yield Addresses(self.interface, self._arguments, self._row + rows)
 
     def steps(self) -> Value:

@@ -8,6 +8,8 @@ from norm_mlir.lowering.addresses import Addresses
 from norm_mlir.lowering.interface import Argument
 
 _LINE_BYTES = 128
+_SMALL_BATCH = 128
+"""So many rows all start at once, and asking for each other's would only delay them."""
 
 
 def line_of(view: ir.Value) -> int:
@@ -26,6 +28,7 @@ def warm(addresses: Addresses, inputs: Sequence[int]) -> None:
 
         loop(index(0), addresses.length, line_of(view) * schedule.threads_per_row, [], ask)
 
-    with addresses.ahead(schedule.warm_rows - 1) as later:
+    distance = schedule.warm_rows - 1
+    with addresses.ahead(distance, _SMALL_BATCH if distance else 0) as later:
         for position in inputs:
             sweep(later.row(Argument("input", position)))

@@ -78,6 +78,10 @@ def column_bytes(program: RowProgram) -> int:
     return sum(Tensor.of(value).element.size for value in loaded)
 
 
+def quantises(program: RowProgram) -> bool:
+    return any(output.element.size == 1 for output in program.output_types)
+
+
 def _holds_groups(width: int, group: int, threads: int) -> bool:
     return width % group == 0 or (group % width == 0 and threads % (group // width) == 0)
 
@@ -135,7 +139,8 @@ def _gpu_layout(program: RowProgram, length: int, target: Target) -> Layout:
         # It cost LayerNorm, with its second barrier, 9%. Short rows take it only if no lane is left idle.
         half = max(most_chunks // 2, 1)
         uneven = [] if vectors.bit_count() == 1 else [(most_chunks, target.wave)]
-        limits = [*uneven, (half, _HALF_BLOCK), *limits]
+        adds = len(program.streamed) > 1 and not quantises(program)
+        limits = [*uneven, (half, MAX_BLOCK if adds else _HALF_BLOCK), *limits]
     fewest = min(
         _SEGMENT_BYTES // (1 + bool(program.gathers)) // (width * size),
         32,

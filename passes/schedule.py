@@ -7,7 +7,7 @@ from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.passes import summing, targets
 from norm_mlir.passes.kernels import KernelPass
-from norm_mlir.passes.layouts import BLOCK, Layout, choose_layout, column_bytes, misfit
+from norm_mlir.passes.layouts import BLOCK, Layout, choose_layout, column_bytes, misfit, quantises
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule_config import MAX_ACCESS, MAX_BLOCK, MAX_ROW_LENGTH, SCHEDULE, Schedule
 from norm_mlir.passes.targets import Target, find_target
@@ -135,8 +135,7 @@ def _warm_rows(program: RowProgram, layout: Layout, length: int) -> int:
         # One workgroup cannot keep enough narrow loads in flight, unless its row is too long to stay cached.
         return int(layout.threads > MAX_BLOCK // 2 and row_bytes <= _LONGEST_WARMED)
     # A kernel that quantises has no instructions to spare: it ran 4% slower.
-    is_light = all(output.element.size > 1 for output in program.output_types)
-    gains = is_light and layout.resident and row_bytes >= _SHORTEST_WARMED
+    gains = not quantises(program) and layout.resident and row_bytes >= _SHORTEST_WARMED
     return 1 + _WARM_BYTES // row_bytes if gains else 0
 
 
