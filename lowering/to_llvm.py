@@ -6,7 +6,7 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.rewriting import before, body_of, replace, walk
 from norm_mlir.dialect.values import Value, index
 from norm_mlir.lowering import conversions, cpu_lanes
-from norm_mlir.lowering.cpu_prefetch import prefetch_next_row
+from norm_mlir.lowering.cpu_prefetch import prefetch_rows
 from norm_mlir.lowering.distribute import distribute
 from norm_mlir.lowering.elementary import lower_elementary
 from norm_mlir.lowering.kernel_module import expect, functions_of
@@ -43,7 +43,7 @@ def _prepare(kernel: ir.OpView, schedule: Schedule) -> None:
     with ir.InsertionPoint.at_block_begin(body_of(kernel)):
         thread = index(0)  # One thread has the whole row.
     distribute(kernel, schedule, thread)
-    prefetch_next_row(kernel, schedule)
+    prefetch_rows(kernel, schedule)
     compare_running_maxima(kernel)
     lower_elementary(kernel)
     lower_minifloats(kernel, conversions.low_bytes)

@@ -8,7 +8,8 @@ from harness import inputs_for, same_bits, variant
 
 import norm_mlir
 from norm_mlir.dialect.context import parse
-from norm_mlir.lowering import cpu_lanes, to_llvm
+from norm_mlir.dialect.values import constant
+from norm_mlir.lowering import cpu_lanes, cpu_prefetch, to_llvm
 from norm_mlir.lowering.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.runtime.compiling import compile_kernel
@@ -43,8 +44,22 @@ def test_bf16_is_widened_in_its_lane_and_a_maximum_is_one_comparison():
 
 
 @pytest.mark.parametrize(("columns", "operands"), [(4096, 4), (64, 0), (1 << 17, 0), ("?", 0)])
-def test_each_pass_prefetches_the_next_row_of_all_but_the_weight(columns, operands):
+def test_each_pass_prefetches_unless_rows_are_short_long_or_unknown(columns, operands):
     code = llvm_of(variant("rmsnorm_add_dq", columns))
     passes = [block for block in code.split("\n\n") if "call void @llvm.prefetch" in block]
     assert len(passes) == (2 if operands else 0)
     assert all(block.count("@llvm.prefetch") >= operands for block in passes)
+
+
+def test_prefetches_reach_each_line_of_the_later_rows_and_no_weight(monkeypatch, tmp_path):
+    def mark(view, indices, *_):
+        cpu_prefetch.memref.store(constant(55, view.type.element_type).ir, view, indices)
+
+    monkeypatch.setenv("NORM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cpu_prefetch.memref, "prefetch", mark)
+    x, weight = np.ones((10, 1024), np.float32), np.ones(1024, np.float32)
+    compile_kernel.cache_clear()
+    norm_mlir.compile(variant("rmsnorm", 1024, "f32"), "cpu")["f"](x[:9], weight)
+    compile_kernel.cache_clear()
+    assert (x[4:9].reshape(-1, 16) == 55).any(1).all()
+    assert (x[[0, 9]] == 1).all() and (weight == 1).all()
