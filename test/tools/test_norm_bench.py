@@ -87,6 +87,14 @@ def test_the_torch_formulas_compute_the_variant(name):
         assert sample.gross_fault(peers.evaluate(formula, *operands)) == ""
 
 
+def test_rope_in_place_does_not_wear_its_operand_down():
+    case = variant_case("", VARIANTS["qk_norm_rope"], (2, 256), BF16)
+    call = peers.LOADERS["eager"]()(case.variant)(random_operands(case, torch.device("cpu")))
+    for _ in range(100):
+        (x,) = call()
+    assert x.abs().float().quantile(0.1) > 1e-3
+
+
 class Decomposed(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         return (decomposition_table[op] if "backward" in op.name() else op)(*args, **kwargs or {})

@@ -38,13 +38,20 @@ def random_operands(case: Case, device: torch.device) -> list[torch.Tensor]:
         else:
             tensor.normal_(0.5, 2)  # With mean 0 and variance 1, a kernel that skipped the norm would pass.
         tensors.append(tensor)
-    if case.variant and case.variant.rope:  # Models have one weight for Q's heads and one for K's.
-        weight = tensors[case.variant.roles.index("weight")]
-        keys = key_heads(len(weight))
-        weight[:-keys], weight[-keys:] = weight[0].clone(), weight[-1].clone()
+    if case.variant and case.variant.rope:
+        _keep_lengths(*(tensors[case.variant.roles.index(role)] for role in ("weight", "table")))
     if case.variant and case.variant.backward:
         _save_statistics(case.variant, dict(zip(case.variant.roles, tensors)))
     return tensors
+
+
+def _keep_lengths(weight: torch.Tensor, table: torch.Tensor) -> None:
+    """Or calls in place would shrink some columns to subnormals, which a CPU takes ten times as long over."""
+    keys = key_heads(len(weight))  # Models have one weight for Q's heads and one for K's.
+    queries, key = (torch.where(row < 0, -size, size) for row, size in ((weight[0], 1.5), (weight[-1], 0.75)))
+    weight[:-keys], weight[-keys:] = queries, key
+    angles = table.chunk(2, -1)[0].float()
+    table.copy_(torch.cat([angles.cos(), angles.sin()], -1))
 
 
 def _save_statistics(variant: Variant, given: dict[str, torch.Tensor]) -> None:

@@ -29,6 +29,7 @@ from norm_mlir.torch._bench.operands import Binder, Sample, Tensors, random_oper
 from norm_mlir.torch._bench.peers import LOADERS, ON_CPU, Peer, in_place_on_qkv
 from norm_mlir.torch._bench.timing import Call, Clock, Timer
 from norm_mlir.torch._functional import layer_norm, rms_norm
+from norm_mlir.torch._launch import launch
 
 _COMPILES = 3
 
@@ -129,14 +130,17 @@ class Bench:
         }
         if not self._clock.is_gpu:  # There, the page faults of a fresh result can outweigh the kernel.
             if not (case.variant and case.variant.rope):
-                found[PREALLOCATED] = lambda: partial(_preallocated, self._ours(case)), sample.fault
+                found[PREALLOCATED] = (
+                    lambda: partial(_preallocated, self._ours(case, takes_out=True)),
+                    sample.fault,
+                )
             found[COPY] = lambda: lambda _: copy_of(case.bytes_moved), lambda _: ""
         for name, peer in self._peers.items():
             found[name] = partial(_peer, peer, case), sample.gross_fault
         return found
 
-    def _ours(self, case: Case) -> Binder:
-        """Through `rms_norm` or `layer_norm` if they reach this kernel, as a user's call would go."""
+    def _ours(self, case: Case, takes_out: bool = False) -> Binder:
+        """Through `rms_norm` or `layer_norm`, or their autograd node's launch, as a user's call would go."""
         variant, target = case.variant, self._target.name
         is_usual = not self._tuning.entries and target in ("cpu", default_target())
         if (
@@ -145,6 +149,8 @@ class Bench:
             and not (variant.group or variant.rope or variant.post_norm or variant.backward)
         ):
             return partial(_functional, variant)
+        if variant and is_usual and variant.backward and not takes_out:
+            return lambda operands: partial(launch, case.text, operands)
         function = compile(case.text, target, tuning=self._tuning)[case.name]
         if variant and variant.rope:
             return partial(in_place_on_qkv, lambda x, *others: function(x, *others, out=x))
