@@ -7,7 +7,7 @@ import lit.formats
 config.name = "norm"
 config.test_format = lit.formats.ShTest()
 config.suffixes = [".mlir"]
-config.excludes = ["inputs"]
+config.excludes = ["inputs", "samples"]
 config.test_source_root = os.path.dirname(__file__)
 default_output = os.path.join(os.path.dirname(config.test_source_root), "build", "lit")
 config.test_exec_root = lit_config.params.get("output", default_output)

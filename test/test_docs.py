@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from norm_mlir.tools import norm_run
+from norm_mlir.tools import norm_compile, norm_run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,7 +30,21 @@ def test_the_ir_examples_are_one_right_kernel(command, checkout, number):
     (checkout / "example.mlir").write_text(blocks("ops.md", "mlir")[number])
     with norm_run.record_launches() as launches:
         assert command(norm_run, "example.mlir", "--simulate", "--rows=2")[0] == 0
-    assert len(launches) == 1
+    assert len([launch for launch in launches if not launch.kernel.endswith("_sums")]) == 1
+
+
+@pytest.mark.parametrize(
+    "section", (ROOT / "docs" / "stages.md").read_text().split("\n## ")[1:], ids=lambda s: s.split()[0]
+)
+def test_each_stage_is_as_shown(command, checkout, section):
+    (checkout / "example.mlir").write_text(blocks("stages.md", "mlir")[0])
+    output = command(
+        norm_compile, "example.mlir", "--target=gfx942", "--emit", section.split()[0], "-o", "-"
+    )[1]
+    lines, shown = iter(output.splitlines()), section.split("```")[1].splitlines()[1:]
+    for line in shown:
+        pattern = ".*".join(map(re.escape, line.strip().split("...")))
+        assert any(re.search(pattern, found) for found in lines), line
 
 
 @pytest.mark.parametrize(

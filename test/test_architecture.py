@@ -1,0 +1,57 @@
+"""Imports point one way, and only two packages import PyTorch."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+LAYERS = {
+    "norm_dialect": "norm_mlir.dialect",
+    "passes": "norm_mlir.passes",
+    "lowering": "norm_mlir.lowering",
+    "norm_mlir": "norm_mlir",
+    "tools": "norm_mlir.tools",
+}
+"""From the bottom up: each folder, and the package that it is."""
+WITH_TORCH = (ROOT / "norm_mlir" / "torch", ROOT / "norm_mlir" / "compat")
+
+
+def sources(folder):
+    return [path for path in (ROOT / folder).rglob("*.py") if path.resolve() == path]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def height(name):
+    """That of the innermost package that holds `name`; -1 for another project's."""
+    holders = [(len(p), at) for at, p in enumerate(LAYERS.values()) if f"{name}.".startswith(f"{p}.")]
+    return max(holders, default=(0, -1))[1]
+
+
+@pytest.mark.parametrize("folder", LAYERS)
+def test_no_folder_imports_one_above_it(folder):
+    found = [(path.name, name) for path in sources(folder) for name in imports(path)]
+    assert found and [(file, name) for file, name in found if height(name) > height(LAYERS[folder])] == []
+
+
+@pytest.mark.parametrize("folder", LAYERS)
+def test_pytorch_stays_in_its_packages(folder):
+    others = [path for path in sources(folder) if not any(map(path.is_relative_to, WITH_TORCH))]
+    heavy = ("torch", "transformers", "triton")
+    assert [path for path in others if any(name.split(".")[0] in heavy for name in imports(path))] == []
+
+
+def test_no_command_loads_pytorch_to_start():
+    commands = ", ".join(path.stem for path in (ROOT / "tools").glob("norm_*.py"))
+    script = f"import sys; from norm_mlir.tools import {commands}; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "False\n"
