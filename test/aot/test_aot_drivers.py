@@ -9,9 +9,11 @@ import textwrap
 from pathlib import Path
 
 import aot_binding as c
+import numpy as np
 import pytest
 import standin_hip
 from aot_harness import build_library, register_dump
+from harness import assert_within_tolerance, inputs_for, one_op
 
 WIDE, NARROW = "rmsnorm_bf16_noadd_noquant_n128_v8", "rmsnorm_bf16_noadd_noquant_n256_v1"
 FLAGS = "--receipt=1", "--api=rmsnorm", "--traits=add=none,quant=none"
@@ -116,6 +118,28 @@ def test_a_batch_of_more_than_2_to_the_32_threads_is_split(on_amd):
         assert (x, weight, y, *rest) == (0x1000 + 256 * done, 0x2000, 0x3000 + 272 * done, 128, 128, 136)
         done += count
     assert done == rows
+
+
+@pytest.mark.parametrize(("offset", "kernel"), [(0, "f_n256_v8"), (2, "f_n256_v1")])
+def test_a_models_groups_fill_their_bucket(amd, tmp_path, monkeypatch, offset, kernel):
+    text = one_op("quant", ["?x?xbf16"], ["?x?xi8", "?x?xf32"], "group_size = 128")
+    monkeypatch.setenv("NORM_DUMP_DIR", str(tmp_path / "dump"))
+    library = build_library(tmp_path, f"--filter={kernel}", ir=text)
+    (x,) = inputs_for(text, 3, 256)
+    with standin_hip.GPUs("gfx942") as gpus:
+        register_dump(gpus, tmp_path / "dump")
+        arrays, tensors = [], []
+        for like in (x, np.zeros((3, 256), np.int8), np.zeros((3, 2), "f")):
+            start = offset if like is x else 0
+            memory = gpus.allocate(0, start + like.nbytes)[1]
+            arrays.append(array := np.frombuffer(memory, like.dtype, offset=start).reshape(like.shape))
+            array[...] = like
+            tensors.append(f"tensor({array.ctypes.data}, '{like.dtype}', {like.shape}, ({like.shape[1]}, 1))")
+        script = "print(library.launch('f', [{}], [{}, {}]))".format(*tensors)
+        environment = gpus.environment | {"ROCM_PATH": str(amd / "rocm7")}
+        assert run_script(library, script, environment, pass_fds=[gpus.fd]).strip() == str((c.OK, kernel))
+    assert not gpus.faults
+    assert_within_tolerance(text, [x], arrays[1:])
 
 
 def test_a_chip_that_was_not_built(on_amd):

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import os
 import re
 import shlex
 from pathlib import Path
@@ -85,6 +86,16 @@ def test_processes_and_folders_change_no_byte(command, tmp_path, monkeypatch):
     monkeypatch.setattr(compiling, "build", None)  # Only other processes can compile now.
     assert command(norm_gen, *flags, "-j2", "-w", tmp_path / "made" / "two")[0] == 0
     assert contents(tmp_path / "one") == contents(tmp_path / "made" / "two")
+
+
+class Deadly:
+    def __reduce__(self):
+        return os._exit, (9,)
+
+
+def test_a_process_that_dies_is_an_error():
+    with pytest.raises(NormError, match="a compiling process died"):
+        list(compiling.compile_all([Deadly()] * 8, jobs=2))
 
 
 def test_a_second_run_comes_from_the_cache(command, tmp_path, monkeypatch):
