@@ -6,6 +6,7 @@ import struct
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import aot_binding as c
@@ -17,6 +18,7 @@ from harness import assert_within_tolerance, inputs_for, one_op
 
 WIDE, NARROW = "rmsnorm_bf16_noadd_noquant_n128_v8", "rmsnorm_bf16_noadd_noquant_n256_v1"
 FLAGS = "--receipt=1", "--api=rmsnorm", "--traits=add=none,quant=none"
+LOADS = "hipGetDeviceProperties", "hipModuleLoadData", "hipMalloc"
 
 PRELUDE = """
 import ctypes, os, sys, threading
@@ -33,6 +35,11 @@ class Recorder(standin_hip.GPUs):
 
     def run(self, launch):
         self.launches.append(launch)
+
+    def _answer(self, name, *request):
+        if name in LOADS:
+            time.sleep(0.01)  # Other threads get time to miss the same thing.
+        return super()._answer(name, *request)
 
 
 def run_script(library, script, environment, **options):
@@ -85,15 +92,15 @@ def test_threads_on_several_chips_load_everything_once(on_amd):
         outcomes, gate = [], threading.Barrier(12)
         def work(device):
             hip().hipSetDevice(device)
-            gate.wait()
-            outcomes.extend([call(stream=streams[device], epsilon=eps) for eps in (0.5, 2, 0.5)])
+            for rows, eps in (0, 0.5), (2, 0.5), (2, 2), (2, 0.5):
+                gate.wait()
+                outcomes.append(call(rows=rows, stream=streams[device], epsilon=eps))
         threads = [threading.Thread(target=work, args=[i % 3]) for i in range(12)]
         [thread.start() for thread in threads], [thread.join() for thread in threads]
         print(outcomes)"""
     outcomes, gpus = on_amd(script, "gfx942", "gfx1100", "gfx942", rocm="none: the program's own is used")
-    assert outcomes == [(c.OK, WIDE)] * 36
-    counts = [gpus.calls.count(name) for name in ("hipGetDeviceProperties", "hipModuleLoadData", "hipMalloc")]
-    assert counts == [3, 3, 6]
+    assert outcomes == [(c.OK, None)] * 12 + [(c.OK, WIDE)] * 36
+    assert list(map(gpus.calls.count, LOADS)) == [3, 3, 6]
     seen = []
     for launch in gpus.launches:
         device, epsilon = gpus.allocations[struct.unpack_from("<Q", launch.arguments, 16)[0]]
