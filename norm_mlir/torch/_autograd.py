@@ -1,6 +1,6 @@
 """A norm with its residual add, as autograd sees it: one kernel forward, and one backward."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.torch._call import call
 from norm_mlir.torch._gradients import backward_variant
-from norm_mlir.torch._launch import Tensors, launch
+from norm_mlir.torch._launch import Tensors, allocate, launch_and_remember, repeat, repeat_recent
 from norm_mlir.torch._ops import KERNEL, LIBRARY, may_skip_dispatcher
 from norm_mlir.torch._request import request, types_of
 from norm_mlir.torch._variant import Options
@@ -54,8 +54,8 @@ class _Norm(torch.autograd.Function):
             "weight": weight,
         }
         given = {role: tensor for role, tensor in roles.items() if tensor is not None}
-        text = _text(types_of(given), options.weight_offset, options.round_before_weight, dx_dtypes, sums)
-        found = dict(zip((*dx_dtypes, *sums), _run(text, list(given.values()))))
+        results = _run(given, options.weight_offset, options.round_before_weight, dx_dtypes, sums)
+        found = dict(zip((*dx_dtypes, *sums), results))
         return *map(found.get, (*dtypes, "weight", "bias")), None
 
     @staticmethod
@@ -68,10 +68,15 @@ def _text(*arguments: Any) -> str:
     return backward_variant(*arguments)
 
 
-def _run(text: str, inputs: Tensors) -> Tensors:
+def _run(given: Mapping[str, torch.Tensor], *settings: Any) -> Tensors:
+    """`settings` are those of `backward_variant`. A repeated call does not describe its kernel again."""
+    inputs, label = list(given.values()), (*given, settings)
     if is_compiling() or inputs[0].is_meta or not may_skip_dispatcher(inputs):
-        return list(KERNEL(text, inputs, []))
-    return launch(text, inputs)
+        return list(KERNEL(_text(types_of(given), *settings), inputs, []))
+    if results := repeat_recent(label, inputs) or repeat(label, inputs, None):
+        return results
+    text = _text(types_of(given), *settings)
+    return launch_and_remember(label, text, inputs, None, allocate(text, inputs))
 
 
 def differentiable(x: Any, residual: Any, weight: Any, bias: Any, options: Options) -> Sequence[torch.Tensor]:

@@ -205,6 +205,20 @@ def test_two_runs_give_the_same_bits(device):
     assert_close(gradients(layer_norm, tensors), gradients(layer_norm, tensors), **EQUAL)
 
 
+@on_each_device
+def test_a_repeated_step_describes_no_kernel(device, monkeypatch):
+    def step():
+        tensors = [trained(*shape, device=device) for shape in (ROWS, ROW)]
+        expected = gradients(lambda x, weight: rms(x, EPS) * weight, in_float64(tensors))
+        assert_gradients_match(gradients(functools.partial(rms_norm, eps=EPS), tensors), expected)
+
+    step()
+    monkeypatch.setattr("norm_mlir.torch._autograd.types_of", None)
+    monkeypatch.setattr("norm_mlir.torch._autograd.request", None)
+    for _ in range(2):
+        step()
+
+
 def test_only_the_sum_the_weight_and_the_statistics_are_saved():
     saved, tensors = [], tensors_of("residual")
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.data_ptr()), lambda _: None):
