@@ -105,7 +105,9 @@ class _Splicer:
         }
         if any(_placements(old) != _placements(new) for old, new in successors.items()):
             erase_unused(editor.made)
-            raise _Left("norm not raised: the model keeps its rows sharded")
+            raise _Left(
+                "norm not raised: its result is a DTensor that our kernel would have placed otherwise"
+            )
         for old, new in successors.items():
             old.replace_all_uses_with(new)
         self._successors |= successors

@@ -153,3 +153,10 @@ def test_bad_arguments(call, message):
     x, _, weight = operands("cpu")
     with pytest.raises(NormError, match=message):
         call(x, weight)
+
+
+def test_only_a_new_result_has_a_gradient():
+    x, residual, weight = operands("cpu")
+    assert flashinfer.gemma_rmsnorm(x, weight.requires_grad_()).requires_grad
+    with pytest.raises(NormError, match="weight needs a gradient"):
+        flashinfer.fused_add_rmsnorm(x, residual, weight)

@@ -213,3 +213,10 @@ X, W = torch.ones(2, 8), torch.ones(8)
 def test_bad_arguments(call, message):
     with pytest.raises(NormError, match=message):
         call()
+
+
+def test_the_functional_ops_have_gradients_except_with_variance_size():
+    x, residual, weight = operands("cpu")
+    assert vllm.ir.ops.fused_add_rms_norm(x, residual, weight.requires_grad_(), 1e-6)[0].requires_grad
+    with pytest.raises(NormError, match="weight needs a gradient"):
+        vllm.ir.ops.rms_norm(x, weight, 1e-6, variance_size=64)

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import traceback
+import warnings
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -19,7 +20,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch_harness import kernels_run, passes_in, randn, spelt_out
 
-from norm_mlir import NormError
+from norm_mlir import NormError, record_launches
 from norm_mlir.torch import LayerNorm, RMSNorm, layer_norm, rms_norm
 
 if not dist.is_available():
@@ -142,6 +143,12 @@ def compiled_sequence_parallel(mesh):
     check_training(lambda model: compiled(along_the_sequence(model, mesh)), 1, (SpeltOut, nn.LayerNorm), 0.5)
 
 
+def place(tensor, where, mesh):
+    if where.is_partial():
+        return DTensor.from_local(tensor / 2, mesh, [where])
+    return distribute_tensor(tensor, mesh, [where])
+
+
 def check_placed(mesh, tensors, placements):
     """The placements of y and of dweight, once values and gradients have matched those of whole tensors."""
 
@@ -149,13 +156,7 @@ def check_placed(mesh, tensors, placements):
         y, total = layer_norm(x, weight, bias, residual=residual)
         return y, *torch.autograd.grad(y.sin().sum() + total.cos().sum(), (x, residual, weight, bias))
 
-    placed = [
-        DTensor.from_local(tensor / 2, mesh, [where])
-        if where.is_partial()
-        else distribute_tensor(tensor, mesh, [where])
-        for tensor, where in zip(tensors, placements)
-    ]
-    found = run(*(each.requires_grad_() for each in placed))
+    found = run(*(place(*each, mesh).requires_grad_() for each in zip(tensors, placements)))
     assert_close(tuple(map(whole, found)), run(*(each.clone().requires_grad_() for each in tensors)))
     return found[0].placements[0], found[3].placements[0]
 
@@ -173,6 +174,29 @@ def placements(mesh):
     assert check((4, 6, WIDTH), (6, WIDTH), Shard(0)) == (Shard(0), Partial())
     assert check((4, 6, WIDTH), (WIDTH,), Shard(2), Shard(0))[0] != Shard(2)
     assert check((4, 6, WIDTH), (WIDTH,), Partial())[0] != Partial()
+
+
+@scenario
+def compiled_code_keeps_its_placements(mesh):
+    def block(x, residual, weight):
+        return spelt_out(total := x + residual, weight), total
+
+    x, weight = randn(4, 6, WIDTH), randn(WIDTH)
+    for rows, weights, expected in (
+        (Shard(1), Replicate(), ["add_rmsnorm"]),
+        (Shard(2), Shard(0), []),
+    ):
+        torch._dynamo.reset()
+        placed = [
+            place(*each, mesh).requires_grad_() for each in ((x, rows), (x.sin(), rows), (weight, weights))
+        ]
+        with warnings.catch_warnings(record=True) as caught, record_launches() as launches:
+            warnings.simplefilter("always")
+            found = compiled(block)(*placed)
+        assert [launch.kernel.removesuffix("_kernel") for launch in launches] == expected
+        assert any("placed otherwise" in str(each.message) for each in caught) == (not expected)
+        assert [each.placements for each in found] == [each.placements for each in block(*placed)]
+        assert_close(tuple(map(whole, found)), block(x, x.sin(), weight))
 
 
 @scenario
