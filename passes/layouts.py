@@ -128,35 +128,49 @@ def _gpu_layout(program: RowProgram, length: int, target: Target) -> Layout:
     vectors, most_chunks = length // width, max(elements // width, 1)
     # A smaller workgroup leaves each thread more registers.
     most_threads = MAX_BLOCK if max(elements, width) * pressure <= _BYTES_PER_THREAD else BLOCK
-    # The first of these pairs of limits on chunks and threads that holds the row is used.
-    limits = [(most_chunks, most_threads)]
-    if program.gathers:
-        limits = [(max(_GATHER_ELEMENTS // width, -(-vectors // target.wave)), target.wave)]
-    elif width * size < _NARROW_BYTES:
-        limits = [(min(most_chunks, _NARROW_CHUNKS), _HALF_BLOCK), (most_chunks, _HALF_BLOCK), *limits]
-    elif target.vendor == "nvidia" and not _centres(program):
-        # Half the elements a thread ran 0.2% to 0.5% faster. On AMD it would add to the instruction count.
-        # It cost LayerNorm, with its second barrier, 9%. Short rows take it only if no lane is left idle.
-        half = max(most_chunks // 2, 1)
-        uneven = [] if vectors.bit_count() == 1 else [(most_chunks, target.wave)]
-        adds = len(program.streamed) > 1 and not quantises(program)
-        limits = [*uneven, (half, MAX_BLOCK if adds else _HALF_BLOCK), *limits]
+    if program.sums and not program.gathers:
+        limits = summing.limits(program, width, vectors, target)
+        most_threads, step = _HALF_BLOCK, 16 // width
+    else:
+        pairs = _limits(program, width, width * size, vectors, most_chunks, target)
+        limits = [(chunks, min(threads, most_threads), False) for chunks, threads in pairs]
+        step = most_chunks // 2
     fewest = min(
         _SEGMENT_BYTES // (1 + bool(program.gathers)) // (width * size),
         32,
         1 << max(vectors.bit_length() - 1, 0),
     )
     fewest = max([fewest, *(group // width for group in program.groups)])
-    if program.sums and not program.gathers:
-        for chunks, threads, lookahead in summing.limits(program, width, vectors, target):
-            if 0 < vectors <= chunks * threads:
-                layout = _resident(vectors, width, range(fewest, threads + 1), chunks, target.wave)
-                return layout._replace(lookahead=lookahead)
-        return Layout(_HALF_BLOCK if length else BLOCK, width, min(max(16 // width, 1), 8), resident=False)
-    for chunks, threads in limits:
-        if 0 < vectors <= chunks * (threads := min(threads, most_threads)):
-            return _resident(vectors, width, range(fewest, threads + 1), chunks, target.wave)
-    return Layout(most_threads if length else BLOCK, width, min(max(most_chunks // 2, 1), 8), resident=False)
+    for chunks, threads, lookahead in limits:
+        if 0 < vectors <= chunks * threads:
+            layout = _resident(vectors, width, range(fewest, threads + 1), chunks, target.wave)
+            return layout._replace(lookahead=lookahead)
+    return Layout(most_threads if length else BLOCK, width, min(max(step, 1), 8), resident=False)
+
+
+def _limits(
+    program: RowProgram, width: int, vector_bytes: int, vectors: int, most_chunks: int, target: Target
+) -> list[tuple[int, int]]:
+    """The most chunks and threads for a resident row. The first pair that holds the row is used."""
+    fullest, is_nvidia = (most_chunks, MAX_BLOCK), target.vendor == "nvidia"
+    adds = len(program.streamed) > 1
+    if program.gathers:
+        return [(max(_GATHER_ELEMENTS // width, -(-vectors // target.wave)), target.wave)]
+    if vector_bytes < _NARROW_BYTES:
+        # With two rows to load, more threads ran 2% to 4% faster. With one they ran 10% slower.
+        threads = MAX_BLOCK * 3 // 4
+        wider = (min(-(-vectors // threads), most_chunks), threads)
+        second = wider if is_nvidia and adds and width == 1 else (most_chunks, _HALF_BLOCK)
+        return [(min(most_chunks, _NARROW_CHUNKS), _HALF_BLOCK), second, fullest]
+    if not is_nvidia or _centres(program):
+        return [fullest]
+    # Half the elements a thread ran 0.2% to 0.5% faster. On AMD it would add to the instruction count.
+    # It cost LayerNorm, with its second barrier, 9%. Short rows take it only if no lane is left idle.
+    uneven = [] if vectors.bit_count() == 1 else [(most_chunks, target.wave)]
+    half = max(most_chunks // 2, 1)
+    if adds and quantises(program):  # A long row gained 0.6% more from one vector a thread.
+        return [*uneven, *[(1, MAX_BLOCK)] * (vectors > _HALF_BLOCK), (half, _HALF_BLOCK), fullest]
+    return [*uneven, (half, MAX_BLOCK if adds else _HALF_BLOCK), fullest]
 
 
 def _centres(program: RowProgram) -> bool:

@@ -134,8 +134,9 @@ def _warm_rows(program: RowProgram, layout: Layout, length: int) -> int:
     if layout.width == 1:
         # One workgroup cannot keep enough narrow loads in flight, unless its row is too long to stay cached.
         return int(layout.threads > MAX_BLOCK // 2 and row_bytes <= _LONGEST_WARMED)
-    # A kernel that quantises has no instructions to spare: it ran 4% slower.
-    gains = not quantises(program) and layout.resident and row_bytes >= _SHORTEST_WARMED
+    # A kernel that quantises a lone row has no instructions to spare: it ran 4% slower.
+    has_time = len(program.streamed) > 1 or not quantises(program)
+    gains = has_time and layout.resident and row_bytes >= _SHORTEST_WARMED
     return 1 + _WARM_BYTES // row_bytes if gains else 0
 
 

@@ -41,7 +41,9 @@ def limits(program: RowProgram, width: int, vectors: int, target: Target) -> lis
     is_crowded = ahead > 5 * width and width >= 4 and vectors >= 96
     roomy = [(chunks(32, 208, ahead), 256, True)] if is_crowded else []
     budget = 104 if width >= 4 else 80
-    return [*roomy, (chunks(16, budget, ahead), 512, True), (chunks(32, budget, alone), 512, False)]
+    usual = [(chunks(16, budget, ahead), 512, True), (chunks(32, budget, alone), 512, False)]
+    # This one may spill a little, and still ran up to twice as fast as a loop.
+    return [*roomy, *usual, *[(chunks(64, 256, alone), 256, False)] * (width >= 4)]
 
 
 def waves(held: int, block: int, target: Target) -> int:
