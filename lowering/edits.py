@@ -9,7 +9,7 @@ from pathlib import Path
 
 from norm_mlir.dialect.diagnostics import IRError, Source, located_in
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.spelling import decode
+from norm_mlir.dialect.spelling import decode, read_file
 from norm_mlir.lowering import environment, ledger
 from norm_mlir.lowering.dumps import DIGESTS, Place, Product, digest
 from norm_mlir.passes.targets import Target, all_targets
@@ -58,11 +58,11 @@ def _overrides(place: Place, made: Mapping[str, tuple[str, Product]]) -> list[Ed
     if not (files := {stage: file for stage, file in files.items() if os.path.lexists(file)}):
         _refuse_other_chips(root, names, place)
         return None
-    dumped = decode(_read(folder / DIGESTS)) if (folder / DIGESTS).is_file() else ""
+    dumped = decode(read_file(folder / DIGESTS)) if (folder / DIGESTS).is_file() else ""
     edits = []
     for stage, file in files.items():
         original = made[stage][1]
-        content = _text(file) if isinstance(original, str) else _read(file)
+        content = _text(file) if isinstance(original, str) else read_file(file)
         if content.rstrip() != original.rstrip() and digest(content) not in dumped:
             edits.append(Edit(stage, file, content, environment.OVERRIDE_DIR))
     return edits
@@ -113,14 +113,7 @@ def choose(
     return last
 
 
-def _read(file: Path, prefix: str = "") -> bytes:
-    try:
-        return file.read_bytes()
-    except OSError as error:
-        raise NormError(f"cannot read {prefix}{file}: {error.strerror}") from None
-
-
 def _text(file: Path, prefix: str = "") -> str:
-    if "\0" in (text := decode(_read(file, prefix))):
+    if "\0" in (text := decode(read_file(file, f"{prefix}{file}"))):
         raise NormError(f"{prefix}{file} must be text, but is binary")
     return text.rstrip() + "\n"

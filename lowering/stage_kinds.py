@@ -7,6 +7,7 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.reading import admit
 from norm_mlir.dialect.rewriting import symbol_of, walk
 from norm_mlir.lowering import amdgcn, codegen, conventions, llvm_ir
 from norm_mlir.lowering.interface import Interface
@@ -30,7 +31,7 @@ class OfPass(Stage):
 class OfModule(OfPass):
     def take(self, job: Job, content: str) -> None:
         """In place, since the caller holds the module."""
-        edited = parse(content)
+        edited = parse(admit(content)[0])
         require_kernels(edited.operation)
         found = _signatures(edited)
         for name, signature in _signatures(job.module).items():
@@ -48,7 +49,7 @@ def _signatures(module: ir.Module) -> dict[str, str]:
 
 class OfKernel(OfPass):
     def take(self, job: Job, content: str) -> None:
-        job.module = parse(content)
+        job.module = parse(admit(content)[0])
 
 
 class Scheduled(OfKernel):

@@ -1,6 +1,9 @@
 """--norm-to-vector"""
 
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import func, ir
@@ -19,6 +22,8 @@ from norm_mlir.passes.layouts import Layout, misfit
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule_config import SCHEDULE, Schedule
 from norm_mlir.passes.targets import find_target
+
+_FRAMES_AN_OP = 4
 
 
 @dataclass(frozen=True)
@@ -39,11 +44,22 @@ class ToVector(Pass):
             _check(kernel, program, schedule)
             if (key := (kernel.parent, schedule.target)) not in modules:
                 modules[key] = _add_module(*key)
-            with ir.InsertionPoint(body_of(modules[key])), kernel.location:
+            with ir.InsertionPoint(body_of(modules[key])), kernel.location, _stack_for(program):
                 _emit(program, Interface.of(program, schedule))
             _leave_declaration(kernel)
         for module in modules.values():
             tidy(module)
+
+
+@contextmanager
+def _stack_for(program: RowProgram) -> Iterator[None]:
+    """The emitter computes values on demand, so it recurses along the longest chain of ops."""
+    usual = sys.getrecursionlimit()
+    sys.setrecursionlimit(usual + _FRAMES_AN_OP * len(program.ops))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(usual)
 
 
 def _check(kernel: ir.OpView, program: RowProgram, schedule: Schedule) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.errors import unknown
+from norm_mlir.dialect.limits import MAX_RANK
 from norm_mlir.dialect.types import (
     COLUMN_MAJOR,
     F32,
@@ -44,6 +45,8 @@ def tensor(
 ) -> Tensor:
     if isinstance(value.type, ir.RankedTensorType) and isinstance(value.type.encoding, ir.StringAttr):
         one_of(COLUMN_MAJOR, SHUFFLED)("layout", value.type.encoding)
+    if isinstance(value.type, ir.RankedTensorType) and value.type.rank > MAX_RANK:
+        raise Invalid(f"{role} has {value.type.rank} axes, but the limit is {MAX_RANK}")
     if not is_supported(value.type) or (found := Tensor.of(value)).element not in elements:
         names = " or ".join(element.name for element in elements)
         raise Invalid(f"{role} must be a ranked tensor of {names}, but is {value.type}")

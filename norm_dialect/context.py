@@ -2,6 +2,7 @@
 
 import functools
 import io
+import os
 import re
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from norm_mlir.dialect.ops import NormDialect
 BYTECODE_MAGIC = b"ML\xefR"
 
 _lock = threading.RLock()
+# A fork waits its turn: the child would otherwise inherit half-made IR, and a lock that nobody releases.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @contextmanager

@@ -13,6 +13,8 @@ from norm_mlir.dialect.errors import NormError
 
 UNNAMED = "-"
 """The file name that MLIR gives to text parsed from memory."""
+_QUOTED = 400
+"""The most characters of a line that an error quotes."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,9 @@ class Diagnostic:
         lines = [f"{place}: {self.severity}: {self.message}"]
         text = source.text.split("\n")
         if file == source.name and source.text and 0 < self.line <= len(text):
-            lines += [text[self.line - 1].rstrip("\r").replace("\t", " "), "^".rjust(self.column)]
+            line = text[self.line - 1]
+            start = max(0, min(self.column - _QUOTED // 2, len(line) - _QUOTED))
+            lines += [line[start : start + _QUOTED].replace("\t", " "), "^".rjust(self.column - start)]
         return "\n".join([*lines, *(note.render(source) for note in self.notes)])
 
 

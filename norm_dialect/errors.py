@@ -8,9 +8,10 @@ class NormError(Exception):
     """Bad input, or a machine that cannot do what was asked. The message names the cause."""
 
 
-def unknown(what: str, name: str, known: Iterable[str]) -> str:
-    """The message for a name that is not among `known`, with the nearest one or else all of them."""
+def unknown(what: str, name: str, known: Iterable[str], also: Iterable[str] = ()) -> str:
+    """The message for a name that is not among `known`, with the nearest of those and `also`, or else all."""
     names = list(known)
-    if nearest := difflib.get_close_matches(name, names, n=1, cutoff=0.75):
-        return f"unknown {what} '{name}'; did you mean '{nearest[0]}'?"
+    folded = {each.lower(): each for each in (*also, *names)}
+    if nearest := difflib.get_close_matches(name.lower(), folded, n=1, cutoff=0.75):
+        return f"unknown {what} '{name}'; did you mean '{folded[nearest[0]]}'?"
     return f"unknown {what} '{name}'; expected {'one of ' + ', '.join(names) if names else 'none'}"

@@ -1,22 +1,68 @@
-"""Reads files and shapes as people save and type them."""
+"""Reads files, types and shapes as people save and type them."""
 
-import codecs
+import json
+import os
 import re
+from typing import BinaryIO
 
-from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.errors import NormError, unknown
+from norm_mlir.dialect.limits import MAX_FILE_BYTES
+from norm_mlir.dialect.types import BF16, F16, F32, FLOATS, Element
 
 _SIZE = r"\s*(\?|0*[1-9][0-9]{0,17})\s*"
+_CHUNK = 1 << 20
+
+_FLOATS = {
+    **{name: element for element in FLOATS for name in (element.name, element.dtype_name)},
+    **{"fp16": F16, "half": F16, "fp32": F32, "float": F32, "single": F32, "bfloat": BF16},
+}
+
+
+def read_file(path: str | os.PathLike[str], name: str = "", limit: int = MAX_FILE_BYTES) -> bytes:
+    """Errors call it `name`, or else by its path."""
+    try:
+        with open(path, "rb") as file:
+            return read_all(file, name or str(path), limit)
+    except (OSError, ValueError) as error:
+        raise NormError(f"cannot read {name or path}: {getattr(error, 'strerror', error)}") from None
+
+
+def read_all(file: BinaryIO, name: str, limit: int = MAX_FILE_BYTES) -> bytes:
+    """A file over the limit is not read at all, and a pipe only that far."""
+    chunks, size = list[bytes](), 0
+    if file.seekable():
+        start = file.tell()
+        size, _ = file.seek(0, os.SEEK_END), file.seek(start)
+    while max(size, len(chunks) * _CHUNK - _CHUNK) <= limit and (chunk := file.read(_CHUNK)):
+        if not chunks and chunk.count(0) == _CHUNK:
+            raise NormError(f"{name} begins with nothing but zero bytes")
+        chunks.append(chunk)
+    if max(size, sum(map(len, chunks))) > limit:
+        raise NormError(f"{name} is too large: it may have at most {limit} bytes")
+    return b"".join(chunks)
 
 
 def decode(data: bytes) -> str:
     """A byte of some other encoding is harmless in a comment, and anywhere else a parser points at it."""
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    return data.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    return plain(data.decode(json.detect_encoding(data), errors="replace"))
+
+
+def plain(text: str) -> str:
+    """Without byte-order marks, which joining files leaves on any line, and with Unix line ends."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
+
+
+def find_float(name: str) -> Element:
+    """From `f16`, `FP16`, `half` or `torch.float16`."""
+    if (key := re.sub(r"^(torch|np|numpy)\.", "", name.strip().lower())) not in _FLOATS:
+        raise NormError(unknown("type", name, _FLOATS))
+    return _FLOATS[key]
 
 
 def rows_and_columns(text: str) -> tuple[int | None, int | None]:
-    """From `32768x8192` or `32768,8192`. A `?` gives None."""
-    if not (match := re.fullmatch(rf"{_SIZE}[xX,\N{{MULTIPLICATION SIGN}}]{_SIZE}", text)):
+    """From `32768x8192`, `32768,8192` or `(32768, 8192)`. A `?` gives None."""
+    if not (match := re.fullmatch(rf"[(\[]?{_SIZE}[xX,*\N{{MULTIPLICATION SIGN}}]{_SIZE}[)\]]?", text)):
         raise NormError(f"a shape must be rows and columns above 0, such as 32768x8192, but is '{text}'")
     rows, columns = (None if size == "?" else int(size) for size in match.groups())
     return rows, columns

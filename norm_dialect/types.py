@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.limits import MAX_RANK
 
 Shape = tuple[int | None, ...]
 """Sizes by axis; None is a dynamic size."""
@@ -120,9 +121,10 @@ class Tensor:
 
 
 def is_supported(type_: ir.Type) -> bool:
-    """Whether `type_` is a ranked tensor of an element type and a layout that we know."""
+    """Whether `type_` is a tensor of a rank, an element type and a layout that we take."""
     return (
         isinstance(type_, ir.RankedTensorType)
+        and type_.rank <= MAX_RANK
         and (type_.encoding is None or getattr(type_.encoding, "value", None) in LAYOUTS)
         and str(type_.element_type) in ELEMENTS
     )

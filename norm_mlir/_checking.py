@@ -3,16 +3,19 @@
 import functools
 import math
 import operator
+import os
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.estimate import Array
 from norm_mlir.dialect.reference import Reference
 from norm_mlir.dialect.storage import unpack
 from norm_mlir.dialect.tolerance import Verdict, judge
-from norm_mlir.dialect.types import I1, INTEGERS, SHUFFLED, Tensor
+from norm_mlir.dialect.types import I1, INTEGERS, SHUFFLED, Tensor, format_shape
+from norm_mlir.passes.schedule_config import MAX_ROW_LENGTH
 from norm_mlir.runtime.environment import host_threads
 
 _SLICE_ELEMENTS = 1 << 18
@@ -37,8 +40,9 @@ def input_shapes(types: Sequence[Tensor], rows: int, columns: int) -> list[tuple
 
 def random_inputs(types: Sequence[Tensor], rows: int, columns: int, seed: int) -> list[Array]:
     generator = np.random.default_rng(seed)
-    arrays = []
-    for type_, shape in zip(types, input_shapes(types, rows, columns)):
+    arrays, shapes = [], input_shapes(types, rows, columns)
+    _check_room(shapes)
+    for type_, shape in zip(types, shapes):
         values: Array = np.asarray(generator.standard_normal(shape, np.float32))
         if type_.element in INTEGERS:  # Positions, and the operands of integer ops: small, and never zero.
             values = values > 0 if type_.element is I1 else np.asarray(generator.integers(1, 8, shape))
@@ -46,6 +50,16 @@ def random_inputs(types: Sequence[Tensor], rows: int, columns: int, seed: int) -
             values = np.asarray((1 + np.abs(values)) / 100)
         arrays.append(values.astype(type_.element.dtype))
     return arrays
+
+
+def _check_room(shapes: Sequence[tuple[int, ...]]) -> None:
+    for shape in shapes:
+        if shape and shape[-1] > MAX_ROW_LENGTH:
+            raise NormError(f"a row may have at most {MAX_ROW_LENGTH} columns, not {shape[-1]}")
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if sum(map(math.prod, shapes)) * np.float32().itemsize > memory:
+        largest = format_shape(max((math.prod(shape), shape) for shape in shapes)[1])
+        raise NormError(f"out of memory: inputs of {largest} do not fit this machine's {memory >> 30} GiB")
 
 
 def check(reference: Reference, arguments: Sequence[Array], results: Sequence[Array]) -> list[Verdict]:

@@ -9,6 +9,7 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse, session, to_bytecode
 from norm_mlir.dialect.diagnostics import IRError, Source, located_in
 from norm_mlir.dialect.errors import NormError, unknown
+from norm_mlir.dialect.reading import admit
 from norm_mlir.dialect.rewriting import name_of, symbol_of, walk
 from norm_mlir.lowering.stages import outline
 from norm_mlir.passes import targets
@@ -17,7 +18,7 @@ from norm_mlir.passes.tuning import Tuning
 from norm_mlir.passes.tuning_file import as_tuning
 from norm_mlir.runtime.devices import Machine, default_target
 from norm_mlir.runtime.function import Function
-from norm_mlir.runtime.graphs import argument_names, read_graph
+from norm_mlir.runtime.graphs import GraphReader, argument_names
 from norm_mlir.runtime.kernel import Kernel
 
 
@@ -46,15 +47,13 @@ class Program(Mapping[str, Function]):
             outline(module, "split")
             functions = _functions(module)
             kernels = {symbol_of(f): Kernel(f, machine, source, tuning) for f in functions if is_kernel(f)}
-            callees = {}
+            callees, reader = {}, GraphReader(module, kernels)
             for function in functions:
                 if (name := symbol_of(function)) not in names:
                     continue  # It is half of a kernel that was split.
                 callees[name] = {call.callee.value for call in walk(function, "func.call")}
                 try:
-                    self._functions[name] = Function(
-                        name, read_graph(function, kernels, names[name]), machine
-                    )
+                    self._functions[name] = Function(name, reader.read(function, names[name]), machine)
                 except IRError as error:
                     self._refused[name] = IRError(error.diagnostics, source)
         covered = clusters & {callee for name in self._functions for callee in callees[name]}
@@ -97,16 +96,18 @@ def compile(
     (gfx942's by default) runs in the simulator. Machine code is generated at a function's first call.
     `tuning` names a file of schedules, written by norm-tune or by hand.
     """
-    source = Source(text=code if isinstance(code, str) else "")
     machine, pinned = machine_for(target, simulate), as_tuning(tuning)
-    with session(), located_in(source):
+    with session():
         if isinstance(code, ir.Module | ir.Operation | ir.OpView):
-            code = to_bytecode(code.operation)
+            code, source = to_bytecode(code.operation), Source()
         elif not isinstance(code, str | bytes):
             raise NormError(f"code must be MLIR text, bytecode or a module, but is {type(code).__name__}")
-        elif isinstance(code, str) and re.fullmatch(r"\S+\.mlir(bc)?", code):
+        elif isinstance(code, str) and re.fullmatch(r"(?!//).+\.mlir(bc)?", code):
             raise NormError(f"code must be the IR itself, but looks like a path; pass the contents of {code}")
-        return Program(parse(code), machine, source, pinned)
+        else:
+            code, source = admit(code)
+        with located_in(source):
+            return Program(parse(code), machine, source, pinned)
 
 
 def machine_for(target: str | None, simulate: bool) -> Machine:

@@ -124,16 +124,17 @@ def _turns(cluster: Cluster) -> bool:
 def _gather(first: list[ir.OpView], second: list[ir.OpView], cluster_of: dict[ir.OpView, Cluster]) -> bool:
     """Moves `first` down to `second`, and its other users below both, unless `second` needs one of those."""
     block = second[0].operation.block
-    between: set[ir.OpView] = set()
+    earlier, later, between = set(first), set(second), set[ir.OpView]()
     pending = list(first)
     while pending:
         op = pending.pop()
-        for user in (_ancestor_in(block, user) for result in op.results for user in users(result)):
+        outside = [user for result in op.results for user in users(result) if user not in earlier]
+        for user in (_ancestor_in(block, user) for user in outside):
             if user is None:
                 continue
-            if user in second and op in between:
+            if user in later and op in between:
                 return False
-            if user in first or user in between or not user.is_before_in_block(second[0]):
+            if user in earlier or user in between or not user.is_before_in_block(second[0]):
                 continue
             if not _is_movable(user):
                 return False

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import func, ir
 from norm_mlir.dialect.diagnostics import IRError
+from norm_mlir.dialect.limits import MAX_KERNEL_OPS
 from norm_mlir.dialect.ops import LAYER_OPS
-from norm_mlir.dialect.rewriting import name_of, symbol_of, users, walk
+from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, users, walk
 from norm_mlir.passes.base import FunctionPass
 
 KERNEL = "norm.kernel"
@@ -65,6 +66,9 @@ def kernels(root: ir.OpView, pass_name: str) -> Iterator[ir.OpView]:
                 )
         else:
             require_tensors(function, pass_name)
+            if (count := len(body_of(function).operations)) > MAX_KERNEL_OPS:
+                size = f"@{symbol_of(function)} has {count} ops, but a kernel's limit is {MAX_KERNEL_OPS}"
+                raise IRError.at(function, f"{size}; without {KERNEL}, it is cut into several")
             yield function
 
 

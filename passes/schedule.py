@@ -35,7 +35,7 @@ class ScheduleOptions:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tuning", as_tuning(self.tuning))
-        find_target(self.target)
+        object.__setattr__(self, "target", find_target(self.target).name)
         if self.alignment not in (1, 2, 4, 8, 16):
             raise NormError(f"alignment must be 1, 2, 4, 8 or 16, but is {self.alignment}")
         if not 0 <= self.row_length <= MAX_ROW_LENGTH:

@@ -1,6 +1,7 @@
 """The chips that we compile for. Adding one of a known family takes one line here."""
 
 import functools
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -59,6 +60,30 @@ _GPUS = (
 
 DEFAULT = "gfx942"
 
+_PRODUCTS = {
+    "gfx942": "MI300 MI300A MI300X MI308X MI325 MI325X CDNA3",
+    "gfx950": "MI350 MI350X MI355 MI355X CDNA4",
+    "gfx90a": "MI200 MI210 MI250 MI250X CDNA2",
+    "gfx1100": "RX7900 RX7900XT RX7900XTX RX7900GRE W7800 W7900",
+    "gfx1201": "RX9070 RX9070XT R9700",
+    "sm_80": "A100 A30 A800",
+    "sm_86": "A10 A10G A40 RTX3090",
+    "sm_89": "L4 L40 L40S RTX4090",
+    "sm_90": "H100 H200 H20 H800 GH200",
+    "sm_100": "B200 GB200",
+    "sm_103": "B300 GB300",
+    "sm_120": "RTX5090",
+    "sm_121": "GB10",
+    "cpu": "host",
+}
+"""Other names for a target."""
+
+_NOISE = re.compile(
+    r"^amdgcn-amd-amdhsa--|:(sramecc|xnack)[+-]|[\s_-]"
+    r"|\b(amd|instinct|radeon|ai|pro|nvidia|geforce|oam|vf|pcie|nvl|sxm\d?|\d+gb|hbm\de?)\b"
+)
+"""What drivers and people add to a chip's name. Our code runs with either setting of a feature."""
+
 
 @functools.cache
 def all_targets() -> dict[str, Target]:
@@ -68,6 +93,19 @@ def all_targets() -> dict[str, Target]:
 
 
 def find_target(name: str) -> Target:
-    if not isinstance(name, str) or name not in all_targets():
-        raise NormError(unknown("target", str(name), all_targets()))
-    return all_targets()[name]
+    """Also by a product's name, in any case, and as `rocminfo` or `nvidia-smi` prints it."""
+    names = _names()
+    if not isinstance(name, str) or (key := _NOISE.sub("", name.lower())) not in names:
+        products = (product for listed in _PRODUCTS.values() for product in listed.split())
+        raise NormError(unknown("target", str(name), all_targets(), also=products))
+    return names[key]
+
+
+@functools.cache
+def _names() -> dict[str, Target]:
+    names = {}
+    for name, target in all_targets().items():
+        # PTX for sm_90 runs on the chips that sm_90a names.
+        for other in (name, *_PRODUCTS.get(name, "").split(), *[f"{name}a"] * (target.vendor == "nvidia")):
+            names[_NOISE.sub("", other.lower())] = target
+    return names

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import yaml
 
 from norm_mlir.dialect.errors import NormError, unknown
-from norm_mlir.dialect.spelling import decode, rows_and_columns
+from norm_mlir.dialect.spelling import decode, read_file, rows_and_columns
 from norm_mlir.passes.schedule_config import CACHE_HINTS
 from norm_mlir.passes.targets import find_target
 from norm_mlir.passes.tuning import PINNABLE, Entry, Tuning
@@ -32,13 +32,7 @@ def as_tuning(given: "Tuning | str | os.PathLike[str] | None") -> Tuning:
         raise NormError(f"tuning must be the path of a file, but is {type(given).__name__}")
     if not given:
         return Tuning()
-    try:
-        with open(given, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except (OSError, ValueError) as error:
-        raise NormError(f"cannot read the tuning file {given}: {getattr(error, 'strerror', error)}") from None
-    if len(data) > MAX_BYTES:
-        raise NormError(f"{given}: a tuning file may have at most {MAX_BYTES} bytes")
+    data = read_file(given, f"the tuning file {given}", MAX_BYTES)
     return _Reader(os.fspath(given)).tuning(decode(data))
 
 

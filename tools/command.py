@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import norm_mlir
-from norm_mlir.dialect.context import BYTECODE_MAGIC
 from norm_mlir.dialect.diagnostics import IRError, Source
 from norm_mlir.dialect.errors import NormError, unknown
-from norm_mlir.dialect.spelling import decode
+from norm_mlir.dialect.reading import admit
+from norm_mlir.dialect.spelling import read_all, read_file
 from norm_mlir.lowering import ledger
 from norm_mlir.lowering.files import replace_file
 from norm_mlir.passes.tuning import Tuning
@@ -79,17 +79,9 @@ def run(name: str, body: Callable[[Sequence[str]], int], arguments: Sequence[str
 
 def read_input(path: str) -> tuple[str | bytes, Source]:
     """The text or bytecode in a file, or on standard input for `-`, and the source for errors to quote."""
-    name = "<stdin>" if path == "-" else path
-    try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-    except OSError as error:
-        raise NormError(f"cannot read {name}: {error.strerror}") from None
-    if data.startswith(BYTECODE_MAGIC):
-        return data, Source(name)
-    text = decode(data)
-    if "\0" in text:
-        raise NormError(f"{name} is neither MLIR text nor MLIR bytecode")
-    return text, Source(name, text)
+    if path == "-":
+        return admit(read_all(sys.stdin.buffer, "<stdin>"), "<stdin>")
+    return admit(read_file(path), path)
 
 
 def write_output(path: str, content: str | bytes) -> None:

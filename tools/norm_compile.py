@@ -68,7 +68,7 @@ def _main(arguments: Sequence[str]) -> int:
         rows = [(name, 1000 * seconds) for name, seconds in built.seconds.items()]
         print(tabulate(rows, ["stage", "ms"], floatfmt=".1f"), file=sys.stderr)
     if options.stats:
-        table = _table(built, options.target)
+        table = _table(built, schedule.target)
         print(table, file=sys.stderr if to_stdout and options.emit else sys.stdout)
         if to_stdout and not options.emit:
             return 0

@@ -59,7 +59,7 @@ def _parser() -> command.Parser:
 
 
 def _targets(names: str) -> list[Target]:
-    found = [targets.find_target(name) for name in sorted({name.strip() for name in names.split(",")})]
+    found = sorted(set(map(targets.find_target, names.split(","))), key=lambda target: target.name)
     if len({target.vendor for target in found}) > 1:
         raise NormError(f"a library serves one kind of memory, so AMD, NVIDIA or the CPU, but not {names}")
     return found

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse, session
-from norm_mlir.dialect.diagnostics import Source, located_in
+from norm_mlir.dialect.diagnostics import IRError, Source, located_in
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.rewriting import walk
-from norm_mlir.dialect.types import FLOATS
+from norm_mlir.dialect.spelling import find_float
+from norm_mlir.passes.kernels import is_kernel
 from norm_mlir.passes.raising import Raise, find_sites
 from norm_mlir.passes.raising.report import Report
 from norm_mlir.tools import command
@@ -36,7 +37,9 @@ def _parser() -> command.Parser:
     )
     parser.add_argument("--mlir-print-debuginfo", action="store_true", help="print locations")
     hub = parser.add_argument_group("for a Hugging Face model, of which only the config is read")
-    hub.add_argument("--dtype", choices=[element.name for element in FLOATS], help="default: the config's")
+    hub.add_argument(
+        "--dtype", type=find_float, metavar="TYPE", help="bf16, f16 or f32 (default: the config's)"
+    )
     hub.add_argument("--batch", type=int, metavar="N", help=f"default: {_BATCH}")
     hub.add_argument("--sequence", type=int, metavar="N", help=f"tokens (default: {_SEQUENCE})")
     hub.add_argument("--dynamic", action="store_true", default=None, help="leave batch and sequence open")
@@ -80,7 +83,7 @@ def _from_pytorch(options: argparse.Namespace) -> ir.Module:
         if not _is_pretrained(options.model):
             return _importer.import_program(_load.load_program(Path(options.model)))
         sizes = options.batch or _BATCH, options.sequence or _SEQUENCE
-        example = _load.Example(*sizes, options.dtype, bool(options.dynamic))
+        example = _load.Example(*sizes, options.dtype and options.dtype.name, bool(options.dynamic))
         program = _load.export_pretrained(options.model, example, bool(options.trust_remote_code))
         return _importer.import_program(program)
 
@@ -91,6 +94,8 @@ def _main(arguments: Sequence[str]) -> int:
     module, source = _read(options)
     with session(), located_in(source):
         functions = walk(module.operation, "func.func")
+        for kernel in filter(is_kernel, functions):
+            raise IRError.at(kernel, "this IR is past --norm-fuse, so there is nothing to import")
         report = Report(
             [find_sites(each, f32_statistics=options.f32_statistics) for each in functions], source
         )

@@ -8,7 +8,7 @@ from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.tools import command
 from norm_mlir.tools.opt import pipeline
 from norm_mlir.tools.opt.driver import Driver
-from norm_mlir.tools.opt.registry import PASSES, describe_passes
+from norm_mlir.tools.opt.registry import PASSES, USUAL_UPSTREAM, describe_passes
 
 _SWITCHES = {
     "--split-input-file": "split the input at '// -----' and take each part by itself",
@@ -52,7 +52,8 @@ def _main(arguments: Sequence[str]) -> int:
                 elements.append(pipeline.from_flag(name, pass_options))
             else:
                 known = [*parser.flags, *(f"--{name}" for name in PASSES)]
-                raise NormError(unknown("flag or pass", f"--{name}", known))
+                upstream = [f"--{name}" for name in USUAL_UPSTREAM]
+                raise NormError(unknown("flag or pass", f"--{name}", known, upstream))
         options = parser.parse(others)
         if options.list_passes:
             print(describe_passes())

@@ -68,7 +68,8 @@ def _main(arguments: Sequence[str]) -> int:
             print(f"skipped  {refusal.diagnostics[0].message}")
         module = parse(code)
         Fuse().run(module.operation)
-        references = [reference(ir.SymbolTable(module.operation)[function.name]) for function in functions]
+        symbols = ir.SymbolTable(module.operation)
+        references = [reference(symbols[function.name]) for function in functions]
     if options.inputs and len(functions) > 1:
         raise NormError(f"--inputs are for one function; choose among {', '.join(program)} with --function")
     failed = sum(not _run(function, expected, options) for function, expected in zip(functions, references))

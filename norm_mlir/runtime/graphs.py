@@ -1,6 +1,7 @@
 """Reads the functions of a fused module as lists of launches."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import IRError
@@ -10,6 +11,11 @@ from norm_mlir.dialect.types import Tensor, is_supported
 from norm_mlir.passes.kernels import is_kernel
 from norm_mlir.runtime.function import Graph, Step
 from norm_mlir.runtime.kernel import Kernel
+
+MAX_CALL_DEPTH = 128
+MAX_LAUNCHES = 1 << 16
+
+_TOO_DEEP = f"its calls nest more than {MAX_CALL_DEPTH} deep, which is the limit"
 
 
 def argument_names(function: ir.OpView) -> list[str]:
@@ -22,33 +28,79 @@ def argument_names(function: ir.OpView) -> list[str]:
     return names
 
 
-def read_graph(function: ir.OpView, kernels: Mapping[str, Kernel], names: list[str]) -> Graph:
-    """Raises an `IRError` at the first thing in `function` that is not a launch of one of `kernels`."""
-    for argument in body_of(function).arguments:
-        if not is_supported(argument.type):
-            raise IRError.at(function, f"@{symbol_of(function)} cannot run: it takes {argument.type}")
-    arguments = tuple(map(Tensor.of, body_of(function).arguments))
-    steps: list[Step] = []
-    names = list(names)
+@dataclass(frozen=True)
+class _Body:
+    """What a call of a function comes to, with values numbered as in a `Graph`."""
 
-    def follow(callee: ir.OpView, operands: list[int], callers: tuple[ir.OpView, ...]) -> list[int]:
-        if is_kernel(callee):
-            kernel, first = kernels[symbol_of(callee)], len(names)
-            steps.append(Step(kernel, tuple(operands)))
-            names.extend(f"result {position} of @{kernel.name}" for position in range(len(kernel.outputs)))
-            return list(range(first, len(names)))
-        if callee.is_external or callee in callers:
-            raise IRError.at(callee, f"@{symbol_of(callee)} cannot run: it has no body, or calls itself")
-        numbers = dict(zip(body_of(callee).arguments, operands))
-        for op in body_of(callee).operations:
+    steps: tuple[Step, ...]
+    returned: tuple[int, ...]
+    depth: int
+    """Of the calls inside."""
+
+
+class _CannotRun(Exception):
+    """Its arguments are the op at fault and the reason."""
+
+
+class GraphReader:
+    """Reads each function of a module once, however many calls reach it."""
+
+    def __init__(self, module: ir.Module, kernels: Mapping[str, Kernel]) -> None:
+        self._symbols, self._kernels = ir.SymbolTable(module.operation), kernels
+        self._bodies: dict[str, _Body | _CannotRun] = {}
+
+    def read(self, function: ir.OpView, names: list[str]) -> Graph:
+        """Raises an `IRError` at the first thing in `function` that is not a launch of a kernel."""
+        try:
+            for argument in body_of(function).arguments:
+                if not is_supported(argument.type):
+                    raise _CannotRun(function, f"it takes {argument.type}")
+            body = self._body(symbol_of(function), ())
+        except _CannotRun as refusal:
+            op, reason = refusal.args
+            raise IRError.at(op, f"@{symbol_of(function)} cannot run: {reason}") from None
+        kernels = [step.kernel for step in body.steps]
+        results = [f"result {i} of @{kernel.name}" for kernel in kernels for i in range(len(kernel.outputs))]
+        arguments = tuple(map(Tensor.of, body_of(function).arguments))
+        return Graph(arguments, body.steps, body.returned, (*names, *results))
+
+    def _body(self, name: str, callers: tuple[str, ...]) -> _Body:
+        if name not in self._bodies:
+            try:
+                self._bodies[name] = self._new_body(name, callers)
+            except _CannotRun as refusal:
+                if refusal.args[1] == _TOO_DEEP:  # That may be the callers' fault alone.
+                    raise
+                self._bodies[name] = refusal
+        if isinstance(body := self._bodies[name], _CannotRun):
+            raise _CannotRun(*body.args)
+        return body
+
+    def _new_body(self, name: str, callers: tuple[str, ...]) -> _Body:
+        function = self._symbols[name]
+        if function.is_external or name in callers:
+            raise _CannotRun(function, f"@{name} has no body, or calls itself")
+        if not is_kernel(function):
+            return self._inlined(function, (*callers, name))
+        kernel, count = self._kernels[name], len(function.arguments)
+        results = range(count, count + len(kernel.outputs))
+        return _Body((Step(kernel, tuple(range(count))),), tuple(results), 0)
+
+    def _inlined(self, function: ir.OpView, callers: tuple[str, ...]) -> _Body:
+        numbers = {argument: number for number, argument in enumerate(body_of(function).arguments)}
+        steps, count, depth = list[Step](), len(numbers), 0
+        for op in body_of(function).operations:
             if name_of(op) == "func.return":
                 break
             if name_of(op) != "func.call":
-                raise IRError.at(op, f"@{symbol_of(function)} cannot run: '{name_of(op)}' is not a norm op")
-            target = ir.SymbolTable(callee.parent)[op.callee.value]
-            results = follow(target, [numbers[operand] for operand in op.operands], (*callers, callee))
-            numbers.update(zip(op.results, results))
-        return [numbers[operand] for operand in op.operands]
-
-    returned = follow(function, list(range(len(arguments))), ())
-    return Graph(arguments, tuple(steps), tuple(returned), tuple(names))
+                raise _CannotRun(op, f"'{name_of(op)}' is not a norm op")
+            callee = self._body(op.callee.value, callers) if len(callers) <= MAX_CALL_DEPTH else None
+            if callee is None or (depth := max(depth, callee.depth + 1)) > MAX_CALL_DEPTH:
+                raise _CannotRun(op, _TOO_DEEP)
+            if len(steps) + len(callee.steps) > MAX_LAUNCHES:
+                raise _CannotRun(op, f"it makes more than {MAX_LAUNCHES} launches, which is the limit")
+            first, count = count, count + sum(len(step.kernel.outputs) for step in callee.steps)
+            here = [*(numbers[operand] for operand in op.operands), *range(first, count)]
+            steps += [Step(step.kernel, tuple(here[i] for i in step.operands)) for step in callee.steps]
+            numbers.update(zip(op.results, (here[i] for i in callee.returned)))
+        return _Body(tuple(steps), tuple(numbers[operand] for operand in op.operands), depth)

@@ -35,6 +35,21 @@ _IN_ORDER: tuple[type[Pass], ...] = (
 
 PASSES = {pass_.name: pass_ for pass_ in _IN_ORDER}
 
+USUAL_UPSTREAM = (
+    "canonicalize",
+    "convert-scf-to-cf",
+    "convert-to-llvm",
+    "cse",
+    "inline",
+    "one-shot-bufferize",
+    "reconcile-unrealized-casts",
+    "strip-debuginfo",
+    "symbol-dce",
+    "torch-backend-to-linalg-on-tensors-backend-pipeline",
+    "torchdynamo-export-to-torch-backend-pipeline",
+)
+"""To suggest for a misspelt name, since the bindings cannot list MLIR's passes."""
+
 
 def describe_passes() -> str:
     lines = []

@@ -1,0 +1,94 @@
+"""Takes IR from a user: as it was saved, and only if MLIR can parse it without ending the process."""
+
+import contextlib
+import faulthandler
+import os
+import re
+import resource
+from pathlib import Path
+
+from norm_mlir.dialect.context import BYTECODE_MAGIC, parse, session
+from norm_mlir.dialect.diagnostics import Diagnostic, IRError, Source, located_in
+from norm_mlir.dialect.screening import screen
+from norm_mlir.dialect.spelling import decode, plain
+
+_AGAIN = "give the IR that it was compiled from"
+_OTHER_KINDS = {
+    r"\x7fELF": f"a compiled binary; {_AGAIN}",
+    r"\s*(;|source_filename\b|target (triple|datalayout)\b|define\b)": f"LLVM IR; {_AGAIN}",
+    r"(\s|//.*+)*+\.[a-z]": f"assembly; {_AGAIN}",
+    r"PK\x03\x04": "a zip archive; norm-import turns a .pt2 file into IR",
+    r'\s*\{\s*"': "JSON",
+}
+"""By how they begin."""
+
+_SOUND = "sound"
+_SPARE_SECONDS, _BYTES_A_SECOND = 5, 1 << 18
+_SPARE_MEMORY, _MEMORY_A_BYTE = 1 << 28, 1 << 9
+
+
+def admit(code: str | bytes, name: str = Source.name) -> tuple[str | bytes, Source]:
+    """The text or bytecode for `parse`, and the source for errors to quote."""
+    if isinstance(code, bytes) and code.startswith(BYTECODE_MAGIC):
+        if (verdict := _try_in_child(code)) != _SOUND:
+            raise _refusal(verdict or "this bytecode is damaged, or nests too deeply to be read", name)
+        return code, Source(name)
+    text = decode(code) if isinstance(code, bytes) else plain(code)
+    for start, kind in _OTHER_KINDS.items():
+        if re.match(start, text):
+            raise _refusal(f"this is neither MLIR text nor MLIR bytecode, but {kind}", name)
+    if "\0" in text:
+        raise _refusal("this is neither MLIR text nor MLIR bytecode", name)
+    with located_in(source := Source(name, text)):
+        screen(text)
+    return text, source
+
+
+def _refusal(message: str, name: str) -> IRError:
+    return IRError([Diagnostic("error", message)], Source(name))
+
+
+def _try_in_child(bytecode: bytes) -> str:
+    """MLIR's reader trusts its input, so one wrong byte can crash it. Gives nothing if that happened."""
+    with session():
+        inlet, outlet = os.pipe()
+        if not (child := os.fork()):
+            try:
+                _confine(len(bytecode))
+                os.write(outlet, _verdict(bytecode).encode()[:1000])
+            finally:
+                os._exit(0)
+        os.close(outlet)
+    try:
+        return os.read(inlet, 1000).decode(errors="replace")
+    finally:
+        os.close(inlet)
+        with contextlib.suppress(ChildProcessError):  # The host program may reap its children itself.
+            os.waitpid(child, 0)
+
+
+def _confine(size: int) -> None:
+    faulthandler.disable()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    for kind, limit in (
+        (resource.RLIMIT_CORE, 0),
+        (resource.RLIMIT_CPU, _SPARE_SECONDS + size // _BYTES_A_SECOND),
+        (resource.RLIMIT_AS, mapped + _SPARE_MEMORY + size * _MEMORY_A_BYTE),
+    ):
+        with contextlib.suppress(ValueError):  # The limit is lower already.
+            resource.setrlimit(kind, (limit, limit))
+
+
+def _verdict(bytecode: bytes) -> str:
+    try:
+        module = parse(bytecode)
+    except IRError as error:
+        if re.match(r"'[\w.]+' op ", reason := error.diagnostics[0].message):
+            return _SOUND  # It was read whole. The verifier will say what is wrong with it.
+        return f"this bytecode is cut short, damaged or from a newer MLIR: {reason.splitlines()[0]}"
+    try:
+        screen(module.operation.get_asm(enable_debug_info=True, large_resource_limit=0, assume_verified=True))
+    except IRError as error:
+        return error.diagnostics[0].message
+    return _SOUND
