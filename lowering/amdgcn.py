@@ -22,7 +22,7 @@ def assemble(text: str, chip: str) -> bytes:
 def object_file(text: str, triple: str, chip: str) -> bytes:
     """Assembles for any processor, which llvmlite cannot."""
     assembler = ["clang", "-cc1as", "-triple", triple, "-target-cpu", chip, "-filetype", "obj", "-"]
-    return _run(assembler, text.encode(), f"cannot assemble for {chip}")
+    return _run(assembler, text.encode(errors="replace"), f"cannot assemble for {chip}")
 
 
 def _run(arguments: list[str], data: bytes, failure: str) -> bytes:

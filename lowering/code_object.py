@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgpack
-from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
 from norm_mlir.dialect.errors import NormError
@@ -25,8 +24,8 @@ class KernelInfo:
 def read(binary: bytes) -> dict[str, KernelInfo]:
     """The kernels of `binary`, by name."""
     try:
-        return _kernels(ELFFile(io.BytesIO(binary)))
-    except (ELFError, LookupError, ValueError, TypeError, AttributeError) as error:
+        return _kernels(ELFFile(io.BytesIO(binary)), binary)
+    except Exception as error:  # On damaged bytes, pyelftools and msgpack raise errors of any class.
         raise NormError(f"not a linked AMD code object: {error}") from None
 
 
@@ -37,7 +36,7 @@ def undefined_symbols(binary: bytes) -> list[str]:
     return [symbol.name for symbol in symbols if symbol.name and symbol["st_shndx"] == "SHN_UNDEF"]
 
 
-def _kernels(elf: Any) -> dict[str, KernelInfo]:
+def _kernels(elf: Any, binary: bytes) -> dict[str, KernelInfo]:
     notes = [note for section in elf.iter_sections("SHT_NOTE") for note in section.iter_notes()]
     packed = [note["n_descdata"] for note in notes if note["n_type"] == _NT_AMDGPU_METADATA]
     if not packed:
@@ -49,8 +48,8 @@ def _kernels(elf: Any) -> dict[str, KernelInfo]:
     def contents(name: str) -> bytes:
         symbol = symbols[name]
         section = elf.get_section(symbol["st_shndx"])
-        start = symbol["st_value"] - section["sh_addr"]
-        return bytes(section.data()[start : start + symbol["st_size"]])
+        start = symbol["st_value"] - section["sh_addr"] + section["sh_offset"]
+        return binary[start : start + symbol["st_size"]]  # `section.data()` allocates what the header claims.
 
     return {
         kernel[".name"]: KernelInfo(chip, contents(kernel[".symbol"]), contents(kernel[".name"]), kernel)

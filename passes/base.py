@@ -12,6 +12,8 @@ from norm_mlir.dialect.diagnostics import IRError, mlir_errors
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.rewriting import name_of, walk
 
+_MOST_DIGITS = 20
+
 
 @dataclass(frozen=True)
 class Pass:
@@ -68,6 +70,8 @@ class Pass:
         if int in kinds:
             if not text.isdecimal():
                 raise NormError(f"--{cls.name}: option '{key}' must be a whole number, but is '{text}'")
+            if len(text) > _MOST_DIGITS:
+                raise NormError(f"--{cls.name}: option '{key}' has more than {_MOST_DIGITS} digits")
             return int(text)
         return text
 

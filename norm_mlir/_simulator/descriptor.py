@@ -13,15 +13,19 @@ class Chip:
     """Its CDNA version, or 0 for RDNA."""
     fnuz: bool = False
     """Whether its fp8 and bf8 are the formats with no negative zero."""
+    lds_bytes: int = 64 << 10
+    """The most for one workgroup."""
 
 
 CHIPS = {
     "gfx90a": Chip(9, cdna=2),
     "gfx942": Chip(9, cdna=3, fnuz=True),
-    "gfx950": Chip(9, cdna=4),
+    "gfx950": Chip(9, cdna=4, lds_bytes=160 << 10),
     "gfx1100": Chip(11),
     "gfx1201": Chip(12),
 }
+
+_FIELDS = struct.Struct("<I40xIIIH6x")
 
 # In the order of their enable bits, which is also their order in the SGPRs.
 _USER_SGPRS = {
@@ -62,7 +66,13 @@ def parse_descriptor(kernel: str, chip_name: str, descriptor: bytes) -> Descript
     if chip_name not in CHIPS:
         raise NormError(f"cannot simulate kernel {kernel}: {unknown('chip', chip_name, CHIPS)}")
     chip = CHIPS[chip_name]
-    lds_size, rsrc3, rsrc1, rsrc2, properties = struct.unpack("<I40xIIIH6x", descriptor)
+    if len(descriptor) != _FIELDS.size:
+        raise NormError(f"the descriptor of kernel {kernel} has {len(descriptor)} bytes, not {_FIELDS.size}")
+    lds_size, rsrc3, rsrc1, rsrc2, properties = _FIELDS.unpack(descriptor)
+    if lds_size > chip.lds_bytes:
+        raise NormError(
+            f"kernel {kernel} asks for {lds_size} bytes of LDS, but {chip_name} has {chip.lds_bytes}"
+        )
     if bit_field(rsrc1, 12, 4) or bit_field(rsrc1, 26):
         raise NormError(
             f"cannot simulate kernel {kernel}: its descriptor sets float_round_mode or fp16_overflow, "

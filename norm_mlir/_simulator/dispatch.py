@@ -17,6 +17,8 @@ from norm_mlir.dialect.errors import NormError
 
 Size = tuple[int, int, int]
 
+_MOST_THREADS, _MOST_ARGUMENT_BYTES = 1024, 1 << 16
+
 
 class Dispatch:
     """One launch of a kernel, whose `metadata` is its entry in the code object's note."""
@@ -47,7 +49,7 @@ class Dispatch:
         self.memory = Memory(regions, segments)
 
     def _check_sizes(self, metadata: dict[str, Any]) -> None:
-        grid, block, most = self.grid, self.block, metadata[".max_flat_workgroup_size"]
+        grid, block, most = self.grid, self.block, min(metadata[".max_flat_workgroup_size"], _MOST_THREADS)
         required = tuple(metadata.get(".reqd_workgroup_size", block))
         if len(grid) != 3 or len(block) != 3 or min(*grid, *block) < 1:
             problem = "each must be three positive sizes"
@@ -64,6 +66,15 @@ class Dispatch:
     def _arguments(self, metadata: dict[str, Any], kernarg: bytes) -> bytes:
         """The whole argument segment: the caller's bytes, then the hidden arguments."""
         arguments, size = metadata.get(".args", []), metadata[".kernarg_segment_size"]
+        if not 0 <= size <= _MOST_ARGUMENT_BYTES:
+            limit = f"the limit is {_MOST_ARGUMENT_BYTES}"
+            raise NormError(f"kernel {self.name} declares {size} bytes of arguments, but {limit}")
+        if outside := [
+            each for each in arguments if not 0 <= each[".offset"] < each[".offset"] + each[".size"] <= size
+        ]:
+            raise NormError(
+                f"kernel {self.name} has {size} bytes of arguments, which do not hold {outside[0]}"
+            )
         hidden = [each for each in arguments if each[".value_kind"].startswith("hidden_")]
         needed = max((each[".offset"] + each[".size"] for each in arguments if each not in hidden), default=0)
         if not needed <= len(kernarg) <= -(-size // 16) * 16:
@@ -73,7 +84,7 @@ class Dispatch:
             values |= {f"hidden_block_count_{axis}": count, f"hidden_group_size_{axis}": threads}
         segment = bytearray(kernarg[:size].ljust(size, b"\0"))
         for each in hidden:
-            value = values.get(each[".value_kind"], 0).to_bytes(each[".size"], "little")
+            value = values.get(each[".value_kind"], 0).to_bytes(8, "little")[: each[".size"]]
             segment[each[".offset"] : each[".offset"] + len(value)] = value
         return bytes(segment)
 

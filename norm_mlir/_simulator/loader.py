@@ -62,10 +62,16 @@ def load(binary: bytes, assembly: str) -> CodeObject:
     kernels = code_object.read(binary)
     if not kernels:
         raise NormError("the code object has no kernels")
+    # These checks come first, so that the assembler gets a known chip and no text that swells.
+    listings = parse_kernels(assembly, set(kernels))
+    code = CodeObject(kernels, listings)
     rebuilt = amdgcn.assemble(assembly, next(iter(kernels.values())).chip)
     if rebuilt != binary:
         _check_same(kernels, code_object.read(rebuilt))
-    return CodeObject(kernels, parse_kernels(assembly, set(kernels)))
+    for name in kernels:
+        if name not in listings or not listings[name].instructions:
+            raise NormError(f"the assembly has no instructions under the label of kernel {name}")
+    return code
 
 
 def _check_same(given: dict[str, code_object.KernelInfo], rebuilt: dict[str, code_object.KernelInfo]) -> None:

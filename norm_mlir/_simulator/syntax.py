@@ -1,17 +1,26 @@
 """Splits assembly text into kernels, labels and instructions."""
 
+import contextlib
 import re
 from dataclasses import dataclass, field
 
 from norm_mlir.dialect.errors import NormError
 
-_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|/\*.*?\*/|(?:;|//|^[ \t]*#)[^\n]*', re.DOTALL | re.MULTILINE)
+_COMMENT = re.compile(
+    r'("(?:[^"\\\n]|\\.)*"?)|/\*.*?(?:\*/|\Z)|(?:;|//|^[ \t]*#)[^\n]*', re.DOTALL | re.MULTILINE
+)
 _LABEL = re.compile(r'\s*(?:([\w.$]+)|"([^"]+)")\s*:(?!:)')
 _TOKEN = re.compile(r"(,?)\s*((?:\[[^\]]*\]|\([^)]*\)|[^\s,])+)\s*")
 _NAMED_MODIFIER = re.compile(r"\w+:")
 
 # These would make the assembler see other instructions than the ones written.
-_REWRITING = re.compile(r"\.(macro|rept?|irpc?|if\w*|include)\b", re.IGNORECASE)
+_REWRITING = re.compile(r"\.(macro|rept?|irpc?|if\w*|include|incbin)\b", re.IGNORECASE)
+# These make as many bytes as their first operand says, or for `p2align` two to that power.
+_FILLING = re.compile(
+    r"\.(fill|zero|space|skip|org|nops|ds|dcb|b?align|p2align)(?:\.\w|[wl]|32)?\b ?([^,]*)", re.IGNORECASE
+)
+_MOST_FILLED_BITS = 16
+_LONGEST_INSTRUCTION = 500
 # These add nothing to the code, but for the no-ops of an alignment.
 _HARMLESS = re.compile(r"\.(loc|file|cfi_\w+|set|globl|protected|type|p2align\s+\d+$)(?!\w)")
 _END_OF_CODE = re.compile(r"\.(section|rodata|size|amdhsa_kernel|amdgpu_metadata)\b")
@@ -35,6 +44,8 @@ class Listing:
 
 
 def parse_instruction(line: int, text: str) -> Instruction:
+    if len(text) > _LONGEST_INSTRUCTION:
+        raise NormError(f"line {line}: an instruction may have at most {_LONGEST_INSTRUCTION} characters")
     mnemonic, _, rest = text.partition(" ")
     operands: list[str] = []
     modifiers = {}
@@ -60,14 +71,21 @@ def parse_kernels(assembly: str, names: set[str]) -> dict[str, Listing]:
             if listing is not None:
                 listing.labels[label] = len(listing.instructions)
         text = " ".join(text.split())
-        if _REWRITING.match(text):
-            raise NormError(f"line {number}: the simulator does not expand '{text}'; write the code out")
+        _check_directive(number, text)
         if _END_OF_CODE.match(text):
             listing = None
         elif listing is not None and text and not _HARMLESS.match(text):
             # Any other directive, such as `.long`, is kept, and is then refused as an unknown instruction.
             listing.instructions.append(parse_instruction(number, text))
-    for name in sorted(names):
-        if name not in listings or not listings[name].instructions:
-            raise NormError(f"the assembly has no instructions under the label of kernel {name}")
     return listings
+
+
+def _check_directive(line: int, text: str) -> None:
+    if _REWRITING.match(text):
+        raise NormError(f"line {line}: the simulator does not expand '{text}'; write the code out")
+    if filling := _FILLING.match(text):
+        most = _MOST_FILLED_BITS if filling[1].lower() == "p2align" else 1 << _MOST_FILLED_BITS
+        with contextlib.suppress(ValueError):
+            if int(filling[2], 0) <= most:
+                return
+        raise NormError(f"line {line}: '{text}' must start with a plain number of at most {most}")

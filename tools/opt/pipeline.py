@@ -84,7 +84,7 @@ def _elements(text: str, anchor: str, depth: int) -> tuple[Element, ...]:
         raise NormError(f"--pass-pipeline nests more than {_MAX_NESTING} deep")
     elements: list[Element] = []
     for part in _split(text) if text.strip() else ():
-        match = re.fullmatch(r"\s*([\w.-]+)\s*(?:\((.*)\)|\{(.*)\})?\s*", part, re.DOTALL)
+        match = re.fullmatch(r"([\w.-]+)\s*(?:\((.*)\)|\{(.*)\})?", part.strip(), re.DOTALL)
         if not match:
             raise NormError(f"--pass-pipeline: expected a pass or a nested pipeline, but found '{part}'")
         name, nested, options = match.groups()
@@ -134,6 +134,8 @@ def _complaint(text: str, anchor: str) -> str:
     """Why MLIR refuses a pass of its own; empty if it does not."""
     try:
         PassManager.parse(f"{anchor}({text})")
+    except (TypeError, UnicodeError):  # Python keeps such an argument's bytes as surrogates.
+        return f"{text!a} is not UTF-8"
     except ValueError as error:
         return str(error).strip()
     return ""
