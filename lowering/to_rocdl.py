@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import ir, llvm, rocdl, ub
-from norm_mlir.dialect.rewriting import before, producer, walk
+from norm_mlir.dialect.rewriting import before, producer, replace, walk
 from norm_mlir.dialect.types import E4M3, E4M3_FNUZ, Element
-from norm_mlir.dialect.values import Value, constant, element_of, elementwise, integer
+from norm_mlir.dialect.values import Value, constant, element_of, elementwise, from_elements, integer
 from norm_mlir.lowering import amd_memory, conversions
 from norm_mlir.lowering.elementary import lower_elementary
 from norm_mlir.lowering.gpu_math import intrinsic, lower_math, lower_wave_reductions
@@ -54,6 +54,7 @@ class ToROCDL(Pass):
             if not target.native_bf16:
                 conversions.emulate_bf16(module, _high_halves)
             _keep_f16_roundings_apart(module)
+            _split_odd_f16_conversions(module)
             lower_wave_reductions(
                 module, target.wave, _reduce_wave64 if target.wave == 64 else _reduce_wave32
             )
@@ -68,6 +69,17 @@ def _keep_f16_roundings_apart(module: ir.OpView) -> None:
         if isinstance(element_of(op.result.type), ir.F16Type) and producer(op.operands[0], "arith.mulf"):
             with before(op):
                 op.operands[0] = elementwise(_opaque, Value(op.operands[0])).ir
+
+
+def _split_odd_f16_conversions(module: ir.OpView) -> None:
+    """LLVM folds a conversion into its load or store, and aborts if that is of 5, 6 or 7 f16 elements."""
+    for op in walk(module, "arith.extf", "arith.truncf"):
+        source, element = Value(op.operands[0]), element_of(op.result.type)
+        is_f16 = any(isinstance(each, ir.F16Type) for each in (source.element, element))
+        if is_f16 and isinstance(source.type, ir.VectorType) and source.lanes in (5, 6, 7):
+            with before(op):
+                converted = from_elements([each.to(element) for each in source.elements()])
+            replace(op, [converted.ir])
 
 
 def _opaque(value: Value) -> Value:
