@@ -124,7 +124,7 @@ def _waves_per_eu(program: RowProgram, layout: Layout, rows_per_block: int, targ
     if not (program.sums and target.is_gpu):
         return 0
     held = layout.chunks * summing.registers(program, layout.width, layout.lookahead)
-    return summing.waves(held, layout.threads * rows_per_block, target)
+    return summing.waves(program, held, layout.threads * rows_per_block, target)
 
 
 def _warm_rows(program: RowProgram, layout: Layout, length: int) -> int:

@@ -1,5 +1,6 @@
 """What a kernel that sums over rows takes of a GPU, and how many slices that cuts its batch into."""
 
+from norm_mlir.dialect.rewriting import name_of
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule_config import MAX_BLOCK, Schedule
 from norm_mlir.passes.targets import Target, find_target
@@ -8,8 +9,12 @@ FEW_SLICES = 1024
 """The kernel that adds up a workspace has one layout for this many slices or fewer, and one for more."""
 _SIMDS = 4
 """In a compute unit."""
-_AMD_WAVES = 4
-"""On a SIMD, which leaves each thread 128 registers."""
+_AMD_WAVES, _AMD_ROOMY_WAVES = 4, 2
+"""On a SIMD, which leaves each thread 128 registers, or 256."""
+_PLAIN_OPS = {
+    *(f"arith.{name}" for name in ("addf", "subf", "mulf", "negf", "extf", "truncf")),
+    *("math.fma", "norm.broadcast", "norm.sum_rows"),
+}
 _NVIDIA_REGISTERS, _OTHER_REGISTERS = 1 << 16, 40
 """Those of a multiprocessor; and what a thread needs besides the row's values."""
 _MOST_ROWS = 256
@@ -28,6 +33,14 @@ def registers(program: RowProgram, width: int, lookahead: bool) -> int:
     return count
 
 
+def _amd_waves(program: RowProgram) -> int:
+    """`registers` is fitted to one whole backward op and an add. Other kernels spill with 128 registers."""
+    varying = [program.inputs[i] for i in program.used if program.varies(program.inputs[i])]
+    names = {name_of(op) for op in program.ops if program.varies(op.result)}
+    is_plain = names <= _PLAIN_OPS and len(varying) <= 4 and len(program.sums) <= 2 and program.passes <= 2
+    return _AMD_WAVES if is_plain and len(program.reductions) in (1, 2) else _AMD_ROOMY_WAVES
+
+
 def limits(program: RowProgram, width: int, vectors: int, target: Target) -> list[tuple[int, int, bool]]:
     """The most chunks and threads that a resident row may have, and whether it looks ahead. Best first."""
     ahead, alone = (registers(program, width, lookahead) for lookahead in (True, False))
@@ -36,7 +49,8 @@ def limits(program: RowProgram, width: int, vectors: int, target: Target) -> lis
         return min(max(elements // width, 1), budget // each)
 
     if target.vendor == "amd":
-        return [(chunks(16, 80, ahead), MAX_BLOCK, True), (chunks(24, 80, alone), MAX_BLOCK, False)]
+        threads = MAX_BLOCK * _amd_waves(program) // _AMD_WAVES
+        return [(chunks(16, 80, ahead), threads, True), (chunks(24, 80, alone), threads, False)]
     # Where 16 elements crowd a thread's 128 registers, half the threads with twice the registers ran faster.
     is_crowded = ahead > 5 * width and width >= 4 and vectors >= 96
     roomy = [(chunks(32, 208, ahead), 256, True)] if is_crowded else []
@@ -46,10 +60,10 @@ def limits(program: RowProgram, width: int, vectors: int, target: Target) -> lis
     return [*roomy, *usual, *[(chunks(64, 256, alone), 256, False)] * (width >= 4)]
 
 
-def waves(held: int, block: int, target: Target) -> int:
+def waves(program: RowProgram, held: int, block: int, target: Target) -> int:
     """On a SIMD, for workgroups of `block` threads that each hold so many registers of values."""
     if target.vendor == "amd":
-        return _AMD_WAVES
+        return _amd_waves(program)
     blocks = min(_NVIDIA_REGISTERS // (held + _OTHER_REGISTERS), MAX_BLOCK) // block
     return max(blocks * block // (_SIMDS * target.wave), -(-block // (_SIMDS * target.wave)))
 
