@@ -10,7 +10,7 @@ from norm_mlir.dialect import elementwise, ops
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.estimate import Array, Estimate
-from norm_mlir.dialect.rewriting import body_of, name_of
+from norm_mlir.dialect.rewriting import body_of, name_of, walk
 from norm_mlir.dialect.types import FLOATS, Element, Shape, Tensor, shape_of
 
 _Step = Callable[..., list[Estimate]]
@@ -23,6 +23,8 @@ class Reference:
         self._evaluate = _function(function, ())
         self.tables = [i for i, argument in enumerate(body_of(function).arguments) if _is_table(argument)]
         """The arguments whose rows are picked by position, and so do not follow the batch."""
+        self.sums_rows = _sums_rows(function)
+        """Whether a result may depend on the whole batch."""
         self.results = [Tensor.of(value) for value in list(body_of(function).operations)[-1].operands]
 
     def __call__(self, arguments: Sequence[Array]) -> list[Estimate]:
@@ -40,6 +42,13 @@ def _is_table(value: ir.Value) -> bool:
         elif isinstance(user, ops.Rope) and use.operand_number == 1:
             return True
     return False
+
+
+def _sums_rows(function: ir.OpView) -> bool:
+    callees = {call.callee.value for call in walk(function, "func.call")}
+    return any(isinstance(op, ops.Backward) and op.sums for op in walk(function)) or any(
+        _sums_rows(ir.SymbolTable(function.parent)[name]) for name in callees
+    )
 
 
 def reference(function: ir.OpView) -> Reference:

@@ -64,6 +64,11 @@ def _check_room(shapes: Sequence[tuple[int, ...]]) -> None:
 
 def check(reference: Reference, arguments: Sequence[Array], results: Sequence[Array]) -> list[Verdict]:
     """A verdict on each result."""
+    if reference.sums_rows:  # Slices of the batch would have other sums.
+        return [
+            judge(unpack(result, type_, len(np.atleast_1d(expected.value))), expected, type_.element)
+            for result, type_, expected in zip(results, reference.results, reference(arguments))
+        ]
     whole = max(
         (a for i, a in enumerate(arguments) if i not in reference.tables),
         key=lambda array: (array.ndim, array.size),
