@@ -118,12 +118,12 @@ class Machine:
         """The simulator gets a few workgroups of a batch; real hardware gets all of it."""
         return min(rows, max(2, 20_000 // columns), 300) if self.simulated else rows
 
-    def compile(self, text):
-        return norm_mlir.compile(text, self.target, simulate=self.simulated)["f"]
+    def compile(self, text, tuning=None):
+        return norm_mlir.compile(text, self.target, simulate=self.simulated, tuning=tuning)["f"]
 
-    def run(self, text, *arguments, out=None):
+    def run(self, text, *arguments, out=None, tuning=None):
         """The results of @f, always as a tuple. `launches` then tells how they were made."""
-        function = self.compile(text)
+        function = self.compile(text, tuning)
         with norm_mlir.record_launches() as self.launches:
             results = (
                 _on_gpu(function, arguments, out) if self.name == "gpu" else function(*arguments, out=out)

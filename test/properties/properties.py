@@ -1,0 +1,196 @@
+"""What holds for every program. Each property takes a machine, and `pick` to make its choices with.
+
+This also runs them by seed, without Hypothesis: python test/properties/properties.py gfx942 --seeds 0 500
+"""
+
+import argparse
+import random
+import sys
+import traceback
+from pathlib import Path
+
+import numpy as np
+from random_programs import random_case
+
+import norm_mlir
+from norm_mlir._statistics import statistics
+from norm_mlir.dialect.context import parse, session
+from norm_mlir.lowering.stages import build, mlir_stages
+from norm_mlir.passes.schedule import ScheduleOptions
+from norm_mlir.passes.targets import find_target
+from norm_mlir.passes.tuning import Entry, Tuning
+
+sys.path.append(str(Path(__file__).parents[1]))
+
+from harness import Machine, assert_within_tolerance, fenced, same_bits, spread
+
+_SEEDS = range(64)
+
+
+class Refused(Exception):
+    """The case is one that the manual rules out."""
+
+
+def _described(property_):
+    """Gives a property a random program, and adds that to its failure."""
+
+    def run(machine, pick):
+        case = random_case(pick)
+        try:
+            property_(machine, pick, case)
+        except Exception as error:
+            error.add_note(repr(case))
+            raise
+
+    run.__name__ = property_.__name__
+    return run
+
+
+@_described
+def special_values_match_the_reference(machine, pick, case):
+    arguments = case.arrays(pick(_SEEDS))
+    rows = [array for array, (_, role) in zip(arguments, case.arguments) if role == "rows" and array.size]
+    for _ in range(pick((0, 1, 2, 3)) if rows else 0):
+        array = pick(rows)
+        row = array[tuple(pick((0, size // 2, -1)) for size in array.shape[:-1])]
+        columns = pick((slice(1), slice(-1, None), slice(32), slice(None)))
+        if pick((False, True)):
+            row[columns] = pick((0.0, -0.0, 3.0, np.nan, np.inf, -np.inf))
+        else:
+            row[columns] = np.clip(row[columns], -4, 4).astype(np.float32) * pick((300.0, 1e-3, 1e-7, 1e-36))
+    assert_within_tolerance(case.text, arguments, machine.run(case.text, *arguments))
+
+
+@_described
+def layouts_and_aliases_keep_the_bits(machine, pick, case):
+    views = [_laid_out(array, machine, pick, may_repeat=True) for array in case.arrays(pick(_SEEDS))]
+    packed = [view.copy() for view in views]
+    expected = machine.run(case.text, *packed)
+    assert_within_tolerance(case.text, packed, expected)
+    outs, unwritten = [], {i for i, view in enumerate(views)}
+    for result in expected:
+        fitting = [
+            i
+            for i in sorted(unwritten)
+            if (views[i].shape, views[i].dtype, views[i].flags.writeable)
+            == (result.shape, result.dtype, True)
+        ]
+        if fitting and pick((False, True, True)):
+            unwritten.remove(alias := pick(fitting))
+            outs.append(views[alias])
+        else:
+            outs.append(_laid_out(np.zeros_like(result), machine, pick) if pick((False, True)) else None)
+    layouts = [None if a is None else (a.strides, a.ctypes.data % 16) for a in (*views, *outs)]
+    found = machine.run(case.text, *views, out=outs)
+    assert same_bits(found, expected), (layouts, unwritten)
+    assert all(out is None or same_bits([out], [result]) for out, result in zip(outs, expected)), layouts
+    assert all(same_bits([views[i]], [packed[i]]) for i in unwritten), layouts
+
+
+def _laid_out(array, machine, pick, may_repeat=False):
+    """The same numbers elsewhere in memory, or with `may_repeat` perhaps the first of them many times."""
+    kinds = ["packed", "spread", "spread", "transposed", "fortran", *["repeated"] * may_repeat]
+    kinds += [] if machine.name == "gpu" else ["reversed", "fenced"]
+    match pick(kinds) if array.ndim and array.size else "packed":
+        case "spread":
+            return spread(array, pick((0, 1, 2, 4, 8)), pick((0, 1, 3, 8)))
+        case "transposed":
+            order = (*reversed(range(array.ndim - 1)), -1)
+            return array.transpose(order).copy().transpose(order)
+        case "fortran":
+            return array.copy("F")
+        case "repeated":
+            return np.broadcast_to(array[:1], array.shape)
+        case "reversed":
+            return array[::-1].copy()[::-1]
+        case "fenced":
+            return fenced(array, at_end=pick((True, False)))
+    return array
+
+
+@_described
+def a_pinned_schedule_is_right_or_refused(machine, pick, case):
+    choices = {
+        "vector_width": (2, 1, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32),
+        "chunks": (2, 1, 3, 4, 7),
+        "resident": (False, True),
+        "prefetch": (0, 1, 5),
+        "backwards": (True, False),
+        "lookahead": (False, True),
+    }
+    if machine.name != "cpu":
+        choices |= {
+            "threads_per_row": (64, 1, 2, 8, 32, 128, 192, 512),
+            "rows_per_block": (1, 2, 3),
+            "cache_hint": ("stream", "none"),
+        }
+    pins = {name: pick(choices[name]) for name in [pick(list(choices)) for _ in range(pick((1, 2, 3)))]}
+    arguments, tuning = case.arrays(pick(_SEEDS)), Tuning.of([Entry(tuple(pins.items()))])
+    try:
+        results = machine.run(case.text, *arguments, tuning=tuning)
+        assert_within_tolerance(case.text, arguments, results)
+    except Exception as error:
+        # The simulator has no scratch memory, which a poor schedule spills to.
+        if isinstance(error, norm_mlir.NormError) and any(
+            cause in str(error) for cause in ("is impossible here", "scratch_", "offen", ", off, s[")
+        ):
+            raise Refused from error
+        error.add_note(f"pinned: {pins}")
+        raise
+
+
+@_described
+def every_stage_prints_parses_and_goes_on(machine, pick, case):
+    target = pick(("cpu", "sm_90")) if machine.name == "cpu" else machine.target
+    options = ScheduleOptions(target, pick((16, 16, 4, 2)), pick((case.shape[-1], 0)))
+    stages, generic = mlir_stages(options), pick((False, True))
+    with session():
+        direct, text = build(parse(case.text), options, "scheduled", keep=stages).products, case.text
+        for name, step in stages.items():
+            module = parse(text)
+            step.run(module.operation)
+            assert str(module) == direct[name], f"{name} for {options}"
+            text = module.operation.get_asm(print_generic_op_form=generic)
+        assert str(parse(text)) == direct[name]
+
+
+@_described
+def default_schedules_need_no_scratch_memory(machine, pick, case):
+    options = ScheduleOptions(machine.target, pick((16, 16, 4, 2)), pick((case.shape[-1], 0)))
+    with session():
+        built = build(parse(case.text), options)
+    for kernel in statistics(built, find_target(machine.target)):
+        assert kernel.scratch_bytes == 0 and kernel.instructions >= 0, (options, kernel)
+
+
+EVERYWHERE = (
+    special_values_match_the_reference,
+    layouts_and_aliases_keep_the_bits,
+    a_pinned_schedule_is_right_or_refused,
+    every_stage_prints_parses_and_goes_on,
+)
+
+
+def main():
+    arguments = argparse.ArgumentParser(description=__doc__)
+    arguments.add_argument("machines", nargs="+", type=Machine, help="cpu, gpu or AMD chips")
+    arguments.add_argument("--seeds", nargs=2, type=int, default=(0, 100), metavar=("FIRST", "END"))
+    options, failed = arguments.parse_args(), False
+    for seed in range(*options.seeds):
+        pick = random.Random(seed).choice
+        machine = pick(options.machines)
+        property_ = pick([*EVERYWHERE, *[default_schedules_need_no_scratch_memory] * machine.simulated])
+        print(seed, machine, property_.__name__, end=" ", flush=True)
+        try:
+            property_(machine, pick)
+            print("ok")
+        except Refused:
+            print("refused")
+        except Exception:
+            failed = True
+            print(f"FAILED\n{traceback.format_exc(-2)}")
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,287 @@
+"""Random functions of norm ops, with arguments to call them on.
+
+Every choice is made by `pick(options)`, and the simplest option stands first.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from norm_mlir.dialect.types import ELEMENTS
+
+_FLOATS = ("f32", "bf16", "f16", "bf16")
+_CODES = ("i8", "f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "f8E5M2FNUZ", "f4E2M1FN")
+_BATCHES = (2, 1, 3, 5, 0, 1, 4, 7, 17, 33, 70, 260)
+_LENGTHS = (
+    8,
+    1,
+    2,
+    3,
+    6,
+    14,
+    20,
+    31,
+    32,
+    64,
+    64,
+    96,
+    100,
+    128,
+    128,
+    160,
+    255,
+    256,
+    384,
+    768,
+    1001,
+    1024,
+    2050,
+    4096,
+    5120,
+)
+_LONG = (8191, 8192, 12288, 16384, 20480, 33001, 40960)
+_MOST_ELEMENTS = 90_000
+
+
+class Axis(NamedTuple):
+    size: int
+    is_static: bool = True
+
+    def __str__(self):
+        return str(self.size) if self.is_static else "?"
+
+
+_ONE = Axis(1)
+
+
+@dataclass(frozen=True)
+class Value:
+    shape: tuple[Axis, ...]
+    element: str
+    layout: str = ""
+    name: str = ""
+
+    @property
+    def type(self):
+        encoding = f', "{self.layout}"' if self.layout else ""
+        return f"tensor<{'x'.join([*map(str, self.shape), self.element])}{encoding}>"
+
+
+@dataclass(frozen=True)
+class Case:
+    text: str
+    arguments: tuple[tuple[Value, str], ...]
+    """Each with its role, which decides the numbers that it gets."""
+    shape: tuple[int, ...]
+
+    def __repr__(self):
+        return f"{self.text}\non rows of {self.shape}"
+
+    def arrays(self, seed):
+        generator, arrays = np.random.default_rng(seed), []
+        for value, role in self.arguments:
+            numbers = generator.standard_normal([axis.size for axis in value.shape])
+            if role == "positive":
+                numbers = 0.05 + np.abs(numbers)
+            arrays.append(
+                np.array(4 * numbers if role == "positions" else numbers, ELEMENTS[value.element].dtype)
+            )
+        return arrays
+
+
+def random_case(pick):
+    """One to four ops, most of which take the result of an earlier one."""
+    length = pick(pick((_LENGTHS,) * 7 + (_LONG,)))
+    shape = [Axis(length, pick((True, True, True, False)))]
+    for _ in range(pick((1, 1, 1, 2, 2, 0, 3))):
+        room = _MOST_ELEMENTS // math.prod(axis.size or 1 for axis in shape)
+        shape.insert(0, Axis(pick([size for size in _BATCHES if size <= room]), pick((False, False, True))))
+    function = _Function(pick, tuple(shape))
+    for _ in range(pick((1, 2, 2, 3, 3, 4))):
+        function.add_op()
+    return Case(function.text(), tuple(function.arguments), tuple(axis.size for axis in shape))
+
+
+class _Function:
+    def __init__(self, pick, shape):
+        self._pick, self._shape, self._per_row = pick, shape, (*shape[:-1], _ONE)
+        self.arguments, self._lines, self._results, self._read = [], [], [], set()
+        self._rows, self._weights, self._statistics = [], [], []
+
+    def add_op(self):
+        length, is_static = self._shape[-1]
+        choices = [self._forward, self._add, self._quant, self._backward] * 2
+        choices += [self._forward, self._backward, self._quant_static]
+        choices += [self._rope, self._rotate] * (is_static and length % 2 == 0 and length <= 1024)
+        self._pick(choices)()
+        if self._results[-1] in self._rows and self._sometimes():
+            self._rows.append(self._keep(self._elementwise(self._rows[-1])))
+
+    def text(self):
+        wanted = {True: (False, False, True), False: (True, True, True, True, False)}
+        returned = [v for v in self._results if self._pick(wanted[v in self._read])] or self._results[-1:]
+        if self._pick((False,) * 9 + (True,)):
+            returned.append(self._pick([*returned, self.arguments[0][0]]))
+        returned = returned[:: self._pick((1, -1))]
+        arguments = ", ".join(f"{value.name}: {value.type}" for value, _ in self.arguments)
+        lines = [*self._lines, f"return {_names(returned)} : {_types(returned)}"]
+        return "\n  ".join([f"func.func @f({arguments}) -> ({_types(returned)}) {{", *lines]) + "\n}"
+
+    def _sometimes(self):
+        return self._pick((False, False, False, True))
+
+    def _options(self, **choices):
+        return [f"{name} = {self._pick(values)}" for name, values in choices.items() if self._sometimes()]
+
+    def _argument(self, shape, element=None, role="any"):
+        value = Value(shape, element or self._pick(_FLOATS), name=f"%a{len(self.arguments)}")
+        self.arguments.append((value, role))
+        return value
+
+    def _op(self, name, operands, results, attributes=()):
+        results = [replace(value, name=f"%v{len(self._lines)}_{i}") for i, value in enumerate(results)]
+        self._lines.append(
+            f'{_names(results)} = "{name}"({_names(operands)}) {{{", ".join(attributes)}}}'
+            f" : ({_types(operands)}) -> ({_types(results)})"
+        )
+        self._read.update(operands)
+        return results
+
+    def _keep(self, *values):
+        self._results += values
+        return values[0]
+
+    def _new_rows(self):
+        return Value(self._shape, self._pick(_FLOATS))
+
+    def _some_rows(self, fresh=1):
+        """`fresh` weighs a new argument against the latest result and any earlier value."""
+        source = self._pick(["latest", "latest", "latest", "any", *["new"] * fresh]) if self._rows else "new"
+        if source != "new":
+            return self._rows[-1] if source == "latest" else self._pick(self._rows)
+        self._rows.insert(0, value := self._argument(self._shape, role="rows"))
+        return self._elementwise(value) if self._pick((False,) * 7 + (True,)) else value
+
+    def _shared(self, last):
+        """A shape that broadcasts to the rows', such as one weight for each head."""
+        rank = self._pick((0, 0, *range(len(self._shape))))
+        leading = self._shape[len(self._shape) - 1 - rank : -1]
+        return (*(self._pick((axis, _ONE)) for axis in leading), last)
+
+    def _weight(self):
+        if self._weights and self._pick((False, True)):
+            return self._pick(self._weights)
+        self._weights.append(self._argument(self._shared(self._shape[-1])))
+        return self._weights[-1]
+
+    def _weight_options(self, weight):
+        return self._options(weight_offset=["1.0 : f32"], round_before_weight=_FLOATS) if weight else []
+
+    def _forward(self):
+        norm, x, affine = self._pick(("rmsnorm", "layernorm")), self._some_rows(), self._pick((1, 1, 0, 2))
+        weight = [self._weight()] if affine else []
+        bias = [self._argument(weight[0].shape, weight[0].element)] if affine == 2 else []
+        saved = [Value(self._per_row, "f32")] * self._pick((0, 1 + (norm == "layernorm")))
+        attributes = [
+            f"eps = {self._pick(('1.0e-5', '1.0e-6', '0.25'))} : f32",
+            *self._weight_options(weight),
+        ]
+        y, *saved = self._op(f"norm.{norm}", [x, *weight, *bias], [self._new_rows(), *saved], attributes)
+        self._rows.append(self._keep(y, *saved))
+        self._statistics += [(x, *saved)] if saved else []
+
+    def _backward(self):
+        dy = self._some_rows()
+        if self._statistics and self._pick((True, True, False)):
+            x, *saved = self._pick(self._statistics)
+        else:
+            x, roles = self._some_rows(fresh=8), self._pick((["positive"], ["any", "positive"]))
+            saved = [self._argument(self._per_row, "f32", role) for role in roles]
+        weight = [] if self._pick((False,) * 5 + (True,)) else [self._weight()]
+        sums = [Value(weight[0].shape, self._pick(_FLOATS))] * self._pick((1, 2, 2, 1, 0)) if weight else []
+        name = f"norm.{'layernorm' if saved[1:] else 'rmsnorm'}_backward"
+        dx, *sums = self._op(
+            name, [dy, x, *saved, *weight], [self._new_rows(), *sums], self._weight_options(weight)
+        )
+        self._keep(*sums, dx)
+        self._rows.append(dx)
+        self._weights += sums
+        if sums and self._sometimes():  # As when gradients are accumulated.
+            operands = [self._pick(sums), self._argument(sums[0].shape)]
+            self._keep(*self._op("norm.fused_add", operands, [Value(sums[0].shape, self._pick(_FLOATS))]))
+
+    def _add(self):
+        operands = [self._some_rows(), self._some_rows(fresh=8)]
+        self._rows.append(self._keep(*self._op("norm.fused_add", operands, [self._new_rows()])))
+
+    def _codes(self):
+        element = self._pick(_CODES if self._shape[-1].size % 2 == 0 else _CODES[:-1])
+        rounding = {"rounding": ['"toward_zero"']} if element == "i8" else {}
+        return Value(self._shape, element), self._options(qmax=["4.0 : f32"], **rounding)
+
+    def _quant(self):
+        (length, is_static), (codes, attributes) = self._shape[-1], self._codes()
+        operands = [self._some_rows(), *([self._weight()] if self._sometimes() else [])]
+        scale = Value(self._per_row, "f32")
+        sizes = [
+            size
+            for size in (32, 128, 2, 3, 5, 7, 12, 16, 64, 96, 256)
+            if length % size == 0 and size < length
+        ]
+        if sizes and self._pick((False, True, True)):
+            size = self._pick(sizes)
+            layouts = ["", "", "column_major", *["shuffled"] * (is_static and len(self._shape) == 2)]
+            groups = (*self._shape[:-1], Axis(length // size, is_static))
+            scale = Value(groups, self._pick(("f32", "f8E8M0FNU")), self._pick(layouts))
+            attributes.append(f"group_size = {size}")
+        if scale.element == "f32":
+            attributes += self._options(scale_min=["1.0e-3 : f32"], zero_scale=["0.0 : f32"])
+        else:
+            attributes += self._options(scale_rule=['"floor"', '"even"'])
+        attributes += self._options(amax_min=["0.3 : f32"], amax_max=["1.3 : f32"])
+        self._keep(*self._op("norm.quant", operands, [codes, scale], attributes))
+
+    def _quant_static(self):
+        x, (codes, attributes) = self._some_rows(), self._codes()
+        scale = self._argument((_ONE,) * self._pick((1, 0, len(self._shape))), "f32", "positive")
+        self._keep(*self._op("norm.quant_static", [x, scale], [codes], attributes))
+
+    def _rope(self):
+        x, length = self._some_rows(), self._shape[-1].size
+        turned = self._pick((length, length, max(length // 4 * 2, 2), 2))
+        table = self._argument((Axis(self._pick((6, 1)), self._pick((False, True))), Axis(turned)))
+        positions = self._argument(self._shared(_ONE), self._pick(("i64", "i32")), "positions")
+        style = self._options(style=['"interleaved"'])
+        self._rows.append(
+            self._keep(*self._op("norm.rope", [x, table, positions], [self._new_rows()], style))
+        )
+
+    def _rotate(self):
+        x = self._some_rows()
+        self._rows.append(
+            self._keep(*self._op("norm.rotate", [x], [x], self._options(style=['"interleaved"'])))
+        )
+
+    def _elementwise(self, x):
+        def other():
+            shape = self._pick((self._shape, self._shared(self._shape[-1]), self._shared(_ONE), ()))
+            value = self._argument(shape, x.element)
+            return value if shape == self._shape else self._op("norm.broadcast", [value], [x])[0]
+
+        unary = ("arith.negf", "math.tanh", "math.erf", "math.roundeven")
+        name = self._pick(("arith.mulf", "arith.addf", "arith.maximumf", "math.fma", "arith.select", *unary))
+        if name == "arith.select":
+            truth = self._op("arith.cmpf", [x, other()], [Value(x.shape, "i1")], ["predicate = 2"])
+            return self._op(name, [*truth, x, other()], [x])[0]
+        count = 0 if name in unary else 2 if name == "math.fma" else 1
+        return self._op(name, [x, *(other() for _ in range(count))], [x])[0]
+
+
+def _names(values):
+    return ", ".join(value.name for value in values)
+
+
+def _types(values):
+    return ", ".join(value.type for value in values)

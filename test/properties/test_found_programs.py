@@ -1,0 +1,61 @@
+"""The faults that random programs have found, each in a small program."""
+
+import pytest
+from harness import Machine, assert_within_tolerance, inputs_for, one_op
+
+from norm_mlir.passes.tuning import Entry, Tuning
+
+
+def function(body, results, **arguments):
+    """@f, in which `!r` is the type of the first argument and `!s` that of its statistics."""
+    rows = next(iter(arguments.values()))
+    statistics = "x".join([*rows.split("x")[:-2], "1", "f32"])
+    signature = ", ".join(
+        f"%{name}: {'!s' if t is None else f'tensor<{t}>'}" for name, t in arguments.items()
+    )
+    types = ", ".join(results.values())
+    return f"""!r = tensor<{rows}>
+    !s = tensor<{statistics}>
+    func.func @f({signature}) -> ({types}) {{ {body}
+      return {", ".join(f"%{name}" for name in results)} : {types}
+    }}"""
+
+
+@pytest.mark.parametrize("width", [5, 6, 7])
+def test_odd_vectors_of_f16_do_not_abort_llvm(simulated, width):
+    rows = f"?x{width}xf16"
+    text = one_op("rmsnorm", [rows, f"{width}xf16"], [rows], "eps = 1.0e-6 : f32")
+    arguments, tuning = inputs_for(text), Tuning.of([Entry((("vector_width", width),))])
+    assert_within_tolerance(text, arguments, simulated.run(text, *arguments, tuning=tuning))
+
+
+def test_a_kernel_of_sums_alone_does_not_spill():
+    """The simulator refuses a kernel that uses scratch memory."""
+    w, wide = "tensor<384xf16>", "tensor<7x384xf32>"
+    text = function(
+        f"""%dy = "norm.fused_add"(%a, %b) : (tensor<7x384xf16>, !r) -> !r
+        %dx, %dw, %db = "norm.rmsnorm_backward"(%dy, %x, %s, %w) : (!r, {wide}, !s, {w}) -> (!r, {w}, {w})""",
+        {"db": w, "dw": w},
+        b="7x384xbf16",
+        a="7x384xf16",
+        x="7x384xf32",
+        s=None,
+        w="384xf16",
+    )
+    Machine("gfx950").check(text, *inputs_for(text), kernels=2)
+
+
+@pytest.mark.parametrize("rows", [3, 4200])
+def test_the_check_follows_a_sum_over_rows(rows):
+    """dweight has not the batch's rows, which a shuffled scale needs; nor can it be summed in slices."""
+    w, scales = "tensor<64xf32>", 'tensor<?x2xf32, "shuffled">'
+    text = function(
+        f"""%dx, %dw = "norm.rmsnorm_backward"(%dy, %x, %s, %w) : (!r, !r, !s, {w}) -> (!r, {w})
+        %q, %scale = "norm.quant"(%dx, %dw) : (!r, {w}) -> (tensor<?x64xi8>, {scales})""",
+        {"dw": w, "scale": scales} if rows == 3 else {"q": "tensor<?x64xi8>"},
+        dy="?x64xf32",
+        x="?x64xf32",
+        s=None,
+        w="64xf32",
+    )
+    Machine("cpu").check(text, *inputs_for(text, rows), kernels=3)
