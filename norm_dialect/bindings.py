@@ -1,5 +1,7 @@
 """The one place that names the distribution of MLIR's Python bindings."""
 
+import sys
+from types import ModuleType
 from typing import Any
 
 from torch_mlir import ir
@@ -42,6 +44,10 @@ __all__ = [
     "ub",
     "vector",
 ]
+
+# The bindings look for a dialect's module at every op that they wrap, until they have found one.
+for _name in ("torch_mlir.dialects.norm", "torch_mlir.dialects.torch_c"):
+    sys.modules.setdefault(_name, ModuleType(_name))
 
 
 def fx_importer() -> Any:

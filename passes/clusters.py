@@ -1,6 +1,5 @@
 """Decides which ops share a kernel."""
 
-import functools
 from dataclasses import dataclass
 
 from norm_mlir.dialect import ops
@@ -26,6 +25,27 @@ class Cluster:
         return sum(isinstance(op, ops.LAYER_OPS) for op in self.ops)
 
 
+class _Order:
+    """Where ops stand as they are moved. Asked after a move, MLIR would number the whole block again."""
+
+    def __init__(self, function: ir.OpView) -> None:
+        self._places: dict[ir.OpView, tuple[int, ...]] = {op: (i,) for i, op in enumerate(walk(function))}
+        self._moves = 0
+
+    def __call__(self, op: ir.OpView) -> tuple[int, ...]:
+        return self._places[op]
+
+    def surround(self, staying: list[ir.OpView], above: list[ir.OpView], below: list[ir.OpView]) -> None:
+        """`staying` stand together, and end in the latest op to have been given here."""
+        for op in above:
+            op.move_before(staying[0])
+        for op in reversed(below):
+            op.move_after(staying[-1])
+        self._moves += 1  # What an earlier move put below `staying` is now further down.
+        place = self(staying[-1])[0], -self._moves
+        self._places.update((op, (*place, i)) for i, op in enumerate(above + staying + below))
+
+
 def is_fusable(op: ir.OpView) -> bool:
     if isinstance(op, ops.Broadcast):
         return "group_size" not in op.attributes and _is_plain(op.result)
@@ -40,6 +60,7 @@ def find_clusters(function: ir.OpView) -> list[Cluster]:
     _unshare_broadcasts(function)
     # An op's hash changes with its operands, so these keys last only until the first outlining.
     cluster_of: dict[ir.OpView, Cluster] = {}
+    order = _Order(function)
     for op in filter(is_fusable, walk(function)):
         rows = op.operands[0] if isinstance(op, ops.LAYER_OPS) else op.result
         cluster_of[op] = Cluster([op], shape_of(rows.type))
@@ -50,7 +71,7 @@ def find_clusters(function: ir.OpView) -> list[Cluster]:
             first, second = cluster_of[source], cluster_of[op]
             is_table = isinstance(op, ops.Rope) and position == 1
             shape = None if first is second or is_table else _joint_shape(first, second, operand)
-            if shape is not None and _gather(first.ops, second.ops, cluster_of):
+            if shape is not None and _gather(first.ops, second.ops, cluster_of, order):
                 joined = Cluster(first.ops + second.ops, shape)
                 cluster_of.update(dict.fromkeys(joined.ops, joined))
     starts = [cluster_of[op] for op in walk(function) if op in cluster_of and op == cluster_of[op].ops[0]]
@@ -121,7 +142,9 @@ def _turns(cluster: Cluster) -> bool:
     return any(isinstance(op, ops.Rope | ops.Rotate) for op in cluster.ops)
 
 
-def _gather(first: list[ir.OpView], second: list[ir.OpView], cluster_of: dict[ir.OpView, Cluster]) -> bool:
+def _gather(
+    first: list[ir.OpView], second: list[ir.OpView], cluster_of: dict[ir.OpView, Cluster], order: _Order
+) -> bool:
     """Moves `first` down to `second`, and its other users below both, unless `second` needs one of those."""
     block = second[0].operation.block
     earlier, later, between = set(first), set(second), set[ir.OpView]()
@@ -134,22 +157,15 @@ def _gather(first: list[ir.OpView], second: list[ir.OpView], cluster_of: dict[ir
                 continue
             if user in later and op in between:
                 return False
-            if user in earlier or user in between or not user.is_before_in_block(second[0]):
+            if user in earlier or user in between or order(user) >= order(second[0]):
                 continue
             if not _is_movable(user):
                 return False
             together = cluster_of[user].ops if user in cluster_of else [user]
             between.update(together)
             pending += together
-    for op in first:
-        op.move_before(second[0])
-    for op in sorted(between, key=functools.cmp_to_key(_last_first)):
-        op.move_after(second[-1])
+    order.surround(second, first, sorted(between, key=order))
     return True
-
-
-def _last_first(a: ir.OpView, b: ir.OpView) -> int:
-    return 1 if a.is_before_in_block(b) else -1
 
 
 def _ancestor_in(block: ir.Block, op: ir.OpView) -> ir.OpView | None:

@@ -1,12 +1,13 @@
 """--norm-fuse"""
 
+import itertools
 from dataclasses import dataclass
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import func, ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.elementwise import is_constant
-from norm_mlir.dialect.rewriting import before, body_of, clone_with, producer, symbol_of, users, walk
+from norm_mlir.dialect.rewriting import before, body_of, clone_with, name_of, producer, symbol_of, users, walk
 from norm_mlir.dialect.types import is_supported, shape_of
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.clusters import Cluster, find_clusters, is_fusable
@@ -43,7 +44,7 @@ class _Outliner:
 
     def outline(self, cluster: Cluster, function: ir.OpView) -> None:
         body = [*_recomputed(cluster), *cluster.ops]
-        results = [value for op in body for value in op.results]
+        results = {value for op in body for value in op.results}
         inputs = list(dict.fromkeys(value for op in body for value in op.operands if value not in results))
         for op in body:
             if any(value in inputs and not isinstance(value.type, ir.ShapedType) for value in op.operands):
@@ -106,9 +107,10 @@ def _own_signature(
 ) -> tuple[list[ir.Value], list[ir.Value]] | None:
     """The function's arguments and results, if it is this kernel alone: a manifest then counts those."""
     block = body_of(function)
-    if len(block.operations) != len(body) + 1 or any(op not in body for op in list(block.operations)[:-1]):
+    *leading, last = itertools.islice(block.operations, len(body) + 1)  # Counting a block's ops visits all.
+    if name_of(last) != "func.return" or any(op not in body for op in leading):
         return None
-    returned = list(block.operations[len(body)].operands)
+    returned = list(last.operands)
     if len(returned) != len(outputs) or set(returned) != set(outputs):
         return None
     return (list(block.arguments), returned) if all(is_supported(a.type) for a in block.arguments) else None

@@ -127,7 +127,9 @@ def test_the_longest_chain_is_one_kernel():
 
 def test_sizes(refused):
     refused(
-        added(f"?x{1 << 30}"), str(1 << 24), [(norm_compile,), (norm_run,), (norm_gen, "-g", "-j1"), (norm_tune,)]
+        added(f"?x{1 << 30}"),
+        str(1 << 24),
+        [(norm_compile,), (norm_run,), (norm_gen, "-g", "-j1"), (norm_tune,)],
     )
     refused(added(f"{1 << 50}x{1 << 20}"), "out of memory", [(norm_run,)])
 
