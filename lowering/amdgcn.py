@@ -1,12 +1,19 @@
 """Assembles and links AMDGCN text into a code object."""
 
+import contextlib
 import importlib.util
+import resource
+import signal
 import subprocess
 from pathlib import Path
+from subprocess import PIPE
 
 from norm_mlir.dialect.errors import NormError
 
 TRIPLE = "amdgcn-amd-amdhsa"
+
+_BASE_SECONDS, _BYTES_PER_SECOND = 2, 20_000
+"""A generous limit on CPU time, since LLVM's assembler never ends on some malformed text."""
 
 
 def assemble(text: str, chip: str) -> bytes:
@@ -31,7 +38,14 @@ def _run(arguments: list[str], data: bytes, failure: str) -> bytes:
     if package is None or package.origin is None:
         raise NormError(f"{failure}: the ziglang package is not installed")
     command = [str(Path(package.origin).with_name("zig")), *arguments, "-o", "-"]
-    done = subprocess.run(command, input=data, capture_output=True)
-    if done.returncode:
-        raise NormError(f"{failure}:\n{done.stderr.decode(errors='replace').strip()}")
-    return done.stdout
+    seconds = _BASE_SECONDS + len(data) // _BYTES_PER_SECOND
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as process:
+        with contextlib.suppress(OSError):
+            resource.prlimit(process.pid, resource.RLIMIT_CPU, (seconds, seconds))
+        output, errors = process.communicate(data)
+    if process.returncode:
+        lines = errors.decode(errors="replace").strip().splitlines()
+        if process.returncode == -signal.SIGKILL:
+            lines.append(f"it was killed, as it is after {seconds} s of CPU time; is a /* comment left open?")
+        raise NormError("\n".join([f"{failure}:", *lines]))
+    return output

@@ -66,6 +66,11 @@ def test_text_that_once_escaped(name, text, message):
         (".rodata", ".rodata\n.zero 1 << 17", "plain number of at most 65536"),
         (".rodata", ".rodata\n.p2align 17", "plain number of at most 16"),
         ("s_nop 1", "s_nop \udc80", "cannot assemble"),
+        (
+            "[1,0,3,2] row_mask",
+            "[1,0,3,2] row_mask\nv_pk_add_f16 v6, v4, v5 op_sel:[-1,1] neg_lo:/*",
+            "it was killed",
+        ),
     ],
     ids=lambda value: ascii(value[:24]),
 )
