@@ -56,7 +56,8 @@ def statistics(build: Build, target: Target) -> list[Statistics]:
         columns = (
             schedule.lengths[-1]
             if bounded
-            else _ANY_LENGTH + -_ANY_LENGTH % math.lcm(*filter(None, interface.output_grains))
+            else _fixed_sizes(interface).get(-1)
+            or _ANY_LENGTH + -_ANY_LENGTH % math.lcm(*filter(None, interface.output_grains))
         )
         resources = vgprs, metadata[".sgpr_count"], lds, metadata[".private_segment_fixed_size"], occupancy
         spills = metadata[".private_segment_fixed_size"] > 0  # The simulator has no scratch memory.
@@ -67,16 +68,29 @@ def statistics(build: Build, target: Target) -> list[Statistics]:
     return found
 
 
+def _fixed_sizes(interface: Interface) -> dict[int, int]:
+    """By axis from the end: sizes that x may leave open, but that a weight or its gradient gives."""
+    shapes = [interface.inputs[i].shape for i in interface.used if i not in interface.tables]
+    shapes += [output.shape[:-1] for output in interface.outputs if output.layout == PARTIAL_SUMS]
+    return {
+        axis: size for shape in shapes for axis, size in enumerate(shape, -len(shape)) if size and size > 1
+    }
+
+
 def _count(build: Build, interface: Interface, columns: int) -> tuple[float, float, float, float]:
     """Runs one workgroup on zeros. No kernel branches on its data, and untouched zeros take no memory."""
-    per_block = interface.schedule.rows_per_block
+    per_block, fixed = interface.schedule.rows_per_block, _fixed_sizes(interface)
 
     def zeros(type_: Tensor) -> Array:
         if type_.layout == PARTIAL_SUMS and interface.summed is not None:
             one_slice = zeros(Tensor(type_.shape[:-1], type_.element))
             return np.moveaxis(np.zeros((per_block, *one_slice.shape), one_slice.dtype), 0, -1)
         *leading, last = type_.shape or (1,)
-        shape = (*(per_block if size is None else max(size, 1) for size in leading), last or columns)
+        axes = enumerate(leading, -len(leading) - 1)
+        shape = (
+            *(fixed.get(a, per_block) if size is None else max(size, 1) for a, size in axes),
+            last or columns,
+        )
         return np.zeros(type_.stored_shape(shape[: len(type_.shape)]), type_.stored_element.dtype)
 
     arrays = list(map(zeros, (*interface.inputs, *interface.outputs)))

@@ -173,7 +173,10 @@ class _Function:
     def _weight(self):
         if self._weights and self._pick((False, True)):
             return self._pick(self._weights)
-        self._weights.append(self._argument(self._shared(self._shape[-1])))
+        shape = self._shared(self._shape[-1])
+        if self._sometimes():  # A size may be static in the weight alone, or in x alone.
+            shape = tuple(Axis(size, is_static if size == 1 else not is_static) for size, is_static in shape)
+        self._weights.append(self._argument(shape))
         return self._weights[-1]
 
     def _weight_options(self, weight):

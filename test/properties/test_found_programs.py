@@ -4,6 +4,7 @@ import pytest
 from harness import Machine, assert_within_tolerance, inputs_for, one_op
 
 from norm_mlir.passes.tuning import Entry, Tuning
+from norm_mlir.tools import norm_compile
 
 
 def function(body, results, **arguments):
@@ -59,3 +60,10 @@ def test_the_check_follows_a_sum_over_rows(rows):
         w="64xf32",
     )
     Machine("cpu").check(text, *inputs_for(text, rows), kernels=3)
+
+
+def test_statistics_take_open_sizes_from_the_weight(command, tmp_path):
+    text = one_op("rmsnorm", ["?x?x?xf32", "3x255xf32"], ["?x?x?xf32"], "eps = 1.0e-6 : f32")
+    (tmp_path / "f.mlir").write_text(text)
+    status, out, _ = command(norm_compile, tmp_path / "f.mlir", "--stats")
+    assert status == 0 and out.splitlines()[2].split()[:2] == ["f_kernel", "255"]
