@@ -2,9 +2,7 @@
 
 import functools
 import io
-import os
 import re
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,19 +10,16 @@ from dataclasses import replace
 from norm_mlir.dialect.bindings import PassManager, ir, torch_dialect
 from norm_mlir.dialect.diagnostics import UNNAMED, Diagnostic, IRError, mlir_errors
 from norm_mlir.dialect.errors import unknown
+from norm_mlir.dialect.locking import LOCK
 from norm_mlir.dialect.ops import NormDialect
 
 BYTECODE_MAGIC = b"ML\xefR"
-
-_lock = threading.RLock()
-# A fork waits its turn: the child would otherwise inherit half-made IR, and a lock that nobody releases.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @contextmanager
 def session() -> Iterator[ir.Context]:
     """Makes the shared context current. All work on IR goes inside; threads take turns."""
-    with _lock, _context() as context, ir.Location.unknown():
+    with LOCK, _context() as context, ir.Location.unknown():
         yield context
 
 

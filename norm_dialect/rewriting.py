@@ -28,7 +28,12 @@ def walk(op: ir.OpView, *names: str) -> list[ir.OpView]:
             found.append(nested.opview)
         return ir.WalkResult.ADVANCE
 
-    op.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    try:
+        op.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    except RuntimeError as error:  # Of what a callback raises, the bindings keep only the text.
+        if "KeyboardInterrupt" in str(error):
+            raise KeyboardInterrupt from None
+        raise
     return found
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.limits import MAX_RANK
+from norm_mlir.dialect.locking import LOCK
 
 Shape = tuple[int | None, ...]
 """Sizes by axis; None is a dynamic size."""
@@ -37,10 +38,9 @@ class Element:
     def per_byte(self) -> int:
         return 8 // self.minifloat.bits if self.minifloat else 1
 
-    @functools.cached_property
+    @property
     def dtype(self) -> np.dtype[Any]:
-        # ml_dtypes takes most of a second to import, which commands that run no kernel need not pay.
-        return np.dtype(getattr(importlib.import_module("ml_dtypes"), self.dtype_name, self.dtype_name))
+        return _dtype(self.dtype_name)
 
     @property
     def type(self) -> ir.Type:
@@ -48,6 +48,12 @@ class Element:
 
     def __str__(self) -> str:
         return self.name
+
+
+@functools.cache
+def _dtype(name: str) -> np.dtype[Any]:
+    with LOCK:  # ml_dtypes takes most of a second to import, which commands that run no kernel need not pay.
+        return np.dtype(getattr(importlib.import_module("ml_dtypes"), name, name))
 
 
 F32 = Element("f32", "float32", 4)

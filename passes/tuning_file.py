@@ -3,6 +3,7 @@
 Only YAML's syntax tree is read. So no tag builds an object, and every error has a line.
 """
 
+import dataclasses
 import os
 import re
 from collections.abc import Collection
@@ -12,7 +13,7 @@ import yaml
 
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.spelling import decode, read_file, rows_and_columns
-from norm_mlir.passes.schedule_config import CACHE_HINTS
+from norm_mlir.passes.schedule_config import CACHE_HINTS, Schedule
 from norm_mlir.passes.targets import find_target
 from norm_mlir.passes.tuning import PINNABLE, Entry, Tuning
 
@@ -20,7 +21,11 @@ VERSION = 1
 MAX_BYTES = 1 << 21
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_MAY_BE_ZERO = ("prefetch", "waves_per_eu")
+_MAY_BE_ZERO = {
+    "prefetch",
+    "waves_per_eu",
+    *(field.name for field in dataclasses.fields(Schedule) if field.default == 0),
+}
 _KERNEL = re.compile(r"rows=\S+( shared=\S+)?( reduce=\S+)?( gather=\d+)? out=\S+")
 
 

@@ -1,6 +1,7 @@
 """What every command shares: flags, reading input, writing output, and ending with an error."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -59,6 +60,8 @@ def add_tuning_flag(parser: Parser) -> None:
 
 def run(name: str, body: Callable[[Sequence[str]], int], arguments: Sequence[str] | None = None) -> int:
     """Runs a command's `body` on its arguments, and gives the exit status. Bad input is no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A user's names may lie outside the locale's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with ledger.kept():
             status = body(sys.argv[1:] if arguments is None else arguments)

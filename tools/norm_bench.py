@@ -12,6 +12,7 @@ from norm_mlir._bench import report as reports
 from norm_mlir._bench.report import INPUTS, OURS, PEERS, PREALLOCATED, Report
 from norm_mlir._program import machine_for
 from norm_mlir.dialect.errors import NormError, unknown
+from norm_mlir.dialect.spelling import read_file
 from norm_mlir.tools import command, workload
 
 
@@ -66,7 +67,7 @@ def _main(arguments: Sequence[str]) -> int:
 
 
 def _saved(paths: Sequence[str], table: TextIO) -> Report:
-    first, *others = (reports.from_json(Path(path).read_bytes(), path) for path in paths)
+    first, *others = (reports.from_json(read_file(path), path) for path in paths)
     for path, other in zip(paths[1:], others):
         if other.machine != first.machine:
             raise NormError(f"{paths[0]} is from {first.machine}, but {path} is from {other.machine}")

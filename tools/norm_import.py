@@ -53,7 +53,7 @@ def _is_pretrained(name: str) -> bool:
     path = Path(name)
     if path.exists():
         return path.is_dir() or path.name == "config.json"
-    return bool(re.fullmatch(_HUB_NAME, name)) and path.suffix not in _FILE_SUFFIXES
+    return bool(re.fullmatch(_HUB_NAME, name)) and path.suffix.lower() not in _FILE_SUFFIXES
 
 
 def _check_flags(options: argparse.Namespace) -> None:
@@ -67,7 +67,7 @@ def _check_flags(options: argparse.Namespace) -> None:
 
 
 def _read(options: argparse.Namespace) -> tuple[ir.Module, Source]:
-    if _is_pretrained(options.model) or options.model.endswith(".pt2"):
+    if _is_pretrained(options.model) or options.model.lower().endswith(".pt2"):
         return _from_pytorch(options), Source(options.model)
     code, source = command.read_input(options.model)
     with located_in(source):

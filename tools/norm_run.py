@@ -105,8 +105,9 @@ def _run(function: Function, expected: Reference, options: argparse.Namespace) -
 def _load(path: str, type_: Tensor) -> Array:
     try:
         with open(path, "rb") as file:
+            is_big_endian = b"'>V" in file.peek().partition(b"\n")[0]  # NumPy drops this of bare bytes.
             array: Array = np.lib.format.read_array(file, allow_pickle=False)
-    except (OSError, ValueError, EOFError) as error:
+    except Exception as error:  # A damaged header fails in Python's tokenizer, in many ways.
         raise NormError(
             f"cannot read {path} as a .npy file: {getattr(error, 'strerror', None) or error}"
         ) from None
@@ -117,7 +118,12 @@ def _load(path: str, type_: Tensor) -> Array:
         and wanted.kind == "V"
         and array.itemsize == wanted.itemsize
     ):
-        return array.view(wanted)  # NumPy stores ml_dtypes' types as bare bytes.
+        # NumPy stores ml_dtypes' types as bare bytes.
+        return (
+            array.view(f"{'>' if is_big_endian else '<'}u{array.itemsize}")
+            .astype(f"u{array.itemsize}")
+            .view(wanted)
+        )
     if array.dtype.kind not in "fiu" or (type_.element.limits and array.dtype.newbyteorder("=") != wanted):
         raise NormError(f"{path} holds {array.dtype}, which cannot be read as {type_.element}")
     with np.errstate(over="ignore"):

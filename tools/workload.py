@@ -17,19 +17,13 @@ from tqdm import tqdm
 from norm_mlir._bench.cases import SITE_SIZE, SUITES, SWEEP_ELEMENTS, Case, Selection, Size, site_cases
 from norm_mlir._bench.variants import VARIANTS
 from norm_mlir.dialect.errors import NormError, unknown
-from norm_mlir.dialect.spelling import rows_and_columns
-from norm_mlir.dialect.types import BF16, F16, F32, FLOATS, Element
+from norm_mlir.dialect.spelling import find_float, rows_and_columns
 from norm_mlir.passes.schedule_config import MAX_ROW_LENGTH
 from norm_mlir.tools import command
 
 _T = TypeVar("_T")
 
 _PATIENCE_SECONDS = 5.0
-
-_TYPES = {
-    **{name: element for element in FLOATS for name in (element.name, element.dtype_name)},
-    **{"fp16": F16, "half": F16, "fp32": F32, "float": F32, "bfloat": BF16},
-}
 
 
 def one_of(what: str, names: Collection[str]) -> Callable[[str], str]:
@@ -58,10 +52,6 @@ def _size(text: str) -> Size:
     return positive(rows), _width(columns)
 
 
-def _type(text: str) -> Element:
-    return _TYPES[one_of("type", _TYPES)(text.removeprefix("torch."))]
-
-
 def add_flags(parser: command.Parser) -> None:
     def several(flag: str, read: Callable[[str], object], metavar: str, help: str) -> None:
         parser.add_argument(
@@ -79,7 +69,7 @@ def add_flags(parser: command.Parser) -> None:
         f"take these shapes; with a file, the sizes of its dynamic axes (default: {rows}x{columns})",
     )
     several("--width", _width, "N", "the row lengths of the suites widths and decode")
-    several("--type", _type, "TYPE", "bf16, f16 or f32 (default: the suite's, or bf16)")
+    several("--type", find_float, "TYPE", "bf16, f16 or f32 (default: the suite's, or bf16)")
     parser.add_argument(
         "--elements",
         type=positive,

@@ -10,6 +10,7 @@ from norm_mlir.dialect.bindings import func, ir
 from norm_mlir.dialect.context import session
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.rewriting import before, walk
+from norm_mlir.dialect.spelling import find_float
 from norm_mlir.dialect.types import E4M3, E4M3_FNUZ, ELEMENTS, F32, Element, Tensor
 from norm_mlir.dialect.values import Value
 from norm_mlir.passes.decompose import Decompose
@@ -62,6 +63,9 @@ def choices(api: str, traits: str, receipt: int) -> Choices:
             raise NormError(f"--traits must be 'all' or like type=bf16,add=none,pre, but is '{traits}'")
         if key not in TRAITS:
             raise NormError(unknown("trait", key, TRAITS))
+        if key == "type":
+            element = find_float(value)
+            value = next((own for own in TRAITS[key] if find_float(own) is element), value)
         if value not in TRAITS[key]:
             raise NormError(unknown(f"value of {key}", value, TRAITS[key]))
         if value not in allowed[key]:

@@ -10,6 +10,7 @@ from typing import Any
 from llvmlite import binding as llvm
 from llvmlite import ir
 
+from norm_mlir.dialect.locking import LOCK
 from norm_mlir.lowering.codegen import target_machine
 from norm_mlir.passes.targets import find_target
 from norm_mlir.runtime.environment import host_threads
@@ -26,7 +27,9 @@ class Job:
     def __init__(self, function: int, calls: Sequence[Sequence[int]]) -> None:
         arity = len(calls[0])
         words = [0, len(calls), function, *[0] * arity, *(argument for call in calls for argument in call)]
-        self._words, (self._worker, _) = (ctypes.c_int64 * len(words))(*words), _worker(arity)
+        self._words = (ctypes.c_int64 * len(words))(*words)
+        with LOCK:  # Of two workers made at once the cache would keep one, and the other's code be freed.
+            self._worker, _ = _worker(arity)
         self._threads = min(len(calls), host_threads())
 
     def run(self, bases: Sequence[int]) -> None:

@@ -3,11 +3,12 @@
 import inspect
 import io
 import logging
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -46,13 +47,28 @@ def quietly() -> Iterator[None]:
 
 
 def load_program(path: Path) -> torch.export.ExportedProgram:
-    if not path.exists():
-        raise NormError(f"cannot read {path}: No such file or directory")
     try:
-        return torch.export.load(path)
+        file = path.open("rb")
+    except OSError as error:
+        raise NormError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        with file:
+            _check_sums(file)
+            return torch.export.load(file)
     except Exception as error:  # Its message only points to a logged traceback.
         reason = f"is not a file from torch.export.save that PyTorch {torch.__version__} can read"
-        raise NormError(f"{path} {reason}") from error
+        raise NormError(f"{path} is damaged, or {reason}") from error
+
+
+def _check_sums(file: BinaryIO) -> None:
+    """PyTorch does not, and one wrong byte can make another program. Weights are large and not used."""
+    with zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            if member.CRC and "/data/weights/" not in member.filename:  # Sums can be turned off.
+                with archive.open(member) as contents:
+                    while contents.read(1 << 20):
+                        pass
+    file.seek(0)
 
 
 def export_pretrained(name: str, example: Example, trust_remote_code: bool) -> torch.export.ExportedProgram:

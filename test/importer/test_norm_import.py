@@ -86,6 +86,16 @@ def test_the_report_tells_what_fused(run, tmp_path):
     )
 
 
+def test_a_saved_program_by_any_name_and_damaged(run, saved):
+    whole, expected = saved.read_bytes(), run(saved)[:2]
+    (other := saved.with_name("caf\udce9 1.PT2")).write_bytes(whole)
+    assert run(other)[:2] == expected
+    for damaged in (whole[: len(whole) // 2], whole.replace(b"aten.add", b"aten.sub")):
+        saved.write_bytes(damaged)
+        status, out, err = run(saved)
+        assert (status, out, err.count("\n")) == (1, "", 1) and "is damaged" in err
+
+
 def test_explain_points_at_the_models_source(run, saved):
     line = Block.forward.__code__.co_firstlineno + 2
     assert re.search(

@@ -3,6 +3,7 @@ import pytest
 from harness import BF16, VARIANTS_FILE, variant
 
 from norm_mlir.dialect import ops
+from norm_mlir.dialect.types import ELEMENTS, Tensor
 from norm_mlir.passes import decompose
 from norm_mlir.tools import norm_opt, norm_run
 
@@ -39,11 +40,22 @@ def test_npy_inputs(command, source, tmp_path, dtype):
     assert status == 0 and "ok  @f  7x4" in out
 
 
+@pytest.mark.parametrize(
+    "dtype", [BF16, ">f4", np.dtype(BF16).newbyteorder(">")], ids=["bf16", ">f4", ">bf16"]
+)
+def test_npy_values_in_any_order(tmp_path, dtype):
+    values = np.arange(28).reshape(7, 4).astype(BF16)
+    np.save(tmp_path / "x.npy", np.asfortranarray(values.astype(dtype)))
+    assert (norm_run._load(tmp_path / "x.npy", Tensor((7, 4), ELEMENTS["bf16"])) == values).all()
+
+
 def test_bad_inputs(command, source, tmp_path):
     np.save(good := tmp_path / "good.npy", np.ones(4))
     np.save(pickled := tmp_path / "pickled.npy", np.array([None], object))
     np.save(words := tmp_path / "words.npy", np.array(["a"]))
+    (damaged := tmp_path / "damaged.npy").write_bytes(good.read_bytes().replace(b",)", b",("))
     for file, flags, message in [
+        (source, ["--inputs", damaged, good], "as a .npy file"),
         (source, ["--inputs", good], "@f takes 2 arguments, but --inputs names 1"),
         (source, ["--inputs", good, good], "argument 0 (x) must be tensor<?x4xbf16>, but is tensor<4xbf16>"),
         (source, ["--inputs", pickled, good], "cannot read"),

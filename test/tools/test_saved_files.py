@@ -1,12 +1,14 @@
 """Files as people save them, and names as people type them."""
 
 import codecs
+import io
 
 import pytest
 from harness import variant
 
 import norm_mlir
 from norm_mlir import NormError
+from norm_mlir._aot.standard_set import choices
 from norm_mlir.dialect.context import session
 from norm_mlir.dialect.spelling import find_float, rows_and_columns
 from norm_mlir.passes.targets import all_targets, find_target
@@ -47,6 +49,17 @@ def test_ir_reads_the_same(command, file, data):
 
 def test_text_that_python_read_with_its_mark():
     assert list(norm_mlir.compile("\ufeff" + TEXT.replace("\n", "\r"), "cpu")) == ["f"]
+
+
+def test_a_path_that_is_not_utf_8(command, file):
+    status, out, _ = command(norm_opt, file.rename(file.with_name("caf\udce9")), "--mlir-print-debuginfo")
+    assert status == 0 and '/caf?"' in out
+
+
+def test_a_name_outside_the_locale(file, monkeypatch):
+    file.write_text(TEXT.replace("@f", '@"é"'))
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(out := io.BytesIO(), "ascii"))
+    assert norm_run.main([str(file), "--target=cpu"]) == 0 and rb"ok  @\xe9" in out.getvalue()
 
 
 def test_a_path_is_not_taken_for_ir(file):
@@ -97,6 +110,10 @@ def test_types_and_shapes():
     assert set(map(rows_and_columns, shapes)) == {(32768, 8192)}
 
 
+def test_the_standard_set_takes_a_types_other_names():
+    assert choices("both", "type=half", 0)["type"] == ("fp16",)
+
+
 @pytest.mark.parametrize(
     ("tool", "flags", "nearest"),
     [
@@ -106,6 +123,7 @@ def test_types_and_shapes():
         (norm_compile, ["--emit=LLVM"], "llvm"),
         (norm_opt, ["--norm-fuze"], "--norm-fuse"),
         (norm_opt, ["--canonicalise"], "--canonicalize"),
+        (norm_opt, ["--pass-pipeline=builtin.module(symbol-dec)"], "symbol-dce"),
         (norm_opt, ["--norm-lower=taget=cpu"], "target"),
         (norm_run, ["--simulated"], "--simulate"),
         (norm_import, ["--dtype=bflaot16"], "bfloat16"),

@@ -58,7 +58,7 @@ class Driver:
 
     def _output(self, module: ir.Module, source: Source) -> bytes:
         if self._options.emit_bytecode or self._options.mlir_print_debuginfo:
-            _name_locations(module, source.name)
+            _name_locations(module, source.name.encode(errors="replace").decode())
         return (
             to_bytecode(module.operation)
             if self._options.emit_bytecode

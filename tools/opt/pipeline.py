@@ -12,7 +12,7 @@ from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.rewriting import name_of
 from norm_mlir.lowering.stages import Lower, mlir_stages
 from norm_mlir.passes.base import Pass, run_upstream
-from norm_mlir.tools.opt.registry import PASSES
+from norm_mlir.tools.opt.registry import PASSES, USUAL_UPSTREAM
 
 _MAX_NESTING = 32
 
@@ -123,7 +123,7 @@ def _pass(name: str, options: str, anchor: str) -> Element:
             raise NormError(f"--{name}: {error} in '{options}'") from None
         return PASSES[name].with_options(dict(word.partition("=")[::2] for word in words))
     if not is_pass(name):
-        raise NormError(unknown("pass", name, PASSES))
+        raise NormError(unknown("pass", name, PASSES, USUAL_UPSTREAM))
     text = f"{name}{{{options}}}" if options else name
     if complaint := _complaint(text, anchor):
         raise NormError(f"--{name}: {complaint}")
