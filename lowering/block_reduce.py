@@ -1,9 +1,12 @@
 """The ladder that reduces a row on a GPU: within a thread, across a wave, then across the workgroup."""
 
+from collections.abc import Callable
+
 from norm_mlir.dialect.bindings import gpu, ir, memref, vector
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import before, body_of, name_of, replace, walk
-from norm_mlir.dialect.values import Value, index, integer, select, when
+from norm_mlir.dialect.sizes import power_of_two
+from norm_mlir.dialect.values import Value, index, integer, integer_attribute, select, when
 from norm_mlir.lowering.thread_reduce import MAXUI, Combiner, by_halves, combiner_of, in_thread
 
 _DIRECT_WAVES = 8
@@ -87,7 +90,7 @@ def _in_workgroup(
         if waves <= _DIRECT_WAVES:
             type_ = ir.VectorType.get([waves], buffer.type.element_type)
             return in_thread(Value(vector.load(type_, buffer, [index(0).ir])), combiner)
-        lanes = 1 << (waves - 1).bit_length()
+        lanes = power_of_two(waves)
         slot = lane % lanes
         loaded = Value(memref.load(buffer, [select(slot < waves, slot, 0).ir]))
         return _in_wave(select(slot < waves, loaded, 0), combiner, lanes)
@@ -99,7 +102,20 @@ def _workgroup_buffer(kernel: ir.OpView, element: ir.Type, size: int) -> ir.Valu
     type_ = ir.MemRefType.get([size], element, memory_space=address_space("workgroup"))
     buffer = body_of(kernel).add_argument(type_, kernel.location)
     count = len(body_of(kernel).arguments) - len(kernel.function_type.value.inputs)
-    kernel.attributes["workgroup_attributions"] = ir.IntegerAttr.get(integer(64), count)
-    aligned = ir.DictAttr.get({"llvm.align": ir.IntegerAttr.get(integer(64), 16)})
+    kernel.attributes["workgroup_attributions"] = integer_attribute(count)
+    aligned = ir.DictAttr.get({"llvm.align": integer_attribute(16)})
     kernel.attributes["workgroup_attrib_attrs"] = ir.ArrayAttr.get([aligned] * count)
     return buffer
+
+
+def lower_wave_reductions(
+    root: ir.OpView, wave: int, reduce: Callable[[Value, Combiner, int], Value]
+) -> None:
+    """`reduce(value, combiner, lanes)` must leave the same bits in every lane of each run of `lanes`."""
+    for op in walk(root, "gpu.subgroup_reduce"):
+        lanes = wave if op.cluster_size is None else op.cluster_size.value
+        if lanes > wave or op.cluster_stride.value != 1 or str(op.result.type) not in ("f32", "i32"):
+            raise IRError.at(op, f"can reduce only f32 or i32, across at most {wave} adjacent lanes")
+        with before(op):
+            total = reduce(Value(op.operands[0]), combiner_of(op, "op"), lanes)
+        replace(op, [total.ir])

@@ -10,60 +10,13 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.rewriting import symbol_of
 from norm_mlir.lowering import codegen, llvm_jobs
-from norm_mlir.lowering.interface import Argument, Interface
+from norm_mlir.lowering.interface import Interface
 from norm_mlir.lowering.kernel_module import functions_of, kernel_modules, target_of
+from norm_mlir.lowering.stamps import check_facts, check_stamp, facts_of
 from norm_mlir.passes.schedule_config import SCHEDULE, Schedule
 from norm_mlir.passes.targets import Target
 
-_STAMP = re.compile(r"norm-mlir kernel (\w+): (.*)")
 _PTX_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
-_COMMENT_MARKS = {"llvm": ";", "amd": ";", "nvidia": "//", "cpu": "#"}
-
-
-def stamps(interfaces: Sequence[Interface], language: str) -> str:
-    """Comments that say what each kernel takes for granted, which its code does not show.
-
-    Without them, code for rows of 8192 would pass for a kernel of the same name with rows of 128.
-    """
-    said = (
-        f"{interface.name}: {' '.join(map('='.join, _facts(interface).items()))}" for interface in interfaces
-    )
-    return "".join(f"{_COMMENT_MARKS[language]} norm-mlir kernel {line}\n" for line in said)
-
-
-def stamps_in(text: str, language: str) -> str:
-    """The stamps of `text`, as comments of another language."""
-    return "".join(f"{_COMMENT_MARKS[language]} {match[0]}\n" for match in _STAMP.finditer(text))
-
-
-def _facts(interface: Interface) -> dict[str, str]:
-    schedule, lengths = interface.schedule, interface.schedule.lengths
-    arguments = (f"{interface.tensor(a).element}*" if _is_pointer(a) else a.kind for a in interface.arguments)
-    return {
-        "target": schedule.target,
-        "arguments": ",".join(arguments),
-        "row_length": f"{lengths[0]}..{lengths[-1]}/{lengths.step}" if lengths[1:] else str(lengths[0]),
-        "alignment": str(schedule.alignment),
-        "block": str(schedule.block),
-        "rows_per_block": str(schedule.rows_per_block),
-    }
-
-
-def _is_pointer(argument: Argument) -> bool:
-    return argument.kind in ("input", "output")
-
-
-def _check_facts(found: dict[str, str], interface: Interface) -> None:
-    for key, wanted in _facts(interface).items():
-        value = found.get(key, wanted)
-        if value != wanted and not (key == "alignment" and value.isdecimal() and int(value) < int(wanted)):
-            raise NormError(f"its {interface.name} has {key}={value}, but this one needs {key}={wanted}")
-
-
-def _check_stamp(text: str, interface: Interface) -> None:
-    for name, facts in _STAMP.findall(text):
-        if name == interface.name:
-            _check_facts(dict(re.findall(r"(\w+)=(\S+)", facts)), interface)
 
 
 def check_interfaces(found: Sequence[Interface], wanted: Interface) -> None:
@@ -71,7 +24,7 @@ def check_interfaces(found: Sequence[Interface], wanted: Interface) -> None:
     if (names := [interface.name for interface in found]) != [wanted.name]:
         raise NormError(f"it must hold the one kernel {wanted.name}, but holds {', '.join(names) or 'none'}")
     free = ("block", "rows_per_block")
-    _check_facts({key: value for key, value in _facts(found[0]).items() if key not in free}, wanted)
+    check_facts({key: value for key, value in facts_of(found[0]).items() if key not in free}, wanted)
     if replace(found[0], schedule=wanted.schedule) != wanted:
         types = (", ".join(map(str, tensors)) for tensors in (wanted.inputs, wanted.outputs))
         raise NormError("its {} must have the arguments ({}) and results ({})".format(wanted.name, *types))
@@ -80,7 +33,7 @@ def check_interfaces(found: Sequence[Interface], wanted: Interface) -> None:
 def check_lowered(module: ir.Module, interface: Interface) -> None:
     """From --norm-to-vector on, the schedule is part of the code."""
     for nested in kernel_modules(module.operation):
-        _check_facts({"target": target_of(nested).name}, interface)
+        check_facts({"target": target_of(nested).name}, interface)
         for function in functions_of(nested):
             scheduled = symbol_of(function) == interface.name and SCHEDULE in function.attributes
             if scheduled and Schedule.of(function, "norm-to-gpu") != interface.schedule:
@@ -92,14 +45,14 @@ def check_llvm(text: str, interface: Interface, target: Target) -> None:
     if interface.name not in functions:
         raise NormError(f"it does not define {interface.name}")
     _check_arguments([re.sub(r" addrspace.*", "", type_) for type_ in functions[interface.name]], interface)
-    _check_stamp(text, interface)
+    check_stamp(text, interface)
 
 
 def check_assembly(text: str, interface: Interface) -> None:
     """The assembler and `check_binary` see to the rest."""
     for chip in re.findall(r'^\s*\.amdgcn_target\s+"[^"]*--(\w+)', text, re.MULTILINE):
-        _check_facts({"target": chip}, interface)
-    _check_stamp(text, interface)
+        check_facts({"target": chip}, interface)
+    check_stamp(text, interface)
 
 
 def check_binary(binary: bytes, interface: Interface, target: Target) -> None:
@@ -126,7 +79,7 @@ def _check_code_object(binary: bytes, interface: Interface, target: Target) -> N
 
     if (kernel := code_object.read(binary).get(interface.name)) is None:
         raise NormError(f"its metadata does not list {interface.name}")
-    _check_facts({"target": kernel.chip}, interface)
+    check_facts({"target": kernel.chip}, interface)
     metadata = kernel.metadata
     if (wave := metadata.get(".wavefront_size", target.wave)) != target.wave:
         raise NormError(f"its {interface.name} has waves of {wave} lanes, not {target.wave}")
@@ -142,7 +95,7 @@ def _check_ptx(text: str, interface: Interface) -> None:
     if not (entry := re.search(rf"\.entry\s+{interface.name}\s*\(([^)]*)\)([^{{]*)\{{", text)):
         raise NormError(f"it does not define {interface.name}")
     for chip in re.findall(r"\.target\s+(sm_\d+)", text):
-        _check_facts({"target": chip}, interface)
+        check_facts({"target": chip}, interface)
     widths = re.findall(r"\.param\s[^,]*?\.[a-z](\d+)\b", entry[1])
     _check_arguments([f"i{width}" for width in widths], interface, pointer="i64")
     bounds = {name: int(size) for name, size in re.findall(r"\.(reqntid|maxntid)\s+(\d+)", entry[2])}
@@ -150,7 +103,7 @@ def _check_ptx(text: str, interface: Interface) -> None:
 
 
 def _check_arguments(found: list[str], interface: Interface, pointer: str = "ptr") -> None:
-    wanted = [pointer if _is_pointer(argument) else "i64" for argument in interface.arguments]
+    wanted = [pointer if argument.is_pointer else "i64" for argument in interface.arguments]
     if found != wanted:
         raise NormError(
             f"its {interface.name} takes the arguments ({', '.join(found)}), but gets ({', '.join(wanted)})"

@@ -8,7 +8,7 @@ about the order, and all others get it back, so no result changes.
 from norm_mlir.dialect.bindings import arith, ir, vector
 from norm_mlir.dialect.rewriting import before, name_of, producer, users, walk
 from norm_mlir.dialect.values import Value, integer
-from norm_mlir.lowering.conversions import HIGH_HALF, high_halves_of, widening_of
+from norm_mlir.lowering.bf16 import HIGH_HALF, high_halves_of, widening_of
 
 
 def gains(kernel: ir.OpView) -> bool:
@@ -47,7 +47,7 @@ def _is_orderless(op: ir.OpView) -> bool:
 def _split_for(reader: ir.OpView, source: Value) -> None:
     lanes = source.lanes
     if (widened := widening_of(reader)) is not None:
-        words = _as_lanes(source, lanes // 2)
+        words = source.as_lanes(lanes // 2)
         both = vector.shuffle((words << 16).ir, (words & HIGH_HALF).ir, list(range(lanes)))
         widened.replace_all_uses_with(both)
         return
@@ -66,17 +66,12 @@ def _joined(split: Value) -> Value:
 
     if (words := high_halves_of(split.ir)) is not None:
         even, odd = parts(words)
-        return _as_lanes(even >> 16 | odd & HIGH_HALF, lanes)
+        return (even >> 16 | odd & HIGH_HALF).as_lanes(lanes)
     if (cut := producer(split.ir, "arith.trunci")) is not None and _bits(cut) == (32, 8):
         even, odd = parts(cut.operands[0])
-        return _as_lanes((even & 0xFF | odd << 8).apply(arith.trunci, integer(16)), lanes)
+        return (even & 0xFF | odd << 8).apply(arith.trunci, integer(16)).as_lanes(lanes)
     return split.pick([column // 2 + column % 2 * half for column in range(lanes)])
 
 
 def _bits(cast: ir.OpView) -> tuple[int, int]:
     return Value(cast.operands[0]).element.width, Value(cast.result).element.width
-
-
-def _as_lanes(value: Value, lanes: int) -> Value:
-    type_ = ir.VectorType.get([lanes], integer(value.element.width * value.lanes // lanes))
-    return Value(vector.bitcast(type_, value.ir))

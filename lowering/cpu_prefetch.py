@@ -6,6 +6,7 @@ arithmetic take turns. Here each pass asks for an equal share of the coming rows
 
 from norm_mlir.dialect.bindings import ir, memref
 from norm_mlir.dialect.rewriting import body_of, clone_with, name_of, producer, walk
+from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.values import Value
 from norm_mlir.passes.schedule_config import Schedule
 
@@ -49,7 +50,7 @@ def _prefetch(rows: ir.OpView, passes: list[ir.OpView], schedule: Schedule) -> N
         return
     ahead = max(count for count in _ROWS_AHEAD if count * row_bytes <= _ROW_BYTES.stop)
     length, tile = schedule.row_length, schedule.chunks * schedule.chunk_length
-    share = -(-tile // len(passes))
+    share = ceil_div(tile, len(passes))
     for number, loop in enumerate(passes):
         with ir.InsertionPoint.at_block_begin(body_of(loop)), loop.location:
             step = Value(loop.induction_variable) // tile + number * (length // tile)
@@ -59,7 +60,7 @@ def _prefetch(rows: ir.OpView, passes: list[ir.OpView], schedule: Schedule) -> N
             column, known = part * (length // ahead) + step // ahead * share, {row.ir: later.ir}
             for view, type_ in moved.items():
                 grain, size = schedule.chunk_length // type_.shape[0], type_.element_type.width // 8
-                for offset in range(0, -(-share // grain), _LINE_BYTES // size):
+                for offset in range(0, ceil_div(share, grain), _LINE_BYTES // size):
                     memref.prefetch(
                         _again(view, known), [(column // grain + offset).ir], False, _INTO_L2, True
                     )

@@ -108,11 +108,8 @@ class _Rules:
         op.operands[len(op.operands) - 1] = (Value(op.indices[0]) + self._start(data)).ir
 
     def masked_load(self, op: ir.OpView) -> None:
-        column, whole, type_ = (
-            Value(op.indices[0]) + self._start(op.result),
-            self._is_whole(op),
-            op.result.type,
-        )
+        column = Value(op.indices[0]) + self._start(op.result)
+        whole, type_ = self._is_whole(op), op.result.type
 
         def load(at: Value) -> ir.Value:
             return vector.load(type_, op.base, [at.ir], **_access_options(op))
@@ -164,10 +161,8 @@ class _Rules:
 
     def prefetch(self, op: ir.OpView) -> None:
         line = line_of(op.memref)
-        column, last = (
-            Value(op.indices[0]) + self._thread * line,
-            Value(memref.dim(op.memref, index(0).ir)) - 1,
-        )
+        column = Value(op.indices[0]) + self._thread * line
+        last = Value(memref.dim(op.memref, index(0).ir)) - 1
         with when(column < last + line):  # A row that starts inside a line may end in one more.
             op.operation.clone().operands[1] = column.minimum(last).ir
         op.operation.erase()

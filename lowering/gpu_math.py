@@ -1,21 +1,20 @@
-"""What the GPU lowerings share: math without a device library, and the frame of a wave reduction."""
+"""Math on a GPU without a device library."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from norm_mlir.dialect.bindings import ir, llvm
-from norm_mlir.dialect.diagnostics import IRError
+from norm_mlir.dialect.elementwise import ERROR_BOUNDS, NAMES
 from norm_mlir.dialect.rewriting import before, name_of, replace, walk
 from norm_mlir.dialect.values import Value, elementwise
-from norm_mlir.lowering.thread_reduce import Combiner, combiner_of
-from norm_mlir.passes.row_program import NORMAL
+from norm_mlir.passes.row_ops import NORMAL
 
 _EXACT = {
-    "math.sqrt": "llvm.sqrt",
-    "math.absf": "llvm.fabs",
-    "math.fma": "llvm.fma",
-    "math.roundeven": "llvm.roundeven",
+    name: "llvm.fabs" if name == "math.absf" else name.replace("math.", "llvm.")
+    for name in NAMES - ERROR_BOUNDS.keys()
+    if name.startswith("math.")
 }
+"""LLVM has an intrinsic for each math op that is correctly rounded."""
 
 
 def intrinsic(name: str, operands: Sequence[Value], result: ir.Type | None = None) -> Value:
@@ -47,16 +46,3 @@ def lower_math(root: ir.OpView, rsqrt: str, reciprocal: str) -> None:
 
 def _unary(name: str, value: Value) -> Value:
     return intrinsic(name, [value])
-
-
-def lower_wave_reductions(
-    root: ir.OpView, wave: int, reduce: Callable[[Value, Combiner, int], Value]
-) -> None:
-    """`reduce(value, combiner, lanes)` must leave the same bits in every lane of each run of `lanes`."""
-    for op in walk(root, "gpu.subgroup_reduce"):
-        lanes = wave if op.cluster_size is None else op.cluster_size.value
-        if lanes > wave or op.cluster_stride.value != 1 or str(op.result.type) not in ("f32", "i32"):
-            raise IRError.at(op, f"can reduce only f32 or i32, across at most {wave} adjacent lanes")
-        with before(op):
-            total = reduce(Value(op.operands[0]), combiner_of(op, "op"), lanes)
-        replace(op, [total.ir])

@@ -8,8 +8,30 @@ from norm_mlir.dialect.rewriting import symbol_of, walk
 from norm_mlir.lowering import dumps, edits, environment
 from norm_mlir.lowering.dumps import Place
 from norm_mlir.lowering.job import Job, Stage, run
-from norm_mlir.passes.kernels import is_kernel
+from norm_mlir.lowering.stage_kinds import OfPass
+from norm_mlir.passes.kernels import is_kernel, kernels
 from norm_mlir.passes.targets import Target
+
+
+def inspect_stages(job: Job, stages: list[Stage], of_kernel: list[Stage], wanted: set[str]) -> list[Stage]:
+    """Dumps and inserts, kernel by kernel. Gives those of `stages` that the module has yet to go through."""
+    left = [stage for stage in stages if stage in of_kernel]
+    for stage in stages[: len(stages) - len(left)]:
+        inspect_module(job, stage)
+    if not left:
+        return []
+    found = kernels(job.module.operation, "norm-schedule")
+    parts = [_inspect_kernel(kernel, job.target, of_kernel) for kernel in found]
+    job.inserted.update(*(part.inserted for part in parts))
+    prints_module = any(isinstance(stage, OfPass) and stage.name in wanted for stage in left)
+    if not any(part.inserted for part in parts) and (len(parts) != 1 or prints_module):
+        return left
+    job.interfaces = tuple(interface for part in parts for interface in part.interfaces)
+    for stage in left:
+        job.seconds[stage.name] = sum(part.seconds[stage.name] for part in parts)
+        if stage.name in wanted:
+            job.products[stage.name] = stage.join(job, [part.products[stage.name] for part in parts])
+    return []
 
 
 def inspect_module(job: Job, stage: Stage) -> None:
@@ -20,7 +42,7 @@ def inspect_module(job: Job, stage: Stage) -> None:
     _inspect(job, [stage], name, lambda: place)
 
 
-def inspect_kernel(kernel: ir.OpView, target: Target, stages: Sequence[Stage]) -> Job:
+def _inspect_kernel(kernel: ir.OpView, target: Target, stages: Sequence[Stage]) -> Job:
     """Its place in a dump follows from its scheduled form, whichever command or module it came from."""
     job, name = Job(parse(to_bytecode(kernel.operation)), target), symbol_of(kernel)
     unscheduled = str(job.module)

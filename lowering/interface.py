@@ -11,6 +11,7 @@ from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule_config import Schedule
 
 _T = TypeVar("_T")
+_Kind = Literal["input", "output", "rows", "first_row", "slices", "size", "input_stride", "output_stride"]
 
 _MAX_THREADS = (1 << 32) - 1
 """HIP counts a launch's threads in 32 bits."""
@@ -22,9 +23,13 @@ MAX_ROWS = (1 << 31) - 1
 class Argument:
     """One 64-bit argument: a pointer, a count, a size of x, or a stride in elements."""
 
-    kind: Literal["input", "output", "rows", "first_row", "slices", "size", "input_stride", "output_stride"]
+    kind: _Kind
     index: int | None = None
     axis: int | None = None
+
+    @property
+    def is_pointer(self) -> bool:
+        return self.kind in ("input", "output")
 
 
 @dataclass(frozen=True)
@@ -49,10 +54,7 @@ class Interface:
 
     @staticmethod
     def of(program: RowProgram, schedule: Schedule) -> "Interface":
-        types, grains = (
-            (program.input_types, program.output_types),
-            tuple(map(program.output_grain, program.outputs)),
-        )
+        types, grains = (program.input_types, program.output_types), program.output_grains
         used, tables = tuple(program.used), tuple(program.tables)
         return Interface(
             program.name, *types, program.x, used, tables, grains, schedule, program.optional, program.summed
@@ -60,9 +62,8 @@ class Interface:
 
     @functools.cached_property
     def arguments(self) -> tuple[Argument, ...]:
-        pointers = [Argument("input", i) for i in self.used] + [
-            Argument("output", i) for i in range(len(self.outputs))
-        ]
+        pointers = [Argument("input", i) for i in self.used]
+        pointers += [Argument("output", i) for i in range(len(self.outputs))]
         *leading, _ = self.inputs[self.x].shape
         sums = self.summed is not None
         # Without sums, the first axis's size follows from the number of rows.
@@ -105,9 +106,7 @@ class Interface:
             return []
         has_all = self.grain(pointer) > 1 or self.is_workspace(Argument("input", self.x))
         sizes = tensor.shape if has_all else tensor.shape[:-1]
-        kind: Literal["input_stride", "output_stride"] = (
-            "input_stride" if pointer.kind == "input" else "output_stride"
-        )
+        kind: _Kind = "output_stride" if is_output else "input_stride"
         return [Argument(kind, pointer.index, axis) for axis, size in enumerate(sizes) if size != 1]
 
     def missing_axes(self, pointer: Argument) -> int:

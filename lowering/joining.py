@@ -7,7 +7,7 @@ import yaml
 from llvmlite import binding as llvm
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.lowering.conventions import stamps_in
+from norm_mlir.lowering.stamps import stamps_in
 from norm_mlir.passes.targets import Target
 
 _METADATA = re.compile(r"^\s*\.amdgpu_metadata\b(.*?)^\s*\.end_amdgpu_metadata\b", re.DOTALL | re.MULTILINE)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import arith, ir, linalg, tensor
+from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import shape_of, with_rank
 from norm_mlir.dialect.values import Value, constant, f32, integer
 from norm_mlir.lowering.linalg_loops import Size, generic, place, sizes_of
@@ -93,14 +94,14 @@ def _as_float(size: Size) -> Value:
 def _levels(length: int | None) -> int:
     if length is None:
         return _DYNAMIC_LEVELS
-    return 1 + _levels(-(-length // _CHUNK)) if length > 2 * _CHUNK else 0
+    return 1 + _levels(ceil_div(length, _CHUNK)) if length > 2 * _CHUNK else 0
 
 
 def _chunks(rows: ir.Value) -> ir.Value:
     """`rows` with its last axis split in two, after filling the last chunk with zeros."""
     *leading, length = sizes_of(rows)
     if isinstance(length, int):
-        count, padding = -(-length // _CHUNK), -length % _CHUNK
+        count, padding = ceil_div(length, _CHUNK), -length % _CHUNK
     else:
         chunks = (Value(length) + (_CHUNK - 1)) // _CHUNK
         count, padding = chunks.ir, (chunks * _CHUNK - Value(length)).ir

@@ -27,7 +27,7 @@ def _kernel(interface: Interface) -> dict[str, Any]:
             "alignment": alignment,
         }
 
-    pointers = [a for a in interface.arguments if a.kind in ("input", "output") and interface.is_workspace(a)]
+    pointers = [a for a in interface.arguments if a.is_pointer and interface.is_workspace(a)]
     workspaces = {pointer: {"kind": "workspace"} for pointer in pointers}
     return {
         "name": interface.name,

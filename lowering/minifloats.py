@@ -17,8 +17,8 @@ _MANTISSA_BITS = 23
 def lower_minifloats(
     root: ir.OpView,
     narrow: Callable[[Value], Value],
-    native_codes: Collection[Element] = (),
-    native: Convert | None = None,
+    native_codes: Collection[Element],
+    native: Convert | None,
 ) -> None:
     """Replaces each rounding, and the cast of its result to bytes. `narrow` keeps each word's low byte."""
     for op in walk(root, "arith.bitcast", "vector.bitcast"):
@@ -31,11 +31,8 @@ def lower_minifloats(
             if native is not None and codes in native_codes:
                 packed = _in_hardware(values, codes, native)
             else:
-                packed = narrow(
-                    _in_pairs(_encode(values, codes.minifloat))
-                    if codes.per_byte > 1
-                    else _encode(values, codes.minifloat)
-                )
+                words = _encode(values, codes.minifloat)
+                packed = narrow(_in_pairs(words) if codes.per_byte > 1 else words)
         replace(op, [packed.ir])
         if not list(rounding.result.uses):
             rounding.operation.erase()

@@ -2,7 +2,7 @@
 
 from norm_mlir.dialect.bindings import ir, llvm
 from norm_mlir.dialect.rewriting import before, name_of, replace, walk
-from norm_mlir.dialect.values import integer
+from norm_mlir.dialect.values import integer, integer_attribute
 
 _FORMS = {4: "b32", 8: "v2.b32", 16: "v4.b32"}
 """By bytes. Narrower accesses ran slower with the hint."""
@@ -45,7 +45,7 @@ def _load(op: ir.OpView, words: ir.Type) -> list[ir.Value]:
 
 
 def _place(position: int) -> ir.Value:
-    return llvm.mlir_constant(ir.IntegerAttr.get(integer(32), position))
+    return llvm.mlir_constant(integer_attribute(position, 32))
 
 
 def _registers(count: int) -> str:

@@ -9,8 +9,8 @@ from norm_mlir.dialect.rewriting import clone_with, name_of, producer
 from norm_mlir.dialect.types import BF16, Tensor
 from norm_mlir.dialect.values import Value, constant, element_of, f32
 from norm_mlir.lowering.addresses import Addresses
+from norm_mlir.lowering.bf16 import SHORT_NAN
 from norm_mlir.lowering.chunks import Chunk, Row
-from norm_mlir.lowering.conversions import SHORT_NAN
 from norm_mlir.lowering.distribute import UNIFORM
 from norm_mlir.lowering.reducers import Reducer, add_terms, reduce_groups, reducer_for, spread_groups
 from norm_mlir.lowering.row_memory import RowMemory
@@ -154,8 +154,8 @@ class RowEmitter:
             if self._program.varies(value) and read not in reached:
                 op = producer(value)
                 is_sum = isinstance(op, ops.SumRows)
-                reached[read] = op is None or _reads_table(op) or (is_sum and not self._schedule.resident)
-                if op is not None and not _reads_table(op):
+                reached[read] = op is None or ops.reads_table(op) or (is_sum and not self._schedule.resident)
+                if op is not None and not ops.reads_table(op):
                     maps = (*maps, op.option("columns")) if isinstance(op, ops.Gather) else maps
                     pending += [(maps, operand) for operand in op.operands]
         loads = [read for read, is_load in reached.items() if is_load]
@@ -211,7 +211,7 @@ class RowEmitter:
             return self._row.columns(chunk).apply(arith.index_castui, type_.element_type)
         if isinstance(op, ops.Gather):
             source, there = op.operands[0], chunk.through(op.option("columns"))
-            if not _reads_table(op):
+            if not ops.reads_table(op):
                 return self._vector(source, there)
             return self._memory.load(self._inputs[source], there, table_row=self._scalar(op.operands[1]))
         if isinstance(op, ops.Reduce):
@@ -247,10 +247,6 @@ def _columns_sharing(op: ir.OpView) -> int | None:
     repeated = producer(op.rhs, "norm.broadcast")
     bits = None if repeated is None else producer(repeated.operands[0], "arith.constant")
     return None if bits is None else 1 << (bits.value.value & 31)
-
-
-def _reads_table(op: ir.OpView) -> bool:
-    return isinstance(op, ops.Gather) and op.operand("positions") is not None
 
 
 def _split(values: list[Value], like: list[list[Value]]) -> list[list[Value]]:

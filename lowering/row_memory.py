@@ -8,7 +8,7 @@ import numpy as np
 from norm_mlir.dialect import columns
 from norm_mlir.dialect.bindings import arith, ir, memref, ub, vector
 from norm_mlir.dialect.types import I1
-from norm_mlir.dialect.values import Value, constant, f32, index, integer, when
+from norm_mlir.dialect.values import Value, constant, f32, index, integer, integer_attribute, when
 from norm_mlir.lowering.addresses import Addresses
 from norm_mlir.lowering.chunks import Chunk, Row
 from norm_mlir.lowering.interface import Argument
@@ -27,7 +27,7 @@ class RowMemory:
         self._addresses, self._interface, self._row = addresses, addresses.interface, row
         self._fill_with_zeros = fill_with_zeros
         self.last_pass = False
-        pointers = [a for a in self._interface.arguments if a.kind in ("input", "output")]
+        pointers = [a for a in self._interface.arguments if a.is_pointer]
         self._views = {p: addresses.row(p) for p in pointers if not self._interface.is_table(p)}
 
     def load_scalar(self, position: int) -> Value:
@@ -87,7 +87,7 @@ class RowMemory:
         if window:
             fields = {
                 "shuffle": ir.DenseI32ArrayAttr.get(window[0]),
-                "alignment": ir.IntegerAttr.get(integer(64), alignment),
+                "alignment": integer_attribute(alignment),
             }
             loaded.owner.attributes[WINDOW] = ir.DictAttr.get(fields)
         return loaded
@@ -98,10 +98,8 @@ class RowMemory:
 
     def _store(self, pointer: Argument, data: Value, chunk: Chunk) -> None:
         view, grain = self._views[pointer], self._row.schedule.chunk_length // data.lanes
-        at, alignment = (
-            chunk.column // grain if grain > 1 else chunk.column,
-            self._interface.alignment(pointer),
-        )
+        at = chunk.column // grain if grain > 1 else chunk.column
+        alignment = self._interface.alignment(pointer)
         if self._interface.grain(pointer) > 1:
             groups = Value(vector.step(self._row.vector_of(at.type, grain))) + at
             places = self._addresses.place_of_group(pointer, groups)
@@ -131,5 +129,5 @@ def _as_bytes(value: Value) -> Value:
     if bits == 1:
         return value.apply(arith.extui, integer(8))
     if bits == 4:
-        return Value(vector.bitcast(ir.VectorType.get([value.lanes // 2], integer(8)), value.ir))
+        return value.as_lanes(value.lanes // 2)
     return value.bitcast(integer(8)) if bits == 8 and value.is_float else value

@@ -19,7 +19,7 @@ def emit_slice(
     """
     schedule, slices = interface.schedule, arguments[Argument("slices")]
     start = Addresses(interface, arguments, row)
-    outer, steps = RowEmitter(program, start), start.steps()
+    outer, steps = RowEmitter(program, start), start.indices.steps()
     sums = [op.result for op in program.sums] if schedule.resident else []
     early = [i for i in program.used if schedule.lookahead and i not in program.tables]
     fixed = [program.inputs[i] for i in early if not program.follows_sums(i)]
@@ -48,8 +48,8 @@ def emit_slice(
     if not schedule.resident:
         outer.store_sums()
     zeros = [constant(0, type_) for type_ in outer.types(sums)]
-    first, shared = fetch(start.step), outer.take(fixed)
-    state = loop(start.step, steps, slices, [*zeros, *first], one_row)
+    first, shared = fetch(start.indices.step), outer.take(fixed)
+    state = loop(start.indices.step, steps, slices, [*zeros, *first], one_row)
     if schedule.resident:
         outer.put(sums, state[: len(zeros)])
         outer.store_sums()

@@ -13,6 +13,7 @@ from norm_mlir.lowering import amdgcn, codegen, conventions, llvm_ir
 from norm_mlir.lowering.interface import Interface
 from norm_mlir.lowering.job import Job, Stage
 from norm_mlir.lowering.kernel_module import kernel_modules
+from norm_mlir.lowering.stamps import stamps, stamps_in
 from norm_mlir.lowering.to_vector import ToVector
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.kernels import is_kernel, kernels, require_kernels
@@ -85,7 +86,7 @@ class LLVM(Stage):
                 job.module.operation, f"one binary takes one module's kernels, but {len(found)} have some"
             )
         text = codegen.optimise(llvm_ir.translate(found[0]), job.target)
-        return text + conventions.stamps(job.interfaces, "llvm")
+        return text + stamps(job.interfaces, "llvm")
 
     def check(self, job: Job, original: Interface) -> None:
         conventions.check_llvm(job.products["llvm"], job.interfaces[0], job.target)
@@ -94,7 +95,7 @@ class LLVM(Stage):
 class Assembly(Stage):
     def make(self, job: Job) -> str:
         text = codegen.assembly(job.products["llvm"], job.target, trusted=not job.inserted)
-        return text + conventions.stamps_in(job.products["llvm"], job.target.vendor)
+        return text + stamps_in(job.products["llvm"], job.target.vendor)
 
     def check(self, job: Job, original: Interface) -> None:
         conventions.check_assembly(job.products["asm"], job.interfaces[0])

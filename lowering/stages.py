@@ -9,7 +9,7 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import session
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.lowering import cache, codegen, environment, records
-from norm_mlir.lowering.inspection import inspect_kernel, inspect_module
+from norm_mlir.lowering.inspection import inspect_module, inspect_stages
 from norm_mlir.lowering.interface import Interface
 from norm_mlir.lowering.job import Job, Stage, run
 from norm_mlir.lowering.manifest import manifest
@@ -31,7 +31,6 @@ from norm_mlir.lowering.to_vector import ToVector
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.decompose import Decompose
 from norm_mlir.passes.fuse import Fuse
-from norm_mlir.passes.kernels import kernels
 from norm_mlir.passes.merge_reductions import MergeReductions
 from norm_mlir.passes.schedule import AttachSchedule, ScheduleOptions
 from norm_mlir.passes.split_sums import SplitSums
@@ -127,7 +126,7 @@ def build(
             return replace(hit, seconds={"cache": time.perf_counter() - start})
         job = Job(module, target)
         if inspecting:
-            stages = _inspect(job, stages, of_kernel, wanted)
+            stages = inspect_stages(job, stages, of_kernel, wanted)
         run(job, stages, wanted)
     if "manifest" in wanted:
         job.products["manifest"] = manifest(target.name, job.interfaces)
@@ -154,23 +153,3 @@ def _key(module: ir.Module, options: ScheduleOptions, wanted: set[str]) -> str:
     text = module.operation.get_asm(print_generic_op_form=True, assume_verified=True)
     target = find_target(options.target)
     return cache.key(text, repr(options), repr(target), *codegen.processor(target), *sorted(wanted))
-
-
-def _inspect(job: Job, stages: list[Stage], of_kernel: list[Stage], wanted: set[str]) -> list[Stage]:
-    """Dumps and inserts, kernel by kernel. Gives those of `stages` that the module has yet to go through."""
-    left = [stage for stage in stages if stage in of_kernel]
-    for stage in stages[: len(stages) - len(left)]:
-        inspect_module(job, stage)
-    if not left:
-        return []
-    parts = [inspect_kernel(k, job.target, of_kernel) for k in kernels(job.module.operation, "norm-schedule")]
-    job.inserted.update(*(part.inserted for part in parts))
-    prints_module = any(isinstance(stage, OfPass) and stage.name in wanted for stage in left)
-    if not any(part.inserted for part in parts) and (len(parts) != 1 or prints_module):
-        return left
-    job.interfaces = tuple(interface for part in parts for interface in part.interfaces)
-    for stage in left:
-        job.seconds[stage.name] = sum(part.seconds[stage.name] for part in parts)
-        if stage.name in wanted:
-            job.products[stage.name] = stage.join(job, [part.products[stage.name] for part in parts])
-    return []

@@ -77,10 +77,7 @@ def _looks_up(op: ir.OpView) -> bool:
 
 
 def _is_table(value: ir.Value) -> bool:
-    return any(
-        isinstance(user, ops.Gather) and len(user.operands) == 2 and user.operands[0] == value
-        for user in users(value)
-    )
+    return any(ops.reads_table(user) and user.operands[0] == value for user in users(value))
 
 
 class _Lowering:

@@ -1,19 +1,19 @@
-"""--norm-to-llvm, and the upstream conversions that end every target's lowering."""
+"""--norm-to-llvm"""
 
 from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.rewriting import before, body_of, replace, walk
 from norm_mlir.dialect.values import Value, index
-from norm_mlir.lowering import conversions, cpu_lanes
+from norm_mlir.lowering import cpu_lanes
+from norm_mlir.lowering.bf16 import emulate_bf16
 from norm_mlir.lowering.cpu_prefetch import prefetch_rows
 from norm_mlir.lowering.distribute import distribute
-from norm_mlir.lowering.elementary import lower_elementary
 from norm_mlir.lowering.kernel_module import expect, functions_of
-from norm_mlir.lowering.minifloats import lower_minifloats
+from norm_mlir.lowering.last_steps import convert_to_llvm, expand_arithmetic
 from norm_mlir.lowering.thread_reduce import by_halves, combiner_of, compare_running_maxima
-from norm_mlir.passes.base import Pass, run_upstream
-from norm_mlir.passes.schedule_config import SCHEDULE, Schedule
+from norm_mlir.passes.base import Pass
+from norm_mlir.passes.schedule_config import Schedule
 
 
 @dataclass(frozen=True)
@@ -45,25 +45,11 @@ def _prepare(kernel: ir.OpView, schedule: Schedule) -> None:
     distribute(kernel, schedule, thread)
     prefetch_rows(kernel, schedule)
     compare_running_maxima(kernel)
-    lower_elementary(kernel)
-    lower_minifloats(kernel, conversions.low_bytes)
-    conversions.lower_int8(kernel)
-    conversions.emulate_bf16(kernel)
+    expand_arithmetic(kernel)
+    emulate_bf16(kernel)
     if splits:
         cpu_lanes.split_lanes(kernel, schedule.vector_width)
     for reduction in walk(kernel, "vector.reduction"):  # Upstream would add one element at a time.
         with before(reduction):
             total = by_halves(Value(reduction.vector), combiner_of(reduction, "kind").combine)
         replace(reduction, [total.ir])
-
-
-def convert_to_llvm(module: ir.OpView, *target_passes: str) -> None:
-    for function in functions_of(module):
-        if SCHEDULE in function.attributes:
-            del function.attributes[SCHEDULE]
-    if walk(module, "arith.ceildivsi", "arith.ceildivui", "arith.floordivsi"):
-        run_upstream("arith-expand", module)
-    # arith goes first, or the GPU conversions would claim its maxima for their device libraries.
-    first = ("cse", "convert-scf-to-cf", "convert-arith-to-llvm")
-    last = ("convert-vector-to-llvm", "convert-to-llvm", "reconcile-unrealized-casts")
-    run_upstream(",".join((*first, *target_passes, *last)), module)

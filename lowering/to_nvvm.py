@@ -4,16 +4,14 @@ from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import gpu, ir, llvm
 from norm_mlir.dialect.types import E4M3, Element
-from norm_mlir.dialect.values import Value, constant, elementwise, integer
+from norm_mlir.dialect.values import Value, constant, elementwise, integer, integer_attribute
 from norm_mlir.lowering import conversions
-from norm_mlir.lowering.block_reduce import repeats
-from norm_mlir.lowering.elementary import lower_elementary
-from norm_mlir.lowering.gpu_math import intrinsic, lower_math, lower_wave_reductions
+from norm_mlir.lowering.block_reduce import lower_wave_reductions, repeats
+from norm_mlir.lowering.gpu_math import intrinsic, lower_math
 from norm_mlir.lowering.kernel_module import expect, functions_of
-from norm_mlir.lowering.minifloats import lower_minifloats
+from norm_mlir.lowering.last_steps import convert_to_llvm, expand_arithmetic
 from norm_mlir.lowering.nvidia_memory import lower_cache_hints
 from norm_mlir.lowering.thread_reduce import Combiner
-from norm_mlir.lowering.to_llvm import convert_to_llvm
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.schedule_config import Schedule
 
@@ -36,10 +34,8 @@ class ToNVVM(Pass):
             for kernel in functions_of(module):
                 schedule = Schedule.of(kernel, self.name)
                 if blocks := schedule.waves_per_eu * _SCHEDULERS * _WARP // schedule.block:
-                    kernel.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(integer(32), blocks)
-            lower_elementary(module)
-            lower_minifloats(module, _low_bytes, target.native_codes, _to_fp8)
-            conversions.lower_int8(module, _low_bytes)
+                    kernel.attributes["nvvm.minctasm"] = integer_attribute(blocks, 32)
+            expand_arithmetic(module, _low_bytes, target.native_codes, _to_fp8)
             lower_wave_reductions(module, _WARP, _butterfly)
             lower_math(module, rsqrt="llvm.nvvm.rsqrt.approx.ftz.f", reciprocal="llvm.nvvm.rcp.approx.ftz.f")
             convert_to_llvm(module, "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=true}")

@@ -5,14 +5,22 @@ from dataclasses import dataclass
 from norm_mlir.dialect.bindings import ir, llvm, rocdl, ub
 from norm_mlir.dialect.rewriting import before, producer, replace, walk
 from norm_mlir.dialect.types import E4M3, E4M3_FNUZ, Element
-from norm_mlir.dialect.values import Value, constant, element_of, elementwise, from_elements, integer
+from norm_mlir.dialect.values import (
+    Value,
+    constant,
+    element_of,
+    elementwise,
+    from_elements,
+    integer,
+    integer_attribute,
+)
 from norm_mlir.lowering import amd_memory, conversions
-from norm_mlir.lowering.elementary import lower_elementary
-from norm_mlir.lowering.gpu_math import intrinsic, lower_math, lower_wave_reductions
+from norm_mlir.lowering.bf16 import emulate_bf16, high_halves
+from norm_mlir.lowering.block_reduce import lower_wave_reductions
+from norm_mlir.lowering.gpu_math import intrinsic, lower_math
 from norm_mlir.lowering.kernel_module import expect, functions_of
-from norm_mlir.lowering.minifloats import lower_minifloats
+from norm_mlir.lowering.last_steps import convert_to_llvm, expand_arithmetic
 from norm_mlir.lowering.thread_reduce import Combiner
-from norm_mlir.lowering.to_llvm import convert_to_llvm
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.schedule_config import Schedule
 
@@ -41,18 +49,14 @@ class ToROCDL(Pass):
             for kernel in functions_of(module):
                 schedule = Schedule.of(kernel, self.name)
                 if schedule.waves_per_eu:
-                    kernel.attributes["rocdl.waves_per_eu"] = ir.IntegerAttr.get(
-                        integer(32), schedule.waves_per_eu
-                    )
+                    kernel.attributes["rocdl.waves_per_eu"] = integer_attribute(schedule.waves_per_eu, 32)
                 if schedule.resident:
                     amd_memory.keep_order(kernel)
                 if schedule.rows_per_block == 1:
                     amd_memory.use_buffers(kernel)
-            lower_elementary(module)
-            lower_minifloats(module, _low_bytes, target.native_codes, _to_minifloats)
-            conversions.lower_int8(module, _low_bytes)
+            expand_arithmetic(module, _low_bytes, target.native_codes, _to_minifloats)
             if not target.native_bf16:
-                conversions.emulate_bf16(module, _high_halves)
+                emulate_bf16(module, _high_halves)
             _keep_f16_roundings_apart(module)
             _split_odd_f16_conversions(module)
             lower_wave_reductions(
@@ -143,7 +147,7 @@ def _to_minifloats(values: list[Value], codes: Element) -> Value:
 
 def _high_halves(words: Value) -> Value:
     if not conversions.packs(words, 2):
-        return conversions.high_halves(words)
+        return high_halves(words)
     return conversions.reinterpret(_pack(words.elements(), 0x07060302), words.lanes)
 
 

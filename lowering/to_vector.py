@@ -99,9 +99,7 @@ def _leave_declaration(kernel: ir.OpView) -> None:
 def _emit(program: RowProgram, interface: Interface) -> None:
     # Only a memref of static shape is passed as a bare pointer.
     types = [
-        ir.MemRefType.get([], memory_element(interface.tensor(a)))
-        if a.kind in ("input", "output")
-        else ir.IndexType.get()
+        ir.MemRefType.get([], memory_element(interface.tensor(a))) if a.is_pointer else ir.IndexType.get()
         for a in interface.arguments
     ]
     function = func.FuncOp(interface.name, (types, []))

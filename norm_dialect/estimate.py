@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from norm_mlir.dialect.types import F32, Element
+from norm_mlir.dialect.types import F32, Element, with_rank
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
@@ -72,8 +72,7 @@ class Estimate:
 
     def sum_to(self, shape: tuple[int, ...]) -> "Estimate":
         """Adds up what an array of `shape` would be repeated over."""
-        padded = (1,) * (self.value.ndim - len(shape)) + shape
-        axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
+        axes = tuple(axis for axis, size in enumerate(with_rank(shape, self.value.ndim)) if size == 1)
         error = self.error + _SUM * np.abs(self.value)
         return _noisy(self.value.sum(axes).reshape(shape), error.sum(axes).reshape(shape))
 

@@ -10,6 +10,7 @@ import numpy as np
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.limits import MAX_RANK
 from norm_mlir.dialect.locking import LOCK
+from norm_mlir.dialect.sizes import round_up
 
 Shape = tuple[int | None, ...]
 """Sizes by axis; None is a dynamic size."""
@@ -91,7 +92,7 @@ PARTIAL_SUMS = "partial_sums"
 LAYOUTS = (COLUMN_MAJOR, SHUFFLED, PARTIAL_SUMS)
 SHUFFLE_ROWS, SHUFFLE_COLUMNS = 32, 8
 """The tile of the shuffled layout."""
-_SHUFFLE_PADDING = (256, SHUFFLE_COLUMNS)
+SHUFFLE_PADDING = (256, SHUFFLE_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ class Tensor:
     def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of the array that holds a tensor of this type and of `shape`."""
         if self.layout == SHUFFLED:
-            return tuple(-(-size // step) * step for size, step in zip(shape, _SHUFFLE_PADDING))
+            return tuple(map(round_up, shape, SHUFFLE_PADDING))
         return (*shape[:-1], shape[-1] // self.element.per_byte) if shape else ()
 
     def __str__(self) -> str:

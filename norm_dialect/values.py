@@ -22,6 +22,10 @@ def integer(bits: int) -> ir.Type:
     return ir.IntegerType.get_signless(bits)
 
 
+def integer_attribute(number: int, bits: int = 64) -> ir.Attribute:
+    return ir.IntegerAttr.get(integer(bits), number)
+
+
 def element_of(type_: ir.Type) -> ir.Type:
     return type_.element_type if isinstance(type_, ir.ShapedType) else type_
 
@@ -109,6 +113,11 @@ class Value:
 
     def bitcast(self, element: ir.Type) -> "Value":
         return self.apply(arith.bitcast, element)
+
+    def as_lanes(self, lanes: int) -> "Value":
+        """The bits of a vector, as one of `lanes` integers."""
+        type_ = ir.VectorType.get([lanes], integer(self.element.width * self.lanes // lanes))
+        return Value(vector.bitcast(type_, self.ir))
 
     def to(self, element: ir.Type) -> "Value":
         """Widens a float, or rounds it to nearest even."""

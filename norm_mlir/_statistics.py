@@ -7,6 +7,7 @@ import numpy as np
 
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.estimate import Array
+from norm_mlir.dialect.sizes import ceil_div, round_up
 from norm_mlir.dialect.types import PARTIAL_SUMS, Tensor
 from norm_mlir.lowering import code_object
 from norm_mlir.lowering.interface import Interface
@@ -46,8 +47,8 @@ def statistics(build: Build, target: Target) -> list[Statistics]:
     for interface in build.interfaces:
         metadata, schedule = kernels[interface.name].metadata, interface.schedule
         vgprs, lds = metadata[".vgpr_count"], metadata[".group_segment_fixed_size"]
-        file, waves = target.register_file, math.ceil(schedule.block / target.wave)
-        by_registers = file.registers // (math.ceil(max(vgprs, 1) / file.granule) * file.granule)
+        file, waves = target.register_file, ceil_div(schedule.block, target.wave)
+        by_registers = file.registers // round_up(max(vgprs, 1), file.granule)
         workgroups = min(
             min(by_registers, file.max_waves) * file.simds // waves, file.lds_bytes // max(lds, 1)
         )
@@ -57,7 +58,7 @@ def statistics(build: Build, target: Target) -> list[Statistics]:
             schedule.lengths[-1]
             if bounded
             else _fixed_sizes(interface).get(-1)
-            or _ANY_LENGTH + -_ANY_LENGTH % math.lcm(*filter(None, interface.output_grains))
+            or round_up(_ANY_LENGTH, math.lcm(*filter(None, interface.output_grains)))
         )
         resources = vgprs, metadata[".sgpr_count"], lds, metadata[".private_segment_fixed_size"], occupancy
         spills = metadata[".private_segment_fixed_size"] > 0  # The simulator has no scratch memory.

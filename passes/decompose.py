@@ -12,7 +12,7 @@ from norm_mlir.dialect.values import Value, constant, element_of, f32, fma, sele
 from norm_mlir.passes import decompose_quant, decompose_rotary
 from norm_mlir.passes.base import tidy
 from norm_mlir.passes.kernels import LAYER_OP_NAMES, KernelPass
-from norm_mlir.passes.row_program import mark_normal, reduce
+from norm_mlir.passes.row_ops import mark_normal, reduce
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import arith, math
 from norm_mlir.dialect.types import E8M0, Tensor
 from norm_mlir.dialect.values import Value, f32, integer, select
-from norm_mlir.passes.row_program import mark_normal, reduce, spread
+from norm_mlir.passes.row_ops import mark_normal, reduce, spread
 
 _MANTISSA_BITS = 23
 _MANTISSA = (1 << _MANTISSA_BITS) - 1
@@ -21,9 +21,8 @@ def quant(op: ops.Quant, x: Value, smooth: Value | None = None) -> list[Value]:
         amax = amax.minimum(amax_max)
     scale, inverse = _mx_scale(op, amax) if op.is_mx else _f32_scale(op, amax)
     if op.option("rounding") == "toward_zero" and not op.is_mx:
-        inverse *= (
-            1 + 3 * 2.0**-23
-        )  # The largest element is exactly qmax, which noise must not cut to one less.
+        # The largest element is exactly qmax, which noise must not cut to one less.
+        inverse *= 1 + 3 * 2.0**-23
     scaled = v * spread(inverse, v, op.group)
     # Otherwise no element exceeds qmax, and none needs saturating.
     overflows = amax_max or op.option("scale_rule") in ("even", "floor")
@@ -45,10 +44,8 @@ def _f32_scale(op: ops.Quant, amax: Value) -> tuple[Value, Value]:
         stored = divisor = divisor.maximum(scale_min)
     elif not op.option("amax_min"):
         zero, zero_scale = amax < ops.SMALLEST_AMAX, op.option("zero_scale")
-        stored, divisor = (
-            select(zero, 1.0 if zero_scale is None else zero_scale, stored),
-            select(zero, 1.0, divisor),
-        )
+        stored = select(zero, 1.0 if zero_scale is None else zero_scale, stored)
+        divisor = select(zero, 1.0, divisor)
     inverse = 1.0 / divisor
     if op.limits[1] >= 4:  # Otherwise the largest scales have a subnormal reciprocal.
         mark_normal(inverse)

@@ -11,7 +11,8 @@ from norm_mlir.dialect.types import per_row, shape_of
 from norm_mlir.dialect.values import Value
 from norm_mlir.passes.base import tidy
 from norm_mlir.passes.kernels import KernelPass
-from norm_mlir.passes.row_program import RowProgram, reduce, spread
+from norm_mlir.passes.row_ops import reduce, spread
+from norm_mlir.passes.row_program import RowProgram
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A decomposed kernel, and what scheduling and emission need to know about it."""
 
+import math
 from collections.abc import Iterable
 
 from norm_mlir.dialect import elementwise, ops
@@ -19,14 +20,11 @@ from norm_mlir.dialect.types import (
     is_supported,
     per_row,
     shape_of,
-    tensor_type,
     with_rank,
 )
-from norm_mlir.dialect.values import Value, element_of, f32
+from norm_mlir.dialect.values import element_of
 from norm_mlir.passes.kernels import require_decomposed
 
-NORMAL = "norm.normal"
-"""On `math.rsqrt` and `arith.divf`: no operand or result is subnormal, so a GPU's fast unit may serve."""
 OPTIONAL = "norm.optional"
 """On a kernel's result: the caller may pass a null pointer for it, and then it is not stored."""
 
@@ -39,23 +37,6 @@ _ELEMENTS_OF = {
     "arith.truncf": {*_MOVED, *(element.name for element in CODES)},
 }
 """The ops that may touch more than f32 and integers."""
-
-
-def mark_normal(value: Value) -> None:
-    value.ir.owner.attributes[NORMAL] = ir.UnitAttr.get()
-
-
-def reduce(kind: str, x: Value, centre: Value | None = None, group: int | None = None) -> Value:
-    *leading, length = shape_of(x.type)
-    result = tensor_type((*leading, length and length // group) if group else (*leading, 1), f32())
-    return Value(ops.Reduce.create([x.ir, centre and centre.ir], [result], kind=kind, group_size=group)[0])
-
-
-def spread(reduced: Value, like: Value, group: int | None) -> Value:
-    """Gives each column of `like` the value of its row, or of its group."""
-    if group is None:
-        return reduced.broadcast(like.type)
-    return Value(ops.Broadcast.create([reduced.ir], [like.type], group_size=group)[0])
 
 
 class RowProgram:
@@ -115,9 +96,9 @@ class RowProgram:
     def _find_tables(self) -> list[int]:
         tables = set()
         for op in self.gathers:
-            if op.operand("positions") is not None:
+            if ops.reads_table(op):
                 table = op.operands[0]
-                picked = (isinstance(user, ops.Gather) and len(user.operands) == 2 for user in users(table))
+                picked = (ops.reads_table(user) for user in users(table))
                 if table not in self.inputs or not all(picked):
                     raise IRError.at(
                         op, "a table must be an argument of the kernel that serves as nothing else"
@@ -236,6 +217,15 @@ class RowProgram:
     @property
     def output_types(self) -> tuple[Tensor, ...]:
         return tuple(map(Tensor.of, self.outputs))
+
+    @property
+    def output_grains(self) -> tuple[int, ...]:
+        return tuple(map(self.output_grain, self.outputs))
+
+    @property
+    def length_multiple(self) -> int:
+        """What a row's length must be a multiple of, to hold whole groups and whole bytes of codes."""
+        return math.lcm(*self.groups, *(output.element.per_byte for output in self.output_types))
 
 
 def _check(op: ir.OpView, pass_name: str) -> None:

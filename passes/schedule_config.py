@@ -8,7 +8,8 @@ from typing import Any
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.errors import NormError, unknown
-from norm_mlir.dialect.values import integer
+from norm_mlir.dialect.sizes import round_up
+from norm_mlir.dialect.values import integer_attribute
 from norm_mlir.passes.targets import Target, find_target
 
 SCHEDULE = "norm.schedule"
@@ -25,6 +26,11 @@ CACHE_HINTS = ("none", "stream_loads", "stream_stores", "stream")
 def max_vector(target: Target) -> int:
     """On the CPU one vector has to hold a whole group."""
     return 64 if target.is_gpu else 2048
+
+
+def max_waves(target: Target) -> int:
+    """On one SIMD, or on one of an NVIDIA multiprocessor's schedulers."""
+    return target.register_file.max_waves if target.register_file else 16 if target.is_gpu else 0
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class Schedule:
         if self.row_length:
             return range(self.row_length, self.row_length + 1)
         step = self.length_multiple
-        return range(self.min_length + -self.min_length % step, (self.max_length or MAX_ROW_LENGTH) + 1, step)
+        return range(round_up(self.min_length, step), (self.max_length or MAX_ROW_LENGTH) + 1, step)
 
     @property
     def chunk_length(self) -> int:
@@ -105,7 +111,6 @@ class Schedule:
         target = find_target(self.target)
         threads, wave, length = self.threads_per_row, target.wave, self.row_length
         most_threads = MAX_BLOCK if target.is_gpu else 1
-        most_waves = target.register_file.max_waves if target.register_file else 16 if target.is_gpu else 0
         if self.cache_hint not in (hints := CACHE_HINTS if target.is_gpu else CACHE_HINTS[:1]):
             raise NormError(f"for {target.name}, {unknown('cache_hint', self.cache_hint, hints)}")
         for name, value, low, high in (
@@ -114,7 +119,7 @@ class Schedule:
             ("vector_width", self.vector_width, 1, max_vector(target)),
             ("chunks", self.chunks, 1, MAX_CHUNKS),
             ("prefetch", self.prefetch, 0, 16 * MAX_CHUNKS),
-            ("waves_per_eu", self.waves_per_eu, 0, most_waves),
+            ("waves_per_eu", self.waves_per_eu, 0, max_waves(target)),
             ("warm_rows", self.warm_rows, 0, 4096 if target.vendor == "nvidia" else 0),
             ("alignment", self.alignment, 1, MAX_ACCESS),
             ("row_length", length, 0, MAX_ROW_LENGTH),
@@ -146,7 +151,7 @@ class Schedule:
 def _attribute(value: bool | int | str) -> ir.Attribute:
     if isinstance(value, bool):
         return ir.BoolAttr.get(value)
-    return ir.StringAttr.get(value) if isinstance(value, str) else ir.IntegerAttr.get(integer(64), value)
+    return ir.StringAttr.get(value) if isinstance(value, str) else integer_attribute(value)
 
 
 def _fields(attribute: ir.Attribute) -> dict[str, Any]:

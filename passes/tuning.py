@@ -8,6 +8,7 @@ from typing import Any
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.sizes import ceil_div, power_of_two, round_up
 from norm_mlir.dialect.types import PARTIAL_SUMS
 from norm_mlir.passes.layouts import Layout
 from norm_mlir.passes.row_program import RowProgram
@@ -30,7 +31,7 @@ _MOST_HELD = 64
 
 
 def bucket(rows: int) -> int:
-    return min(1 << (rows - 1).bit_length(), LARGE_BATCH)
+    return min(power_of_two(rows), LARGE_BATCH)
 
 
 @dataclass(frozen=True)
@@ -120,12 +121,12 @@ def pinned_layout(default: Layout, pins: Pins, program: RowProgram, length: int,
             f"passes must be 1 if the row is resident and {program.passes} if not, but is {pins['passes']}"
         )
     width, threads = pins.get("vector_width", default.width), pins.get("threads_per_row", default.threads)
-    vectors = -(-length // width)
+    vectors = ceil_div(length, width)
     must_hold = length and (default.resident if resident is None else resident)
     if must_hold and target.is_gpu and "chunks" in pins and "threads_per_row" not in pins:
-        least = -(-vectors // pins["chunks"])
-        threads = least + -least % target.wave if least > target.wave else 1 << (least - 1).bit_length()
-    needed = -(-vectors // threads)
+        least = ceil_div(vectors, pins["chunks"])
+        threads = round_up(least, target.wave) if least > target.wave else power_of_two(least)
+    needed = ceil_div(vectors, threads)
     if resident is None:
         room = min(_MOST_HELD // width, MAX_CHUNKS) if target.is_gpu else default.resident
         resident = 0 < needed <= pins.get("chunks", MAX_CHUNKS if program.gathers else room)

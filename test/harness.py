@@ -13,7 +13,7 @@ import numpy as np
 import norm_mlir
 from norm_mlir._checking import check, random_inputs
 from norm_mlir.dialect.context import parse, session
-from norm_mlir.dialect.reference import reference
+from norm_mlir.dialect.reference import Reference
 from norm_mlir.dialect.types import Tensor
 from norm_mlir.runtime.devices import default_target
 
@@ -66,7 +66,7 @@ def inputs_for(text, rows=5, columns=None, seed=0):
 
 def verdicts(text, arguments, results):
     with _function(text) as function:
-        expected = reference(function)
+        expected = Reference(function)
     return check(expected, arguments, results)
 
 

@@ -1,11 +1,11 @@
-"""The ops of the norm dialect. `reference.py` defines what they compute."""
+"""The ops of the norm dialect. `semantics.py` defines what they compute."""
 
 from norm_mlir.dialect.ops.backward import Backward, LayerNormBackward, RMSNormBackward
 from norm_mlir.dialect.ops.base import NormDialect, NormOp
 from norm_mlir.dialect.ops.normalization import FusedAdd, LayerNorm, Normalization, RMSNorm
 from norm_mlir.dialect.ops.quantization import MX_BLOCK, SMALLEST_AMAX, Quant, Quantization, QuantStatic
 from norm_mlir.dialect.ops.rotary import Rope, Rotate
-from norm_mlir.dialect.ops.row import Broadcast, Column, Gather, Reduce, SumRows
+from norm_mlir.dialect.ops.row import Broadcast, Column, Gather, Reduce, SumRows, reads_table
 
 LAYER_OPS = (
     RMSNorm,
@@ -43,4 +43,5 @@ __all__ = [
     "Rope",
     "Rotate",
     "SumRows",
+    "reads_table",
 ]

@@ -10,10 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from norm_mlir.dialect import checks
 from norm_mlir.dialect.bindings import ext, ir
 from norm_mlir.dialect.checks import Invalid
-from norm_mlir.dialect.types import (
-    ELEMENTS,
-    Element,
-)
+from norm_mlir.dialect.types import ELEMENTS, Element
 
 Operand: TypeAlias = ext.Operand[Any]
 Result: TypeAlias = ext.Result[Any]

@@ -5,11 +5,7 @@ from collections.abc import Sequence
 from norm_mlir.dialect import checks
 from norm_mlir.dialect.checks import Invalid
 from norm_mlir.dialect.ops.base import NormOp, Operand, Result
-from norm_mlir.dialect.types import (
-    F32,
-    FLOATS,
-    per_row,
-)
+from norm_mlir.dialect.types import F32, FLOATS, per_row
 
 WEIGHT_OPTIONS = {"weight_offset": checks.f32(), "round_before_weight": checks.float_type}
 

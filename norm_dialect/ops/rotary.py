@@ -4,10 +4,7 @@ from norm_mlir.dialect import checks
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.checks import Invalid
 from norm_mlir.dialect.ops.base import NormOp, Operand, Result
-from norm_mlir.dialect.types import (
-    FLOATS,
-    Tensor,
-)
+from norm_mlir.dialect.types import FLOATS, Tensor
 
 _STYLE = {"style": checks.one_of("half", "interleaved")}
 

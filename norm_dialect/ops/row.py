@@ -165,6 +165,11 @@ class Gather(NormOp, name="gather"):  # type: ignore[call-arg]
             raise Invalid(f"'columns' must stay from 0 to {x.shape[-1] - 1}, but is {self.option('columns')}")
 
 
+def reads_table(op: ir.OpView) -> bool:
+    """Whether `op` is a gather that picks its rows by position."""
+    return isinstance(op, Gather) and op.operand("positions") is not None
+
+
 class Column(NormOp, name="column"):  # type: ignore[call-arg]
     """Each column's index. Part of a row program.
 

@@ -14,6 +14,7 @@ from norm_mlir._aot.functions import Kernel
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.lowering.interface import Interface
 from norm_mlir.lowering.stages import build
 from norm_mlir.passes.merge_reductions import MergeReductions
@@ -78,5 +79,5 @@ def _schedule_for_lengths(function: ir.OpView, kernel: Kernel, lengths: range) -
         min_length=lengths[0],
         max_length=lengths[-1],
         length_multiple=lengths.step,
-        chunks=-(-lengths[-1] // typical.chunk_length) if typical.resident else typical.chunks,
+        chunks=ceil_div(lengths[-1], typical.chunk_length) if typical.resident else typical.chunks,
     ).attach(function)

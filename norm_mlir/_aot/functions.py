@@ -71,7 +71,7 @@ def read_kernel(kernel: ir.OpView, target: Target) -> tuple[bytes, tuple[Bucket,
     elif length := program.shape[-1]:
         buckets = [Bucket(f"n{length}_a{size}", size) for size in (MAX_ACCESS, 1)[not target.is_gpu :]]
     else:
-        step = math.lcm(*program.groups, *(output.element.per_byte for output in program.output_types))
+        step = program.length_multiple
         if target.is_gpu:
             buckets = [*_buckets(_WIDE_EDGES, step, _WIDE), *_buckets(_NARROW_EDGES, step, 1)]
         else:

@@ -6,11 +6,12 @@ from functools import partial
 from norm_mlir._bench.cases import Case
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.sizes import ceil_div, round_up
 from norm_mlir.lowering.stages import mlir_stages
 from norm_mlir.passes.kernels import kernels
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule import AttachSchedule, ScheduleOptions, choose
-from norm_mlir.passes.schedule_config import CACHE_HINTS, MAX_ACCESS, MAX_BLOCK, Schedule
+from norm_mlir.passes.schedule_config import CACHE_HINTS, MAX_ACCESS, MAX_BLOCK, Schedule, max_waves
 from norm_mlir.passes.targets import Target
 from norm_mlir.passes.tuning import PINNABLE, Entry, Pins, Tuning, kernel_key
 
@@ -86,9 +87,9 @@ class Space:
 
     def _threads(self, schedule: Schedule) -> Iterable[Pins]:
         """The two nearest on each side, of the powers of two and the counts that the row fills."""
-        wave, vectors = self._target.wave, -(-self._length // schedule.vector_width)
+        wave, vectors = self._target.wave, ceil_div(self._length, schedule.vector_width)
         powers = {1 << bits for bits in range(MAX_BLOCK.bit_length())}
-        filling = {-(-vectors // (chunks * wave)) * wave for chunks in (1, 2, 3, 4, 6, 8)}
+        filling = {round_up(ceil_div(vectors, chunks), wave) for chunks in (1, 2, 3, 4, 6, 8)}
         counts = sorted(count for count in powers | filling if count <= MAX_BLOCK and count < 2 * vectors)
         fewer = [count for count in counts if count < schedule.threads_per_row]
         more = [count for count in counts if count > schedule.threads_per_row]
@@ -108,7 +109,7 @@ class Space:
         return [{**pins_of(schedule, ("threads_per_row", "vector_width")), "resident": not schedule.resident}]
 
     def _waves(self, schedule: Schedule) -> Iterable[Pins]:
-        most = file.max_waves if (file := self._target.register_file) else 16
+        most = max_waves(self._target)
         return _varied("waves_per_eu", (0, most // 2, most * 3 // 4, most), schedule)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from llvmlite import binding as llvm
 
+from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.lowering.codegen import target_machine
 from norm_mlir.lowering.stages import Build
 from norm_mlir.passes.targets import find_target
@@ -31,7 +32,7 @@ class CPUExecutable(Executable):
     def rows_per_launch(self, rows: int, row_length: int) -> int:
         share = _OPENMP_SHARE if shares_openmp() else _POOL_SHARE
         threads = max(1, min(host_threads(), rows * row_length // share))
-        return min(-(-rows // threads), self.interface.max_rows)
+        return min(ceil_div(rows, threads), self.interface.max_rows)
 
     def run(self, pieces: Sequence[Piece], views: Sequence[View], place: Place) -> None:
         if len(pieces) == 1:

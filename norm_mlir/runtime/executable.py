@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.lowering.stages import Build
 from norm_mlir.runtime.arrays import Place, View
 from norm_mlir.runtime.launches import Launch, Piece, recorders
@@ -24,7 +25,7 @@ class Executable:
         """Launches each piece. `views` are the tensors behind the pointer arguments."""
         addresses, schedule = [view.address for view in views], self.interface.schedule
         for piece in pieces:
-            grid, values = -(-piece.rows // schedule.rows_per_block), piece.values(addresses)
+            grid, values = ceil_div(piece.rows, schedule.rows_per_block), piece.values(addresses)
             counts = self.launch(grid, values, views, place)
             if recorders:
                 self.record(piece.rows, grid, values, counts)

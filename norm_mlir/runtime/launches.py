@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from norm_mlir.dialect.sizes import round_up
 from norm_mlir.dialect.types import PARTIAL_SUMS
 from norm_mlir.lowering.interface import Argument, Interface
 from norm_mlir.runtime.arrays import View
@@ -39,7 +40,7 @@ def pieces(
         offsets, scalars = [], []
         for argument in interface.arguments:
             view = view_of(argument)
-            if argument.kind in ("input", "output"):
+            if argument.is_pointer:
                 strides = (0,) * interface.missing_axes(argument) + strides_of(view)
                 skipped = 0 if interface.is_table(argument) else sum(map(int.__mul__, start, strides))
                 offsets.append(skipped * view.element.size)
@@ -53,7 +54,7 @@ def pieces(
         rows, slices = count_rows(interface, inputs, outputs), _workspace(interface, outputs).shape[-1]
         starts = range(0, rows, max_rows)
         return [piece((), rows=min(max_rows, rows - at), first_row=at, slices=slices) for at in starts]
-    max_rows += -max_rows % interface.row_multiple
+    max_rows = round_up(max_rows, interface.row_multiple)
     return [piece(start, rows=rows) for start, rows in _split(shape[:-1], max_rows)]
 
 

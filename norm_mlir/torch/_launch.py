@@ -9,6 +9,7 @@ import torch
 
 from norm_mlir._program import compile
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.sizes import round_up
 from norm_mlir.dialect.types import COLUMN_MAJOR, PARTIAL_SUMS, SHUFFLED
 from norm_mlir.passes.tuning_file import as_tuning
 from norm_mlir.runtime.devices import target_of
@@ -66,7 +67,7 @@ def new_result(
     padded_axis = axes[0] if layout == COLUMN_MAJOR or len(axes) == 1 else axes[-2]
     strides, step = [0] * len(shape), 1
     for axis in axes[::-1]:
-        strides[axis] = (step + alignment - 1) // alignment * alignment if axis == padded_axis else step
+        strides[axis] = round_up(step, alignment) if axis == padded_axis else step
         step = strides[axis] * shape[axis]
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 

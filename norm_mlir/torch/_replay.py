@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import COLUMN_MAJOR, F32, PARTIAL_SUMS, SHUFFLED
 from norm_mlir.passes.schedule_config import MAX_ACCESS
 from norm_mlir.runtime.arrays import HOST, Place
@@ -54,7 +55,7 @@ class Replay:
         self._executable = executable
         self._pointers = [(i, (*inputs, *results)[i].data_ptr() % MAX_ACCESS) for i in pointers]
         self._rows, self._scalars = piece.rows, list(piece.scalars)
-        self._grid = -(-piece.rows // executable.interface.schedule.rows_per_block)
+        self._grid = ceil_div(piece.rows, executable.interface.schedule.rows_per_block)
         self._layouts = [(tuple(result.shape), result.stride(), result.dtype) for result in results]
         is_large = any(result.nbytes >= LARGE for result in results)
         self._allocate = _empty_on_huge_pages if is_large else _allocators._empty_strided_cpu

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from norm_mlir.dialect.types import Shape
+from norm_mlir.dialect.types import Shape, with_rank
 from norm_mlir.passes.raising import shapes
 from norm_mlir.passes.raising.graph import Kind, Node
 from norm_mlir.passes.raising.sites import Operand
@@ -23,7 +23,7 @@ def columns(node: Node, shape: Shape, rows: Shape) -> Columns | None:
     for copy in copies(node, [Kind.BROADCAST]):
         if copy.kind is Kind.BROADCAST:
             node = copy.operands[0]
-    sizes = shapes.padded(node.shape, len(shape))
+    sizes = with_rank(node.shape, len(shape))
     if len(sizes) != len(shape) or shapes.broadcast(sizes, shape) != shape:
         return None
     if node.shape == shape and shapes.count(rows[:-1]) != 1:

@@ -3,7 +3,7 @@
 from collections.abc import Container
 from dataclasses import dataclass, replace
 
-from norm_mlir.dialect.types import Shape, Tensor
+from norm_mlir.dialect.types import Shape, Tensor, with_rank
 from norm_mlir.passes.raising import shapes
 from norm_mlir.passes.raising.columns import along_rows
 from norm_mlir.passes.raising.graph import REACH, STORABLE, Kind, Node, holds
@@ -68,7 +68,7 @@ class Frame:
 
     def place(self, node: Node) -> Shape | None:
         """The shape that broadcasts to the kernel's rows as `node` does to this shape."""
-        sizes = shapes.padded(node.shape, len(self.shape))
+        sizes = with_rank(node.shape, len(self.shape))
         if self.of(node):
             return self.rows
         if self.order:

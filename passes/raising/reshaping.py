@@ -3,6 +3,7 @@
 from norm_mlir.dialect.bindings import arith, ir
 from norm_mlir.dialect.rewriting import producer
 from norm_mlir.dialect.types import Shape, shape_of, tensor_type
+from norm_mlir.dialect.values import integer_attribute
 from norm_mlir.passes.raising import shapes
 
 TO_BUILTIN, FROM_BUILTIN = "torch_c.to_builtin_tensor", "torch_c.from_builtin_tensor"
@@ -29,8 +30,8 @@ def transpose(value: ir.Value, axes: tuple[int, ...]) -> ir.Value:
     shape, element = shape_of(value.type), value.type.element_type
     cast = producer(value, TO_BUILTIN)
     source = cast.operands[0] if cast else create(FROM_BUILTIN, _torch_type(shape, element), value)
-    integer, i64 = ir.Type.parse("!torch.int"), ir.IntegerType.get_signless(64)
-    numbers = [create("torch.constant.int", integer, value=ir.IntegerAttr.get(i64, axis)) for axis in axes]
+    integer = ir.Type.parse("!torch.int")
+    numbers = [create("torch.constant.int", integer, value=integer_attribute(axis)) for axis in axes]
     listed = create("torch.prim.ListConstruct", ir.Type.parse("!torch.list<int>"), *numbers)
     shape = shapes.permuted(shape, axes)
     turned = create("torch.aten.permute", _torch_type(shape, element), source, listed)
@@ -63,6 +64,5 @@ def _expand(value: ir.Value, shape: Shape) -> ir.Value:
 
 def _groups(low: int, high: int) -> ir.Attribute:
     """Each axis of the lower rank stands for one of the higher, and the last for all the rest."""
-    i64 = ir.IntegerType.get_signless(64)
     groups = [range(axis, high if axis == low - 1 else axis + 1) for axis in range(low)]
-    return ir.ArrayAttr.get([ir.ArrayAttr.get([ir.IntegerAttr.get(i64, axis) for axis in g]) for g in groups])
+    return ir.ArrayAttr.get([ir.ArrayAttr.get([integer_attribute(axis) for axis in g]) for g in groups])

@@ -3,17 +3,13 @@
 import math
 from collections.abc import Collection, Sequence
 
-from norm_mlir.dialect.types import Shape
+from norm_mlir.dialect.types import Shape, with_rank
 
 
 def count(shape: Shape) -> int | None:
     """The number of elements, if it is static."""
     sizes = [size for size in shape if size is not None]
     return math.prod(sizes) if len(sizes) == len(shape) else None
-
-
-def padded(shape: Shape, rank: int) -> Shape:
-    return (1,) * (rank - len(shape)) + shape
 
 
 def trimmed(shape: Shape) -> Shape:
@@ -27,7 +23,7 @@ def broadcast(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     return tuple(
         next((size for size in sizes if size not in (1, None)), None if None in sizes else 1)
-        for sizes in zip(*(padded(shape, rank) for shape in shapes))
+        for sizes in zip(*(with_rank(shape, rank) for shape in shapes))
     )
 
 

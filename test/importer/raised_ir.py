@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from norm_mlir.dialect.context import parse, session
-from norm_mlir.dialect.reference import reference
+from norm_mlir.dialect.reference import Reference
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, walk
 from norm_mlir.passes.base import run_upstream
 from norm_mlir.passes.fuse import Fuse
@@ -92,7 +92,7 @@ def execute(module, arguments):
 
 
 def _call(kernel, op, operands):
-    estimates = reference(kernel)([operand.double().numpy() for operand in operands])
+    estimates = Reference(kernel)([operand.double().numpy() for operand in operands])
     return [
         torch.from_numpy(np.asarray(estimate.value)).to(_DTYPES[str(result.type.element_type)])
         for estimate, result in zip(estimates, op.results)

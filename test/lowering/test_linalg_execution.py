@@ -14,7 +14,7 @@ from torch_mlir.execution_engine import ExecutionEngine
 from norm_mlir._checking import check, random_inputs
 from norm_mlir.dialect.bindings import PassManager, ir
 from norm_mlir.dialect.context import parse, session
-from norm_mlir.dialect.reference import reference
+from norm_mlir.dialect.reference import Reference
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, walk
 from norm_mlir.dialect.types import CODES, Tensor
 from norm_mlir.lowering.to_linalg import ToLinalg
@@ -156,7 +156,7 @@ class Lowered:
         with session():
             module = parse(text)
             functions = {symbol_of(function): function for function in walk(module.operation, "func.func")}
-            self.references = {name: reference(function) for name, function in functions.items()}
+            self.references = {name: Reference(function) for name, function in functions.items()}
             self.inputs = {name: list(map(Tensor.of, body_of(f).arguments)) for name, f in functions.items()}
             self.outputs = {
                 name: list(map(Tensor.of, list(body_of(f).operations)[-1].operands))

@@ -95,7 +95,3 @@ def matrix_shape(x: Tensor) -> torch.Size:
 def check_size(name: str, size: int) -> None:
     if not isinstance(size, int) or size < 0:
         raise NormError(f"{name} must be a whole number of at least 0, but is {size!r}")
-
-
-def padded(size: int, multiple: int) -> int:
-    return (size + multiple - 1) // multiple * multiple

@@ -7,8 +7,9 @@ from torch import Tensor
 import norm_mlir.torch as norm
 from norm_mlir import NormError
 from norm_mlir.compat.aiter import _scales, dtypes
-from norm_mlir.compat.aiter._arguments import check_size, drop_in, matrix_shape, padded
+from norm_mlir.compat.aiter._arguments import check_size, drop_in, matrix_shape
 from norm_mlir.compat.aiter._conventions import adding, floored, opus, picks_hip, roundings
+from norm_mlir.dialect.sizes import round_up
 
 
 @drop_in
@@ -165,5 +166,5 @@ def _hip(
         if buffer.numel() * buffer.element_size() >= rows * columns:
             run(_scales.start_of(buffer, rows * columns, mx).view(rows, columns), "shuffled")
         else:  # AITER needs only whole tiles of 32 rows, which are the start of our result.
-            tiles = _scales.start_of(buffer, padded(len(x), 32) * columns, mx)
+            tiles = _scales.start_of(buffer, round_up(len(x), 32) * columns, mx)
             tiles.copy_(run(None, "shuffled")[1].view(-1)[: len(tiles)])

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from norm_mlir import NormError
-from norm_mlir.compat.aiter._arguments import padded
+from norm_mlir.dialect.sizes import round_up
+from norm_mlir.dialect.types import SHUFFLE_PADDING
 
 E8M0 = torch.float8_e8m0fnu
 
@@ -25,7 +26,7 @@ def column_major(buffer: Tensor, x: Tensor, groups: int, mx: bool) -> Tensor:
 
 
 def shuffled_shape(rows: int, groups: int) -> tuple[int, int]:
-    return padded(rows, 256), padded(groups, 8)
+    return round_up(rows, SHUFFLE_PADDING[0]), round_up(groups, SHUFFLE_PADDING[1])
 
 
 def start_of(buffer: Tensor, count: int, mx: bool) -> Tensor:

@@ -9,6 +9,7 @@ import norm_mlir.torch as norm
 from norm_mlir.compat._arguments import FP8, fp8_format, require
 from norm_mlir.compat._scale_bound import amax_bound
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.sizes import round_up
 
 _QMAX = {dtype: torch.finfo(dtype).max for dtype in FP8} | {torch.float8_e4m3fnuz: 224.0}
 _SCALE_FLOORS = {torch.int8: 2.0**-23} | {dtype: 1 / (512 * qmax) for dtype, qmax in _QMAX.items()}
@@ -162,5 +163,5 @@ def _tma_scales(input: torch.Tensor, columns: int, alignment: int) -> torch.Tens
             f"input must have two or more axes with tma_alignment, but has shape {tuple(input.shape)}"
         )
     *batch, rows, length = input.shape
-    padded = (rows + alignment - 1) // alignment * alignment
+    padded = round_up(rows, alignment)
     return input.new_empty((*batch, length // columns, padded), dtype=torch.float32).mT[..., :rows, :]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.torch._bench.timing import Call, Clock, interleaved
 
 _ELEMENTS = 1 << 28
@@ -51,5 +52,5 @@ def streaming_rates(clock: Clock, rounds: int, with_triton: bool) -> dict[str, S
 
 def copy_of(bytes_moved: int) -> Call:
     """On the CPU: a copy that moves as many bytes, into memory whose pages are already there."""
-    source = torch.ones(-(-bytes_moved // 8))
+    source = torch.ones(ceil_div(bytes_moved, 8))
     return partial(source.clone().copy_, source)

@@ -15,6 +15,7 @@ from norm_mlir._bench.report import COPY, INPUTS, OURS, PREALLOCATED, Report, Ro
 from norm_mlir._bench.variants import Variant
 from norm_mlir._program import compile
 from norm_mlir.dialect.context import parse
+from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import PARTIAL_SUMS
 from norm_mlir.lowering.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
@@ -168,7 +169,7 @@ class Bench:
     def time_compiler(self, cases: Sequence[Case]) -> None:
         """From IR text to a binary, for a few of the cases that have run."""
         seconds = []
-        for case in cases[:: -(-len(cases) // _COMPILES)]:
+        for case in cases[:: ceil_div(len(cases), _COMPILES)]:
             start = time.perf_counter()
             build(parse(case.text), ScheduleOptions(self._target.name, row_length=case.shape[-1]))
             seconds.append(time.perf_counter() - start)

@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 import norm_mlir.torch as norm
-from norm_mlir.compat.aiter._arguments import check_size, drop_in, matrix_shape, padded
+from norm_mlir.compat.aiter._arguments import check_size, drop_in, matrix_shape
+from norm_mlir.dialect.sizes import round_up
 
 
 @drop_in
@@ -15,7 +16,7 @@ def fused_add_rmsnorm_pad(
     """The result, with zeros up to a multiple of `x_pad_to_multiple` columns; with `res`, also the sum."""
     check_size("x_pad_to_multiple", x_pad_to_multiple)
     rows, length = matrix_shape(x)
-    out = x.new_empty((rows, padded(length, x_pad_to_multiple or 1)))
+    out = x.new_empty((rows, round_up(length, x_pad_to_multiple or 1)))
     out[:, length:].zero_()
     if res is None:
         norm.rms_norm(x, weight, epsilon, out=out[:, :length])

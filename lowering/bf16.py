@@ -1,0 +1,84 @@
+"""bf16 in integer arithmetic, for the chips that have no instruction to round to it."""
+
+from collections.abc import Callable
+
+from norm_mlir.dialect.bindings import arith, ir
+from norm_mlir.dialect.elementwise import scalar_of
+from norm_mlir.dialect.rewriting import before, name_of, producer, replace, retype, users, walk
+from norm_mlir.dialect.values import (
+    Value,
+    constant,
+    element_of,
+    f32,
+    integer,
+    select,
+    with_element,
+)
+
+SHORT_NAN = "norm.short_nan"
+"""On `arith.truncf`: the operand comes from bf16 inputs alone, so a NaN's low 16 bits are zero."""
+HIGH_HALF = -0x10000
+"""The bits of an f32 that a bf16 has."""
+
+
+def high_halves(words: Value) -> Value:
+    return (words >> 16).apply(arith.trunci, integer(16))
+
+
+def high_halves_of(halves: ir.Value) -> ir.Value | None:
+    """The words that `high_halves` made `halves` of, if it did."""
+    cut = producer(halves, "arith.trunci")
+    shift = None if cut is None else producer(cut.operands[0], "arith.shrui")
+    is_match = shift is not None and _shifts_by_half(shift) and element_of(halves.type) == integer(16)
+    return shift.lhs if shift is not None and is_match else None
+
+
+def widening_of(op: ir.OpView) -> ir.Value | None:
+    """The words that have `op`'s operand for their high halves, if `op` serves only to make those."""
+    if name_of(op) != "arith.extui" or element_of(op.operands[0].type) != integer(16):
+        return None
+    shift, *others = users(op.result) or [op]
+    return shift.result if not others and name_of(shift) == "arith.shli" and _shifts_by_half(shift) else None
+
+
+def _shifts_by_half(shift: ir.OpView) -> bool:
+    splat = producer(shift.rhs, "vector.broadcast")
+    count = None if splat is None else producer(splat.source, "arith.constant")
+    return count is not None and count.value.value == 16 and element_of(shift.result.type) == integer(32)
+
+
+def emulate_bf16(root: ir.OpView, narrow: Callable[[Value], Value] = high_halves) -> None:
+    """Turns every bf16 into an i16. LLVM's own emulation is slower, and on x86 calls a library."""
+    bf16 = ir.BF16Type.get()
+    for op in walk(root, "arith.constant"):
+        if element_of(op.result.type) == bf16:
+            with before(op):
+                rounded = constant(scalar_of(op).value, with_element(op.result.type, f32())).to(bf16)
+            replace(op, [rounded.ir])
+    widenings = [op for op in walk(root, "arith.extf") if element_of(op.operands[0].type) == bf16]
+    roundings = [op for op in walk(root, "arith.truncf") if element_of(op.result.type) == bf16]
+    retype(root, lambda type_: with_element(type_, integer(16)) if element_of(type_) == bf16 else type_)
+    words: dict[ir.Value, Value] = {}
+    for op in roundings:
+        with before(op):
+            rounded = _round_to_high_half(Value(op.operands[0]), SHORT_NAN in op.attributes)
+            halves = narrow(rounded)
+        words[halves.ir] = rounded
+        replace(op, [halves.ir])
+    for op in widenings:
+        with before(op):
+            source = op.operands[0]
+            bits = (
+                words[source] & HIGH_HALF
+                if source in words
+                else Value(source).apply(arith.extui, integer(32)) << 16
+            )
+            wide = bits.bitcast(f32())
+        replace(op, [wide.ir])
+
+
+def _round_to_high_half(value: Value, short_nan: bool) -> Value:
+    bits = value.bitcast(integer(32))
+    rounded = bits + ((bits >> 16) & 1) + 0x7FFF
+    # The carry out of a long NaN's low half would turn it into a zero or an infinity.
+    return rounded if short_nan else select(value.equals(value), rounded, 0x7FC00000)

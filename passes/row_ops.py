@@ -1,0 +1,29 @@
+"""Builds the parts of a row program that `Value` has no operator for."""
+
+from norm_mlir.dialect import ops
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.types import (
+    shape_of,
+    tensor_type,
+)
+from norm_mlir.dialect.values import Value, f32
+
+NORMAL = "norm.normal"
+"""On `math.rsqrt` and `arith.divf`: no operand or result is subnormal, so a GPU's fast unit may serve."""
+
+
+def mark_normal(value: Value) -> None:
+    value.ir.owner.attributes[NORMAL] = ir.UnitAttr.get()
+
+
+def reduce(kind: str, x: Value, centre: Value | None = None, group: int | None = None) -> Value:
+    *leading, length = shape_of(x.type)
+    result = tensor_type((*leading, length and length // group) if group else (*leading, 1), f32())
+    return Value(ops.Reduce.create([x.ir, centre and centre.ir], [result], kind=kind, group_size=group)[0])
+
+
+def spread(reduced: Value, like: Value, group: int | None) -> Value:
+    """Gives each column of `like` the value of its row, or of its group."""
+    if group is None:
+        return reduced.broadcast(like.type)
+    return Value(ops.Broadcast.create([reduced.ir], [like.type], group_size=group)[0])
