@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import subprocess
 import sys
 import tracemalloc
@@ -59,6 +60,19 @@ def test_ctrl_c_while_writing(command, tmp_path, monkeypatch, tool):
     monkeypatch.setattr(Path, "write_bytes", write_half)
     assert command(tool, file, "-o", output) == (130, "", "")
     assert sorted(tmp_path.iterdir()) == [file, output] and output.read_text() == "old"
+
+
+def test_ctrl_c_leaves_no_part_of_a_library(command, tmp_path, monkeypatch):
+    def replace_and_interrupt(source, destination):
+        monkeypatch.undo()
+        os.replace(source, destination)
+        raise KeyboardInterrupt
+
+    (file := tmp_path / "in.mlir").write_text(variant("rmsnorm", 8))
+    assert command(norm_gen, file, "-g", "-w", tmp_path / "whole", "--target=cpu")[0] == 0
+    monkeypatch.setattr(os, "replace", replace_and_interrupt)
+    assert command(norm_gen, file, "-g", "-w", tmp_path / "cut", "--target=cpu")[0] == 130
+    assert sorted(os.listdir(tmp_path / "cut")) == sorted(os.listdir(tmp_path / "whole"))
 
 
 def test_ctrl_c_inside_the_bindings():

@@ -56,6 +56,14 @@ def test_a_path_that_is_not_utf_8(command, file):
     assert status == 0 and '/caf?"' in out
 
 
+def test_a_quoted_path_as_a_pass_option(command, file):
+    (tuning := file.with_name("réglage #1, final.yaml")).write_text("tuning: {rows_per_block: 0.2e1}")
+    status, out, _ = command(
+        norm_opt, file, "--norm-fuse", "--norm-decompose", f'--norm-schedule=tuning="{tuning}",target=gfx90a'
+    )
+    assert status == 0 and "rows_per_block = 2 " in out and "gfx90a" in out
+
+
 def test_a_name_outside_the_locale(file, monkeypatch):
     file.write_text(TEXT.replace("@f", '@"é"'))
     monkeypatch.setattr("sys.stdout", io.TextIOWrapper(out := io.BytesIO(), "ascii"))

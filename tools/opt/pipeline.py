@@ -117,8 +117,10 @@ def _pass(name: str, options: str, anchor: str) -> Element:
     if name in PASSES:
         if anchor != "any" and anchor not in PASSES[name].anchors:
             raise NormError(f"{name} runs on {' or '.join(PASSES[name].anchors)}, not on {anchor}")
+        lexer = shlex.shlex(options, posix=True)
+        lexer.whitespace, lexer.whitespace_split, lexer.commenters = f"{lexer.whitespace},", True, ""
         try:
-            words = shlex.split(options.replace(",", " "))
+            words = list(lexer)
         except ValueError as error:
             raise NormError(f"--{name}: {error} in '{options}'") from None
         return PASSES[name].with_options(dict(word.partition("=")[::2] for word in words))
