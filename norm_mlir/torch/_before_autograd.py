@@ -136,10 +136,10 @@ class _Splicer:
         steps = self._steps(y, inputs)
         if any(map(_is_ever_written, (*inputs, *steps - {y}))) and not self._is_harmless(min(steps), y):
             raise _Left("norm not raised: it needs a gradient, and its operands may be written while it runs")
+        if any(map(_is_watched, {*steps, *total} - {y})):
+            raise _Left("norm not raised: a hook or autograd.grad asks for the gradient of one of its steps")
         for node in total:
-            # A hook on the sum would miss the norm's share of its gradient.
-            is_watched = any(word in name_of(user) for user in node.users for word in ("hook", "grad"))
-            if node in self._successors or is_watched or not self._is_harmless(node, y):
+            if node in self._successors or not self._is_harmless(node, y):
                 raise _Left
         if not hoist(inputs, replaced):
             raise _Left("norm not raised: an operand is computed after it")
@@ -184,6 +184,11 @@ def _call(editor: Editor, norm: Step, add: Step | None, arguments: Sequence[Any]
     )
     results = [editor.call(operator.getitem, call, position) for position in range(2 if add else 1)]
     return [editor.permute(result, shapes.inverse(axes)) for result in results]
+
+
+def _is_watched(node: fx.Node) -> bool:
+    """The kernel's gradient goes straight to its operands, past the sum and any view or copy between."""
+    return any(word in name_of(user) for user in node.users for word in ("hook", "grad"))
 
 
 def _is_ever_written(node: fx.Node) -> bool:

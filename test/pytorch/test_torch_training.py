@@ -216,8 +216,9 @@ def added_without_gradients(x, residual, weight):
 
 def hooked_sum(x, residual, weight):
     total = x + residual
+    y = spelt_out(total, weight)  # Any op between the add and the norm would keep them apart by itself.
     total.register_hook(lambda gradient: 2 * gradient)
-    return spelt_out(total, weight)
+    return y
 
 
 class Reversed(torch.autograd.Function):
@@ -287,6 +288,18 @@ def written_while_it_runs(x, weight):
     return x * rstd * weight
 
 
+def hooked_copy(x, weight):
+    y = spelt_out(rows := x.clone(), weight)
+    rows.register_hook(lambda gradient: 2 * gradient)
+    return y
+
+
+def hooked_offset_weight(x, weight):
+    y = spelt_out(x, factor := 1 + weight)
+    factor.register_hook(lambda gradient: 2 * gradient)
+    return y
+
+
 def other_axis(x, weight):
     return x * torch.rsqrt(x.pow(2).mean(0, keepdim=True) + 1e-6) * weight
 
@@ -296,6 +309,8 @@ def other_axis(x, weight):
     [
         (detached_statistic, "not all its steps can be followed"),
         (written_while_it_runs, "may be written while it runs"),
+        (hooked_copy, "a hook .* one of its steps"),
+        (hooked_offset_weight, "a hook .* one of its steps"),
         (other_axis, "norm not raised: .* axis"),
     ],
     ids=lambda each: getattr(each, "__name__", ""),
