@@ -55,3 +55,9 @@ def test_no_command_loads_pytorch_to_start():
     commands = ", ".join(path.stem for path in (ROOT / "tools").glob("norm_*.py"))
     script = f"import sys; from norm_mlir.tools import {commands}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "False\n"
+
+
+def test_without_pytorch_an_import_says_what_to_install():
+    script = "import sys; sys.modules['torch'] = None; from norm_mlir.compat import aiter"
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.stderr.endswith("install norm-mlir[torch]\n")

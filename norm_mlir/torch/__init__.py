@@ -1,6 +1,10 @@
 """norm-mlir for PyTorch. Importing it registers the custom ops and the `torch.compile` backends."""
 
-from torch import distributed as _distributed
+try:
+    from torch import distributed as _distributed
+except ModuleNotFoundError as _error:
+    _error.add_note("norm_mlir.torch and norm_mlir.compat need PyTorch; install norm-mlir[torch]")
+    raise
 
 from norm_mlir.torch import _backends
 from norm_mlir.torch._functional import layer_norm, quantize, rms_norm

@@ -77,7 +77,7 @@ def export_pretrained(name: str, example: Example, trust_remote_code: bool) -> t
         import transformers
     except ImportError:
         raise NormError(
-            f"'{name}' is no file, and a Hugging Face model needs the package transformers"
+            f"'{name}' is no file, and a Hugging Face model needs transformers; install norm-mlir[torch]"
         ) from None
     where = "" if Path(name).exists() else ", which is no file or folder, from the Hugging Face hub"
     with failing_as(f"cannot read the config of '{name}'{where}"):
