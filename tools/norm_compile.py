@@ -27,7 +27,10 @@ def _parser() -> command.Parser:
     add(
         "--target", default=targets.DEFAULT, help=f"{', '.join(targets.all_targets())} (default: %(default)s)"
     )
-    stages = "vector, gpu, rocdl, nvvm, llvm, asm, binary or manifest"
+    stages = (
+        "fused, decomposed, split, merged, scheduled, vector, gpu, rocdl, nvvm or llvm-dialect for MLIR; "
+        "llvm, asm, binary or manifest"
+    )
     add("--emit", metavar="STAGE", help=f"{stages} (default: binary)")
     add(
         "--stats",

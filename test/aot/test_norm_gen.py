@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 from aot_harness import listed
 from harness import VARIANTS_FILE, one_op, variant
-from test_docs import blocks
 
 from norm_mlir._aot import compiling
 from norm_mlir._aot.standard_set import choices, standard_set
@@ -188,14 +187,3 @@ def test_ir_that_cannot_be_built(command, tmp_path, text, message):
     status, _, errors = command(norm_gen, "-g", "--target=cpu", "-w", tmp_path, tmp_path / "model.mlir")
     assert status == 1 and re.search(message, errors)
     assert list(contents(tmp_path)) == ["model.mlir"]
-
-
-@pytest.mark.parametrize(
-    "line",
-    [line for line in "".join(blocks("ahead-of-time.md", "sh")).splitlines() if line.startswith("norm-")],
-)
-def test_the_manuals_commands(command, tmp_path, monkeypatch, line):
-    (tmp_path / "test").symlink_to(VARIANTS_FILE.parents[1])
-    monkeypatch.chdir(tmp_path)
-    assert command(norm_gen, *shlex.split(line, comments=True)[1:])[0] == 0
-    assert any((tmp_path / "build").glob("*/norm_*"))

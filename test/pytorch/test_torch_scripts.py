@@ -29,4 +29,4 @@ def test_example():
     output = output_of("examples/generate.py")
     print(output)
     assert "blue" in output
-    assert re.search(r"\d+ launches of add_rmsnorm_kernel", output)
+    assert re.search(r"\d+ launches of add_layernorm_kernel", output)
