@@ -130,7 +130,8 @@ def _gpu_layout(program: RowProgram, length: int, target: Target) -> Layout:
     most_threads = MAX_BLOCK if max(elements, width) * pressure <= _BYTES_PER_THREAD else BLOCK
     if program.sums and not program.gathers:
         limits = summing.limits(program, width, vectors, target)
-        most_threads, step = _HALF_BLOCK, 16 // width
+        would_spill = target.vendor == "amd" and column_bytes(program) > 8
+        most_threads, step = _HALF_BLOCK, (8 if would_spill else 16) // width
     else:
         pairs = _limits(program, width, width * size, vectors, most_chunks, target)
         limits = [(chunks, min(threads, most_threads), False) for chunks, threads in pairs]

@@ -46,6 +46,20 @@ def test_a_kernel_of_sums_alone_does_not_spill():
     Machine("gfx950").check(text, *inputs_for(text), kernels=2)
 
 
+def test_a_loop_that_sums_wide_columns_does_not_spill():
+    w = "tensor<24576xf32>"
+    text = function(
+        f"""%d, %dw, %db = "norm.layernorm_backward"(%dy, %x, %m, %s, %w)
+        {{round_before_weight = bf16, weight_offset = 1.0 : f32}} : (!r, !r, !s, !s, {w}) -> (!r, {w}, {w})
+        %dx = "norm.fused_add"(%d, %e) : (!r, !r) -> !r""",
+        {"dx": "!r", "dw": w, "db": w},
+        **dict.fromkeys(["e", "dy", "x"], "?x?x24576xf32"),
+        **dict.fromkeys(["m", "s"]),
+        w="24576xf32",
+    )
+    Machine("gfx950").check(text, *inputs_for(text, 1), kernels=2)
+
+
 @pytest.mark.parametrize("rows", [3, 4200])
 def test_the_check_follows_a_sum_over_rows(rows):
     """dweight has not the batch's rows, which a shuffled scale needs; nor can it be summed in slices."""
