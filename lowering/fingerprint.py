@@ -3,30 +3,30 @@
 import hashlib
 import importlib.util
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-_SOURCES = ("dialect", "passes", "lowering")
+_PARTS = ("dialect", "passes", "lowering")
 _TOOLS = ("torch_mlir", "llvmlite", "ziglang")
 
 
-def fingerprint(package: Path) -> bytes:
-    """A digest of the version and source under `package`, and of the tools' versions.
+def fingerprint(package: Path, parts: Sequence[str] = _PARTS) -> bytes:
+    """A digest of the version, of the source in `parts` of `package`, and of the tools' versions.
 
     It reads contents and relative names, so two installations of the same code agree, and any edit counts.
     """
     digest = hashlib.sha256()
-    for file in sorted(_sources(package)):
+    for file in sorted(_sources(package, parts)):
         data = Path(file).read_bytes()
         digest.update(f"{file.removeprefix(str(package))} {len(data)}\n".encode(errors="replace") + data)
     digest.update(repr([_installed(tool) for tool in _TOOLS]).encode())
     return digest.digest()
 
 
-def _sources(package: Path) -> Iterator[str]:
+def _sources(package: Path, parts: Sequence[str]) -> Iterator[str]:
     yield from map(str, package.glob("__init__.py*"))  # It holds the version.
-    for source in _SOURCES:
-        for folder, folders, names in os.walk(package / source):
+    for part in parts:
+        for folder, folders, names in os.walk(package / part):
             folders[:] = [name for name in folders if name != "__pycache__"]
             # Some installations ship only `.pyc`. An editor's `.#name.py` is a link to nowhere.
             code = (name for name in names if name.endswith((".py", ".pyc")) and not name.startswith("."))

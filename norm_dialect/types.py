@@ -90,6 +90,7 @@ COLUMN_MAJOR, SHUFFLED = "column_major", "shuffled"
 PARTIAL_SUMS = "partial_sums"
 """The layout of a workspace. Its last axis counts the slices of a batch, and is outermost in memory."""
 LAYOUTS = (COLUMN_MAJOR, SHUFFLED, PARTIAL_SUMS)
+LAST_AXIS_OUTERMOST = (COLUMN_MAJOR, PARTIAL_SUMS)
 SHUFFLE_ROWS, SHUFFLE_COLUMNS = 32, 8
 """The tile of the shuffled layout."""
 SHUFFLE_PADDING = (256, SHUFFLE_COLUMNS)
@@ -162,6 +163,11 @@ def broadcasts_to(shape: Shape, whole: Shape) -> bool:
     return len(shape) <= len(whole) and all(
         size in (1, other, None) or other is None for size, other in zip(reversed(shape), reversed(whole))
     )
+
+
+def memory_order(rank: int, layout: str | None) -> list[int]:
+    """The axes of a packed tensor, from the outermost in memory."""
+    return [rank - 1, *range(rank - 1)] if rank and layout in LAST_AXIS_OUTERMOST else list(range(rank))
 
 
 def format_shape(shape: Shape) -> str:

@@ -14,7 +14,7 @@ from norm_mlir.lowering.interface import Interface
 from norm_mlir.lowering.stages import Build
 from norm_mlir.passes.targets import Target
 from norm_mlir.runtime.arrays import HOST, NUMPY
-from norm_mlir.runtime.launches import pieces
+from norm_mlir.runtime.pieces import pieces
 from norm_mlir.runtime.simulated import SimulatedExecutable
 
 _ANY_LENGTH = 8192

@@ -18,7 +18,8 @@ from norm_mlir.passes.targets import Target
 from norm_mlir.runtime.arrays import HOST, NUMPY
 from norm_mlir.runtime.devices import Machine
 from norm_mlir.runtime.executable import Executable
-from norm_mlir.runtime.launches import pieces
+from norm_mlir.runtime.pieces import pieces
+from norm_mlir.runtime.shapes import result_shape
 
 _CHECKED_ELEMENTS, _CHECKED_ROWS = 20_000, 70
 # A chip of roughly MI300X's proportions. Only the order of the scores matters.
@@ -61,11 +62,9 @@ class Estimator:
         self._scores[schedule] = throughput + latency
 
     def _check(self, executable: Executable) -> None:
-        interface, (*leading, length) = executable.interface, self._shape
+        interface = executable.interface
         results = [
-            NUMPY.empty(
-                t.stored_shape((*leading, t.shape[-1] or length // grain)), t.stored_element, HOST, t.layout
-            )
+            NUMPY.empty(result_shape(t, grain, self._shape), t.stored_element, HOST, t.layout)
             for t, grain in zip(interface.outputs, interface.output_grains)
         ]
         for result in results:  # Fresh memory may hold the last candidate's right answer.

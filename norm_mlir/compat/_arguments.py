@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.torch._checks import no_tensor
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 
@@ -13,8 +14,7 @@ def require(**tensors: Any) -> None:
     """For arguments that are read here, or whose None `norm_mlir.torch` would take for another request."""
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor):
-            found = "None" if tensor is None else type(tensor).__name__
-            raise NormError(f"{name} must be a torch tensor, but is {found}")
+            raise no_tensor(name, tensor)
 
 
 def fp8_format(name: str, codes: torch.Tensor) -> torch.dtype:

@@ -6,8 +6,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from norm_mlir.compat._arguments import require
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.ops import SMALLEST_AMAX
+from norm_mlir.torch._checks import F32_MAX
 
-_LARGEST = torch.finfo(torch.float32).max
 _read = WeakIdKeyDictionary()
 
 
@@ -26,6 +26,6 @@ def amax_bound(scale_ub: torch.Tensor) -> float:
     if capturing:
         raise NormError("scale_ub cannot be read while a graph is captured; call once before the capture")
     # Any bound this low gives the scale's floor, as zero or a negative one does.
-    bound = min(max(float(scale_ub.item()), SMALLEST_AMAX), _LARGEST)
+    bound = min(max(float(scale_ub.item()), SMALLEST_AMAX), F32_MAX)
     _read[scale_ub] = version, bound
     return bound

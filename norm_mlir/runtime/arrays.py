@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.types import COLUMN_MAJOR, ELEMENTS, SHUFFLED, Element
+from norm_mlir.dialect.types import ELEMENTS, LAST_AXIS_OUTERMOST, SHUFFLED, Element
 
 
 class View(NamedTuple):
@@ -55,7 +55,7 @@ class Arrays(Protocol):
     def view(self, array: Any, name: str) -> View: ...
 
     def empty(self, shape: tuple[int, ...], element: Element, place: Place, layout: str | None = None) -> Any:
-        """A column-major array has its last axis outermost. A shuffled one is zeroed for its padding."""
+        """Packed in `memory_order`. A shuffled array is zeroed, since kernels leave its padding alone."""
 
     def copy(self, source: Any, destination: Any) -> None: ...
 
@@ -80,7 +80,7 @@ class NumPyArrays:
         return View(array.ctypes.data, array.shape, strides, element)
 
     def empty(self, shape: tuple[int, ...], element: Element, place: Place, layout: str | None = None) -> Any:
-        if layout == COLUMN_MAJOR:
+        if layout in LAST_AXIS_OUTERMOST:
             return np.moveaxis(np.empty((shape[-1], *shape[:-1]), element.dtype), 0, -1)
         return (np.zeros if layout == SHUFFLED else np.empty)(shape, element.dtype)
 

@@ -7,12 +7,13 @@ from llvmlite import binding as llvm
 
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.lowering.codegen import target_machine
+from norm_mlir.lowering.environment import host_threads
 from norm_mlir.lowering.stages import Build
 from norm_mlir.passes.targets import find_target
 from norm_mlir.runtime.arrays import Place, View
-from norm_mlir.runtime.environment import host_threads
 from norm_mlir.runtime.executable import Executable
-from norm_mlir.runtime.launches import Piece, recorders
+from norm_mlir.runtime.launches import recorders
+from norm_mlir.runtime.pieces import Piece
 from norm_mlir.runtime.threads import Job, shares_openmp
 
 _OPENMP_SHARE, _POOL_SHARE = 1 << 16, 1 << 18

@@ -9,6 +9,7 @@ from norm_mlir.passes.targets import all_targets
 from norm_mlir.runtime.driver import Driver, Signatures
 
 _MULTIPROCESSORS, _COMPUTE_MAJOR, _COMPUTE_MINOR = 16, 75, 76
+_LOCAL_SIZE_BYTES = 3
 
 _SIGNATURES: Signatures = {
     "cuInit": [c_uint],
@@ -65,6 +66,10 @@ class CUDA(Driver):
 
     def compute_units(self, device: int) -> int:
         return self._attribute(_MULTIPROCESSORS, device)
+
+    def spilt_bytes(self, function: int) -> int:
+        """Of each thread. The driver allocates a kernel's registers as it loads it."""
+        return self.ask("cuFuncGetAttribute", c_int, _LOCAL_SIZE_BYTES, function)
 
     def _attribute(self, key: int, device: int) -> int:
         return self.ask("cuDeviceGetAttribute", c_int, key, self.ask("cuDeviceGet", c_int, device))

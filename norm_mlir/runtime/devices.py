@@ -9,8 +9,9 @@ from norm_mlir.lowering.stages import Build
 from norm_mlir.passes.targets import Target, all_targets
 from norm_mlir.runtime.cpu import CPUExecutable
 from norm_mlir.runtime.cuda import CUDA
-from norm_mlir.runtime.driver import Driver, GPUExecutable
+from norm_mlir.runtime.driver import Driver
 from norm_mlir.runtime.executable import Executable
+from norm_mlir.runtime.gpu import GPUExecutable
 from norm_mlir.runtime.hip import HIP
 
 _DRIVERS: dict[str, Callable[[], Driver]] = {"amd": HIP, "nvidia": CUDA}

@@ -1,4 +1,4 @@
-"""Loads and launches on a GPU through ctypes. HIP's module API mirrors CUDA's, so one class drives both."""
+"""Calls a GPU's driver through ctypes. HIP's module API mirrors CUDA's, so one class drives both."""
 
 import ctypes
 from collections.abc import Mapping, Sequence
@@ -6,13 +6,10 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any, ClassVar
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.lowering.stages import Build
-from norm_mlir.runtime.arrays import Place, View
-from norm_mlir.runtime.executable import Executable
 
 Signatures = Mapping[str, Sequence[Any]]
 
-SHARED_SIGNATURES: Signatures = {
+_SHARED_SIGNATURES: Signatures = {
     "device_count": [POINTER(c_int)],
     "load_module": [POINTER(c_void_p), c_char_p],
     "get_function": [POINTER(c_void_p), c_void_p, c_char_p],
@@ -29,12 +26,12 @@ class Driver:
 
     vendor: ClassVar[str]
     symbols: ClassVar[Mapping[str, str]]
-    """The library's name for each of `SHARED_SIGNATURES`."""
+    """The library's name for each of `_SHARED_SIGNATURES`."""
 
     def __init__(self, library: ctypes.CDLL, own_signatures: Signatures) -> None:
         """`own_signatures` are further functions, by the library's names."""
         self._functions = {}
-        for name, argument_types in {**SHARED_SIGNATURES, **own_signatures}.items():
+        for name, argument_types in {**_SHARED_SIGNATURES, **own_signatures}.items():
             function = self._functions[name] = library[self.symbols.get(name, name)]
             function.argtypes, function.restype = argument_types, c_int
         self.library = library
@@ -102,40 +99,3 @@ class _OnDevice:
     def __exit__(self, *exception: object) -> None:
         if self._previous is not None:
             self._driver.leave(self._previous)
-
-
-class GPUExecutable(Executable):
-    """A launch only enqueues work on the caller's stream, so it can be captured in a graph.
-
-    Modules are never unloaded, since a captured graph may outlive every Python object.
-    """
-
-    def __init__(self, build: Build, driver: Driver) -> None:
-        super().__init__(build)
-        self._driver = driver
-        self._functions: dict[int, int] = {}
-        self._count = len(self.interface.arguments)
-        self._values, self._pointers = ctypes.c_int64 * self._count, c_void_p * self._count
-
-    def launch(self, grid: int, values: list[int], views: Sequence[View], place: Place) -> None:
-        packed = self._values(*values)
-        first = ctypes.addressof(packed)
-        pointers = self._pointers(*range(first, first + 8 * self._count, 8))
-        with self._driver.on(place.device):
-            function = self._functions.get(place.device) or self._load(place.device)
-            self._driver.call(
-                "launch", function, grid, 1, 1, self.block, 1, 1, 0, place.stream, pointers, None
-            )
-
-    def handle(self, device: int) -> int:
-        """The driver's name for the kernel, once it has been launched on `device`."""
-        return self._functions[device]
-
-    def _load(self, device: int) -> int:
-        driver, target = self._driver, self.interface.schedule.target
-        if not driver.runs(target, device):
-            raise NormError(
-                f"the program is compiled for {target}, but GPU {device} is {driver.chip(device)}"
-            )
-        self._functions[device] = driver.load(self.binary, self.interface.name)
-        return self._functions[device]

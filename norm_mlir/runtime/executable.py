@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.lowering.stages import Build
 from norm_mlir.runtime.arrays import Place, View
-from norm_mlir.runtime.launches import Launch, Piece, recorders
+from norm_mlir.runtime.launches import Launch, recorders
+from norm_mlir.runtime.pieces import Piece
 
 if TYPE_CHECKING:
     from norm_mlir._simulator import Counts

@@ -2,22 +2,24 @@
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.types import COLUMN_MAJOR, PARTIAL_SUMS, SHUFFLED, Tensor
-from norm_mlir.runtime.arrays import HOST, NUMPY, Arrays, Place, View
+from norm_mlir.dialect.types import Tensor
+from norm_mlir.runtime.arrays import NUMPY, Arrays, Place, View
 from norm_mlir.runtime.devices import Machine
 from norm_mlir.runtime.kernel import Kernel
+from norm_mlir.runtime.shapes import Sizes
 from norm_mlir.runtime.staging import Staging
 
+_REMEMBERED_SHAPES = 1024
 
-@dataclass(frozen=True)
-class Step:
+
+class Step(NamedTuple):
     """Values are numbered in order of definition: the arguments, then each step's results."""
 
     kernel: Kernel
@@ -32,9 +34,29 @@ class Graph:
     names: tuple[str, ...]
     """What errors call each value."""
 
-    @property
+    @functools.cached_property
     def types(self) -> list[Tensor]:
         return [*self.arguments, *(output for step in self.steps for output in step.kernel.outputs)]
+
+    @functools.cached_property
+    def writes_in_place(self) -> bool:
+        """Later launches might read an argument that `out` aliases, unless all they read is workspaces."""
+        return all(step.kernel.adds_slices for step in self.steps[1:])
+
+    def shapes(self, arguments: Iterable[Sizes]) -> list[Sizes]:
+        """The stored shape of every value, after checking those of the arguments against each other."""
+        shapes = list(arguments)
+        for kernel, operands in self.steps:
+            kernel.check(inputs := [shapes[i] for i in operands], [self.names[i] for i in operands])
+            shapes += kernel.result_shapes(inputs[kernel.x], kernel.slices(inputs[kernel.x]))
+        return shapes
+
+    def returned_shapes(self, arguments: Iterable[Sizes]) -> list[Sizes]:
+        """These are the same on every target. Nothing is checked, so the sizes may be symbolic."""
+        shapes = list(arguments)
+        for kernel, operands in self.steps:
+            shapes += kernel.result_shapes(shapes[operands[kernel.x]], slices=1)
+        return [shapes[value] for value in self.returned]
 
 
 class Function:
@@ -48,9 +70,7 @@ class Function:
         self.name = name
         self._graph, self._machine = graph, machine
         self._types = graph.types
-        self._shapes_by_arguments: dict[tuple[Any, ...], list[tuple[int, ...]]] = {}
-        # Later launches might read an argument that `out` aliases, unless all they read is workspaces.
-        self._direct = all(step.kernel.adds_slices for step in graph.steps[1:])
+        self._shapes_by_arguments: dict[tuple[Any, ...], list[Sizes]] = {}
 
     def __call__(self, *arguments: Any, out: Any = None) -> Any:
         graph = self._graph
@@ -79,25 +99,19 @@ class Function:
                 results[position] = wanted
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _shapes(self, views: Sequence[View]) -> list[tuple[int, ...]]:
+    def _shapes(self, views: Sequence[View]) -> list[Sizes]:
         """The shape of every value, after checking the arguments."""
         key = tuple((view.shape, view.element) for view in views)
-        if (shapes := self._shapes_by_arguments.get(key)) is not None:
-            return shapes
-        names = self._graph.names
-        for view, declared, name in zip(views, self._types, names):
-            _check_type(view, declared, name)
-        shapes = [view.shape for view in views]
-        for step in self._graph.steps:
-            operands = step.operands
-            shapes += step.kernel.output_shapes([shapes[i] for i in operands], [names[i] for i in operands])
-        if len(self._shapes_by_arguments) >= 1024:
-            self._shapes_by_arguments.clear()
-        self._shapes_by_arguments[key] = shapes
+        if (shapes := self._shapes_by_arguments.get(key)) is None:
+            for view, declared, name in zip(views, self._types, self._graph.names):
+                _check_type(view, declared, name)
+            if len(self._shapes_by_arguments) >= _REMEMBERED_SHAPES:
+                self._shapes_by_arguments.clear()
+            shapes = self._shapes_by_arguments[key] = self._graph.shapes(view.shape for view in views)
         return shapes
 
     def _check_out(
-        self, out: Any, arrays: Arrays, arguments: Sequence[Any], shapes: Sequence[tuple[int, ...]]
+        self, out: Any, arrays: Arrays, arguments: Sequence[Any], shapes: Sequence[Sizes]
     ) -> list[Any]:
         outs, returned = list(out) if isinstance(out, tuple | list) else [out], self._graph.returned
         if len(outs) != len(returned):
@@ -127,13 +141,12 @@ class Function:
         place: Place,
         values: list[Any],
         views: list[View],
-        shapes: Sequence[tuple[int, ...]],
+        shapes: Sequence[Sizes],
         outs: Sequence[Any],
     ) -> list[Any]:
         def fresh(value: int) -> Any:
             type_ = self._types[value]
-            layout = COLUMN_MAJOR if type_.layout == PARTIAL_SUMS else type_.layout
-            return arrays.empty(shapes[value], type_.stored_element, place, layout)
+            return arrays.empty(shapes[value], type_.stored_element, place, type_.layout)
 
         def copy_of(value: int) -> Any:
             arrays.copy(values[value], copy := fresh(value))
@@ -147,7 +160,7 @@ class Function:
             if views[value].needs_copy:
                 values[value] = copy_of(value)
                 views[value] = arrays.view(values[value], "")
-        wanted = dict(zip(returned, outs)) if self._direct else {}
+        wanted = dict(zip(returned, outs)) if self._graph.writes_in_place else {}
         for value in range(count, len(shapes)):
             array = wanted.get(value)
             if array is None or not self._can_write(value, view := arrays.view(array, ""), views):
@@ -165,36 +178,18 @@ class Function:
 
     def _can_write(self, value: int, view: View, views: Sequence[View]) -> bool:
         """Only the inputs of x's own shape are read before anything is stored."""
-        kernel, operands = self._graph.steps[0].kernel, self._graph.steps[0].operands
+        kernel, operands = self._graph.steps[0]
         read_late = [views[operands[i]].address for i in kernel.used if i not in kernel.streamed]
         if (position := value - len(self._graph.arguments)) >= len(kernel.outputs):
             return not view.needs_copy
         return view.address not in read_late and kernel.can_write(position, view)
 
-    def _run_staged(self, arguments: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> list[Any]:
+    def _run_staged(self, arguments: Sequence[Any], shapes: Sequence[Sizes]) -> list[Any]:
         with Staging(self._machine.driver) as staging:
-            elements = [type_.stored_element for type_ in self._types]
-            views = list(map(staging.upload, arguments, elements))
-            for shape, type_ in list(zip(shapes, self._types))[len(views) :]:
-                if type_.layout == SHUFFLED:  # Kernels leave its padding alone.
-                    views.append(staging.upload(np.zeros(shape, type_.element.dtype), type_.element))
-                elif type_.layout == PARTIAL_SUMS:
-                    packed = staging.empty((shape[-1], *shape[:-1]), type_.element)
-                    views.append(
-                        packed._replace(shape=shape, strides=(*packed.strides[1:], packed.strides[0]))
-                    )
-                else:
-                    views.append(staging.empty(shape, type_.stored_element))
+            views = list(map(staging.upload, arguments, self._types))
+            views += map(staging.empty, shapes[len(views) :], self._types[len(views) :])
             self._launch(views, staging.place)
-            results = [staging.download(views[value]) for value in self._graph.returned]
-        for position, value in enumerate(self._graph.returned):
-            if self._types[value].layout == COLUMN_MAJOR:
-                staged, results[position] = (
-                    results[position],
-                    NUMPY.empty(shapes[value], elements[value], HOST, COLUMN_MAJOR),
-                )
-                NUMPY.copy(staged, results[position])
-        return results
+            return [staging.download(views[value], self._types[value]) for value in self._graph.returned]
 
     def _launch(self, views: Sequence[View], place: Place) -> None:
         first = len(self._graph.arguments)
@@ -205,6 +200,11 @@ class Function:
 
     def __repr__(self) -> str:
         return f"<norm_mlir function @{self.name} for {self._machine}>"
+
+
+def graph_of(function: Function) -> Graph:
+    """For our own modules. A `Function` is in users' hands, and shows them only its name and its call."""
+    return function._graph
 
 
 def _library_of(arguments: Sequence[Any], names: Sequence[str]) -> Arrays:

@@ -1,6 +1,5 @@
 """Copies of NumPy arrays in a GPU's memory, so that a GPU program takes NumPy without PyTorch."""
 
-import math
 from contextlib import ExitStack
 from ctypes import c_void_p
 from typing import Any
@@ -8,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.types import Element
-from norm_mlir.runtime.arrays import Place, View
+from norm_mlir.dialect.types import SHUFFLED, Tensor, memory_order
+from norm_mlir.runtime.arrays import HOST, NUMPY, Place, View
 from norm_mlir.runtime.driver import Driver
 
 
@@ -22,12 +21,33 @@ class Staging(ExitStack):
         self.place = Place(driver.vendor, driver.current_device())
         self.enter_context(driver.on(self.place.device))
 
-    def empty(self, shape: tuple[int, ...], element: Element) -> View:
-        address = self._driver.ask("allocate", c_void_p, max(math.prod(shape), 1) * element.size)
+    def empty(self, shape: tuple[int, ...], type_: Tensor) -> View:
+        """As `Arrays.empty` lays it out."""
+        if type_.layout == SHUFFLED:
+            return self.upload(NUMPY.empty(shape, type_.element, HOST, SHUFFLED), type_)
+        return self._allocate(shape, type_)
+
+    def upload(self, array: Any, type_: Tensor) -> View:
+        view = self._allocate(array.shape, type_)
+        packed = np.ascontiguousarray(array.transpose(memory_order(array.ndim, type_.layout)))
+        if packed.size:
+            self._driver.call("upload", view.address, packed.ctypes.data, packed.nbytes)
+        return view
+
+    def download(self, view: View, type_: Tensor) -> Any:
+        """The copy waits for the default stream, where the kernels ran."""
+        array = NUMPY.empty(view.shape, view.element, HOST, type_.layout)
+        if array.size:
+            self._driver.call("download", array.ctypes.data, view.address, array.nbytes)
+        return array
+
+    def _allocate(self, shape: tuple[int, ...], type_: Tensor) -> View:
+        element, strides, count = type_.stored_element, [0] * len(shape), 1
+        for axis in reversed(memory_order(len(shape), type_.layout)):
+            strides[axis], count = count, count * shape[axis]
+        address = self._driver.ask("allocate", c_void_p, max(count, 1) * element.size)
         self.push(lambda failure, *_: self._free(address, failure is not None))
-        return View(
-            address, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), element
-        )
+        return View(address, shape, tuple(strides), element)
 
     def _free(self, address: int, failing: bool) -> None:
         try:
@@ -35,16 +55,3 @@ class Staging(ExitStack):
         except NormError:
             if not failing:  # After a kernel's fault every call fails, and the first error tells most.
                 raise
-
-    def upload(self, array: Any, element: Element) -> View:
-        view, packed = self.empty(array.shape, element), np.ascontiguousarray(array)
-        if packed.size:
-            self._driver.call("upload", view.address, packed.ctypes.data, packed.nbytes)
-        return view
-
-    def download(self, view: View) -> Any:
-        """The copy waits for the default stream, where the kernels ran."""
-        array = np.empty(view.shape, view.element.dtype)
-        if array.size:
-            self._driver.call("download", array.ctypes.data, view.address, array.nbytes)
-        return array

@@ -12,8 +12,8 @@ from llvmlite import ir
 
 from norm_mlir.dialect.locking import LOCK
 from norm_mlir.lowering.codegen import target_machine
+from norm_mlir.lowering.environment import host_threads
 from norm_mlir.passes.targets import find_target
-from norm_mlir.runtime.environment import host_threads
 
 _NEXT, _COUNT, _FUNCTION, _BASES = range(4)
 """The words of a job. After a base for each argument come each call's arguments, less those bases."""

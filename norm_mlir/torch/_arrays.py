@@ -1,4 +1,4 @@
-"""PyTorch's side of `runtime.arrays.Arrays`."""
+"""PyTorch's side of `runtime.arrays.Arrays`: its types, and how its tensors are read and made."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,13 +6,15 @@ from typing import Any
 import torch
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.types import BYTE, COLUMN_MAJOR, E2M1, ELEMENTS, SHUFFLED, Element
+from norm_mlir.dialect.sizes import round_up
+from norm_mlir.dialect.types import BYTE, COLUMN_MAJOR, E2M1, ELEMENTS, SHUFFLED, Element, memory_order
 from norm_mlir.runtime.arrays import HOST, Place, View, unsupported_type
 from norm_mlir.runtime.pages import advise_huge_pages
 
 DTYPES: dict[Element, torch.dtype] = {
     element: torch.float4_e2m1fn_x2 if element is E2M1 else getattr(torch, element.dtype_name)
     for element in ELEMENTS.values()
+    if element is E2M1 or hasattr(torch, element.dtype_name)
 }
 ELEMENT_OF = {dtype: element for element, dtype in DTYPES.items()}
 _STORED_ELEMENT_OF = {**ELEMENT_OF, DTYPES[E2M1]: BYTE}
@@ -41,8 +43,7 @@ class TorchArrays:
     def view(self, array: Any, name: str) -> View:
         if (element := _STORED_ELEMENT_OF.get(array.dtype)) is None:
             raise unsupported_type(name, array.dtype)
-        if array.requires_grad and torch.is_grad_enabled():
-            raise NormError(f"{name} needs a gradient, which kernels do not give; call under torch.no_grad()")
+        refuse_gradient(name, array)
         try:
             view = View(array.data_ptr(), tuple(array.shape), array.stride(), element)
         except RuntimeError:
@@ -53,10 +54,8 @@ class TorchArrays:
 
     def empty(self, shape: tuple[int, ...], element: Element, place: Place, layout: str | None = None) -> Any:
         device = "cpu" if place.vendor == "cpu" else place.device
-        if layout == COLUMN_MAJOR:
-            return torch.empty((shape[-1], *shape[:-1]), dtype=DTYPES[element], device=device).movedim(0, -1)
-        if layout == SHUFFLED:
-            return torch.zeros(shape, dtype=DTYPES[element], device=device)
+        if layout:
+            return new_result(shape, DTYPES[element], layout, device)
         tensor = torch.empty(shape, dtype=DTYPES[element], device=device)
         return on_huge_pages(tensor) if device == "cpu" else tensor
 
@@ -73,3 +72,30 @@ TORCH = TorchArrays()
 def on_huge_pages(fresh: torch.Tensor) -> torch.Tensor:
     advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
     return fresh
+
+
+def new_result(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    layout: str | None,
+    device: torch.device | str | int,
+    order: Sequence[int] = (),
+    alignment: int = 1,
+) -> torch.Tensor:
+    """`alignment` pads the stride from one row to the next or, if column-major, from one column."""
+    if layout == SHUFFLED:  # Kernels leave its padding alone.
+        return torch.zeros(shape, dtype=dtype, device=device)
+    axes = list(order) if len(order) == len(shape) and not layout else memory_order(len(shape), layout)
+    if alignment == 1:
+        return torch.empty_permuted(shape, axes, dtype=dtype, device=device)
+    padded_axis = axes[0] if layout == COLUMN_MAJOR or len(axes) == 1 else axes[-2]
+    strides, step = [0] * len(shape), 1
+    for axis in axes[::-1]:
+        strides[axis] = round_up(step, alignment) if axis == padded_axis else step
+        step = strides[axis] * shape[axis]
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def refuse_gradient(name: str, tensor: torch.Tensor) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise NormError(f"{name} needs a gradient, which kernels do not give; call under torch.no_grad()")

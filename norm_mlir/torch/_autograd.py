@@ -8,9 +8,10 @@ from torch.compiler import is_compiling
 
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.torch._call import call
+from norm_mlir.torch._dispatcher import may_skip_dispatcher
 from norm_mlir.torch._gradients import backward_variant
 from norm_mlir.torch._launch import Tensors, allocate, launch_and_remember, repeat, repeat_recent
-from norm_mlir.torch._ops import KERNEL, LIBRARY, may_skip_dispatcher
+from norm_mlir.torch._ops import KERNEL, LIBRARY
 from norm_mlir.torch._request import request, types_of
 from norm_mlir.torch._variant import Options
 

@@ -9,11 +9,12 @@ from torch.compiler import is_compiling
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.sizes import round_up
 from norm_mlir.dialect.types import E2M1, SHUFFLED
-from norm_mlir.torch._arrays import DTYPES
+from norm_mlir.torch._arrays import DTYPES, new_result
 from norm_mlir.torch._checks import check_tensor
 from norm_mlir.torch._description import signature
-from norm_mlir.torch._launch import Tensors, launch_and_remember, new_result, repeat, repeat_recent
-from norm_mlir.torch._ops import KERNEL, KERNEL_OUT, is_watched_from_python, may_skip_dispatcher
+from norm_mlir.torch._dispatcher import is_watched_from_python, may_skip_dispatcher
+from norm_mlir.torch._launch import Tensors, launch_and_remember, repeat, repeat_recent
+from norm_mlir.torch._ops import KERNEL, KERNEL_OUT
 
 Out = torch.Tensor | Sequence[torch.Tensor | None] | None
 

@@ -7,17 +7,20 @@ import torch
 
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.types import FLOATS
-from norm_mlir.torch._arrays import DTYPES
-from norm_mlir.torch._ops import refuse_gradient
+from norm_mlir.torch._arrays import DTYPES, refuse_gradient
 
 FLOAT_DTYPES = tuple(DTYPES[element] for element in FLOATS)
 F32_EPSILON, F32_MAX = torch.finfo(torch.float32).eps, torch.finfo(torch.float32).max
 
 
+def no_tensor(name: str, tensor: object) -> NormError:
+    found = "None" if tensor is None else type(tensor).__name__
+    return NormError(f"{name} must be a torch tensor, but is {found}")
+
+
 def check_tensor(name: str, tensor: Any, x: torch.Tensor, trains: bool = False) -> None:
     if not isinstance(tensor, torch.Tensor):
-        found = "None" if tensor is None else type(tensor).__name__
-        raise NormError(f"{name} must be a torch tensor, but is {found}")
+        raise no_tensor(name, tensor)
     if tensor.layout != torch.strided or tensor.is_nested:
         raise NormError(
             f"{name} must be a dense tensor, but is {'nested' if tensor.is_nested else tensor.layout}"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch.compiler import is_compiling
 
-from norm_mlir.torch._ops import may_skip_dispatcher
+from norm_mlir.torch._dispatcher import may_skip_dispatcher
 
 
 def constant(x: torch.Tensor, make: Callable[..., torch.Tensor], *arguments: int) -> torch.Tensor:

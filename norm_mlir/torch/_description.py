@@ -9,7 +9,7 @@ from norm_mlir.dialect.bindings import arith, func, ir
 from norm_mlir.dialect.context import parse, session, verify
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of
-from norm_mlir.dialect.types import FLOATS, I64, Shape, Tensor, is_supported
+from norm_mlir.dialect.types import FLOATS, I64, Tensor, is_supported
 
 
 class Op(NamedTuple):
@@ -30,16 +30,6 @@ class Signature(NamedTuple):
     results: tuple[Tensor, ...]
     has_table: bool
     """Whether an input's rows are looked up by position, and so do not follow x's."""
-
-
-def any_rows(shape: Shape) -> Shape:
-    """`shape` with its leading axes dynamic, so that one kernel serves every batch and sequence length."""
-    return (*[None] * (len(shape) - 1), *shape[-1:])
-
-
-def any_columns(shape: Shape) -> Shape:
-    """The same for a weight or a scale, whose axes of one element broadcast."""
-    return (*(1 if size == 1 else None for size in shape[:-1]), *shape[-1:])
 
 
 def describe(inputs: Sequence[Tensor], body: Sequence[Op], returned: Sequence[int]) -> str:

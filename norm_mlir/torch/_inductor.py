@@ -1,7 +1,6 @@
 """The pass for Inductor, and the way in which its generated code calls our kernels."""
 
 import functools
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import fx
 from torch._inductor import custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-from norm_mlir import dialect, passes
+from norm_mlir.lowering.fingerprint import fingerprint
 from norm_mlir.torch._editing import order_of
 from norm_mlir.torch._ops import KERNEL
 from norm_mlir.torch._rewrite import rewrite
@@ -58,16 +57,7 @@ class _Both(CustomGraphPass):
 @functools.cache
 def _source_digest() -> str:
     """Covers what decides the rewritten graph. Machine code is made later, from the op's arguments."""
-    digest = hashlib.sha256()
-    for path in _sources():
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
-def _sources() -> list[Path]:
-    """The matcher reads the limits of other passes, and the dialect's tables."""
-    folders = [Path(file).parent for file in (__file__, passes.__file__, dialect.__file__)]
-    return [path for folder in folders for path in sorted(folder.rglob("*.py"))]
+    return fingerprint(Path(__file__).parents[1], ("torch", "passes", "dialect")).hex()
 
 
 @functools.cache

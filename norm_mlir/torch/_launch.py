@@ -9,14 +9,11 @@ import torch
 
 from norm_mlir._program import compile
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.sizes import round_up
-from norm_mlir.dialect.types import COLUMN_MAJOR, PARTIAL_SUMS, SHUFFLED
+from norm_mlir.lowering.environment import tuning_file
 from norm_mlir.passes.tuning_file import as_tuning
 from norm_mlir.runtime.devices import target_of
-from norm_mlir.runtime.environment import tuning_file
-from norm_mlir.runtime.function import Function
-from norm_mlir.runtime.kernel import _within
-from norm_mlir.torch._arrays import DTYPES, TORCH
+from norm_mlir.runtime.function import Function, graph_of
+from norm_mlir.torch._arrays import DTYPES, TORCH, new_result
 from norm_mlir.torch._description import signature
 from norm_mlir.torch._replay import Chain, Outs, Replay, replay_of
 
@@ -42,50 +39,11 @@ def allocate(text: str, inputs: Tensors, order: Sequence[int] = ()) -> list[torc
     axes = list(range(len(declared.results[0].shape)))
     if order and sorted(order) != axes:
         raise NormError(f"order must be empty or a permutation of {axes}, but is {list(order)}")
+    shapes = graph_of(_function(text, "cpu", 0)).returned_shapes(tuple(tensor.shape) for tensor in inputs)
     return [
         new_result(shape, DTYPES[type_.stored_element], type_.layout, inputs[0].device, order)
-        for shape, type_ in zip(_result_shapes(text, inputs), declared.results)
+        for shape, type_ in zip(shapes, declared.results)
     ]
-
-
-def new_result(
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    layout: str | None,
-    device: torch.device,
-    order: Sequence[int] = (),
-    alignment: int = 1,
-) -> torch.Tensor:
-    """`alignment` pads the stride from one row to the next or, if column-major, from one column."""
-    if layout == SHUFFLED:  # Kernels leave its padding alone.
-        return torch.zeros(shape, dtype=dtype, device=device)
-    axes = list(order) if len(order) == len(shape) else list(range(len(shape)))
-    if layout == COLUMN_MAJOR:
-        axes = [len(shape) - 1, *range(len(shape) - 1)]
-    if alignment == 1:
-        return torch.empty_permuted(shape, axes, dtype=dtype, device=device)
-    padded_axis = axes[0] if layout == COLUMN_MAJOR or len(axes) == 1 else axes[-2]
-    strides, step = [0] * len(shape), 1
-    for axis in axes[::-1]:
-        strides[axis] = round_up(step, alignment) if axis == padded_axis else step
-        step = strides[axis] * shape[axis]
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-
-def _result_shapes(text: str, inputs: Tensors) -> list[tuple[int, ...]]:
-    """As stored, which is the same on every target. Nothing is checked, so no symbolic size is guarded."""
-    graph = _function(text, "cpu", 0)._graph
-    shapes = [tuple(tensor.shape) for tensor in inputs]
-    for step in graph.steps:
-        *leading, length = whole = shapes[step.operands[step.kernel.x]]
-        for type_, grain in zip(step.kernel.outputs, step.kernel.output_grains):
-            if step.kernel.adds_slices:
-                shapes.append(tuple(leading))
-            elif type_.layout == PARTIAL_SUMS:  # The number of slices shows in no result.
-                shapes.append((*_within(type_.shape[:-1], whole), 1))
-            else:
-                shapes.append(type_.stored_shape((*leading, type_.shape[-1] or length // grain)))
-    return [shapes[value] for value in graph.returned]
 
 
 def launch(text: str, inputs: Tensors, order: Sequence[int] = (), outs: Tensors | None = None) -> Tensors:
@@ -127,7 +85,7 @@ def launch_and_remember(label: Hashable, text: str, inputs: Tensors, outs: Outs,
     place = TORCH.place(inputs, [f"inputs[{position}]" for position in range(len(inputs))])
     function = _function(text, place.vendor, place.device)
     function(*inputs, out=results)
-    if replay := replay_of(function, inputs, results, place):
+    if replay := replay_of(graph_of(function), inputs, results, place):
         if len(_replays) >= _REMEMBERED_CALLS:
             _replays.clear()
             _recent.clear()

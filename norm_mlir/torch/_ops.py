@@ -10,6 +10,7 @@ import torch
 from torch.autograd import forward_ad
 
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.torch._arrays import refuse_gradient
 from norm_mlir.torch._launch import Tensors, allocate, launch
 
 # `torch.library.custom_op` would wrap each call in several more layers of Python.
@@ -23,23 +24,10 @@ KERNEL: Any = torch.ops.norm_mlir.kernel.default
 KERNEL_OUT: Any = torch.ops.norm_mlir.kernel_out.default
 
 
-def refuse_gradient(name: str, tensor: torch.Tensor) -> None:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise NormError(f"{name} needs a gradient, which kernels do not give; call under torch.no_grad()")
-
-
-def _kernel(ir: str, inputs: Tensors, order: Sequence[int]) -> Tensors:
-    return launch(ir, inputs, order)
-
-
 def _kernel_out(ir: str, inputs: Tensors, outs: Tensors) -> None:
     if not outs:
         raise NormError("outs must have a tensor for each result, but is empty")
     launch(ir, inputs, (), outs)
-
-
-def _fake_kernel(ir: str, inputs: Tensors, order: Sequence[int]) -> Tensors:
-    return allocate(ir, inputs, order)
 
 
 def _fake_kernel_out(ir: str, inputs: Tensors, outs: Tensors) -> None:
@@ -61,34 +49,10 @@ def _without_gradients(op: Any) -> Callable[..., Any]:
     return call
 
 
-for _op, _real, _fake in ((KERNEL, _kernel, _fake_kernel), (KERNEL_OUT, _kernel_out, _fake_kernel_out)):
+for _op, _real, _fake in ((KERNEL, launch, allocate), (KERNEL_OUT, _kernel_out, _fake_kernel_out)):
     LIBRARY.impl(_op, _real, "CompositeExplicitAutograd")
     LIBRARY.impl(_op, _without_gradients(_op), "Autograd")
     torch.library.register_fake(_op, _fake, lib=LIBRARY)
 
 # Inductor's generated code calls this in the op's place: it has no name of ours in scope but the op's.
 KERNEL.undispatched = launch
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-
-
-def is_watched_from_python() -> bool:
-    """Whether a mode is on that no dispatch key shows."""
-    return bool(torch._C._is_torch_function_mode_enabled() or forward_ad._current_level >= 0)
-
-
-def may_skip_dispatcher(tensors: Sequence[Any]) -> bool:
-    """Whether nothing in PyTorch would act on a call with these tensors, or wants to see it."""
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _PLAIN
-            or tensor.is_neg()
-            or (tensor.requires_grad and torch.is_grad_enabled())
-        ):
-            return False
-    return not (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or is_watched_from_python()
-    )

@@ -43,7 +43,7 @@ class Quant:
     scale_alignment: int = 1
 
 
-_CODES = tuple(DTYPES[element] for element in CODES)
+_CODES = tuple(DTYPES[element] for element in CODES if element in DTYPES)
 _DEFAULTS = {field.name: field.default for field in fields(Quant)}
 _LEAST = {"qmax": 1, "zero_scale": 0, **dict.fromkeys(("amax_min", "amax_max", "scale_min"), SMALLEST_AMAX)}
 

@@ -13,15 +13,17 @@ from typing import Any
 import torch
 
 from norm_mlir.dialect.sizes import ceil_div
-from norm_mlir.dialect.types import COLUMN_MAJOR, F32, PARTIAL_SUMS, SHUFFLED
+from norm_mlir.dialect.types import F32, PARTIAL_SUMS, SHUFFLED
 from norm_mlir.passes.schedule_config import MAX_ACCESS
 from norm_mlir.runtime.arrays import HOST, Place
 from norm_mlir.runtime.cpu import CPUExecutable
-from norm_mlir.runtime.driver import Driver, GPUExecutable
+from norm_mlir.runtime.driver import Driver
 from norm_mlir.runtime.executable import Executable
-from norm_mlir.runtime.function import Function, Step
-from norm_mlir.runtime.launches import Piece, recorders
+from norm_mlir.runtime.function import Graph, Step
+from norm_mlir.runtime.gpu import GPUExecutable
+from norm_mlir.runtime.launches import recorders
 from norm_mlir.runtime.pages import LARGE
+from norm_mlir.runtime.pieces import Piece
 from norm_mlir.torch._arrays import TORCH, on_huge_pages
 
 Outs = Sequence[torch.Tensor | None] | None
@@ -147,27 +149,27 @@ class Chain:
 
 
 def replay_of(
-    function: Function, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor], place: Place
+    graph: Graph, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor], place: Place
 ) -> Replay | Chain | None:
     """For a call that has just succeeded, if it made no tensor but its results and workspaces."""
-    graph, count = function._graph, len(inputs)
+    count = len(inputs)
     views = [TORCH.view(tensor, "") for tensor in inputs]
     if any(0 in view.shape or view.needs_copy for view in views) or not all(map(torch.numel, results)):
         return None
     made = range(count, len(graph.names))
-    wanted = [value for value in made if function._types[value].layout != PARTIAL_SUMS]
-    if not function._direct or sorted(graph.returned) != wanted:
+    wanted = [value for value in made if graph.types[value].layout != PARTIAL_SUMS]
+    if not graph.writes_in_place or sorted(graph.returned) != wanted:
         return None
     if len(graph.steps) == 1:
         outputs = [graph.returned.index(value) for value in made]
-        return _replay_step(function, graph.steps[0], inputs, results, outputs, place)
-    shapes, given = function._shapes(views), dict(zip(graph.returned, results))
-    values = [given[v] if v in given else TORCH.empty(shapes[v], F32, place, COLUMN_MAJOR) for v in made]
+        return _replay_step(graph.steps[0], inputs, results, outputs, place)
+    shapes, given = graph.shapes(view.shape for view in views), dict(zip(graph.returned, results))
+    values = [given[v] if v in given else TORCH.empty(shapes[v], F32, place, PARTIAL_SUMS) for v in made]
     values, steps = [*inputs, *values], []
     for step in graph.steps:
         operands, outputs = [values[value] for value in step.operands], list(range(len(step.kernel.outputs)))
         own = Step(step.kernel, tuple(range(len(operands))))
-        replay = _replay_step(function, own, operands, values[count : count + len(outputs)], outputs, place)
+        replay = _replay_step(own, operands, values[count : count + len(outputs)], outputs, place)
         if replay is None:
             return None
         steps.append((replay, step.operands))
@@ -176,7 +178,6 @@ def replay_of(
 
 
 def _replay_step(
-    function: Function,
     step: Step,
     inputs: Sequence[torch.Tensor],
     results: Sequence[torch.Tensor],
@@ -202,5 +203,5 @@ def _replay_step(
         return threaded
     if not isinstance(executable, GPUExecutable):
         return Replay(*common)
-    (replay := GPUReplay(*common)).bind(executable, function._machine.driver, place.device)
+    (replay := GPUReplay(*common)).bind(executable, kernel.machine.driver, place.device)
     return replay

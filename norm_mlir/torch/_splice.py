@@ -12,7 +12,7 @@ from norm_mlir.dialect import ops
 from norm_mlir.dialect.types import Shape, Tensor
 from norm_mlir.passes.raising import Fusion, Operand, Result, Step, shapes
 from norm_mlir.torch._arrays import DTYPES
-from norm_mlir.torch._description import Op, any_columns, any_rows, describe
+from norm_mlir.torch._description import Op, describe
 from norm_mlir.torch._editing import Editor, erase_unused, hoist, order_of, shape_of
 from norm_mlir.torch._ops import KERNEL
 from norm_mlir.torch._shadow import Shadow
@@ -94,13 +94,23 @@ class _Splicer:
         return _Input(self._successors.get(node, node), operand.type, operand.order)
 
 
+def _any_rows(shape: Shape) -> Shape:
+    """`shape` with its leading axes dynamic, so that one kernel serves every batch and sequence length."""
+    return (*[None] * (len(shape) - 1), *shape[-1:])
+
+
+def _any_columns(shape: Shape) -> Shape:
+    """The same for a weight or a scale, whose axes of one element broadcast."""
+    return (*(1 if size == 1 else None for size in shape[:-1]), *shape[-1:])
+
+
 def _general(type_: Tensor, rows: Shape) -> Tensor:
-    return replace(type_, shape=(any_rows if type_.shape == rows else any_columns)(type_.shape))
+    return replace(type_, shape=(_any_rows if type_.shape == rows else _any_columns)(type_.shape))
 
 
 def _result_types(step: Step, rows: Shape) -> list[Tensor]:
     if step.is_a(ops.LAYER_OPS):  # Its scales and statistics follow the rows too.
-        return [replace(result.type, shape=any_rows(result.type.shape)) for result in step.results]
+        return [replace(result.type, shape=_any_rows(result.type.shape)) for result in step.results]
     return [_general(result.type, rows) for result in step.results]
 
 

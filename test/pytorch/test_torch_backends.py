@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ from zoo import ZOO
 import norm_mlir
 from norm_mlir.runtime import compiling
 from norm_mlir.torch import InductorPass, LeftToPyTorchWarning
-from norm_mlir.torch._inductor import _sources
+from norm_mlir.torch._inductor import _source_digest
 
 BF16 = torch.bfloat16
 
@@ -252,8 +253,11 @@ def test_inductors_cache_serves_ours_and_keeps_plain_inductor_apart():
     assert matching_kernels(add_then_norm, inputs, "inductor") == []
 
 
-def test_the_cache_key_covers_all_that_the_matcher_reads():
-    assert {"regions.py", "clusters.py", "types.py", "_splice.py"} <= {path.name for path in _sources()}
+def test_the_cache_key_covers_all_that_the_matcher_reads(monkeypatch):
+    read, read_bytes = set(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.add(path.name) or read_bytes(path))
+    _source_digest.__wrapped__()
+    assert {"regions.py", "clusters.py", "types.py", "_splice.py"} <= read
 
 
 @pytest.mark.parametrize("given_as", ["option", "config"])

@@ -12,8 +12,9 @@ from norm_mlir import compile
 from norm_mlir._bench.variants import VARIANTS
 from norm_mlir.dialect.types import F32
 from norm_mlir.runtime.arrays import HOST
-from norm_mlir.runtime.function import Function
-from norm_mlir.runtime.launches import Piece, record_launches
+from norm_mlir.runtime.function import Function, graph_of
+from norm_mlir.runtime.launches import record_launches
+from norm_mlir.runtime.pieces import Piece
 from norm_mlir.torch import _replay, rms_norm
 
 KERNEL, STREAM, STRIDE = 7 << 40, 9 << 40, 5 << 40  # None of them survives a cut to 32 bits.
@@ -91,7 +92,7 @@ def test_both_launches_of_a_backward_pass_are_repeated(monkeypatch, rows):
     function = compile(VARIANTS["layernorm_backward"].text(256, F32), "cpu")["layernorm_backward"]
     shapes = (rows, 256), (rows, 256), (rows, 1), (rows, 1), (256,)
     first, second = ([torch.randn(shape) for shape in shapes] for _ in range(2))
-    replay = _replay.replay_of(function, first, function(*first), HOST)
+    replay = _replay.replay_of(graph_of(function), first, function(*first), HOST)
     with record_launches() as expected_launches:
         expected = function(*second)
     with record_launches() as launches:

@@ -90,8 +90,3 @@ def matrix_shape(x: Tensor) -> torch.Size:
     if x.ndim != 2:
         raise NormError(f"x must have two axes, but has shape {tuple(x.shape)}")
     return x.shape
-
-
-def check_size(name: str, size: int) -> None:
-    if not isinstance(size, int) or size < 0:
-        raise NormError(f"{name} must be a whole number of at least 0, but is {size!r}")

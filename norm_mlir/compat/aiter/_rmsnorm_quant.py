@@ -7,9 +7,10 @@ from torch import Tensor
 import norm_mlir.torch as norm
 from norm_mlir import NormError
 from norm_mlir.compat.aiter import _scales, dtypes
-from norm_mlir.compat.aiter._arguments import check_size, drop_in, matrix_shape
+from norm_mlir.compat.aiter._arguments import drop_in, matrix_shape
 from norm_mlir.compat.aiter._conventions import adding, floored, opus, picks_hip, roundings
 from norm_mlir.dialect.sizes import round_up
+from norm_mlir.torch._checks import check_count
 
 
 @drop_in
@@ -146,7 +147,7 @@ def _hip(
     **options: Any,
 ) -> None:
     (out, buffer, *others), mx = outs, _is_mx(outs)
-    check_size("group_size", group)
+    check_count("group_size", group, 0)
     if mx and not group:
         raise NormError(f"group_size is 0, but {out.dtype} codes with {buffer.dtype} scales mean MX groups")
     groups = matrix_shape(x)[1] // group if group else 1

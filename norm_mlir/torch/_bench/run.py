@@ -21,8 +21,8 @@ from norm_mlir.lowering.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.targets import Target
 from norm_mlir.passes.tuning import Tuning
-from norm_mlir.runtime.arrays import View
 from norm_mlir.runtime.devices import default_target
+from norm_mlir.runtime.function import graph_of
 from norm_mlir.torch._arrays import DTYPES
 from norm_mlir.torch._bench.blame import Blame, reason
 from norm_mlir.torch._bench.ceiling import copy_of, streaming_rates
@@ -158,11 +158,10 @@ class Bench:
         return lambda operands: partial(function, *operands)
 
     def _workspace_percent(self, case: Case) -> float:
-        function = compile(case.text, self._target.name, tuning=self._tuning)[case.name]
-        views = [View(0, shape, (), type_.element) for shape, type_ in zip(case.shapes, case.types)]
+        graph = graph_of(compile(case.text, self._target.name, tuning=self._tuning)[case.name])
         sizes = [
             (type_.layout, math.prod(shape) * type_.element.size)
-            for type_, shape in zip(function._types, function._shapes(views))
+            for type_, shape in zip(graph.types, graph.shapes(case.shapes))
         ]
         return 100 * sum(size for layout, size in sizes if layout == PARTIAL_SUMS) / sizes[case.x][1]
 

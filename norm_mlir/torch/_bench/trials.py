@@ -13,6 +13,7 @@ from norm_mlir._tuning.spills import refuse_spills
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.passes.schedule_config import Schedule
 from norm_mlir.passes.targets import Target
+from norm_mlir.runtime.function import graph_of
 from norm_mlir.torch._bench.operands import Sample, random_operands
 from norm_mlir.torch._bench.timing import Clock, Timer, interleaved
 
@@ -43,8 +44,9 @@ class Trials:
             torch.empty(0, dtype=torch.uint8, device=out.device).set_(out.untyped_storage()).fill_(0xFF)
         if fault := self._sample.fault(calls[0]()):
             raise NormError(fault)
-        (plan,) = function._graph.steps[0].kernel._plans.values()
-        refuse_spills(plan.executable, function._machine, self._clock.device.index or 0)
+        kernel = graph_of(function).steps[0].kernel
+        (plan,) = kernel.plans.values()
+        refuse_spills(plan.executable, kernel.machine, self._clock.device.index or 0)
         self._timers[schedule] = self._clock.device_timer(calls, case.bytes_moved)
 
     def costs(self, schedules: Sequence[Schedule]) -> list[float]:

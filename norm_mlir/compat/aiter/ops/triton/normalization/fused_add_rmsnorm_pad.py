@@ -5,8 +5,9 @@ from typing import Any
 from torch import Tensor
 
 import norm_mlir.torch as norm
-from norm_mlir.compat.aiter._arguments import check_size, drop_in, matrix_shape
+from norm_mlir.compat.aiter._arguments import drop_in, matrix_shape
 from norm_mlir.dialect.sizes import round_up
+from norm_mlir.torch._checks import check_count
 
 
 @drop_in
@@ -14,7 +15,7 @@ def fused_add_rmsnorm_pad(
     x: Tensor, weight: Tensor, epsilon: float, res: Tensor | None = None, x_pad_to_multiple: int = 0
 ) -> Any:
     """The result, with zeros up to a multiple of `x_pad_to_multiple` columns; with `res`, also the sum."""
-    check_size("x_pad_to_multiple", x_pad_to_multiple)
+    check_count("x_pad_to_multiple", x_pad_to_multiple, 0)
     rows, length = matrix_shape(x)
     out = x.new_empty((rows, round_up(length, x_pad_to_multiple or 1)))
     out[:, length:].zero_()

@@ -1,0 +1,90 @@
+"""The tensors that one kernel takes and gives, whatever its target and its schedule."""
+
+import math
+from collections.abc import Sequence
+
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.types import PARTIAL_SUMS, SHUFFLED, Shape, Tensor, format_shape
+from norm_mlir.lowering.interface import MAX_ROWS
+from norm_mlir.passes.row_program import RowProgram
+from norm_mlir.passes.schedule_config import MAX_ROW_LENGTH
+from norm_mlir.runtime.arrays import View
+
+Sizes = tuple[int, ...]
+
+
+class KernelShapes:
+    def __init__(self, program: RowProgram) -> None:
+        """Keeps no IR."""
+        self.name, self.x, self.used, self.streamed = program.name, program.x, program.used, program.streamed
+        self.inputs, self.outputs = program.input_types, program.output_types
+        self.summed, self.adds_slices = program.summed, program.adds_slices
+        self._tables, self._grains = program.tables, program.output_grains
+        self._length_multiple = program.length_multiple
+        self._declared_sums = program.sums[0].sum_shape if program.sums else ()
+
+    def check(self, shapes: Sequence[Sizes], names: Sequence[str]) -> None:
+        """Checks the sizes of the inputs that their types leave open."""
+        if self.adds_slices:
+            return
+        whole, x = shapes[self.x], names[self.x]
+        if not 1 <= whole[-1] <= MAX_ROW_LENGTH:
+            raise NormError(f"{x} must have rows of 1 to {MAX_ROW_LENGTH} elements, but has {whole[-1]}")
+        if whole[-1] % self._length_multiple:
+            raise NormError(
+                f"{x} has rows of {whole[-1]}, "
+                f"but its groups or packed codes need a multiple of {self._length_multiple}"
+            )
+        for position in self.used:
+            if position in self._tables:
+                if not shapes[position][0]:
+                    raise NormError(f"{names[position]} must have at least one row")
+            elif shapes[position] != (expected := _within(self.inputs[position].shape, whole)):
+                raise NormError(
+                    f"{names[position]} must have shape {format_shape(expected)} to match {x}, "
+                    f"but has {format_shape(shapes[position])}"
+                )
+        if self.summed is not None:
+            self._check_sums(whole, x)
+
+    def _check_sums(self, whole: Sizes, x: str) -> None:
+        declared, (steps, shape) = self._declared_sums, self.sums_of(whole)
+        if shape[-1] != whole[-1] or any(size not in (None, found) for size, found in zip(declared, shape)):
+            cause = f"whose rows cannot be summed to {format_shape(declared)}"
+            raise NormError(f"{x} has shape {format_shape(whole)}, {cause}")
+        if steps > MAX_ROWS:
+            raise NormError(f"{x} has {steps} rows to sum, but the limit is {MAX_ROWS}")
+
+    def sums_of(self, whole: Sizes) -> tuple[int, Sizes]:
+        """For an x of that shape: how many rows each sum runs over, and the shape of the sums."""
+        return math.prod(whole[axis] for axis in self.summed or ()), _within(self._declared_sums, whole)
+
+    def result_shapes(self, whole: Sizes, slices: int) -> list[Sizes]:
+        """As stored, for an x of the shape `whole`. It compares no size, and so guards no symbolic one."""
+        if self.adds_slices:
+            return [whole[:-1]] * len(self.outputs)
+        return [
+            (*_within(self._declared_sums, whole), slices)
+            if output.layout == PARTIAL_SUMS
+            else result_shape(output, grain, whole)
+            for output, grain in zip(self.outputs, self._grains)
+        ]
+
+    def can_write(self, position: int, view: View) -> bool:
+        """Whether the kernel can address `view` as that result."""
+        if view.address % view.element.size:
+            return False
+        if self.outputs[position].layout == SHUFFLED:
+            return view.strides == (view.shape[1], 1)
+        return not view.needs_copy or self._grains[position] > 1
+
+
+def result_shape(type_: Tensor, grain: int, whole: Sizes) -> Sizes:
+    """As stored, for a result that follows the rows of an x of the shape `whole`."""
+    return type_.stored_shape((*whole[:-1], type_.shape[-1] or whole[-1] // grain))
+
+
+def _within(declared: Shape, whole: Sizes) -> Sizes:
+    """The shape of a tensor that is declared so, if it broadcasts to `whole`."""
+    ends = whole[len(whole) - len(declared) :]
+    return tuple(1 if size == 1 else found for size, found in zip(declared, ends))
