@@ -1,7 +1,8 @@
 """Finds the kernels of a module, and tells how far each has been lowered."""
 
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import func, ir
@@ -32,13 +33,15 @@ def add_kernel(inputs: Sequence[ir.Value], results: Sequence[ir.Value]) -> ir.Op
 
 def name_kernel(kernel: ir.OpView, name: str, symbols: ir.SymbolTable) -> None:
     """The name becomes a symbol in assembly, so it is made an identifier, and one that is free."""
-    stem = name = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
-    number = 0
-    while name in symbols:
-        number += 1
-        name = f"{stem}_{number}"
-    ir.SymbolTable.set_symbol_name(kernel, name)
+    ir.SymbolTable.set_symbol_name(kernel, free_identifier(name, symbols.__contains__))
     symbols.insert(kernel)
+
+
+def free_identifier(name: str, is_taken: Callable[[str], bool], longest: int | None = None) -> str:
+    """Made of any text. `longest` does not count the number that it may need."""
+    stem = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)[:longest]
+    candidates = (f"{stem}_{number}" if number else stem for number in itertools.count())
+    return next(itertools.filterfalse(is_taken, candidates))
 
 
 def require_tensors(kernel: ir.OpView, pass_name: str) -> None:

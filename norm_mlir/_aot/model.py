@@ -1,7 +1,6 @@
 """The functions of an IR file, which `norm_launch` reaches by name."""
 
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from norm_mlir._aot.functions import Function, read_kernel
 from norm_mlir.dialect.bindings import ir
@@ -9,7 +8,7 @@ from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, walk
 from norm_mlir.lowering.stages import outline
-from norm_mlir.passes.kernels import is_kernel, require_kernels
+from norm_mlir.passes.kernels import free_identifier, is_kernel, require_kernels
 from norm_mlir.passes.targets import Target
 
 _MAX_STEM = 100
@@ -34,7 +33,8 @@ def model_functions(code: str | bytes, target: Target) -> list[Function]:
             names = (*_wrappers(kernel, functions), symbol_of(kernel))
             if any("\0" in name for name in names):
                 raise IRError.at(kernel, "C cannot spell a function's name that holds a zero byte")
-            stem = _stem(names[0], found)
+            # Some file systems ignore case.
+            stem = free_identifier(names[0], lambda stem: stem.lower() in found, _MAX_STEM)
             found[stem.lower()] = Function(names, stem, *read_kernel(kernel, target))
     return list(found.values())
 
@@ -49,13 +49,3 @@ def _wrappers(kernel: ir.OpView, functions: list[ir.OpView]) -> Iterator[str]:
             and list(body[0].results) == list(body[1].operands)
         ):
             yield symbol_of(function)
-
-
-def _stem(name: str, taken: Collection[str]) -> str:
-    """An identifier that is not among `taken`, even where file names ignore case."""
-    stem = first = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)[:_MAX_STEM]
-    number = 0
-    while stem.lower() in taken:
-        number += 1
-        stem = f"{first}_{number}"
-    return stem

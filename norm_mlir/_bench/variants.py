@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from norm_mlir.dialect import ops
-from norm_mlir.dialect.bindings import func, ir
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.building import build_function
 from norm_mlir.dialect.context import session
 from norm_mlir.dialect.types import (
     E2M1,
@@ -88,16 +89,13 @@ class Variant:
             "table": Tensor((POSITIONS, HEAD), element),
             "positions": Tensor((None, 1, 1), I64),
         }
+
+        def body(arguments: list[ir.Value]) -> list[ir.Value]:
+            build = self._backward if self.backward else self._forward
+            return build(dict(zip(self.roles, arguments)), types["x"].shape, element)
+
         with session():
-            module, inputs = ir.Module.create(), [types[role].type for role in self.roles]
-            with ir.InsertionPoint(module.body):
-                function = func.FuncOp(self.name, (inputs, []))
-            with ir.InsertionPoint(function.add_entry_block()):
-                body = self._backward if self.backward else self._forward
-                results = body(dict(zip(self.roles, function.arguments)), types["x"].shape, element)
-                func.ReturnOp(results)
-            signature = ir.FunctionType.get(inputs, [result.type for result in results])
-            function.attributes["function_type"] = ir.TypeAttr.get(signature)
+            build_function(module := ir.Module.create(), self.name, [types[r] for r in self.roles], body)
             return str(module)
 
     def _backward(self, given: dict[str, Any], shape: Shape, element: Element) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from norm_mlir.dialect import ops
+from norm_mlir.dialect.building import OpKind
 from norm_mlir.dialect.types import F32, Element, Shape, Tensor
 from norm_mlir.torch._arrays import ELEMENT_OF
 from norm_mlir.torch._description import Op, describe
@@ -25,7 +26,7 @@ class Builder:
 
     def append(
         self,
-        kind: type[ops.NormOp] | str,
+        kind: OpKind,
         operands: Sequence[int | None],
         results: Sequence[Tensor],
         **attributes: Any,
@@ -34,9 +35,7 @@ class Builder:
         self.types += results
         return list(range(len(self.types) - len(results), len(self.types)))
 
-    def apply(
-        self, kind: type[ops.NormOp] | str, *operands: int, element: Element = F32, **attributes: Any
-    ) -> int:
+    def apply(self, kind: OpKind, *operands: int, element: Element = F32, **attributes: Any) -> int:
         """An op whose one result has x's shape."""
         return self.append(kind, operands, [Tensor(self.rows, element)], **attributes)[0]
 

@@ -5,20 +5,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from norm_mlir.dialect import ops
-from norm_mlir.dialect.bindings import arith, func, ir
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.building import OpKind, build_function, build_op
 from norm_mlir.dialect.context import parse, session, verify
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of
-from norm_mlir.dialect.types import FLOATS, I64, Tensor, is_supported
+from norm_mlir.dialect.types import Tensor, is_supported
 
 
 class Op(NamedTuple):
-    """Values are numbered in order of definition: the inputs, then each op's results.
+    """Values are numbered in order of definition: the inputs, then each op's results."""
 
-    An op of arith or math goes by its name. `arith.constant` repeats its `value` to its result's shape.
-    """
-
-    kind: type[ops.NormOp] | str
+    kind: OpKind
     operands: Sequence[int]
     results: Sequence[Tensor]
     attributes: Mapping[str, Any]
@@ -36,36 +34,17 @@ def describe(inputs: Sequence[Tensor], body: Sequence[Op], returned: Sequence[in
     """A function named after its norm ops, such as `add_rmsnorm_quant`."""
     names = [op.kind.OPERATION_NAME for op in body if op.kind in ops.LAYER_OPS]
     name = "_".join(name.removeprefix("norm.").removeprefix("fused_") for name in names)
-    types = [*inputs, *(result for op in body for result in op.results)]
+
+    def build(values: list[ir.Value]) -> list[ir.Value]:
+        for op in body:
+            values += build_op(op.kind, [values[i] for i in op.operands], op.results, op.attributes)
+        return [values[value] for value in returned]
+
     with session():
-        module = ir.Module.create()
-        with ir.InsertionPoint(module.body):
-            function = func.FuncOp(
-                name, ([t.type for t in inputs], [types[value].type for value in returned])
-            )
-        with ir.InsertionPoint(function.add_entry_block()):
-            values = list(function.arguments)
-            for op in body:
-                values += _build(op, [values[operand] for operand in op.operands])
-            func.ReturnOp([values[value] for value in returned])
+        function = build_function(module := ir.Module.create(), name, inputs, build)
         verify(module.operation)
         # Inductor quotes an op's arguments in comments, which a line break would end.
         return " ".join(function.get_asm(assume_verified=True).split())
-
-
-def _build(op: Op, operands: list[ir.Value]) -> Sequence[ir.Value]:
-    types = [result.type for result in op.results]
-    if not isinstance(op.kind, str):
-        return list(op.kind.create(operands, types, **op.attributes))
-    if op.kind == "arith.constant":
-        element, value = op.results[0].element, op.attributes["value"]
-        scalar = arith.constant(element.type, float(value) if element in FLOATS else int(value))
-        return list(ops.Broadcast.create([scalar], types))
-    attributes = {  # A comparison's predicate may be given as its number.
-        name: value if isinstance(value, ir.Attribute) else ir.IntegerAttr.get(I64.type, int(value))
-        for name, value in op.attributes.items()
-    }
-    return list(ir.Operation.create(op.kind, types, operands, attributes).results)
 
 
 @functools.lru_cache(maxsize=1024)

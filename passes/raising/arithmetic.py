@@ -1,24 +1,11 @@
-"""The table from the matcher's vocabulary to the ops that may join a kernel."""
+"""From the matcher's vocabulary to the ops that may join a kernel."""
 
 from typing import NamedTuple
 
 from norm_mlir.dialect import ops
-from norm_mlir.passes.raising.graph import STORABLE, Kind, Node
+from norm_mlir.dialect.building import OpKind
+from norm_mlir.passes.raising.graph import ARITHMETIC, STORABLE, Kind, Node
 
-_OPS = {
-    Kind.ADD: "arith.addf",
-    Kind.SUB: "arith.subf",
-    Kind.MUL: "arith.mulf",
-    Kind.DIV: "arith.divf",
-    Kind.MAX: "arith.maximumf",
-    Kind.MIN: "arith.minimumf",
-    Kind.ABS: "math.absf",
-    Kind.ROUND: "math.roundeven",
-    Kind.EXP: "math.exp",
-    Kind.LOG: "math.log",
-    Kind.TANH: "math.tanh",
-    Kind.ERF: "math.erf",
-}
 _POWERS: dict[float | None, tuple[str, tuple[float | None, ...]]] = {
     2: ("arith.mulf", (None, None)),
     0.5: ("math.sqrt", (None,)),
@@ -31,7 +18,7 @@ _LONGEST_ROTATION = 512
 
 
 class Spelling(NamedTuple):
-    op: type[ops.NormOp] | str | None
+    op: OpKind | None
     """None for a cast, which only converts its operand."""
     operands: tuple[Node | float, ...]
     attributes: dict[str, str]
@@ -42,8 +29,8 @@ def spell(node: Node) -> Spelling | None:
     typed = [node, *(operand for operand in node.operands if operand.number is None)]
     if node.is_choice or any(each.element not in STORABLE for each in typed):
         return None
-    if node.kind in _OPS:
-        return Spelling(_OPS[node.kind], node.operands, {})
+    if node.kind in ARITHMETIC:
+        return Spelling(node.kind.value, node.operands, {})
     if node.kind is Kind.POW and (power := _POWERS.get(node.operands[1].number)):
         return Spelling(power[0], tuple(each or node.operands[0] for each in power[1]), {})
     if node.kind is Kind.ROTATE and 2 * len(node.picks) <= _LONGEST_ROTATION:

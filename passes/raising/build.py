@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from norm_mlir.dialect.bindings import arith, ir
-from norm_mlir.dialect.ops import Broadcast
+from norm_mlir.dialect.building import build_op
 from norm_mlir.dialect.rewriting import name_of, producer, users
 from norm_mlir.dialect.types import tensor_type
 from norm_mlir.passes.raising import shapes
@@ -12,7 +12,7 @@ from norm_mlir.passes.raising.read import ANNOTATIONS, SIZE_QUERIES
 from norm_mlir.passes.raising.read_linalg import builtin_tensor
 from norm_mlir.passes.raising.read_torch import torch_tensor
 from norm_mlir.passes.raising.reshaping import FROM_BUILTIN, TO_BUILTIN, create, reshape, transpose
-from norm_mlir.passes.raising.sites import Fusion, Operand, Result, Step
+from norm_mlir.passes.raising.sites import Fusion, Operand, Result
 
 _MOVES_AXES = (Kind.RESHAPE, Kind.BROADCAST, Kind.TRANSPOSE)
 _INTEGERS = ("torch.constant.int", "arith.constant")
@@ -47,24 +47,14 @@ def _build(fusion: Fusion) -> dict[ir.Value, ir.Value]:
             inputs |= {
                 each: _operand(each, built) for each in dict.fromkeys(step.operands) if each not in inputs
             }
-            values = _create(step, [inputs[each] for each in step.operands])
+            operands, types = [inputs[each] for each in step.operands], [each.type for each in step.results]
+            values = build_op(step.op, operands, types, step.attributes)
             for result, value in zip(step.results, values):
                 built[result] = value
                 if result in fusion.stored:
                     turned = transpose(value, result.order)
                     replacements.update((old, _like(old, turned)) for old in result.replaces)
     return replacements
-
-
-def _create(step: Step, operands: Sequence[ir.Value]) -> Sequence[ir.Value]:
-    types = [result.type.type for result in step.results]
-    if step.op == "arith.constant":
-        return list(
-            Broadcast.create([arith.constant(types[0].element_type, step.attributes["value"])], types)
-        )
-    if isinstance(step.op, str):
-        return [create(step.op, types[0], *operands)]
-    return list(step.op.create(operands, types, **step.attributes))
 
 
 def _redirect_size_queries(graph: Graph, covered: set[ir.Operation]) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.building import OpKind
 from norm_mlir.dialect.types import F32, Element, Shape, Tensor
 from norm_mlir.passes.raising.arithmetic import spell
 from norm_mlir.passes.raising.frames import Frame, unexpanded
@@ -136,7 +137,7 @@ class _Lister:
 
     def _add(
         self,
-        op: type[ops.NormOp] | str,
+        op: OpKind,
         operands: Sequence[Operand],
         type_: Tensor,
         attributes: Mapping[str, float | str],

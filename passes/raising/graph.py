@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from norm_mlir.dialect import elementwise
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.types import ELEMENTS, FLOATS, Shape
 from norm_mlir.passes.raising import shapes
@@ -25,7 +26,9 @@ REACH = 32
 """No search follows more nodes than this, which keeps matching linear in the size of any graph."""
 
 
-class Kind(enum.Enum):
+class Kind(enum.StrEnum):
+    """One whose value names an op of arith or math is read from that op, and joins a kernel as it."""
+
     INPUT = enum.auto()
     CONSTANT = enum.auto()
     CAST = enum.auto()
@@ -34,20 +37,20 @@ class Kind(enum.Enum):
     """A reshape that keeps every dynamic size where it is, and so can be rebuilt from the types alone."""
     RESHAPE = enum.auto()
     BROADCAST = enum.auto()
-    ADD = enum.auto()
-    SUB = enum.auto()
-    MUL = enum.auto()
-    DIV = enum.auto()
+    ADD = "arith.addf"
+    SUB = "arith.subf"
+    MUL = "arith.mulf"
+    DIV = "arith.divf"
     POW = enum.auto()
-    MAX = enum.auto()
-    MIN = enum.auto()
-    ABS = enum.auto()
-    ROUND = enum.auto()
+    MAX = "arith.maximumf"
+    MIN = "arith.minimumf"
+    ABS = "math.absf"
+    ROUND = "math.roundeven"
     """To the nearest integer, ties to even."""
-    EXP = enum.auto()
-    LOG = enum.auto()
-    TANH = enum.auto()
-    ERF = enum.auto()
+    EXP = "math.exp"
+    LOG = "math.log"
+    TANH = "math.tanh"
+    ERF = "math.erf"
     TRANSPOSE = enum.auto()
     """It leaves the last axis where it is."""
     SLICE = enum.auto()
@@ -63,6 +66,7 @@ class Kind(enum.Enum):
     AMAX = enum.auto()
 
 
+ARITHMETIC = tuple(kind for kind in Kind if kind in elementwise.NAMES)
 RESHAPES = (Kind.VIEW, Kind.RESHAPE)
 _EXACT = (*RESHAPES, Kind.BROADCAST, Kind.MAX, Kind.MIN, Kind.ABS, Kind.ROUND, Kind.SELECT, Kind.AMAX)
 _FOLDS: dict[Kind, Callable[..., float]] = {

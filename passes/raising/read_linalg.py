@@ -3,27 +3,16 @@
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.rewriting import body_of, name_of, producer
 from norm_mlir.dialect.types import Shape, shape_of
-from norm_mlir.passes.raising.graph import Graph, Kind, Node, Unreadable
+from norm_mlir.passes.raising.graph import ARITHMETIC, Graph, Kind, Node, Unreadable
 
 _SCALAR_OPS: dict[str, tuple[Kind, tuple[float, ...]]] = {
-    "arith.addf": (Kind.ADD, ()),
-    "arith.subf": (Kind.SUB, ()),
-    "arith.mulf": (Kind.MUL, ()),
-    "arith.divf": (Kind.DIV, ()),
+    **{kind.value: (kind, ()) for kind in ARITHMETIC},
     "arith.negf": (Kind.MUL, (-1,)),
-    "arith.maximumf": (Kind.MAX, ()),
-    "arith.minimumf": (Kind.MIN, ()),
     "arith.select": (Kind.SELECT, ()),
     "arith.extf": (Kind.CAST, ()),
     "arith.truncf": (Kind.CAST, ()),
     "arith.fptosi": (Kind.CAST, ()),
     "arith.sitofp": (Kind.CAST, ()),
-    "math.absf": (Kind.ABS, ()),
-    "math.roundeven": (Kind.ROUND, ()),
-    "math.exp": (Kind.EXP, ()),
-    "math.log": (Kind.LOG, ()),
-    "math.tanh": (Kind.TANH, ()),
-    "math.erf": (Kind.ERF, ()),
     "math.powf": (Kind.POW, ()),
     "math.fpowi": (Kind.POW, ()),
     "math.sqrt": (Kind.POW, (0.5,)),

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.building import OpKind
 from norm_mlir.dialect.ops import Normalization, NormOp
 from norm_mlir.dialect.types import Element, Shape, Tensor
 from norm_mlir.passes.raising.graph import Node
@@ -35,8 +36,7 @@ class Operand:
 class Step:
     """One op to be built."""
 
-    op: type[NormOp] | str
-    """An op of arith or math goes by its name. `arith.constant` repeats its `value` to any shape."""
+    op: OpKind
     operands: tuple[Operand, ...]
     results: tuple[Result, ...]
     attributes: Mapping[str, float | str | Element]
