@@ -8,7 +8,7 @@ from llvmlite import binding as llvm
 
 from norm_mlir._aot.functions import Kernel
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.types import SHUFFLED
+from norm_mlir.dialect.types import BYTE, ELEMENTS, SHUFFLED, Element
 from norm_mlir.lowering.interface import Argument, Interface
 from norm_mlir.passes.schedule_config import MAX_ROW_LENGTH
 
@@ -77,6 +77,8 @@ def tables(built: Sequence[tuple[Kernel, Interface]]) -> str:
     source.export("Kernel", "kernel", kernels)
     source.export("Function", "function", functions)
     source.export("char *const", "chip", list(map(_string, chips)))
+    types = [_type(element) for element in ELEMENTS.values() if element is not BYTE]
+    source.export("char *const", "type_name", [f"[{name}] = {_string(name)}" for name in types])
     source.lines.append(f"const char norm_chip_list[] = {_string(', '.join(chips))};")
     if not built[0][0].target.is_gpu:
         features = llvm.get_host_cpu_features()
@@ -114,7 +116,7 @@ def _operand(interface: Interface, pointer: Argument, role: str) -> str:
         use = "TABLE"
     else:
         use = "STREAMED" if tensor.shape == interface.inputs[interface.x].shape else "SHARED"
-    element = f"NORM_{tensor.element.name.upper()}", tensor.element.size, tensor.element.per_byte
+    element = _type(tensor.element), tensor.element.size, tensor.element.per_byte
     padding = tensor.stored_shape((1, 1)) if tensor.layout == SHUFFLED else (0, 0)
     shape = ["DYNAMIC" if size is None else size for size in tensor.shape]
     layout = interface.grain(pointer), _braces(padding), len(shape), _braces(shape or [0])
@@ -143,6 +145,11 @@ def _kernel(source: _Source, kernel: Kernel, interface: Interface, traits: str, 
     return _braces(
         [info, schedule.block, schedule.rows_per_block, interface.max_rows, count, arguments, *entries]
     )
+
+
+def _type(element: Element) -> str:
+    """Its constant in `norm_type`."""
+    return f"NORM_{element.name.upper()}"
 
 
 def _braces(items: Iterable[object]) -> str:

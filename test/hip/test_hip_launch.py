@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import standin_hip
 import torch
+from harness import backward, inputs_for, one_op
 
 import norm_mlir
 from norm_mlir import NormError
@@ -143,6 +144,25 @@ def test_numpy_arrays_are_staged_on_the_current_device(bench, target):
     assert [r.tobytes() for r in results] == [e.tobytes() for e in expected]
     assert [launch.device for launch in bench.gpus.launches] == [1]
     assert not bench.gpus.allocations
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "text",
+    [
+        one_op("quant", ["?x3x128xf32"], ["?x3x128xi8", '?x3x4xf32, "column_major"']),
+        one_op("quant", ["?x128xf32"], ["?x128xf4E2M1FN", '?x4xf8E8M0FNU, "shuffled"']),
+        backward("layernorm", "?x128xf32", "128xf32", sums=2),
+    ],
+    ids=["column_major", "shuffled", "workspaces"],
+)
+def test_staged_results_keep_their_layouts(bench, monkeypatch, text):
+    monkeypatch.setattr(devices.Machine, "compute_units", 1)  # As in the simulator, for the same slices.
+    arguments = inputs_for(text, rows=9)
+    results = norm_mlir.compile(text, "gfx942")["f"](*arguments)
+    expected = norm_mlir.compile(text, "gfx942", simulate=True)["f"](*arguments)
+    assert bench.gpus.launches
+    assert [(r.strides, r.tobytes()) for r in results] == [(e.strides, e.tobytes()) for e in expected]
 
 
 def test_an_empty_batch_launches_nothing(bench):

@@ -81,8 +81,8 @@ typedef struct {
 
 extern const Kernel norm_kernels[];
 extern const Function norm_functions[];
-extern const char *const norm_chips[];
-extern const int norm_kernel_count, norm_function_count, norm_chip_count;
+extern const char *const norm_chips[], *const norm_type_names[];
+extern const int norm_kernel_count, norm_function_count, norm_chip_count, norm_type_name_count;
 extern const char norm_chip_list[];
 const char *norm_missing_cpu_feature(void);
 

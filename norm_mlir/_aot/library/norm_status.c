@@ -28,12 +28,5 @@ norm_status norm_fail(norm_status status, const char *format, ...) {
 }
 
 const char *norm_type_name(norm_type type) {
-#define NAME(constant) [constant] = #constant
-  static const char *const names[] = {
-      NAME(NORM_F32),      NAME(NORM_F16),        NAME(NORM_BF16),   NAME(NORM_I8),
-      NAME(NORM_F8E4M3FN), NAME(NORM_F8E4M3FNUZ), NAME(NORM_F8E5M2), NAME(NORM_F8E5M2FNUZ),
-      NAME(NORM_F4E2M1FN), NAME(NORM_F8E8M0FNU),  NAME(NORM_I1),     NAME(NORM_I16),
-      NAME(NORM_I32),      NAME(NORM_I64),
-  };
-  return (unsigned)type < sizeof names / sizeof *names ? names[type] : "no norm_type";
+  return (unsigned)type < (unsigned)norm_type_name_count ? norm_type_names[type] : "no norm_type";
 }
