@@ -67,6 +67,8 @@ class Replay:
         allocate = self._allocate
         if outs:
             results = [allocate(*layout) if out is None else out for out, layout in zip(outs, self._layouts)]
+            if len(outs) > 1 and len({result.data_ptr() for result in results}) < len(results):
+                return None  # The general path refuses results that share their memory.
         else:
             results = list(starmap(allocate, self._layouts))
         for position in self._zeroed:

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from norm_mlir import compile
+from norm_mlir import NormError, compile
 from norm_mlir._bench.variants import VARIANTS
 from norm_mlir.dialect.types import F32
 from norm_mlir.runtime.arrays import HOST
@@ -84,6 +84,13 @@ def test_a_call_on_several_threads_is_repeated_on_other_tensors(monkeypatch):
             assert torch.equal(rms_norm(second, weight, 0.25), expected.flip(0))
         assert [launch.rows for launch in launches] == [34, 34, 32]
     assert launches[1].arguments[0] == second[34].data_ptr()
+
+
+def test_a_repeated_call_refuses_results_that_share_their_memory():
+    x, y, total = torch.ones(3, 6, 64)
+    rms_norm(x, None, 1e-6, residual=x, out=(y, total))
+    with pytest.raises(NormError, match=r"out\[1\] shares its memory with out\[0\]"):
+        rms_norm(x, None, 1e-6, residual=x, out=(y, y))
 
 
 @pytest.mark.parametrize("rows", [3, 600])
