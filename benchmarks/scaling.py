@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import torch
 from tabulate import tabulate
@@ -62,7 +63,7 @@ def _growth(call: Callable[[], Any], calls: int) -> int:
 
 def _leaks(calls: int) -> list[tuple[str, int]]:
     function = norm_mlir.compile(_VARIANTS.read_text(), "cpu")["rmsnorm_add_dq"]
-    x, weight = np.ones((1, 8192), "bfloat16"), np.ones(8192, "bfloat16")
+    x, weight = np.ones((1, 8192), ml_dtypes.bfloat16), np.ones(8192, ml_dtypes.bfloat16)
     rows, scale = torch.ones(1, 8192), torch.ones(8192)
     ways = {
         "a compiled function, on NumPy arrays": lambda: function(x, x, weight),

@@ -6,7 +6,7 @@ import random
 
 import numpy as np
 import pytest
-from harness import one_op, variant
+from harness import BF16, one_op, variant
 
 import norm_mlir
 from norm_mlir import NormError
@@ -121,7 +121,7 @@ def test_ops_in_a_kernel(refused):
 
 def test_the_longest_chain_is_one_kernel():
     with norm_mlir.record_launches() as launches:
-        y = norm_mlir.compile(chain(MAX_OPS), "cpu")["f"](np.ones((1, 8), "bfloat16"))
+        y = norm_mlir.compile(chain(MAX_OPS), "cpu")["f"](np.ones((1, 8), BF16))
     assert len(launches) == 1 and (y == 256).all()  # In bf16, 256 + 1 is 256.
 
 
@@ -143,7 +143,7 @@ def test_calls(monkeypatch, depth, each, fits, message):
     program = norm_mlir.compile(calls(depth, each), "cpu")
     with pytest.raises(NormError, match=message):
         program[f"f{depth}"]
-    assert (program[f"f{fits}"](np.ones((1, 8), "bfloat16")) == 2 ** (each**fits)).all()
+    assert (program[f"f{fits}"](np.ones((1, 8), BF16)) == 2 ** (each**fits)).all()
 
 
 def test_truncated_bytecode(refused):
