@@ -14,6 +14,7 @@ from fuzz_engine import Parser, cpu_seconds, fuzz
 
 from norm_mlir import NormError
 from norm_mlir._simulator import load
+from norm_mlir._simulator.syntax import parse_kernels
 from norm_mlir.dialect.context import session
 from norm_mlir.dialect.diagnostics import UNNAMED, Diagnostic, Source
 from norm_mlir.lowering import amdgcn
@@ -157,6 +158,7 @@ def _simulator_assembly():
 
     def parse(text):
         chip = "gfx1201" if "gfx1201" in text else "gfx942"
+        parse_kernels(text, set())  # The loader too refuses a huge fill before the assembler can make it.
         return _load_and_launch(_assemble(text, chip), text)
 
     words = '/* */ ; // # " k: .L: - | + ( ) [ ] v s a ttmp vcc exec m0 null off scc _e64 0x 0b1 1.0 .l'
