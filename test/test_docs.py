@@ -187,7 +187,7 @@ def test_the_python_examples(command, checkout, page, code):
     if "import_model" in code:
         assert '"norm.rmsnorm"(' in str(names["module"])
     elif "gated.pt2" in code:
-        assert len(launches) == 1
+        assert {launch.kernel for launch in launches} == {"rmsnorm_quant_kernel"}
         assert_is_the_report(
             command(norm_import, "gated.pt2", "-o", "gated.mlir")[2], blocks(page, "text")[1]
         )
