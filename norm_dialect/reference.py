@@ -50,10 +50,6 @@ def _sums_rows(function: ir.OpView) -> bool:
     )
 
 
-def reference(function: ir.OpView) -> Reference:
-    return Reference(function)
-
-
 def _function(function: ir.OpView, callers: tuple[ir.OpView, ...]) -> _Step:
     if function.is_external or function in callers:
         raise IRError.at(function, "the reference needs a function with a body and no recursion")

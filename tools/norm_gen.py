@@ -13,9 +13,9 @@ from norm_mlir._aot.model import model_functions
 from norm_mlir._aot.standard_set import TRAITS, choices, standard_set
 from norm_mlir.dialect.diagnostics import Source, located_in
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.lowering.environment import host_threads
 from norm_mlir.passes import targets
 from norm_mlir.passes.targets import Target
-from norm_mlir.runtime.environment import host_threads
 from norm_mlir.tools import command
 
 _STANDARD_DEFAULTS = {"api": "both", "traits": "all", "receipt": 0}

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from norm_mlir.dialect.bindings import ir
-from norm_mlir.dialect.context import parse, session
+from norm_mlir.dialect.context import parse, session, verify
 from norm_mlir.dialect.diagnostics import IRError, Source, located_in
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.rewriting import walk
 from norm_mlir.dialect.spelling import find_float
 from norm_mlir.passes.kernels import is_kernel
-from norm_mlir.passes.raising import Raise, find_sites
+from norm_mlir.passes.raising import raise_sites
 from norm_mlir.passes.raising.report import Report
 from norm_mlir.tools import command
 
@@ -96,10 +96,10 @@ def _main(arguments: Sequence[str]) -> int:
         functions = walk(module.operation, "func.func")
         for kernel in filter(is_kernel, functions):
             raise IRError.at(kernel, "this IR is past --norm-fuse, so there is nothing to import")
-        report = Report(
-            [find_sites(each, f32_statistics=options.f32_statistics) for each in functions], source
-        )
-        Raise(f32_statistics=options.f32_statistics).run(module.operation)
+        report = Report(source)
+        for function in functions:
+            raise_sites(function, options.f32_statistics, report.add)
+        verify(module.operation)
         summary = report.render(module, options.explain)
         text = module.operation.get_asm(enable_debug_info=options.mlir_print_debuginfo)
     command.write_output(options.output, text)

@@ -15,10 +15,10 @@ from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.diagnostics import located_in
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.estimate import Array
-from norm_mlir.dialect.reference import Reference, reference
+from norm_mlir.dialect.reference import Reference
 from norm_mlir.dialect.types import Tensor, format_shape
 from norm_mlir.passes.fuse import Fuse
-from norm_mlir.runtime.function import Function
+from norm_mlir.runtime.function import Function, graph_of
 from norm_mlir.runtime.launches import record_launches
 from norm_mlir.tools import command
 
@@ -59,7 +59,7 @@ def _main(arguments: Sequence[str]) -> int:
     code, source = command.read_input(options.input)
     with session(), located_in(source):
         program = Program(parse(code), machine, source, options.tuning)
-        functions = [program[name] for name in options.function or program if program[name]._graph.steps]
+        functions = [program[name] for name in options.function or program if graph_of(program[name]).steps]
         if not functions:
             raise NormError(
                 "there is no function to run at the top level of the module that launches a kernel"
@@ -69,7 +69,7 @@ def _main(arguments: Sequence[str]) -> int:
         module = parse(code)
         Fuse().run(module.operation)
         symbols = ir.SymbolTable(module.operation)
-        references = [reference(symbols[function.name]) for function in functions]
+        references = [Reference(symbols[function.name]) for function in functions]
     if options.inputs and len(functions) > 1:
         raise NormError(f"--inputs are for one function; choose among {', '.join(program)} with --function")
     failed = sum(not _run(function, expected, options) for function, expected in zip(functions, references))
@@ -78,7 +78,7 @@ def _main(arguments: Sequence[str]) -> int:
 
 
 def _run(function: Function, expected: Reference, options: argparse.Namespace) -> bool:
-    types = function._graph.arguments
+    types = graph_of(function).arguments
     if not options.inputs:
         inputs = random_inputs(types, options.rows, options.columns, options.seed)
     elif len(options.inputs) == len(types):

@@ -15,7 +15,7 @@ For those who rewrite another form of the program, such as an FX graph:
   device, and learns of a dependence through ops that are left out of `function` only from `unseen`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import ir
@@ -42,6 +42,7 @@ __all__ = [
     "Step",
     "Unseen",
     "find_sites",
+    "raise_sites",
 ]
 
 
@@ -61,13 +62,20 @@ class Raise(FunctionPass):
     """Raise a norm that rounds its statistics to 16 bits, and so compute them in f32."""
 
     def rewrite_function(self, function: ir.OpView) -> None:
-        for block in _blocks(function):
-            graph = read_block(block)
-            findings = find_in_graph(graph, self.f32_statistics)
+        def explain(findings: Findings) -> None:
             for miss in findings.near_misses if self.explain else ():
                 remark(miss.op, miss.message)
-            if findings.fusions:
-                build(findings.fusions, block, graph)
+
+        raise_sites(function, self.f32_statistics, explain)
+
+
+def raise_sites(function: ir.OpView, f32_statistics: bool, observe: Callable[[Findings], None]) -> None:
+    """`observe` sees each block's findings while the ops that they cover still exist."""
+    for block in _blocks(function):
+        graph = read_block(block)
+        observe(findings := find_in_graph(graph, f32_statistics))
+        if findings.fusions:
+            build(findings.fusions, block, graph)
 
 
 def find_sites(

@@ -18,26 +18,29 @@ from norm_mlir.passes.raising.traffic import DYNAMIC_SIZE, bytes_moved
 
 
 class Report:
-    """Make it before the sites are raised, while the ops that they cover exist."""
+    def __init__(self, source: Source) -> None:
+        self._source, self._is_dynamic = source, False
+        self._added = self._quantised = self._unnormed = self._as_written = self._pulled_bytes = 0
+        self._sites = Counter[tuple[str, str]]()
+        self._pulled, self._misses = Counter[str](), Counter[str]()
 
-    def __init__(self, findings: Sequence[Findings], source: Source) -> None:
-        sites = [site for each in findings for site in each.sites]
-        fusions = [fusion for each in findings for fusion in each.fusions]
+    def add(self, findings: Findings) -> None:
+        """Before the sites are raised, while the ops that they cover exist."""
+        sites, fusions, source = findings.sites, findings.fusions, self._source
         steps = [step for fusion in fusions for step in fusion.steps]
         in_sites = {step for site in sites for step in site.steps}
-        self._unnormed = sum(step not in in_sites for fusion in fusions for step in fusion.parts)
+        self._unnormed += sum(step not in in_sites for fusion in fusions for step in fusion.parts)
         pulled = {op: None for step in steps if not step.nodes for op in step.covers}
-        self._pulled = Counter(_short_name(op) for op in pulled if bytes_moved(op))
-        self._pulled_bytes = sum(map(bytes_moved, pulled))
-        self._sites = Counter((_describe(site), _place(site.norm.location, source.name)) for site in sites)
-        self._added = sum(site.steps[0].op is ops.FusedAdd for site in sites)
-        self._quantised = sum(site.steps[-1].is_a(ops.Quantization) for site in sites)
-        self._as_written = sum(map(bytes_moved, {op.operation for step in steps for op in step.covers}))
-        self._is_dynamic = any(None in step.results[0].type.shape for step in steps)
-        self._misses = Counter(
+        self._pulled.update(_short_name(op) for op in pulled if bytes_moved(op))
+        self._pulled_bytes += sum(map(bytes_moved, pulled))
+        self._sites.update((_describe(site), _place(site.norm.location, source.name)) for site in sites)
+        self._added += sum(site.steps[0].op is ops.FusedAdd for site in sites)
+        self._quantised += sum(site.steps[-1].is_a(ops.Quantization) for site in sites)
+        self._as_written += sum(map(bytes_moved, {op.operation for step in steps for op in step.covers}))
+        self._is_dynamic |= any(None in step.results[0].type.shape for step in steps)
+        self._misses.update(
             Diagnostic.at(miss.op.location, "remark", miss.message).render(source)
-            for each in findings
-            for miss in each.near_misses
+            for miss in findings.near_misses
         )
 
     def render(self, raised: ir.Module, explain: bool) -> str:
