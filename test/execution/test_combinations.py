@@ -88,7 +88,7 @@ def draw_quant(draw, y):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(60), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(60, 300))]
+    "seed", [*range(40), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(40, 300))]
 )
 def test_a_drawn_combination_is_one_exact_kernel(machine, seed):
     draw = Draw(seed)

@@ -45,8 +45,15 @@ def test_standard_shapes(machine, name, rows, columns, element):
     machine.check(text, *inputs_for(text, machine.rows(rows, columns)))
 
 
-@pytest.mark.parametrize("columns", AWKWARD)
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize(
+    ("name", "columns"),
+    [
+        # The quick half is a chequerboard, so it still has every variant and every width.
+        pytest.param(name, columns, marks=[pytest.mark.slow] * ((down + across) % 2))
+        for down, name in enumerate(VARIANTS)
+        for across, columns in enumerate(AWKWARD)
+    ],
+)
 def test_awkward_widths(machine, name, columns):
     element = ("bf16", "f16", "f32")[(AWKWARD.index(columns) + VARIANTS.index(name)) % 3]
     text = variant(name, columns, element)
