@@ -7,6 +7,7 @@ import numpy as np
 
 from norm_mlir.dialect import columns
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.sizes import ceil_div, power_of_two
 from norm_mlir.dialect.types import Tensor
 from norm_mlir.passes import summing
 from norm_mlir.passes.row_program import RowProgram
@@ -156,11 +157,11 @@ def _limits(
     fullest, is_nvidia = (most_chunks, MAX_BLOCK), target.vendor == "nvidia"
     adds = len(program.streamed) > 1
     if program.gathers:
-        return [(max(_GATHER_ELEMENTS // width, -(-vectors // target.wave)), target.wave)]
+        return [(max(_GATHER_ELEMENTS // width, ceil_div(vectors, target.wave)), target.wave)]
     if vector_bytes < _NARROW_BYTES:
         # With two rows to load, more threads ran 2% to 4% faster. With one they ran 10% slower.
         threads = MAX_BLOCK * 3 // 4
-        wider = (min(-(-vectors // threads), most_chunks), threads)
+        wider = (min(ceil_div(vectors, threads), most_chunks), threads)
         second = wider if is_nvidia and adds and width == 1 else (most_chunks, _HALF_BLOCK)
         return [(min(most_chunks, _NARROW_CHUNKS), _HALF_BLOCK), second, fullest]
     if not is_nvidia or _centres(program):
@@ -181,7 +182,7 @@ def _centres(program: RowProgram) -> bool:
 def _resident(vectors: int, width: int, threads: range, most_chunks: int, wave: int) -> Layout:
     """The fewest threads, and so the least reducing, among the layouts that leave few lanes idle."""
     valid = [count for count in threads if count and (wave % count == 0 or count % wave == 0)]
-    layouts = [Layout(count, width, -(-vectors // count), resident=True) for count in valid]
+    layouts = [Layout(count, width, ceil_div(vectors, count), resident=True) for count in valid]
     return min(
         (layout for layout in layouts if layout.chunks <= most_chunks),
         key=lambda layout: (layout.threads * layout.chunks > vectors * 1.2, layout.threads),
@@ -193,13 +194,9 @@ def _cpu_layout(program: RowProgram, length: int, target: Target) -> Layout:
     if program.groups or program.gathers:
         width = _width(program, length, target, width)
     elif 0 < length < width:
-        width = _power_of_two(length)
+        width = power_of_two(length)
     if program.gathers or 0 < length <= width:
-        return Layout(1, width, -(-length // width), resident=True)
+        return Layout(1, width, ceil_div(length, width), resident=True)
     long = not 0 < length <= _F32_STEPS * 4 * width
     unrolls = width <= 64 and (long or length > _F32_STEPS * width)
     return Layout(1, width, 4 if unrolls else 1, resident=False, wide_sums=long)
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()

@@ -20,6 +20,8 @@ MAX_BLOCK = 1024
 MAX_ACCESS = 16
 """Bytes in the widest load or store of one lane."""
 MAX_CHUNKS = 64
+SIMDS = 4
+"""In a compute unit. On NVIDIA, a multiprocessor's schedulers stand for them in `waves_per_eu`."""
 CACHE_HINTS = ("none", "stream_loads", "stream_stores", "stream")
 
 

@@ -1,14 +1,13 @@
 """What a kernel that sums over rows takes of a GPU, and how many slices that cuts its batch into."""
 
 from norm_mlir.dialect.rewriting import name_of
+from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.passes.row_program import RowProgram
-from norm_mlir.passes.schedule_config import MAX_BLOCK, Schedule
+from norm_mlir.passes.schedule_config import MAX_BLOCK, SIMDS, Schedule
 from norm_mlir.passes.targets import Target, find_target
 
 FEW_SLICES = 1024
 """The kernel that adds up a workspace has one layout for this many slices or fewer, and one for more."""
-_SIMDS = 4
-"""In a compute unit."""
 _AMD_WAVES, _AMD_ROOMY_WAVES = 4, 2
 """On a SIMD, which leaves each thread 128 registers, or 256."""
 _PLAIN_OPS = {
@@ -29,7 +28,7 @@ def registers(program: RowProgram, width: int, lookahead: bool) -> int:
     for position in program.used if lookahead else ():
         if program.varies(program.inputs[position]):
             size = program.input_types[position].element.size if program.follows_sums(position) else 4
-            count += -(-size * width // 4)
+            count += ceil_div(size * width, 4)
     return count
 
 
@@ -65,14 +64,14 @@ def waves(program: RowProgram, held: int, block: int, target: Target) -> int:
     if target.vendor == "amd":
         return _amd_waves(program)
     blocks = min(_NVIDIA_REGISTERS // (held + _OTHER_REGISTERS), MAX_BLOCK) // block
-    return max(blocks * block // (_SIMDS * target.wave), -(-block // (_SIMDS * target.wave)))
+    return max(blocks * block // (SIMDS * target.wave), ceil_div(block, SIMDS * target.wave))
 
 
 def count_slices(schedule: Schedule, compute_units: int, steps: int, sums: int) -> int:
     """For `sums` rows of sums, each over `steps` rows. A large batch fills the chip in whole rounds."""
     target = find_target(schedule.target)
-    threads = schedule.waves_per_eu * _SIMDS * target.wave
+    threads = schedule.waves_per_eu * SIMDS * target.wave
     at_once = compute_units * max(threads // schedule.block, 1) * schedule.rows_per_block
-    rounds = -(-steps * sums // (_MOST_ROWS * at_once))
+    rounds = ceil_div(steps * sums, _MOST_ROWS * at_once)
     fewest = _FEWEST_GPU_ROWS if target.is_gpu else _FEWEST_CPU_ROWS
-    return max(min(rounds * at_once // max(sums, 1), -(-steps // fewest)), 1)
+    return max(min(rounds * at_once // max(sums, 1), ceil_div(steps, fewest)), 1)
