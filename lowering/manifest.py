@@ -27,16 +27,16 @@ def _kernel(interface: Interface) -> dict[str, Any]:
             "alignment": alignment,
         }
 
-    pointers = [a for a in interface.arguments if a.is_pointer and interface.is_workspace(a)]
-    workspaces = {pointer: {"kind": "workspace"} for pointer in pointers}
+    def entry(argument: Argument) -> dict[str, Any]:
+        is_workspace = argument.is_pointer and interface.is_workspace(argument)
+        return dataclasses.asdict(argument) | {"kind": "workspace" if is_workspace else argument.kind}
+
     return {
         "name": interface.name,
         "block": [schedule.block, 1, 1],
         "rows_per_block": schedule.rows_per_block,
         "max_rows": interface.max_rows,
-        "args": [
-            dataclasses.asdict(argument) | workspaces.get(argument, {}) for argument in interface.arguments
-        ],
+        "args": [entry(argument) for argument in interface.arguments],
         "summed_axes": interface.summed,
         "x": interface.x,
         "inputs": [tensor(Argument("input", i)) for i in range(len(interface.inputs))],

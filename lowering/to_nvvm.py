@@ -13,7 +13,7 @@ from norm_mlir.lowering.last_steps import convert_to_llvm, expand_arithmetic
 from norm_mlir.lowering.nvidia_memory import lower_cache_hints
 from norm_mlir.lowering.thread_reduce import Combiner
 from norm_mlir.passes.base import Pass
-from norm_mlir.passes.schedule_config import SIMDS, Schedule
+from norm_mlir.passes.schedule_config import Schedule
 
 _WARP = 32
 
@@ -30,8 +30,7 @@ class ToNVVM(Pass):
     def rewrite(self, op: ir.OpView) -> None:
         for module, target in expect(op, self.name, "gpu.func", "nvidia"):
             for kernel in functions_of(module):
-                schedule = Schedule.of(kernel, self.name)
-                if blocks := schedule.waves_per_eu * SIMDS * _WARP // schedule.block:
+                if blocks := Schedule.of(kernel, self.name).blocks_per_unit:
                     kernel.attributes["nvvm.minctasm"] = integer_attribute(blocks, 32)
             expand_arithmetic(module, _low_bytes, target.native_codes, _to_fp8)
             lower_wave_reductions(module, _WARP, _butterfly)

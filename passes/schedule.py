@@ -127,8 +127,13 @@ def _waves_per_eu(program: RowProgram, layout: Layout, rows_per_block: int, targ
     return summing.waves(program, held, layout.threads * rows_per_block, target)
 
 
+def _streamed_bytes(program: RowProgram) -> int:
+    """Of one column."""
+    return sum(program.input_types[i].element.size for i in program.streamed)
+
+
 def _warm_rows(program: RowProgram, layout: Layout, length: int) -> int:
-    row_bytes = length * sum(program.input_types[i].element.size for i in program.streamed)
+    row_bytes = length * _streamed_bytes(program)
     if program.sums or program.adds_slices or not length:
         return 0
     if layout.width == 1:
@@ -141,7 +146,7 @@ def _warm_rows(program: RowProgram, layout: Layout, length: int) -> int:
 
 
 def _prefetch(program: RowProgram, layout: Layout) -> int:
-    streamed = sum(program.input_types[i].element.size for i in program.streamed)
+    streamed = _streamed_bytes(program)
     cached = column_bytes(program) - streamed
     if not layout.resident:  # A CPU has too few registers to load ahead, and its hardware does that anyway.
         return layout.chunks - 1 if layout.threads > 1 else 0

@@ -90,6 +90,11 @@ class Schedule:
         return self.rows_per_block * self.threads_per_row
 
     @property
+    def blocks_per_unit(self) -> int:
+        """The workgroups that `waves_per_eu` asks a compute unit to have room for."""
+        return self.waves_per_eu * SIMDS * find_target(self.target).wave // self.block
+
+    @property
     def whole_vectors(self) -> bool:
         """Whether each thread's vector lies wholly inside the row or wholly outside it."""
         return (self.row_length or self.length_multiple) % self.vector_width == 0

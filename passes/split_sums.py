@@ -7,7 +7,7 @@ from norm_mlir.dialect.bindings import func, ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import before, body_of, name_of, producer, symbol_of, users, walk
 from norm_mlir.dialect.types import F32, PARTIAL_SUMS, Tensor, shape_of
-from norm_mlir.dialect.values import Value, f32
+from norm_mlir.dialect.values import Value, f32, with_element
 from norm_mlir.passes.base import Pass, tidy
 from norm_mlir.passes.kernels import KERNEL, add_kernel, kernels, name_kernel, require_decomposed
 
@@ -79,5 +79,5 @@ def _sum_behind(result: ir.Value) -> ir.OpView | None:
 
 
 def _add_up(workspace: ir.Value, result: ir.Type) -> ir.Value:
-    total = ops.Reduce.create([workspace], [ir.RankedTensorType.get(result.shape, f32())], kind="sum")[0]
+    total = ops.Reduce.create([workspace], [with_element(result, f32())], kind="sum")[0]
     return Value(total).to(result.element_type).ir

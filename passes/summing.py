@@ -70,8 +70,7 @@ def waves(program: RowProgram, held: int, block: int, target: Target) -> int:
 def count_slices(schedule: Schedule, compute_units: int, steps: int, sums: int) -> int:
     """For `sums` rows of sums, each over `steps` rows. A large batch fills the chip in whole rounds."""
     target = find_target(schedule.target)
-    threads = schedule.waves_per_eu * SIMDS * target.wave
-    at_once = compute_units * max(threads // schedule.block, 1) * schedule.rows_per_block
+    at_once = compute_units * max(schedule.blocks_per_unit, 1) * schedule.rows_per_block
     rounds = ceil_div(steps * sums, _MOST_ROWS * at_once)
     fewest = _FEWEST_GPU_ROWS if target.is_gpu else _FEWEST_CPU_ROWS
     return max(min(rounds * at_once // max(sums, 1), ceil_div(steps, fewest)), 1)

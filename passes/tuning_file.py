@@ -21,11 +21,7 @@ VERSION = 1
 MAX_BYTES = 1 << 21
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_MAY_BE_ZERO = {
-    "prefetch",
-    "waves_per_eu",
-    *(field.name for field in dataclasses.fields(Schedule) if field.default == 0),
-}
+_MAY_BE_ZERO = {"prefetch", *(field.name for field in dataclasses.fields(Schedule) if field.default == 0)}
 _KERNEL = re.compile(r"rows=\S+( shared=\S+)?( reduce=\S+)?( gather=\d+)? out=\S+")
 
 

@@ -8,7 +8,7 @@ from llvmlite import binding as llvm
 
 from norm_mlir._aot.functions import Kernel
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.types import BYTE, ELEMENTS, SHUFFLED, Element
+from norm_mlir.dialect.types import BYTE, ELEMENTS, SHUFFLE_PADDING, SHUFFLED, Element
 from norm_mlir.lowering.interface import Argument, Interface
 from norm_mlir.passes.schedule_config import MAX_ROW_LENGTH
 
@@ -117,7 +117,7 @@ def _operand(interface: Interface, pointer: Argument, role: str) -> str:
     else:
         use = "STREAMED" if tensor.shape == interface.inputs[interface.x].shape else "SHARED"
     element = _type(tensor.element), tensor.element.size, tensor.element.per_byte
-    padding = tensor.stored_shape((1, 1)) if tensor.layout == SHUFFLED else (0, 0)
+    padding = SHUFFLE_PADDING if tensor.layout == SHUFFLED else (0, 0)
     shape = ["DYNAMIC" if size is None else size for size in tensor.shape]
     layout = interface.grain(pointer), _braces(padding), len(shape), _braces(shape or [0])
     return _braces([use, f"ROLE_{role.upper()}", *element, *layout])

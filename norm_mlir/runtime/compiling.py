@@ -13,24 +13,18 @@ from norm_mlir.runtime.executable import Executable
 
 
 @functools.lru_cache(maxsize=512)
-def _load(bytecode: bytes, machine: Machine, options: ScheduleOptions, audience: Hashable) -> Executable:
+def load_kernel(
+    bytecode: bytes, machine: Machine, options: ScheduleOptions, audience: Hashable
+) -> Executable:
     with session():
         return machine.load(build(parse(bytecode), options, outlined=True, cached=True))
 
 
-class _Compiler:
-    """Remembers what it has loaded, and has the methods of an `lru_cache` to show for it."""
-
-    cache_info, cache_clear = _load.cache_info, _load.cache_clear
-
-    def __call__(
-        self, bytecode: bytes, machine: Machine, length: int, alignment: int, tuning: Tuning
-    ) -> Executable:
-        options = ScheduleOptions(machine.target.name, alignment, length, tuning)
-        # While dumping or inserting, programs share nothing, so a new one dumps again and reads the latest
-        # edit. Each has its own bytecode object, whose id the remembered entry keeps from being used again.
-        settings = environment.inspection()
-        return _load(bytecode, machine, options, (id(bytecode), *settings.items()) if settings else None)
-
-
-compile_kernel = _Compiler()
+def compile_kernel(
+    bytecode: bytes, machine: Machine, length: int, alignment: int, tuning: Tuning
+) -> Executable:
+    options = ScheduleOptions(machine.target.name, alignment, length, tuning)
+    # While dumping or inserting, programs share nothing, so a new one dumps again and reads the latest
+    # edit. Each has its own bytecode object, whose id the remembered entry keeps from being used again.
+    settings = environment.inspection()
+    return load_kernel(bytecode, machine, options, (id(bytecode), *settings.items()) if settings else None)

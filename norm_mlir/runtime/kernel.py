@@ -46,7 +46,7 @@ class Kernel(KernelShapes):
 
     def run(self, inputs: Sequence[View], outputs: Sequence[View], place: Place) -> None:
         # Sums over no rows are zeros, which still have to be written.
-        if 0 in inputs[self.x].shape and all(0 in view.shape for view in outputs if self.summed is not None):
+        if 0 in inputs[self.x].shape and (self.summed is None or all(0 in view.shape for view in outputs)):
             return
         views = [*(inputs[position] for position in self.used), *outputs]
         plan = self.plan(inputs, outputs, views)

@@ -79,7 +79,7 @@ def major():
 def bench(libraries, major, monkeypatch):
     def forget_drivers():
         devices._open.cache_clear()
-        compiling.compile_kernel.cache_clear()
+        compiling.load_kernel.cache_clear()
 
     def load(machine, build, load=devices.Machine.load):
         gpus.register(build.products["binary"], build.products["asm"])

@@ -23,7 +23,7 @@ from norm_mlir.lowering import cache, codegen, environment, fingerprint, records
 from norm_mlir.lowering.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.tuning import Entry, Tuning
-from norm_mlir.runtime.compiling import compile_kernel
+from norm_mlir.runtime.compiling import load_kernel
 from norm_mlir.tools import norm_compile
 
 TEXT = variant("rmsnorm", 8)
@@ -52,9 +52,9 @@ def test_a_hit_is_the_same_build():
 
 def test_a_cached_kernel_runs(machine, monkeypatch):
     arguments = inputs_for(TEXT)
-    compile_kernel.cache_clear()
+    load_kernel.cache_clear()
     machine.check(TEXT, *arguments)
-    compile_kernel.cache_clear()
+    load_kernel.cache_clear()
     monkeypatch.setattr(codegen, "optimise", lambda *_: pytest.fail("it was compiled again"))
     machine.check(TEXT, *arguments)
 

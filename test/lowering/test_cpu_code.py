@@ -12,7 +12,7 @@ from norm_mlir.dialect.values import constant
 from norm_mlir.lowering import cpu_lanes, cpu_prefetch, to_llvm
 from norm_mlir.lowering.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
-from norm_mlir.runtime.compiling import compile_kernel
+from norm_mlir.runtime.compiling import load_kernel
 
 
 def llvm_of(text):
@@ -27,14 +27,14 @@ def test_neither_the_order_of_lanes_nor_a_plain_maximum_changes_a_bit(monkeypatc
 
     def run(label):
         monkeypatch.setenv("NORM_CACHE_DIR", str(tmp_path / label))
-        compile_kernel.cache_clear()
+        load_kernel.cache_clear()
         return llvm_of(text), [result[::2] for result in norm_mlir.compile(text, "cpu")["f"](*arguments)]
 
     fast_code, fast = run("fast")
     monkeypatch.setattr(cpu_lanes, "gains", lambda _: False)
     monkeypatch.setattr(to_llvm, "compare_running_maxima", lambda _: None)
     plain_code, plain = run("plain")
-    compile_kernel.cache_clear()
+    load_kernel.cache_clear()
     assert same_bits(fast, plain) and fast_code != plain_code
 
 
@@ -58,8 +58,8 @@ def test_prefetches_reach_each_line_of_the_later_rows_and_no_weight(monkeypatch,
     monkeypatch.setenv("NORM_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cpu_prefetch.memref, "prefetch", mark)
     x, weight = np.ones((10, 1024), np.float32), np.ones(1024, np.float32)
-    compile_kernel.cache_clear()
+    load_kernel.cache_clear()
     norm_mlir.compile(variant("rmsnorm", 1024, "f32"), "cpu")["f"](x[:9], weight)
-    compile_kernel.cache_clear()
+    load_kernel.cache_clear()
     assert (x[4:9].reshape(-1, 16) == 55).any(1).all()
     assert (x[[0, 9]] == 1).all() and (weight == 1).all()

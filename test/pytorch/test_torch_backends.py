@@ -56,14 +56,14 @@ def matching_kernels(function, inputs, backend, **options):
 def test_new_lengths_compile_nothing(backend, device):
     compiled = torch.compile(add_then_norm, backend=backend, dynamic=True)
     compiled(*block_inputs(2, 5, device=device), 1e-6)
-    kernels_compiled = compiling.compile_kernel.cache_info().misses
+    kernels_compiled = compiling.load_kernel.cache_info().misses
     # PyTorch makes another graph for a size of 1.
     for leading, stance in (((3, 11), "fail_on_recompile"), ((1, 1), "default")):
         inputs = block_inputs(*leading, device=device)
         with kernels_run() as kernels, torch.compiler.set_stance(stance):
             assert_close(compiled(*inputs, 1e-6), add_then_norm(*inputs))
         assert kernels == ["add_rmsnorm"]
-    assert compiling.compile_kernel.cache_info().misses == kernels_compiled
+    assert compiling.load_kernel.cache_info().misses == kernels_compiled
 
 
 @with_each_backend

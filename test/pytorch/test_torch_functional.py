@@ -143,10 +143,10 @@ def test_a_lazily_negated_tensor():
 
 def test_new_batch_sizes_compile_nothing():
     rms_norm(randn(1, 1, 72))
-    compiled = compiling.compile_kernel.cache_info().misses
+    compiled = compiling.load_kernel.cache_info().misses
     for shape in ((2, 1), (1, 9), (3, 50)):
         assert_close(rms_norm(x := randn(*shape, 72)), F.rms_norm(x, (72,)))
-    assert compiling.compile_kernel.cache_info().misses == compiled
+    assert compiling.load_kernel.cache_info().misses == compiled
 
 
 @on_each_device
