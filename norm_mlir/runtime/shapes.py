@@ -76,12 +76,21 @@ class KernelShapes:
             return False
         if self.outputs[position].layout == SHUFFLED:
             return view.strides == (view.shape[1], 1)
+        if self.outputs[position].layout == PARTIAL_SUMS:
+            return _has_packed_slices(view)
         return not view.needs_copy or self._grains[position] > 1
 
 
 def result_shape(type_: Tensor, grain: int, whole: Sizes) -> Sizes:
     """As stored, for a result that follows the rows of an x of the shape `whole`."""
     return type_.stored_shape((*whole[:-1], type_.shape[-1] or whole[-1] // grain))
+
+
+def _has_packed_slices(workspace: View) -> bool:
+    """Whether its slices, the last axis, lie one after another, each of them packed."""
+    shape = workspace.shape[:-1]
+    packed = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))] + [math.prod(shape)]
+    return all(size == 1 or a == b for size, a, b in zip(workspace.shape, workspace.strides, packed))
 
 
 def _within(declared: Shape, whole: Sizes) -> Sizes:

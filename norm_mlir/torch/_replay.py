@@ -189,9 +189,8 @@ def _replay_step(
     """`outputs` gives the position among `results` of each of the kernel's."""
     kernel, views = step.kernel, [TORCH.view(tensor, "") for tensor in (*inputs, *results)]
     written = [len(inputs) + output for output in outputs]
-    for position, (value, type_) in enumerate(zip(written, kernel.outputs)):
-        if type_.layout != PARTIAL_SUMS and not kernel.can_write(position, views[value]):
-            return None
+    if not all(kernel.can_write(position, views[value]) for position, value in enumerate(written)):
+        return None
     zeroed = [output for output, type_ in zip(outputs, kernel.outputs) if type_.layout == SHUFFLED]
     pointers = [*(step.operands[position] for position in kernel.used), *written]
     executable, pieces = kernel.plan(

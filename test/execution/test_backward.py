@@ -1,6 +1,8 @@
 """The backward ops, against the reference and against PyTorch's autograd in float64."""
 
 import json
+import subprocess
+import sys
 
 import harness
 import numpy as np
@@ -189,3 +191,24 @@ def test_the_manifest_describes_both_launches():
     assert kinds[0][5:11] == ["output", "workspace", "rows", "first_row", "slices", "size"]
     assert kinds[1][:4] == ["workspace", "output", "rows", "size"]
     assert (rows["summed_axes"], sums["summed_axes"]) == ([0], None)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_workspace_in_out_gets_its_sums_whatever_its_layout(order):
+    text = """
+    func.func @f(%dy: tensor<?x64xf32>, %x: tensor<?x64xf32>, %r: tensor<?x1xf32>, %w: tensor<64xf32>)
+        -> (tensor<?x64xf32>, tensor<64xf32>) {
+      %g:2 = "norm.rmsnorm_backward"(%dy, %x, %r, %w)
+        : (tensor<?x64xf32>, tensor<?x64xf32>, tensor<?x1xf32>, tensor<64xf32>)
+        -> (tensor<?x64xf32>, tensor<64xf32>)
+      return %g#0, %g#1 : tensor<?x64xf32>, tensor<64xf32>
+    }"""
+    passes = ["--norm-fuse", "--norm-decompose", "--norm-split-sums"]
+    command = [sys.executable, "-m", "norm_mlir.tools.norm_opt", *passes]
+    split = subprocess.run(command, input=text, capture_output=True, text=True, check=True).stdout
+    rows, arguments = norm_mlir.compile(split, "cpu")["f_kernel_rows"], operands(text, rows=300)
+    _, expected = rows(*arguments)
+    assert expected.shape[-1] > 1
+    workspace = np.zeros(expected.shape, np.float32, order)
+    rows(*arguments, out=(None, workspace))
+    assert np.array_equal(workspace, expected)
