@@ -7,7 +7,7 @@ from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import before, body_of, name_of, replace, walk
 from norm_mlir.dialect.sizes import power_of_two
 from norm_mlir.dialect.values import Value, index, integer, integer_attribute, select, when
-from norm_mlir.lowering.thread_reduce import MAXUI, Combiner, by_halves, combiner_of, in_thread
+from norm_mlir.lowering.thread_reduce import FLOAT_MAXIMA, MAXUI, Combiner, by_halves, combiner_of, in_thread
 
 _DIRECT_WAVES = 8
 """Up to this many waves, each thread reads all their results. Beyond it, reducing again is less work."""
@@ -46,13 +46,12 @@ def _barrier() -> None:
 
 def in_group(op: ir.OpView, magnitudes: Value, threads: int) -> Value:
     """The largest of a group's magnitudes, given this thread's. Across lanes they are compared as bits."""
-    if str(op.attributes["kind"]).rstrip(">").rpartition("<")[2] != (
-        "maxnumf" if magnitudes.is_float else "maxui"
-    ):
+    kind = str(op.attributes["kind"]).rstrip(">").rpartition("<")[2]
+    if kind not in (FLOAT_MAXIMA if magnitudes.is_float else [MAXUI.name]):
         raise IRError.at(op, f"cannot reduce groups by {op.attributes['kind']}")
     if not magnitudes.is_float:
         return _in_wave(by_halves(magnitudes, Value.maximum), MAXUI, threads)
-    largest = by_halves(magnitudes, Value.maxnum).bitcast(integer(32))
+    largest = by_halves(magnitudes, FLOAT_MAXIMA[kind]).bitcast(integer(32))
     return _in_wave(largest, MAXUI, threads).bitcast(magnitudes.element)
 
 

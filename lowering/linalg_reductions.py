@@ -34,6 +34,9 @@ REDUCTIONS = {
     "variance": _Reduction(lambda x, centre: _square(x - centre), operator.add, averages=True),
     "amax": _Reduction(abs, Value.maximum),
     "amaxnum": _Reduction(abs, Value.maxnum),
+    "or": _Reduction(
+        lambda x: x, lambda a, b: (a.bitcast(integer(32)) | b.bitcast(integer(32))).bitcast(f32())
+    ),
 }
 
 

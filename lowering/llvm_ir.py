@@ -8,6 +8,7 @@ import numpy as np
 from norm_mlir.dialect.bindings import ir, llvm
 from norm_mlir.dialect.diagnostics import IRError, mlir_errors
 from norm_mlir.dialect.rewriting import name_of, walk
+from norm_mlir.dialect.types import BF16, F16, F32
 
 _LLVM_DIALECTS = ("llvm.", "rocdl.", "nvvm.")
 
@@ -21,25 +22,34 @@ def translate(module: ir.OpView) -> str:
         return respell_floats(llvm.translate_module_to_llvmir(module.operation))
 
 
-_LITERAL = re.compile(
-    r'"[^"]*"|(?<![\w.%@$!-])(?:(?P<bits>f0x[0-9A-F]{8}(?:[0-9A-F]{8})?)|(?P<special>[+-](?:inf|qnan))'
-    r"|(?P<decimal>[+-]?\d+\.\d+(?:e[+-]?\d+)?))(?![\w.])"
+_FLOAT_TYPES = {"half": F16, "bfloat": BF16, "float": F32, "double": F32}
+"""What a decimal literal of each LLVM type is rounded to. Our f64 constants are all f32 values."""
+
+_TOKEN = re.compile(
+    r'"[^"]*"|(?<![\w.%@$!-])(?:(?P<type>half|bfloat|float|double)|f0x(?P<bits>[0-9A-F]+)'
+    r"|(?P<special>[+-](?:inf|qnan))|(?P<decimal>[+-]?\d+\.\d+(?:e[+-]?\d+)?))(?![\w.])"
 )
 
 
 def respell_floats(text: str) -> str:
-    """Writes each float literal as a hexadecimal double, the one spelling that LLVM 22 and 24 share."""
+    """Writes each float literal as a hexadecimal double, the one spelling that LLVM 22 and 24 share.
+
+    A literal has the float type that was last named before it.
+    """
+    element = F32
 
     def respell(match: re.Match[str]) -> str:
+        nonlocal element
         if bits := match["bits"]:
-            (number,) = struct.unpack(">f" if len(bits) == 11 else ">d", bytes.fromhex(bits[3:]))
+            dtype = np.float64 if len(bits) == 16 else element.dtype
+            number = np.frombuffer(bytes.fromhex(bits)[::-1], dtype)[0]
         elif special := match["special"]:
             number = float(special.replace("qnan", "nan"))
         elif decimal := match["decimal"]:
-            # A short decimal stands for the nearest value of its type. Our f64 constants are all f32 values.
-            number = float(np.float32(decimal))
+            number = element.dtype.type(float(decimal))  # A short decimal stands for the nearest value.
         else:
+            element = _FLOAT_TYPES.get(match["type"], element)
             return match[0]
-        return f"0x{struct.pack('>d', number).hex().upper()}"
+        return f"0x{struct.pack('>d', float(number)).hex().upper()}"
 
-    return _LITERAL.sub(respell, text)
+    return _TOKEN.sub(respell, text)

@@ -1,4 +1,4 @@
-"""Conversions from f32 to fp8 and fp4, of values that are already within the format's range."""
+"""Conversions from f32 to fp8 and fp4, which saturate and keep a NaN."""
 
 from collections.abc import Callable, Collection
 
@@ -7,6 +7,7 @@ from norm_mlir.dialect.rewriting import before, producer, replace, walk
 from norm_mlir.dialect.types import ELEMENTS, Element, Minifloat
 from norm_mlir.dialect.values import Value, constant, element_of, f32, integer, select
 from norm_mlir.lowering.conversions import reinterpret
+from norm_mlir.passes.row_ops import IN_RANGE
 
 Convert = Callable[[list[Value], Element], Value]
 """A chip's own conversion, of as many f32 values as fill one 32-bit word."""
@@ -28,6 +29,8 @@ def lower_minifloats(
             continue
         values = Value(rounding.operands[0])
         with before(op):
+            if codes.limits and IN_RANGE not in rounding.attributes:
+                values = values.maximum(codes.limits[0]).minimum(codes.limits[1])
             if native is not None and codes in native_codes:
                 packed = _in_hardware(values, codes, native)
             else:
@@ -61,7 +64,8 @@ def _encode(values: Value, form: Minifloat) -> Value:
     magnitude = (abs(values) + addend.bitcast(f32())).bitcast(integer(32))
     sign_bit = 1 << (form.bits - 1)
     signed = magnitude | ((bits >> (32 - form.bits)) & sign_bit)
-    return signed if form.signed_zero else select((magnitude & (sign_bit - 1)).equals(0), 0, signed)
+    code = signed if form.signed_zero else select((magnitude & (sign_bit - 1)).equals(0), 0, signed)
+    return code if form.nan is None else select(values.equals(values), code, form.nan)
 
 
 def _in_pairs(nibbles: Value) -> Value:

@@ -1,7 +1,5 @@
 """How each kind of `norm.reduce` gathers a row: over its chunks, then across one vector."""
 
-import functools
-import operator
 from collections.abc import Callable
 
 from norm_mlir.dialect import ops
@@ -9,6 +7,7 @@ from norm_mlir.dialect.bindings import arith, ir, vector
 from norm_mlir.dialect.rewriting import producer
 from norm_mlir.dialect.values import Value, constant, f32, fma, integer, select
 from norm_mlir.lowering.chunks import Chunk, Row
+from norm_mlir.passes.targets import find_target
 
 Evaluate = Callable[[ir.Value, Chunk], Value]
 
@@ -63,30 +62,53 @@ class _Sum(_Mean):
         return total
 
 
-class _Amax(Reducer):
-    """Magnitudes order as their bits do, with NaN on top, and an integer maximum is cheap everywhere."""
-
-    combiner = vector.CombiningKind.MAXUI
+class _OfBits(Reducer):
+    """A reduction whose partial results are combined as integers."""
 
     def start(self) -> list[Value]:
         return [constant(0, self._row.vector_of(f32()))]
 
     def step(self, chunks: list[Chunk], state: list[Value]) -> list[Value]:
-        (amax,) = state
+        (total,) = state
         for chunk in chunks:
-            magnitude = abs(self._evaluate(self._x, chunk))
-            if self.op.option("kind") == "amaxnum":  # A float maximum takes the absolute value for free.
-                larger = amax.maxnum(magnitude)
-            else:
-                larger = amax.bitcast(integer(32)).maximum(magnitude.bitcast(integer(32))).bitcast(f32())
-            amax = _inside(chunk, larger, amax)
-        return [amax]
+            total = _inside(chunk, self._update(total, self._evaluate(self._x, chunk)), total)
+        return [total]
+
+    def _update(self, total: Value, values: Value) -> Value:
+        raise NotImplementedError
 
     def partial(self, state: list[Value], centre: Value | None) -> Value:
         return state[0].bitcast(integer(32))
 
     def finish(self, total: Value) -> Value:
         return total.bitcast(f32())
+
+
+class _Or(_OfBits):
+    combiner = vector.CombiningKind.OR
+
+    def _update(self, total: Value, values: Value) -> Value:
+        return (total.bitcast(integer(32)) | values.bitcast(integer(32))).bitcast(f32())
+
+
+class _Amax(_OfBits):
+    """Magnitudes order as their bits do, with NaN on top, and an integer maximum is cheap everywhere."""
+
+    combiner = vector.CombiningKind.MAXUI
+
+    def _update(self, total: Value, values: Value) -> Value:
+        magnitudes, kind = abs(values), _maximum_for(self.op, self._row)
+        if kind == vector.CombiningKind.MAXUI:
+            return total.bitcast(integer(32)).maximum(magnitudes.bitcast(integer(32))).bitcast(f32())
+        return total.maxnum(magnitudes) if kind == vector.CombiningKind.MAXNUMF else total.maximum(magnitudes)
+
+
+def _maximum_for(op: ops.Reduce, row: Row) -> vector.CombiningKind:
+    """Picks a float maximum where one serves, because that takes the absolute value for free."""
+    if op.option("kind") == "amaxnum":
+        return vector.CombiningKind.MAXNUMF
+    is_native = find_target(row.schedule.target).native_maximum
+    return vector.CombiningKind.MAXIMUMF if is_native else vector.CombiningKind.MAXUI
 
 
 class _CentredVariance(Reducer):
@@ -123,7 +145,7 @@ class _WelfordVariance(Reducer):
     def step(self, chunks: list[Chunk], state: list[Value]) -> list[Value]:
         mean, squares = state
         values = [self._evaluate(self._x, chunk) for chunk in chunks]
-        batch_mean = functools.reduce(operator.add, values) / len(values)
+        batch_mean = _pairwise_sum(values) / len(values)
         seen = _to_float(chunks[0].column // self._row.schedule.chunk_length)
         share = len(values) / (seen + len(values))
         delta = batch_mean - mean
@@ -147,15 +169,15 @@ class _WelfordVariance(Reducer):
 
 def reducer_for(op: ops.Reduce, row: Row, evaluate: Evaluate) -> Reducer:
     variance = _CentredVariance if row.schedule.resident else _WelfordVariance
-    kinds = {"mean": _Mean, "sum": _Sum, "amax": _Amax, "amaxnum": _Amax, "variance": variance}
+    kinds = {"mean": _Mean, "sum": _Sum, "amax": _Amax, "amaxnum": _Amax, "or": _Or, "variance": variance}
     return kinds[op.option("kind")](op, row, evaluate)
 
 
-def reduce_groups(op: ops.Reduce, values: Value) -> Value:
+def reduce_groups(op: ops.Reduce, row: Row, values: Value) -> Value:
     """The amax of each group in a chunk. A group lies wholly inside the row or wholly outside it."""
-    size, magnitudes, kind = op.option("group_size"), abs(values), vector.CombiningKind.MAXNUMF
-    if op.option("kind") == "amax":
-        magnitudes, kind = magnitudes.bitcast(integer(32)), vector.CombiningKind.MAXUI
+    size, magnitudes, kind = op.option("group_size"), abs(values), _maximum_for(op, row)
+    if kind == vector.CombiningKind.MAXUI:
+        magnitudes = magnitudes.bitcast(integer(32))
     groups = values.lanes // size
     by_group = vector.shape_cast(ir.VectorType.get([groups, size], magnitudes.element), magnitudes.ir)
     zeros = constant(0, ir.VectorType.get([groups], magnitudes.element))
@@ -168,6 +190,12 @@ def spread_groups(values: Value, size: int) -> Value:
     upright = vector.shape_cast(ir.VectorType.get([values.lanes, 1], values.element), values.ir)
     repeated = vector.broadcast(ir.VectorType.get([values.lanes, size], values.element), upright)
     return Value(vector.shape_cast(ir.VectorType.get([values.lanes * size], values.element), repeated))
+
+
+def _pairwise_sum(values: list[Value]) -> Value:
+    """Adds as a tree, which is exact for a power of two of equal values."""
+    half = len(values) // 2
+    return _pairwise_sum(values[:half]) + _pairwise_sum(values[half:]) if half else values[0]
 
 
 def _inside(chunk: Chunk, new: Value, old: Value) -> Value:

@@ -5,10 +5,10 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.bindings import arith, ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import before, name_of, producer, replace, walk
-from norm_mlir.dialect.values import Value, fma, integer, select
+from norm_mlir.dialect.values import Value, fma, from_elements, integer, select
 
 _PAIR = 2
 _NARROW = 8
@@ -22,19 +22,28 @@ class Combiner:
     combine: Callable[[Value, Value], Value]
 
 
-_ADD, MAXUI = Combiner("add", operator.add), Combiner("maxui", Value.maximum)
+_ADD, MAXUI, _OR = (
+    Combiner("add", operator.add),
+    Combiner("maxui", Value.maximum),
+    Combiner("or", operator.or_),
+)
+_OPS = {_ADD: "arith.addf", MAXUI: "arith.maxui", _OR: "arith.ori"}
+
+FLOAT_MAXIMA = {"maxnumf": Value.maxnum, "maximumf": Value.maximum}
 
 
 def combiner_of(op: ir.OpView, attribute: str) -> Combiner:
     spelling = str(op.attributes[attribute]).rstrip(">")
-    for combiner in (_ADD, MAXUI):
+    for combiner in (_ADD, MAXUI, _OR):
         if spelling.endswith((f"<{combiner.name}", f" {combiner.name}")):
             return combiner
-    raise IRError.at(op, f"cannot reduce by {op.attributes[attribute]}; only by add and maxui")
+    raise IRError.at(op, f"cannot reduce by {op.attributes[attribute]}; only by add, maxui and or")
 
 
 def in_thread(values: Value, combiner: Combiner) -> Value:
     if values.lanes > _PAIR and values.lanes % _PAIR == 0:
+        if combiner is MAXUI and _is_maximum_of_magnitudes(values.ir):
+            return _SignedNarrower(combiner).reduce(values.ir)
         values = _Narrower(combiner).narrow(values.ir)
     return functools.reduce(combiner.combine, values.elements())
 
@@ -84,11 +93,7 @@ class _Narrower:
 
     def _follow(self, op: ir.OpView) -> Value | None:
         name, adds = name_of(op), self._combiner is _ADD
-        if (
-            name == "vector.broadcast"
-            and (zero := producer(op.source, "arith.constant"))
-            and not zero.value.value
-        ):
+        if _is_zeros(op):
             return Value(op.source).broadcast(ir.VectorType.get([_PAIR], op.source.type))
         if name == "arith.select" and (mask := producer(op.condition, "vector.broadcast")):
             return select(Value(mask.source), self.narrow(op.true_value), self.narrow(op.false_value))
@@ -99,16 +104,68 @@ class _Narrower:
             return total
         if not adds and name == "arith.bitcast":
             return self.narrow(op.operands[0]).bitcast(op.result.type.element_type)
-        if not adds and name == "arith.maxnumf" and producer(op.rhs, "math.absf"):
-            return functools.reduce(Value.maxnum, _pairs(op.rhs), self.narrow(op.lhs))
-        if name == ("arith.addf" if adds else "arith.maxui"):
-            return functools.reduce(self._combiner.combine, _pairs(op.rhs), self.narrow(op.lhs))
+        maximum = FLOAT_MAXIMA.get(name.removeprefix("arith."))
+        if maximum and self._combiner is MAXUI and producer(op.rhs, "math.absf"):
+            return functools.reduce(maximum, _pairs(op.rhs), self.narrow(op.lhs))
+        if name == _OPS[self._combiner]:
+            return self._accumulate(self.narrow(op.lhs), op.rhs)
         return None
 
+    def _accumulate(self, pair: Value, wide: ir.Value) -> Value:
+        return functools.reduce(self._combiner.combine, _pairs(wide), pair)
+
     def _combine(self, a: Value, b: Value) -> Value:
-        if self._combiner is MAXUI and a.is_float:  # Inside a bitcast; the reduction is still on the bits.
-            return a.bitcast(integer(32)).maximum(b.bitcast(integer(32))).bitcast(a.element)
+        if self._combiner is not _ADD and a.is_float:  # Inside a bitcast; the reduction is still on the bits.
+            return self._combiner.combine(a.bitcast(integer(32)), b.bitcast(integer(32))).bitcast(a.element)
         return self._combiner.combine(a, b)
+
+
+class _SignedNarrower(_Narrower):
+    """Narrows an integer maximum of float magnitudes, and drops its absolute values.
+
+    The pair holds the signed and the unsigned maximum of the floats' own bits. Those are the largest positive
+    and the largest negative value, NaN included. A chip with three-operand maxima then spends one instruction
+    on an element, and not one and a half.
+    """
+
+    def reduce(self, wide: ir.Value) -> Value:
+        positive, negative = self.narrow(wide).elements()
+        return positive.maximum(negative & 0x7FFFFFFF)
+
+    def _accumulate(self, pair: Value, wide: ir.Value) -> Value:
+        positive, negative = pair.elements()
+        for bits in Value(_signed_source(wide)).bitcast(integer(32)).elements():
+            positive, negative = Value(arith.maxsi(positive.ir, bits.ir)), negative.maximum(bits)
+        return from_elements([positive, negative])
+
+
+def _is_maximum_of_magnitudes(wide: ir.Value) -> bool:
+    """Whether a chain of integer maxima of float magnitudes, some perhaps masked, leads from 0 to `wide`."""
+    masked_off: set[ir.Value] = set()
+    while (op := producer(wide)) is not None and not _is_zeros(op):
+        if name_of(op) == "arith.select" and producer(op.condition, "vector.broadcast"):
+            masked_off.add(op.false_value)
+            wide = op.true_value
+        elif name_of(op) == "arith.bitcast" or (
+            name_of(op) == "arith.maxui" and _signed_source(op.rhs) is not None
+        ):
+            wide = op.operands[0]
+        else:
+            return False
+        masked_off.discard(wide)
+    return op is not None and not masked_off
+
+
+def _signed_source(bits: ir.Value) -> ir.Value | None:
+    """Returns x if `bits` is the bits of `abs(x)`."""
+    cast = producer(bits, "arith.bitcast")
+    absolute = None if cast is None else producer(cast.operands[0], "math.absf")
+    return None if absolute is None else absolute.operands[0]
+
+
+def _is_zeros(op: ir.OpView) -> bool:
+    zero = producer(op.source, "arith.constant") if name_of(op) == "vector.broadcast" else None
+    return zero is not None and not zero.value.value
 
 
 def _after(value: ir.Value) -> ir.InsertionPoint:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import ir, llvm, rocdl, ub
+from norm_mlir.dialect.elementwise import scalar_of
 from norm_mlir.dialect.rewriting import before, producer, replace, walk
 from norm_mlir.dialect.types import E4M3, E4M3_FNUZ, Element
 from norm_mlir.dialect.values import (
@@ -13,6 +14,7 @@ from norm_mlir.dialect.values import (
     from_elements,
     integer,
     integer_attribute,
+    select,
 )
 from norm_mlir.lowering import amd_memory, conversions
 from norm_mlir.lowering.bf16 import emulate_bf16, high_halves
@@ -55,6 +57,8 @@ class ToROCDL(Pass):
                 if schedule.rows_per_block == 1:
                     amd_memory.use_buffers(kernel)
             expand_arithmetic(module, _low_bytes, target.native_codes, _to_minifloats)
+            if not target.native_maximum:
+                _clamp_by_median(module)
             if not target.native_bf16:
                 emulate_bf16(module, _high_halves)
             _keep_f16_roundings_apart(module)
@@ -65,6 +69,24 @@ class ToROCDL(Pass):
             lower_math(module, rsqrt="llvm.amdgcn.rsq", reciprocal="llvm.amdgcn.rcp")
             options = f"chipset={target.name} use-bare-ptr-memref-call-conv=true"
             convert_to_llvm(module, f"convert-gpu-to-rocdl{{{options}}}")
+
+
+def _clamp_by_median(module: ir.OpView) -> None:
+    """Rewrites a clamp that keeps NaN as `v_med3` and one test for NaN, where LLVM would test twice."""
+    for op in walk(module, "arith.minimumf"):
+        inner = producer(op.lhs, "arith.maximumf")
+        if inner is not None and _is_nonzero_number(inner.rhs) and _is_nonzero_number(op.rhs):
+            x = Value(inner.lhs)
+            with before(op):
+                clamped = select(x.equals(x), x.maxnum(Value(inner.rhs)).minnum(Value(op.rhs)), x)
+            replace(op, [clamped.ir])
+
+
+def _is_nonzero_number(value: ir.Value) -> bool:
+    """Whether `value` is a constant that is neither NaN nor a zero, whose sign `maxnum` may ignore."""
+    splat = producer(value, "vector.broadcast")
+    number = producer(value if splat is None else splat.source, "arith.constant")
+    return number is not None and abs(scalar_of(number).value) > 0
 
 
 def _keep_f16_roundings_apart(module: ir.OpView) -> None:

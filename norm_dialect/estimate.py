@@ -114,12 +114,11 @@ class Estimate:
         ends = list(map(monotonic, self.interval))
         return _between(value, np.fmin(*ends), np.fmax(*ends))
 
-    def admits(self, actual: Array, is_code: bool) -> Array:
-        """Which elements of `actual` are right. Only a NaN is right for a NaN, but any quantised code is."""
+    def admits(self, actual: Array, holds_nan: bool) -> Array:
+        """Which elements of `actual` are right. For a NaN only a NaN is, if the type `holds_nan`."""
         found, (low, high) = Estimate.exact(actual).value, self.interval
         close = (found == self.value) | ((low <= found) & (found <= high))
-        unspecified = np.isnan(found) | is_code
-        return np.where(np.isnan(self.value), unspecified, close)
+        return np.where(np.isnan(self.value), np.isnan(found) | (not holds_nan), close)
 
 
 def _between(value: Array, low: Array, high: Array) -> Estimate:

@@ -44,7 +44,7 @@ def judge(actual: Array, expected: Estimate, element: Element) -> Verdict:
     # A broadcast's dynamic sizes are still open in the reference.
     expected = expected.rearranged(lambda values: np.broadcast_to(values, actual.shape))
     with np.errstate(all="ignore"):
-        wrong = ~expected.admits(actual, is_code=element in CODES)
+        wrong = ~expected.admits(actual, holds_nan=element.has_nan or element not in CODES)
         equal = (actual.astype(np.float64) == expected.value) | np.isnan(expected.value)
     example = ""
     if wrong.any():

@@ -20,6 +20,8 @@ class Minifloat(NamedTuple):
     bits: int
     mantissa: int
     bias: int
+    nan: int | None = None
+    """A code that means NaN, if the format has one."""
     signed_zero: bool = True
 
 
@@ -40,6 +42,11 @@ class Element:
         return 8 // self.minifloat.bits if self.minifloat else 1
 
     @property
+    def has_nan(self) -> bool:
+        """Whether this is a quantised format that has a code for NaN."""
+        return self.minifloat is not None and self.minifloat.nan is not None
+
+    @property
     def dtype(self) -> np.dtype[Any]:
         return _dtype(self.dtype_name)
 
@@ -53,8 +60,10 @@ class Element:
 
 @functools.cache
 def _dtype(name: str) -> np.dtype[Any]:
+    if hasattr(np, name):
+        return np.dtype(name)
     with LOCK:  # ml_dtypes takes most of a second to import, which commands that run no kernel need not pay.
-        return np.dtype(getattr(importlib.import_module("ml_dtypes"), name, name))
+        return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
 
 
 F32 = Element("f32", "float32", 4)
@@ -71,10 +80,10 @@ def _minifloat(name: str, dtype_name: str, largest: float, form: Minifloat) -> E
     return Element(name, dtype_name, 1, (-largest, largest), form)
 
 
-E4M3 = _minifloat("f8E4M3FN", "float8_e4m3fn", 448, Minifloat(8, 3, 7))
-E5M2 = _minifloat("f8E5M2", "float8_e5m2", 57344, Minifloat(8, 2, 15))
-E4M3_FNUZ = _minifloat("f8E4M3FNUZ", "float8_e4m3fnuz", 240, Minifloat(8, 3, 8, signed_zero=False))
-E5M2_FNUZ = _minifloat("f8E5M2FNUZ", "float8_e5m2fnuz", 57344, Minifloat(8, 2, 16, signed_zero=False))
+E4M3 = _minifloat("f8E4M3FN", "float8_e4m3fn", 448, Minifloat(8, 3, 7, nan=0x7F))
+E5M2 = _minifloat("f8E5M2", "float8_e5m2", 57344, Minifloat(8, 2, 15, nan=0x7F))
+E4M3_FNUZ = _minifloat("f8E4M3FNUZ", "float8_e4m3fnuz", 240, Minifloat(8, 3, 8, 0x80, signed_zero=False))
+E5M2_FNUZ = _minifloat("f8E5M2FNUZ", "float8_e5m2fnuz", 57344, Minifloat(8, 2, 16, 0x80, signed_zero=False))
 E2M1 = _minifloat("f4E2M1FN", "float4_e2m1fn", 6, Minifloat(4, 1, 1))
 E8M0 = Element("f8E8M0FNU", "float8_e8m0fnu", 1)
 BYTE = Element("ui8", "uint8", 1)

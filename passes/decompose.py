@@ -8,11 +8,14 @@ import numpy as np
 from norm_mlir.dialect import elementwise, ops
 from norm_mlir.dialect.bindings import ir, math
 from norm_mlir.dialect.rewriting import before, clone_with, name_of, replace, walk
-from norm_mlir.dialect.values import Value, constant, element_of, f32, fma, select, with_element
+from norm_mlir.dialect.types import BF16, F16, Tensor
+from norm_mlir.dialect.values import Value, constant, element_of, f32, fma, integer, select, with_element
 from norm_mlir.passes import decompose_quant, decompose_rotary
 from norm_mlir.passes.base import tidy
 from norm_mlir.passes.kernels import LAYER_OP_NAMES, KernelPass
 from norm_mlir.passes.row_ops import mark_normal, reduce
+
+_LONGEST_EXACT_ROWS = {BF16: 1 << 16, F16: 1 << 13}
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,19 @@ def _rmsnorm(op: ops.NormOp, x: Value, weight: Value | None = None, bias: Value 
 
 def _layernorm(op: ops.NormOp, x: Value, *affine: Value) -> list[Value]:
     mean = reduce("mean", x)
+    if not _adds_up_exactly(Tensor.of(op.operands[0])):
+        # With a small eps, rstd would magnify the rounding error in the mean of a constant row.
+        ones, zeros = reduce("or", x), reduce("or", (x.bitcast(integer(32)) ^ -1).bitcast(f32()))
+        is_constant = (ones.bitcast(integer(32)) & zeros.bitcast(integer(32))).equals(0)
+        mean = select(is_constant, ones, mean)
     y, rstd = _rmsnorm(op, x - mean, *affine)
     return [y, mean, rstd]
+
+
+def _adds_up_exactly(x: Tensor) -> bool:
+    """Whether f32 has the digits for every sum of a row's elements, if those are all equal."""
+    length = x.shape[-1]
+    return length is not None and length <= _LONGEST_EXACT_ROWS.get(x.element, 1)
 
 
 def _rmsnorm_backward(

@@ -3,10 +3,10 @@
 import numpy as np
 
 from norm_mlir.dialect import ops
-from norm_mlir.dialect.bindings import arith, math
-from norm_mlir.dialect.types import E8M0, Tensor
+from norm_mlir.dialect.bindings import arith, ir, math
+from norm_mlir.dialect.types import E8M0, Element, Tensor
 from norm_mlir.dialect.values import Value, f32, integer, select
-from norm_mlir.passes.row_ops import mark_normal, reduce, spread
+from norm_mlir.passes.row_ops import IN_RANGE, SHRINK, mark_normal, reduce, spread
 
 _MANTISSA_BITS = 23
 _MANTISSA = (1 << _MANTISSA_BITS) - 1
@@ -23,9 +23,12 @@ def quant(op: ops.Quant, x: Value, smooth: Value | None = None) -> list[Value]:
     if op.option("rounding") == "toward_zero" and not op.is_mx:
         # The largest element is exactly qmax, which noise must not cut to one less.
         inverse *= 1 + 3 * 2.0**-23
-    scaled = v * spread(inverse, v, op.group)
-    # Otherwise no element exceeds qmax, and none needs saturating.
+    # Otherwise only rounding errors can take an element past qmax.
     overflows = amax_max or op.option("scale_rule") in ("even", "floor")
+    # By AMD's manual, a conversion to fp8 gives NaN for anything above the largest code, however slightly.
+    if _codes(op).has_nan and not (overflows or op.is_mx):
+        inverse = select(amax * inverse > op.limits[1], inverse * SHRINK, inverse)
+    scaled = v * spread(inverse, v, op.group)
     if scale.type != op.results[1].type:  # It has a layout.
         scale = Value(ops.Broadcast.create([scale.ir], [op.results[1].type])[0])
     return [_encode(op, _saturate(op, scaled) if overflows else scaled), scale]
@@ -59,22 +62,29 @@ def _mx_scale(op: ops.Quant, amax: Value) -> tuple[Value, Value]:
     raised = amax.bitcast(integer(32)) + carries[op.option("scale_rule") or "round_up"]
     exponent = ((raised >> _MANTISSA_BITS) - ((top >> _MANTISSA_BITS) - 127)).minimum(254)
     zero = amax < ops.SMALLEST_AMAX
-    finite = amax < np.inf
-    byte = select(finite, select(zero, 0, exponent), select(amax.equals(amax), 254, exponent | 255))
+    finite, is_number = amax < np.inf, amax.equals(amax)
+    byte = select(finite, select(zero, 0, exponent), select(is_number, 254, exponent | 255))
     inverse = ((254 - exponent) << _MANTISSA_BITS).bitcast(f32())
-    inverse = select(finite, select(zero, 0.0, inverse), 0.0)
+    otherwise = select(is_number, 0.0, amax) if _codes(op).has_nan else 0.0
+    inverse = select(finite, select(zero, 0.0, inverse), otherwise)
     return byte.apply(arith.trunci, integer(8)).bitcast(E8M0.type), inverse
+
+
+def _codes(op: ops.Quantization) -> Element:
+    return Tensor.of(op.results[0]).element
 
 
 def _saturate(op: ops.Quantization, scaled: Value) -> Value:
     low, high = op.limits
-    return scaled.maxnum(low).minnum(high)
+    return scaled.maximum(low).minimum(high) if _codes(op).has_nan else scaled.maxnum(low).minnum(high)
 
 
 def _encode(op: ops.Quantization, scaled: Value) -> Value:
-    codes = Tensor.of(op.results[0]).element
+    codes = _codes(op)
     if codes.minifloat:
-        return scaled.to(codes.type)
+        rounded = scaled.to(codes.type)
+        rounded.ir.owner.attributes[IN_RANGE] = ir.UnitAttr.get()
+        return rounded
     if op.option("rounding") != "toward_zero":
         scaled = Value(math.roundeven(scaled.ir))
     return scaled.apply(arith.fptosi, codes.type)

@@ -11,7 +11,7 @@ from norm_mlir.dialect.types import per_row, shape_of
 from norm_mlir.dialect.values import Value
 from norm_mlir.passes.base import tidy
 from norm_mlir.passes.kernels import KernelPass
-from norm_mlir.passes.row_ops import reduce, spread
+from norm_mlir.passes.row_ops import IN_RANGE, SHRINK, reduce, spread
 from norm_mlir.passes.row_program import RowProgram
 
 
@@ -60,10 +60,7 @@ def _amax_before_rstd(op: ops.Reduce) -> Value | None:
     else:
         return None
     unscaled = functools.reduce(operator.mul, map(Value, factors), Value(x))
-    # A NaN in x reaches the result through rstd, so the cheaper maximum that drops NaN will do.
-    # That holds for no factor of x's own shape, such as a gate.
-    carries_nan = _feeds(x, rstd) and all(producer(factor, "norm.broadcast") for factor in factors)
-    amax = reduce("amaxnum" if carries_nan else "amax", unscaled, group=op.option("group_size")) * Value(rstd)
+    amax = reduce("amax", unscaled, group=op.option("group_size")) * Value(rstd)
     # Fold rstd into the quantiser's own factor too: a row then costs one multiply an element, not three.
     for user in users(op.operands[0]):
         broadcast = producer(user.rhs, "norm.broadcast") if user.name == "arith.mulf" else None
@@ -74,22 +71,11 @@ def _amax_before_rstd(op: ops.Reduce) -> Value | None:
         ):
             with before(user):
                 factor = Value(broadcast.operands[0]) * Value(rstd)
+                if any(IN_RANGE in reader.attributes for reader in users(user.result)):
+                    factor *= SHRINK  # The new order of the products brings new rounding errors.
                 scaled = unscaled * spread(factor, unscaled, broadcast.option("group_size"))
             replace(user, [scaled.ir])
     return amax
-
-
-def _feeds(x: ir.Value, rstd: ir.Value) -> bool:
-    """Whether `rstd` comes from the mean square of `x`, or from the variance that `x` is centred for."""
-    total = producer(rstd.owner.operands[0], "arith.addf")
-    statistic = None if total is None else producer(total.lhs, "norm.reduce")
-    if statistic is None:
-        return False
-    if statistic.option("kind") == "variance":
-        centred = producer(x, "arith.subf")
-        return centred is not None and centred.lhs == statistic.operands[0]
-    square = producer(statistic.operands[0], "arith.mulf")
-    return statistic.option("kind") == "mean" and square is not None and square.lhs == x
 
 
 def _row_value(value: ir.Value) -> ir.Value | None:

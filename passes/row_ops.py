@@ -11,6 +11,12 @@ from norm_mlir.dialect.values import Value, f32
 NORMAL = "norm.normal"
 """On `math.rsqrt` and `arith.divf`: no operand or result is subnormal, so a GPU's fast unit may serve."""
 
+IN_RANGE = "norm.in_range"
+"""On `arith.truncf` to a minifloat: the operand is NaN or within the format's range, and needs no clamp."""
+
+SHRINK = 1 - 2.0**-21
+"""A factor that outweighs all the rounding errors between an amax and its scaled value."""
+
 
 def mark_normal(value: Value) -> None:
     value.ir.owner.attributes[NORMAL] = ir.UnitAttr.get()

@@ -34,6 +34,8 @@ class Target:
     register_file: RegisterFile | None = None
     native_codes: tuple[Element, ...] = ()
     """The minifloats that an instruction converts to."""
+    native_maximum: bool = False
+    """Whether an instruction takes the IEEE 754 maximum of two floats, which is NaN if either is."""
 
     @property
     def is_gpu(self) -> bool:
@@ -48,12 +50,27 @@ _OCP = (E4M3, E5M2)
 
 _GPUS = (
     Target("gfx942", "amd", 64, register_file=_CDNA, native_codes=(E4M3_FNUZ, E5M2_FNUZ)),
-    Target("gfx950", "amd", 64, native_bf16=True, register_file=_CDNA4, native_codes=(*_OCP, E2M1)),
+    Target(
+        "gfx950",
+        "amd",
+        64,
+        native_bf16=True,
+        register_file=_CDNA4,
+        native_codes=(*_OCP, E2M1),
+        native_maximum=True,
+    ),
     Target("gfx90a", "amd", 64, register_file=_CDNA),
     Target("gfx1100", "amd", 32, register_file=_RDNA),
-    Target("gfx1201", "amd", 32, register_file=_RDNA, native_codes=_OCP),
+    Target("gfx1201", "amd", 32, register_file=_RDNA, native_codes=_OCP, native_maximum=True),
     *(
-        Target(f"sm_{sm}", "nvidia", 32, native_bf16=True, native_codes=_OCP if sm >= 89 else ())
+        Target(
+            f"sm_{sm}",
+            "nvidia",
+            32,
+            native_bf16=True,
+            native_codes=_OCP if sm >= 89 else (),
+            native_maximum=True,
+        )
         for sm in (80, 86, 87, 89, 90, 100, 103, 120, 121)
     ),
 )

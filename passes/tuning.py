@@ -1,6 +1,7 @@
 """Schedules that a tuning file pins, and how a kernel finds its own."""
 
 import math
+import re
 import typing
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -78,21 +79,27 @@ class Tuning:
     def find(self, program: RowProgram, length: int, target: str) -> Entry | None:
         rows = math.prod(size or LARGE_BATCH for size in program.shape[:-1])
         entries = self.narrowed(target, rows, length).entries
-        wanted = (None, kernel_key(program)) if entries else ()
-        return next((entry for entry in reversed(entries) if entry.kernel in wanted), None)
+        wanted = _words(kernel_key(program)) if entries else None
+        return next((e for e in reversed(entries) if e.kernel is None or _words(e.kernel) == wanted), None)
+
+
+def _words(key: str) -> list[list[str]]:
+    """Splits a kernel's key for comparison. Keys from release 0.1 call some amaxes `amaxnum`."""
+    return [sorted(re.split("[=+]", part)) for part in key.replace("amaxnum", "amax").split()]
 
 
 def kernel_key(program: RowProgram) -> str:
     """What a kernel reads, reduces and writes, such as `rows=bf16 shared=bf16 reduce=mean out=bf16`.
 
-    Names, constants, leading axes and the order of operands are left out, as they do not bear on a schedule.
+    Names, constants, leading axes, the order of operands and LayerNorm's test for a constant row are left
+    out, as they do not bear on a schedule.
     """
 
     def per(grain: int) -> str:
         return {0: "/row", 1: ""}.get(grain, f"/{grain}")
 
     types, streamed = program.input_types, program.streamed
-    reductions = [op for op in program.ops if isinstance(op, ops.Reduce)]
+    reductions = [op for op in program.ops if isinstance(op, ops.Reduce) and op.option("kind") != "or"]
     parts = {
         "rows": [types[i].element.name for i in streamed],
         "shared": [

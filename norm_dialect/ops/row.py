@@ -31,8 +31,8 @@ class Reduce(NormOp, name="reduce"):  # type: ignore[call-arg]
 
     The kinds are `mean`; `variance`, the mean of `(x - centre)^2`; `amax`, the largest magnitude, which is
     NaN if any element is; and `amaxnum`, the same but free to ignore a NaN. With `group_size`, the
-    last two give one value for each group of that many columns. `sum` adds up a workspace's slices, and
-    drops their axis.
+    last two give one value for each group of that many columns. `or` is the bitwise OR of the elements.
+    `sum` adds up a workspace's slices, and drops their axis.
 
         %m = "norm.reduce"(%x) {kind = "mean"} : (tensor<?x64xf32>) -> tensor<?x1xf32>
     """
@@ -43,7 +43,7 @@ class Reduce(NormOp, name="reduce"):  # type: ignore[call-arg]
 
     roles, result_roles = ("x", "centre"), ("reduced",)
     operand_counts = (1, 2)
-    known = {"kind": checks.one_of("mean", "variance", "amax", "amaxnum", "sum"), **_GROUPS}
+    known = {"kind": checks.one_of("mean", "variance", "amax", "amaxnum", "sum", "or"), **_GROUPS}
     required = ("kind",)
 
     def check(self) -> None:

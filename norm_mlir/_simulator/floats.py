@@ -1,6 +1,7 @@
 """Floating-point arithmetic where NumPy's own differs from the chips'."""
 
 from collections.abc import Callable
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -94,6 +95,15 @@ def to_f16_toward_zero(x: Array) -> Array:
     nearest = x.astype(np.float16)
     bits: Array = raw(nearest) - (np.abs(nearest) > np.abs(x))
     return bits
+
+
+def to_fp8(x: Array, dtype: Any) -> Array:
+    """Anything above the largest code overflows, even if it would round to that code.
+
+    That is how the MI300 manual reads, and is stricter than rounding first.
+    """
+    largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+    return np.where(np.abs(x) > largest, np.copysign(np.inf, x), x).astype(dtype)
 
 
 def to_fp4(x: Array) -> Array:

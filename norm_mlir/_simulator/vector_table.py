@@ -223,7 +223,7 @@ def _shift_and_saturate(low: int, high: int) -> Compute:
 
 def _add_fp8(table: Table, name: str, dtype: Any) -> None:
     def narrow(a: Array, b: Array) -> Array:
-        return pack(a.astype(dtype), b.astype(dtype), width=8)
+        return pack(floats.to_fp8(a, dtype), floats.to_fp8(b, dtype), width=8)
 
     table.add(f"v_cvt_f32_{name}", "f32 = u8", lambda a: a.view(dtype))
     table.add(f"v_cvt_pk_{name}_f32", "u16 = f32 f32", narrow, Spread.PAIR)

@@ -20,10 +20,11 @@ func.func @resident(%x: tensor<?x4096xf16>) -> tensor<?x4096xf16> {
   return %y : tensor<?x4096xf16>
 }
 
-// One pass gathers the mean and the variance. The sum is stored only by the last, so it may alias x.
+// One pass gathers the mean, the variance, and the bits that show a constant row. The sum is stored only by
+// the last, so it may alias x.
 // CHECK-LABEL: func.func @looped_kernel
 // CHECK: scf.for
-// CHECK: scf.for {{.*}} -> (vector<4096xf32>, vector<4096xf32>, vector<4096xf32>)
+// CHECK: scf.for {{.*}} -> (vector<4096xf32>, vector<4096xf32>, vector<4096xf32>, vector<4096xf32>, vector<4096xf32>)
 // CHECK-NOT: {{store|scf.for}}
 // CHECK: vector.reduction <add>
 // CHECK-NOT: scf.for

@@ -11,7 +11,7 @@
 // CHECK: %[[RSTD:.*]] = math.rsqrt
 // CHECK: %[[XW:.*]] = arith.mulf %arg0,
 // CHECK: %[[XWS:.*]] = arith.mulf %[[XW]],
-// CHECK: %[[AMAX:.*]] = "norm.reduce"(%[[XWS]]) {kind = "amaxnum"}
+// CHECK: %[[AMAX:.*]] = "norm.reduce"(%[[XWS]]) {kind = "amax"}
 // CHECK: arith.mulf %[[AMAX]], %[[RSTD]]
 // CHECK: %[[INVERSE:.*]] = arith.divf
 // CHECK: %[[FACTOR:.*]] = arith.mulf %[[INVERSE]], %[[RSTD]]
@@ -24,10 +24,21 @@ func.func @amax_beside_squares(%x: !t, %w: !w, %s: !w) -> (!q, !s) {
 }
 
 // CHECK-LABEL: @variance_beside_mean_kernel
-// CHECK: %[[MEAN:.*]] = "norm.reduce"(%arg0) {kind = "mean"}
-// CHECK: "norm.reduce"(%arg0, %[[MEAN]]) {kind = "variance"}
+// CHECK: %[[MEAN:.*]] = "norm.reduce"(%[[X:.*]]) {kind = "mean"}
+// CHECK: "norm.reduce"(%[[X]], %[[MEAN]]) {kind = "variance"}
 // CHECK-NOT: norm.reduce
-func.func @variance_beside_mean(%x: !t) -> !t {
+func.func @variance_beside_mean(%x: tensor<?x64xbf16>) -> !t {
+  %y = "norm.layernorm"(%x) {eps = 1.0 : f32} : (tensor<?x64xbf16>) -> !t
+  return %y : !t
+}
+
+// In f32 the sum of a constant row may be rounded, so the centre is picked after a test of the row's bits.
+// CHECK-LABEL: @variance_about_an_exact_mean_kernel
+// CHECK: %[[MEAN:.*]] = "norm.reduce"(%arg0) {kind = "mean"}
+// CHECK: %[[BITS:.*]] = "norm.reduce"(%arg0) {kind = "or"}
+// CHECK: %[[CENTRE:.*]] = arith.select %{{.*}}, %[[BITS]], %[[MEAN]]
+// CHECK: "norm.reduce"(%arg0, %[[CENTRE]]) {kind = "variance"}
+func.func @variance_about_an_exact_mean(%x: !t) -> !t {
   %y = "norm.layernorm"(%x) {eps = 1.0 : f32} : (!t) -> !t
   return %y : !t
 }

@@ -134,7 +134,7 @@ def test_an_output_that_cannot_be_written_is_refused_before_the_search(command, 
 def test_list_gives_the_keys_of_a_file(command, tmp_path):
     (source := tmp_path / "any.mlir").write_text(variant("rmsnorm_sq", 512))
     _, output, _ = command(norm_tune, source, "--list", "--target=sm_90")
-    assert "rows=bf16 shared=bf16+f32 reduce=amaxnum+mean out=f32/row+i8" in output
+    assert "rows=bf16 shared=bf16+f32 reduce=amax+mean out=f32/row+i8" in output
 
 
 def test_a_damaged_file_is_left_as_it_was(command, tmp_path):
