@@ -15,6 +15,9 @@ from norm_mlir.dialect.ops import NormDialect
 
 BYTECODE_MAGIC = b"ML\xefR"
 
+_BARE_OP = re.compile(r'"(?:[^"\\\n]|\\.)*+"|//.*|(?<![\w.$@%^#!-])(?P<name>norm\.\w++)(?![\w.]|\s*[=,}])')
+"""Finds a norm op's name without its quotes. It steps over strings, comments and attributes' names."""
+
 
 @contextmanager
 def session() -> Iterator[ir.Context]:
@@ -63,12 +66,12 @@ def to_bytecode(op: ir.Operation) -> bytes:
 def _explain(diagnostic: Diagnostic, text: str) -> Diagnostic:
     """Rewords what MLIR says badly, or not at all, about an op defined in Python."""
     if not diagnostic.line:
-        for number, line in enumerate(text.split("\n"), 1):
-            if bare := re.match(r"\s*(?:%[^=]*=\s*)?(norm\.\w+)", line):
-                hint = (
-                    f'norm ops have only the generic syntax: write "{bare[1]}"(operands) : (types) -> types'
-                )
-                return Diagnostic("error", hint, UNNAMED, number, bare.start(1) + 1)
+        for token in _BARE_OP.finditer(text):
+            if name := token["name"]:
+                start = token.start()
+                line, column = text.count("\n", 0, start) + 1, start - text.rfind("\n", 0, start)
+                hint = f'norm ops have only the generic syntax: write "{name}"(operands) : (types) -> types'
+                return Diagnostic("error", hint, UNNAMED, line, column)
     if unregistered := re.search(r"unregistered operation '(norm\.[^']*)'", diagnostic.message):
         names = [op.OPERATION_NAME for op in NormDialect.operations]
         return replace(diagnostic, message=unknown("op", unregistered[1], names))

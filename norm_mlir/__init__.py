@@ -7,6 +7,7 @@ compiler's own, and may change.
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
+from norm_mlir import _interrupts as _interrupts  # It has to come before the slow imports.
 from norm_mlir._program import Program, compile
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.runtime.launches import record_launches

@@ -55,7 +55,7 @@ class Program(Mapping[str, Function]):
                 try:
                     self._functions[name] = Function(name, reader.read(function, names[name]), machine)
                 except IRError as error:
-                    self._refused[name] = IRError(error.diagnostics, source)
+                    self._refused[name] = type(error)(error.diagnostics, source)
         covered = clusters & {callee for name in self._functions for callee in callees[name]}
         self._listed = [name for name in self._functions if name not in covered]
 

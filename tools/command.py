@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import norm_mlir
+from norm_mlir._interrupts import INTERRUPTED
 from norm_mlir.dialect.diagnostics import IRError, Source
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.reading import admit
@@ -76,7 +77,7 @@ def run(name: str, body: Callable[[Sequence[str]], int], arguments: Sequence[str
     except MemoryError as error:
         print(f"{name}: error: out of memory: {error}", file=sys.stderr)
     except KeyboardInterrupt:
-        return 130
+        return INTERRUPTED
     return 1
 
 

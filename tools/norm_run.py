@@ -19,6 +19,7 @@ from norm_mlir.dialect.reference import Reference
 from norm_mlir.dialect.types import Tensor, format_shape
 from norm_mlir.passes.fuse import Fuse
 from norm_mlir.runtime.function import Function, graph_of
+from norm_mlir.runtime.graphs import PastLimitError
 from norm_mlir.runtime.launches import record_launches
 from norm_mlir.tools import command
 
@@ -60,12 +61,19 @@ def _main(arguments: Sequence[str]) -> int:
     with session(), located_in(source):
         program = Program(parse(code), machine, source, options.tuning)
         functions = [program[name] for name in options.function or program if graph_of(program[name]).steps]
+        refusals = [] if options.function else list(program._refused.values())
+        past_limits: list[NormError] = [
+            refusal for refusal in refusals if isinstance(refusal, PastLimitError)
+        ]
+        for error in past_limits:
+            print(error, file=sys.stderr)
         if not functions:
             raise NormError(
                 "there is no function to run at the top level of the module that launches a kernel"
             )
-        for refusal in () if options.function else program._refused.values():
-            print(f"skipped  {refusal.diagnostics[0].message}")
+        for refusal in refusals:
+            if refusal not in past_limits:
+                print(f"skipped  {refusal.diagnostics[0].message}")
         module = parse(code)
         Fuse().run(module.operation)
         symbols = ir.SymbolTable(module.operation)
@@ -74,7 +82,7 @@ def _main(arguments: Sequence[str]) -> int:
         raise NormError(f"--inputs are for one function; choose among {', '.join(program)} with --function")
     failed = sum(not _run(function, expected, options) for function, expected in zip(functions, references))
     print(f"{len(functions) - failed} of {len(functions)} match the reference on {machine}")
-    return 1 if failed else 0
+    return 1 if failed or past_limits else 0
 
 
 def _run(function: Function, expected: Reference, options: argparse.Namespace) -> bool:

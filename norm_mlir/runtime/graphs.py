@@ -38,8 +38,16 @@ class _Body:
     """Of the calls inside."""
 
 
+class PastLimitError(IRError):
+    """A function that consists of launches, but is too deep or too long to run."""
+
+
 class _CannotRun(Exception):
     """Its arguments are the op at fault and the reason."""
+
+
+class _PastLimit(_CannotRun):
+    """The reason is one of our limits."""
 
 
 class GraphReader:
@@ -58,7 +66,8 @@ class GraphReader:
             body = self._body(symbol_of(function), ())
         except _CannotRun as refusal:
             op, reason = refusal.args
-            raise IRError.at(op, f"@{symbol_of(function)} cannot run: {reason}") from None
+            error = IRError.at(op, f"@{symbol_of(function)} cannot run: {reason}")
+            raise (PastLimitError(error.diagnostics) if isinstance(refusal, _PastLimit) else error) from None
         kernels = [step.kernel for step in body.steps]
         results = [f"result {i} of @{kernel.name}" for kernel in kernels for i in range(len(kernel.outputs))]
         arguments = tuple(map(Tensor.of, body_of(function).arguments))
@@ -73,7 +82,7 @@ class GraphReader:
                     raise
                 self._bodies[name] = refusal
         if isinstance(body := self._bodies[name], _CannotRun):
-            raise _CannotRun(*body.args)
+            raise type(body)(*body.args)
         return body
 
     def _new_body(self, name: str, callers: tuple[str, ...]) -> _Body:
@@ -96,9 +105,9 @@ class GraphReader:
                 raise _CannotRun(op, f"'{name_of(op)}' is not a norm op")
             callee = self._body(op.callee.value, callers) if len(callers) <= MAX_CALL_DEPTH else None
             if callee is None or (depth := max(depth, callee.depth + 1)) > MAX_CALL_DEPTH:
-                raise _CannotRun(op, _TOO_DEEP)
+                raise _PastLimit(op, _TOO_DEEP)
             if len(steps) + len(callee.steps) > MAX_LAUNCHES:
-                raise _CannotRun(op, f"it makes more than {MAX_LAUNCHES} launches, which is the limit")
+                raise _PastLimit(op, f"it makes more than {MAX_LAUNCHES} launches, which is the limit")
             first, count = count, count + sum(len(step.kernel.outputs) for step in callee.steps)
             here = [*(numbers[operand] for operand in op.operands), *range(first, count)]
             steps += [Step(step.kernel, tuple(here[i] for i in step.operands)) for step in callee.steps]

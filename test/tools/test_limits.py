@@ -146,6 +146,27 @@ def test_calls(monkeypatch, depth, each, fits, message):
     assert (program[f"f{fits}"](np.ones((1, 8), BF16)) == 2 ** (each**fits)).all()
 
 
+@pytest.mark.parametrize(
+    ("depth", "each", "message"), [(130, 1, "nest more than 128"), (4, 4, "100 launches")]
+)
+def test_norm_run_fails_if_some_functions_are_past_a_limit(
+    command, monkeypatch, tmp_path, depth, each, message
+):
+    monkeypatch.setattr("norm_mlir.runtime.graphs.MAX_LAUNCHES", 100)
+    (file := tmp_path / "in.mlir").write_text(calls(depth, each))
+    status, out, err = command(norm_run, file, "--target=cpu", "--rows=1")
+    assert status == 1 and message in err and "ok  @f0" in out and "MISMATCH" not in out
+
+
+@pytest.mark.parametrize(
+    "before", ["", '// norm.quant\nmodule attributes {norm.kernel, a = "norm.rope"} {\n']
+)
+def test_an_op_without_quotes_is_pointed_at_anywhere_in_its_line(refused, before):
+    line = f"func.func @f(%x: {ROWS}) -> {ROWS} {{ %y = norm.rmsnorm %x return %y : {ROWS} }}"
+    place = f"in.mlir:{before.count(chr(10)) + 1}:{line.index('norm.') + 1}"
+    refused(before + line, f'{place}: error: norm ops have only the generic syntax: write "norm.rmsnorm"')
+
+
 def test_truncated_bytecode(refused):
     whole = bytecode(PLAIN)
     refused(whole[: len(whole) // 2], "cut short")

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import signal
 import subprocess
 import sys
 import tracemalloc
@@ -83,6 +84,41 @@ def test_ctrl_c_inside_the_bindings():
     with session(), pytest.raises(KeyboardInterrupt):
         module = parse(ADD)
         walk(module.operation, Interrupting())
+
+
+INTERRUPT_AN_IMPORT = """
+import os, signal, sys
+class Finder:
+    def find_spec(self, name, *_):
+        if name == os.environ["INTERRUPTED_MODULE"]:
+            signal.raise_signal(signal.SIGINT)
+sys.meta_path.insert(0, Finder())
+signal.signal(signal.SIGINT, signal.default_int_handler)
+"""
+
+
+@pytest.mark.parametrize(
+    ("program", "module", "status"),
+    [
+        (["norm-import"], "numpy", 130),
+        (["norm-import"], "torch", 130),
+        (["-m", "norm_mlir.tools.norm_import"], "numpy", 130),
+        (["library.py"], "numpy", -signal.SIGINT),
+    ],
+)
+def test_ctrl_c_during_a_commands_imports(tmp_path, program, module, status):
+    (tmp_path / "sitecustomize.py").write_text(INTERRUPT_AN_IMPORT)
+    (tmp_path / "model.pt2").write_bytes(b"PK\x03\x04")
+    for script in ("norm-import", "library.py"):
+        (tmp_path / script).write_text(
+            "from norm_mlir.tools.norm_import import main; raise SystemExit(main())"
+        )
+    path = os.pathsep.join(map(str, (tmp_path, Path(norm_mlir.__file__).parents[1])))
+    environment = {**os.environ, "PYTHONPATH": path, "INTERRUPTED_MODULE": module}
+    done = subprocess.run(
+        [sys.executable, *program, "model.pt2"], cwd=tmp_path, env=environment, capture_output=True
+    )
+    assert (done.returncode, bool(done.stderr)) == (status, status != 130)
 
 
 def test_threads_share_one_function(monkeypatch):
