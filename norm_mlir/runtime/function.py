@@ -13,6 +13,7 @@ from norm_mlir.dialect.types import Tensor
 from norm_mlir.runtime.arrays import NUMPY, Arrays, Place, View
 from norm_mlir.runtime.devices import Machine
 from norm_mlir.runtime.kernel import Kernel
+from norm_mlir.runtime.overlap import check_result
 from norm_mlir.runtime.shapes import Sizes
 from norm_mlir.runtime.staging import Staging
 
@@ -51,6 +52,13 @@ class Graph:
             shapes += kernel.result_shapes(inputs[kernel.x], kernel.slices(inputs[kernel.x]))
         return shapes
 
+    def check(self, arguments: Iterable[Sizes]) -> None:
+        """Checks the shapes of the arguments as `shapes` does, but compiles nothing. They may be symbolic."""
+        shapes = list(arguments)
+        for kernel, operands in self.steps:
+            kernel.check(inputs := [shapes[i] for i in operands], [self.names[i] for i in operands])
+            shapes += kernel.result_shapes(inputs[kernel.x], slices=1)
+
     def returned_shapes(self, arguments: Iterable[Sizes]) -> list[Sizes]:
         """These are the same on every target. Nothing is checked, so the sizes may be symbolic."""
         shapes = list(arguments)
@@ -62,8 +70,8 @@ class Graph:
 class Function:
     """Takes NumPy arrays or torch tensors, and returns the same kind: one result bare, several as a tuple.
 
-    `out` takes a tensor for each result, or None in the place of one to allocate. A tensor there may be one
-    of the arguments, but must not otherwise share elements with them or with another result.
+    `out` takes a tensor for each result, or None in the place of one to allocate. A tensor there may overlap
+    the arguments in any way, but must not share memory with another result or between its own elements.
     """
 
     def __init__(self, name: str, graph: Graph, machine: Machine) -> None:
@@ -118,7 +126,7 @@ class Function:
             raise NormError(
                 f"out must have a tensor or None for each of {len(returned)} results, but has {len(outs)}"
             )
-        taken: dict[int, str] = {}
+        taken: dict[str, View] = {}
         for position, (array, value) in enumerate(zip(outs, returned)):
             if array is None:
                 continue
@@ -126,12 +134,8 @@ class Function:
             arrays.place([arguments[0], array], [self._graph.names[0], name])
             view = arrays.view(array, name)
             _check_type(view, Tensor(shapes[value], self._types[value].stored_element), name)
-            if 0 not in view.shape and any(
-                size > 1 and not step for size, step in zip(view.shape, view.strides)
-            ):
-                raise NormError(f"{name} is a broadcast view, whose elements share memory")
-            if 0 not in view.shape and (twin := taken.setdefault(view.address, name)) != name:
-                raise NormError(f"{name} shares its memory with {twin}")
+            check_result(name, view, taken)
+            taken[name] = view
             arrays.will_write(array, name)
         return outs
 
@@ -177,12 +181,13 @@ class Function:
         ]
 
     def _can_write(self, value: int, view: View, views: Sequence[View]) -> bool:
-        """Only the inputs of x's own shape are read before anything is stored."""
+        """Returns whether a kernel can store `value` straight into `view`, and not through a copy."""
         kernel, operands = self._graph.steps[0]
-        read_late = [views[operands[i]].address for i in kernel.used if i not in kernel.streamed]
         if (position := value - len(self._graph.arguments)) >= len(kernel.outputs):
-            return not view.needs_copy
-        return view.address not in read_late and kernel.can_write(position, view)
+            return not view.needs_copy  # The first launch has read all the arguments by then.
+        return kernel.can_write(position, view) and not any(
+            kernel.would_overwrite(i, views[operands[i]], view) for i in kernel.used
+        )
 
     def _run_staged(self, arguments: Sequence[Any], shapes: Sequence[Sizes]) -> list[Any]:
         with Staging(self._machine.driver) as staging:

@@ -9,6 +9,7 @@ from norm_mlir.lowering.interface import MAX_ROWS
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule_config import MAX_ROW_LENGTH
 from norm_mlir.runtime.arrays import View
+from norm_mlir.runtime.overlap import are_same_elements, share_memory
 
 Sizes = tuple[int, ...]
 
@@ -79,6 +80,15 @@ class KernelShapes:
         if self.outputs[position].layout == PARTIAL_SUMS:
             return _has_packed_slices(view)
         return not view.needs_copy or self._grains[position] > 1
+
+    def would_overwrite(self, position: int, operand: View, result: View) -> bool:
+        """Returns whether storing into `result` could change the input at `position` before it is read.
+
+        The one safe overlap is an input of x's own shape with the very same elements, since each row of it
+        is read before that row is stored.
+        """
+        is_in_place = position in self.streamed and are_same_elements(operand, result)
+        return not is_in_place and share_memory(operand, result)
 
 
 def result_shape(type_: Tensor, grain: int, whole: Sizes) -> Sizes:

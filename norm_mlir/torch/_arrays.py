@@ -20,7 +20,7 @@ ELEMENT_OF = {dtype: element for element, dtype in DTYPES.items()}
 _STORED_ELEMENT_OF = {**ELEMENT_OF, DTYPES[E2M1]: BYTE}
 
 # A ROCm build of PyTorch calls its devices "cuda" too.
-_GPU_VENDOR = "amd" if torch.version.hip else "nvidia"
+GPU_VENDOR = "amd" if torch.version.hip else "nvidia"
 
 
 class TorchArrays:
@@ -38,7 +38,7 @@ class TorchArrays:
             return HOST
         if device.type != "cuda":
             raise NormError(f"{names[0]} is on {device}, but kernels run only on cpu and cuda devices")
-        return Place(_GPU_VENDOR, device.index, torch._C._cuda_getCurrentRawStream(device.index))
+        return Place(GPU_VENDOR, device.index, torch._C._cuda_getCurrentRawStream(device.index))
 
     def view(self, array: Any, name: str) -> View:
         if (element := _STORED_ELEMENT_OF.get(array.dtype)) is None:

@@ -6,22 +6,24 @@ At decode sizes the host's time is most of a call's cost, so this path does noth
 import ctypes
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import F32, PARTIAL_SUMS, SHUFFLED
 from norm_mlir.passes.schedule_config import MAX_ACCESS
-from norm_mlir.runtime.arrays import HOST, Place
+from norm_mlir.runtime.arrays import HOST, Place, View
 from norm_mlir.runtime.cpu import CPUExecutable
 from norm_mlir.runtime.driver import Driver
 from norm_mlir.runtime.executable import Executable
 from norm_mlir.runtime.function import Graph, Step
 from norm_mlir.runtime.gpu import GPUExecutable
+from norm_mlir.runtime.kernel import Kernel
 from norm_mlir.runtime.launches import recorders
+from norm_mlir.runtime.overlap import near_distances, share_memory
 from norm_mlir.runtime.pages import LARGE
 from norm_mlir.runtime.pieces import Piece
 from norm_mlir.torch._arrays import TORCH, on_huge_pages
@@ -37,6 +39,36 @@ def _empty_on_huge_pages(*layout: Any) -> torch.Tensor:
     return on_huge_pages(_allocators._empty_strided_cpu(*layout))
 
 
+class _Hazard(NamedTuple):
+    """A result and another tensor that it might overlap, by their positions among the pointer arguments."""
+
+    result: int
+    other: int
+    low: int
+    high: int
+    """The two can overlap only if the distance between their addresses lies between `low` and `high`."""
+    is_harmful: Callable[[int], bool]
+    """Whether the launch would go wrong at such a distance."""
+
+
+def _hazards(kernel: Kernel, views: Sequence[View]) -> list[_Hazard]:
+    """Pairs each result with each tensor before it. `views` are those behind the pointer arguments."""
+
+    def hazard(result: int, other: int) -> _Hazard:
+        @functools.lru_cache(maxsize=64)
+        def is_harmful(distance: int) -> bool:
+            moved = views[result]._replace(address=views[other].address + distance)
+            if other < len(kernel.used):
+                return kernel.would_overwrite(kernel.used[other], views[other], moved)
+            return share_memory(views[other], moved)
+
+        return _Hazard(result, other, *near_distances(views[result], views[other]), is_harmful)
+
+    return [
+        hazard(result, other) for result in range(len(kernel.used), len(views)) for other in range(result)
+    ]
+
+
 class Replay:
     """Not for sharing between threads."""
 
@@ -48,12 +80,13 @@ class Replay:
         inputs: Sequence[torch.Tensor],
         results: Sequence[torch.Tensor],
         zeroed: Sequence[int] = (),
+        hazards: Sequence[_Hazard] = (),
     ) -> None:
         """`pointers` gives each pointer argument's position among the inputs followed by the results.
 
         `zeroed` lists the results that have padding, which the kernel does not write.
         """
-        self._zeroed = zeroed
+        self._zeroed, self._hazards = zeroed, hazards
         self._executable = executable
         self._pointers = [(i, (*inputs, *results)[i].data_ptr() % MAX_ACCESS) for i in pointers]
         self._rows, self._scalars = piece.rows, list(piece.scalars)
@@ -67,8 +100,6 @@ class Replay:
         allocate = self._allocate
         if outs:
             results = [allocate(*layout) if out is None else out for out, layout in zip(outs, self._layouts)]
-            if len(outs) > 1 and len({result.data_ptr() for result in results}) < len(results):
-                return None  # The general path refuses results that share their memory.
         else:
             results = list(starmap(allocate, self._layouts))
         for position in self._zeroed:
@@ -80,6 +111,10 @@ class Replay:
             if address % MAX_ACCESS != residue or not address:
                 return None
             addresses.append(address)
+        if outs:
+            for result, other, low, high, is_harmful in self._hazards:
+                if low < (distance := addresses[result] - addresses[other]) < high and is_harmful(distance):
+                    return None  # The general path goes through a copy, or refuses the call.
         if not self._launch(addresses):
             return None
         if recorders:
@@ -196,7 +231,8 @@ def _replay_step(
     executable, pieces = kernel.plan(
         *([views[i] for i in each] for each in (step.operands, written, pointers))
     )
-    common = executable, pieces[0], pointers, inputs, results, zeroed
+    hazards = _hazards(kernel, [views[i] for i in pointers])
+    common = executable, pieces[0], pointers, inputs, results, zeroed, hazards
     if len(pieces) > 1:
         if not isinstance(executable, CPUExecutable):
             return None

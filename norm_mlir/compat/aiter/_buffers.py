@@ -5,9 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from norm_mlir import NormError
 from norm_mlir.compat.aiter._conventions import adding
+from norm_mlir.runtime.overlap import check_result
+from norm_mlir.torch._arrays import TORCH
+from norm_mlir.torch._dispatcher import may_skip_dispatcher
 
 
 def add_and_normalize(
@@ -25,6 +29,11 @@ def add_and_normalize(
             results = norm(*arguments, **options)
             for position, (out, result) in enumerate(zip(outs, results)):
                 _check_buffer(f"out[{position}]", out, result)
+            plain = [out.detach() for out in outs]
+            if not is_compiling() and not outs[0].is_meta and may_skip_dispatcher(plain):
+                first, second = (TORCH.view(out, "out") for out in plain)
+                check_result("out[0]", first, {})
+                check_result("out[1]", second, {"out[0]": first})
             for out, result in zip(outs, results):
                 out.copy_(result)
             return outs[0]
