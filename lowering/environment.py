@@ -13,6 +13,9 @@ LEDGER = "_NORM_INSERTION_LEDGER"
 """Set by a command for its own worker processes."""
 
 _CACHE_SIZE = "256M"
+_SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+    ("", "0", "false", "no", "off"), False
+)
 _SHIFTS = {"": 0, "K": 10, "M": 20, "G": 30}
 
 
@@ -29,6 +32,14 @@ def host_threads() -> int:
 def tuning_file() -> str:
     """`NORM_TUNING_FILE`: the schedules for the kernels that `norm_mlir.torch` compiles. It may be empty."""
     return os.environ.get("NORM_TUNING_FILE", "")
+
+
+def explain() -> bool:
+    """`NORM_EXPLAIN`: whether to print what becomes of each graph that `torch.compile` gives us."""
+    text = os.environ.get("NORM_EXPLAIN", "")
+    if text.lower() not in _SWITCHES:
+        raise NormError(f"NORM_EXPLAIN must be 1 or 0, but is '{text}'")
+    return _SWITCHES[text.lower()]
 
 
 def path(variable: str) -> Path | None:

@@ -48,7 +48,9 @@ def target_of(vendor: str, device: int) -> str:
     if isinstance(found := _open(vendor), str):
         raise NormError(f"cannot open the driver of {vendor.upper()} GPU {device}: {found}")
     if (chip := found.chip(device)) not in all_targets():
-        raise NormError(f"{vendor.upper()} GPU {device} is a {chip}, for which there is no target")
+        raise NormError(
+            f"{vendor.upper()} GPU {device} is a {chip}, an unsupported chip for which there is no target"
+        )
     return chip
 
 

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from norm_mlir.dialect.bindings import ir
-from norm_mlir.dialect.context import to_bytecode
+from norm_mlir.dialect.context import parse, session, to_bytecode
 from norm_mlir.dialect.diagnostics import Source, located_in
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.lowering.interface import Interface
+from norm_mlir.lowering.stages import mlir_stages
 from norm_mlir.passes.row_program import RowProgram
+from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule_config import MAX_ACCESS, MAX_ROW_LENGTH
 from norm_mlir.passes.summing import FEW_SLICES, count_slices
 from norm_mlir.passes.tuning import Tuning
@@ -43,6 +45,15 @@ class Kernel(KernelShapes):
         steps, sums = self.sums_of(whole)
         schedule = self._executable(whole[-1], MAX_ACCESS, self._tuned(whole)).interface.schedule
         return count_slices(schedule, self.machine.compute_units, steps, math.prod(sums[:-1]))
+
+    def require_schedule(self, length: int) -> None:
+        """Raises a `NormError` if the target has no schedule for rows of `length`. It generates no code."""
+        options = ScheduleOptions(self.machine.target.name, row_length=0 if self.adds_slices else length)
+        passes = mlir_stages(options)
+        with session():
+            module = parse(self._bytecode)
+            for stage in ("merged", "scheduled"):
+                passes[stage].run(module.operation)
 
     def run(self, inputs: Sequence[View], outputs: Sequence[View], place: Place) -> None:
         # Sums over no rows are zeros, which still have to be written.

@@ -6,13 +6,13 @@ except ModuleNotFoundError as _error:
     _error.add_note("norm_mlir.torch and norm_mlir.compat need PyTorch; install norm-mlir[torch]")
     raise
 
-from norm_mlir.torch import _backends
+from norm_mlir.torch import _backends, _batching
 from norm_mlir.torch._functional import layer_norm, quantize, rms_norm
 from norm_mlir.torch._importer import import_model
 from norm_mlir.torch._inductor import InductorPass
 from norm_mlir.torch._modules import LayerNorm, RMSNorm
 from norm_mlir.torch._quant import Quant
-from norm_mlir.torch._rewrite import LeftToPyTorchWarning
+from norm_mlir.torch._report import LeftToPyTorchWarning
 from norm_mlir.torch._rope import qk_norm_rope
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
 ]
 
 _backends.register()
+_batching.register()
 if _distributed.is_available():
     from norm_mlir.torch import _sharding
 

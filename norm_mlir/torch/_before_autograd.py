@@ -5,6 +5,7 @@ The other norms wait for the functional graph, where they fuse with more of thei
 
 import operator
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,36 +14,51 @@ from torch.utils._pytree import tree_leaves
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.context import session
+from norm_mlir.dialect.errors import NormError
 from norm_mlir.passes.raising import Operand, Result, Site, Step, find_sites, shapes
 from norm_mlir.torch._arrays import DTYPES
-from norm_mlir.torch._autograd import NORM
+from norm_mlir.torch._autograd import NORM, kernels_of
+from norm_mlir.torch._buildable import reason_of, require_buildable
 from norm_mlir.torch._editing import Editor, erase_unused, hoist, order_of, shape_of, value_of
 from norm_mlir.torch._expansion import Expansion, name_of
-from norm_mlir.torch._rewrite import refusal_of_device
+from norm_mlir.torch._report import Report
 from norm_mlir.torch._shadow import Shadow
+from norm_mlir.torch._splice import covered_nodes
 
-Reasons = list[tuple[fx.Node, str]]
-
-_CLONE = torch.ops.aten.clone.default
+_aten = torch.ops.aten
+_CLONE = _aten.clone.default
+_COPIES = (_CLONE, _aten.view.default, _aten._unsafe_view.default, _aten.alias.default)
+"""The ops that keep the elements and their order."""
 
 
 class _Left(Exception):
     """Why a norm stays as the model wrote it."""
 
 
-def rewrite_before_autograd(module: fx.GraphModule, f32_statistics: bool) -> Reasons:
-    """Also rewrites the graphs inside `module`. Gives the norms that it knowingly left."""
+def rewrite_before_autograd(module: fx.GraphModule, f32_statistics: bool, report: Report) -> None:
+    """Rewrites `module`, and the graphs inside it."""
     seen: set[fx.GraphModule] = set()
-    left: Reasons = []
+    obstacle = _obstacle(module)
 
     def rewrite(part: fx.GraphModule) -> None:
         if part not in seen and any(map(_has_history, part.graph.nodes)):
             seen.add(part)
-            left.extend(_rewrite(Expansion(part, rewrite), f32_statistics))
+            _rewrite(Expansion(part, rewrite), f32_statistics, obstacle, report)
             part.recompile()
 
     rewrite(module)
-    return left
+
+
+def _obstacle(module: fx.GraphModule) -> str | None:
+    """Returns why no norm of the graph can train in our kernels, if it asks for more than a gradient."""
+    for node in (
+        node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes
+    ):
+        if name_of(node).endswith("enter_dual_level"):
+            return "its graph uses forward-mode differentiation, which our kernels lack"
+        if name_of(node) == "grad" and node.kwargs.get("create_graph"):
+            return "its graph asks for a second derivative, which our kernels lack"
+    return None
 
 
 def _has_history(node: fx.Node) -> bool:
@@ -50,23 +66,26 @@ def _has_history(node: fx.Node) -> bool:
     return any(getattr(each, "grad_fn", None) for each in tree_leaves(node.meta.get("example_value")))
 
 
-def _rewrite(expansion: Expansion, f32_statistics: bool) -> Reasons:
-    left: Reasons = []
+def _rewrite(expansion: Expansion, f32_statistics: bool, obstacle: str | None, report: Report) -> None:
     with session() as context:
         shadow = Shadow(expansion.graph, context)
         findings = find_sites(shadow.function, f32_statistics=f32_statistics, unseen=shadow.unseen)
         splicer = _Splicer(expansion, shadow)
         for miss in findings.near_misses:
             if miss.message.startswith("norm") and (node := shadow.node(miss.op)) in expansion.trained:
-                left.append((node, miss.message))
+                report.add_left(node, miss.message, [*node.all_input_nodes, *node.users])
         for site in findings.sites:
             if (node := shadow.node(site.norm.anchor)) in expansion.trained:
                 try:
-                    splicer.splice(site)
+                    if obstacle:
+                        raise _Left(obstacle)
+                    steps = splicer.splice(site)
                 except _Left as reason:
-                    left.append((node, str(reason)))
+                    report.add_left(node, f"norm not raised: {reason}", covered_nodes([site.norm], shadow))
+                else:
+                    name = "add_" * (len(steps) - 1) + _kind(site.norm)
+                    report.add_kernel(f"{name} and its backward kernel", node, covered_nodes(steps, shadow))
     erase_unused(expansion.expanded)
-    return left
 
 
 class _Splicer:
@@ -75,50 +94,68 @@ class _Splicer:
         self._successors: dict[fx.Node, fx.Node] = {}
         self._harmless = set(expansion.harmless)
 
-    def splice(self, site: Site) -> None:
+    def splice(self, site: Site) -> list[Step]:
+        """Returns the steps that the op has replaced."""
         first, norm = site.steps[0], site.norm
         if norm.operands[0].source is first.results[0]:
-            try:
-                return self._replace(norm, first)
-            except _Left:
-                pass  # The add stays outside.
-        return self._replace(norm, None)
+            with suppress(_Left):  # The add then stays outside.
+                self._replace(norm, first)
+                return [first, norm]
+        self._replace(norm, None)
+        return [norm]
 
     def _replace(self, norm: Step, add: Step | None) -> None:
         results = [norm.results[0], *(add.results if add else ())]
-        replaced = [self._original(result) for result in results]
+        replaced = dict(enumerate(map(self._original, results)))
         operands = [*(add.operands if add else (norm.operands[0], None)), *norm.operands[1:], None, None][:4]
         inputs = [self._input(operand) for operand in operands]
-        given = [node for node in inputs if node]
-        self._check(given, replaced)
+        statistics = {
+            position: self._original(result)
+            for position, result in enumerate(norm.results[1:], len(results))
+            if result.used
+        }
+        self._check([node for node in inputs if node], [*replaced.values()], [*statistics.values()])
+        replaced |= statistics
 
-        editor = Editor(min(replaced))
+        editor = Editor(min(replaced.values()))
         arguments = [
             node and operand and editor.reshape(_unchanging(editor, node), operand.type.shape)
             for node, operand in zip(inputs, operands)
         ]
-        values = _call(editor, norm, add, arguments)
+        try:
+            values = _call(editor, norm, add, arguments, replaced)
+        except NormError as error:
+            erase_unused(editor.made)
+            raise _Left(reason_of(error)) from None
         # Later views, and the caller, rely on the strides and the placements that were traced.
         successors = {
             old: editor.reorder(editor.reshape(_unchanging(editor, new, old), shape_of(old)), order_of(old))
-            for old, new in zip(replaced, values)
+            for old, new in zip(replaced.values(), values)
         }
         if any(_placements(old) != _placements(new) for old, new in successors.items()):
             erase_unused(editor.made)
-            raise _Left(
-                "norm not raised: its result is a DTensor that our kernel would have placed otherwise"
-            )
+            raise _Left("its result is a DTensor that our kernel would have placed otherwise")
         for old, new in successors.items():
             old.replace_all_uses_with(new)
         self._successors |= successors
         self._harmless.update(editor.made)
 
     def _original(self, source: Any) -> fx.Node:
-        values = source.replaces if isinstance(source, Result) else [source]
-        for node in (node for value in values for node in self._shadow.tensors(value)):
-            if node in self._expansion.sources:
-                return self._expansion.sources[node]
-        raise _Left("norm not raised: it needs a gradient, and is a step inside an op that does more")
+        """Returns Dynamo's node for a value. An op such as `rms_norm` may copy its operand or its result."""
+        sources, is_result = self._expansion.sources, isinstance(source, Result)
+        pending = [
+            node
+            for value in (source.replaces if is_result else [source])
+            for node in self._shadow.tensors(value)
+        ]
+        for node in pending:
+            if node in sources:
+                return sources[node]
+            if is_result:
+                pending += [user for user in node.users if user.target in _COPIES]
+            elif node.target in _COPIES:
+                pending.append(node.all_input_nodes[0])
+        raise _Left("it needs a gradient, and is a step inside an op that does more")
 
     def _input(self, operand: Operand | None) -> fx.Node | None:
         if operand is None or isinstance(operand.source, int | float):  # A weight of ones.
@@ -126,23 +163,23 @@ class _Splicer:
         node = self._original(operand.source)
         return self._successors.get(node, node)
 
-    def _check(self, inputs: Sequence[fx.Node], replaced: Sequence[fx.Node]) -> None:
-        """The op reads all its inputs at once, where the first of `replaced` was."""
+    def _check(
+        self, inputs: Sequence[fx.Node], replaced: Sequence[fx.Node], statistics: Sequence[fx.Node]
+    ) -> None:
+        """The op reads all its inputs at once, where the first of its results was."""
         y, *total = replaced
-        if refusal := refusal_of_device(value_of(y).device):
-            raise _Left(refusal)
         if any(value_of(node).device != value_of(y).device for node in inputs):
-            raise _Left("norm not raised: its operands are on several devices")
+            raise _Left("its operands are on several devices")
         steps = self._steps(y, inputs)
         if any(map(_is_ever_written, (*inputs, *steps - {y}))) and not self._is_harmless(min(steps), y):
-            raise _Left("norm not raised: it needs a gradient, and its operands may be written while it runs")
+            raise _Left("it needs a gradient, and its operands may be written while it runs")
         if any(map(_is_watched, {*steps, *total} - {y})):
-            raise _Left("norm not raised: a hook or autograd.grad asks for the gradient of one of its steps")
+            raise _Left("a hook or autograd.grad asks for the gradient of one of its steps")
         for node in total:
             if node in self._successors or not self._is_harmless(node, y):
                 raise _Left
-        if not hoist(inputs, replaced):
-            raise _Left("norm not raised: an operand is computed after it")
+        if not hoist(inputs, [*replaced, *statistics]):
+            raise _Left("an operand is computed after it")
 
     def _steps(self, y: fx.Node, inputs: Collection[fx.Node]) -> set[fx.Node]:
         steps, pending = set(), [y]
@@ -159,8 +196,17 @@ class _Splicer:
         return first is last
 
 
-def _call(editor: Editor, norm: Step, add: Step | None, arguments: Sequence[Any]) -> list[fx.Node]:
-    """y and the sum. A transposed x is given in the order of its memory, which the results then keep."""
+def _kind(norm: Step) -> str:
+    return "layernorm" if norm.is_a(ops.LayerNorm) else "rmsnorm"
+
+
+def _call(
+    editor: Editor, norm: Step, add: Step | None, arguments: Sequence[Any], wanted: Collection[int]
+) -> list[fx.Node]:
+    """Calls the op, and returns the `wanted` ones of y, the sum and the statistics.
+
+    A transposed x is given in the order of its memory, which the results then keep.
+    """
     x, residual, *parameters = arguments
     axes = order_of(x)
     if (
@@ -170,11 +216,10 @@ def _call(editor: Editor, norm: Step, add: Step | None, arguments: Sequence[Any]
     ):
         axes = []
     options: Any = norm.attributes
-    call = editor.call(
-        NORM,
+    given: Any = (
         *(rows and editor.permute(rows, axes) for rows in (x, residual)),
         *parameters,
-        "layernorm" if norm.is_a(ops.LayerNorm) else "rmsnorm",
+        _kind(norm),
         float(options["eps"]),
         add and DTYPES[add.results[0].type.element],
         True,
@@ -182,7 +227,10 @@ def _call(editor: Editor, norm: Step, add: Step | None, arguments: Sequence[Any]
         DTYPES.get(options.get("round_before_weight")),
         DTYPES[norm.results[0].type.element],
     )
-    results = [editor.call(operator.getitem, call, position) for position in range(2 if add else 1)]
+    for text, input_shapes in kernels_of(*fx.map_arg(given, value_of)):
+        require_buildable(text, input_shapes, value_of(x).device)
+    call = editor.call(NORM, *given)
+    results = [editor.call(operator.getitem, call, position) for position in wanted]
     return [editor.permute(result, shapes.inverse(axes)) for result in results]
 
 

@@ -12,7 +12,7 @@ from norm_mlir.dialect.types import E2M1, SHUFFLED
 from norm_mlir.torch._arrays import DTYPES, new_result
 from norm_mlir.torch._checks import check_tensor
 from norm_mlir.torch._description import signature
-from norm_mlir.torch._dispatcher import is_watched_from_python, may_skip_dispatcher
+from norm_mlir.torch._dispatcher import is_watched_from_python, may_need_gradient, may_skip_dispatcher
 from norm_mlir.torch._launch import Tensors, launch_and_remember, repeat, repeat_recent
 from norm_mlir.torch._ops import KERNEL, KERNEL_OUT
 
@@ -51,7 +51,7 @@ def call(
         else:
             label = None
     if results is None:
-        if train and torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in inputs):
+        if train and torch.is_grad_enabled() and any(map(may_need_gradient, inputs)):
             return train(options, tensors, out)
         results = _checked_call(request(options, tensors), inputs, outs, label)
     return results[0] if len(results) == 1 else tuple(results)

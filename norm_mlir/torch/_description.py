@@ -43,8 +43,12 @@ def describe(inputs: Sequence[Tensor], body: Sequence[Op], returned: Sequence[in
     with session():
         function = build_function(module := ir.Module.create(), name, inputs, build)
         verify(module.operation)
-        # Inductor quotes an op's arguments in comments, which a line break would end.
-        return " ".join(function.get_asm(assume_verified=True).split())
+        return one_line(function)
+
+
+def one_line(function: ir.OpView) -> str:
+    """Prints a function with no line break, which would end the comments in which Inductor quotes it."""
+    return " ".join(function.get_asm(assume_verified=True).split())
 
 
 @functools.lru_cache(maxsize=1024)

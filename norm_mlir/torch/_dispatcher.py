@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -12,6 +13,23 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 def is_watched_from_python() -> bool:
     """Whether a mode is on that no dispatch key shows."""
     return bool(torch._C._is_torch_function_mode_enabled() or forward_ad._current_level >= 0)
+
+
+def needs_gradient(tensor: Any) -> bool:
+    """Returns whether autograd records what is done to `tensor`, looking through `torch.func`'s wrappers."""
+    while isinstance(tensor, torch.Tensor) and not tensor.requires_grad:
+        if is_compiling() or not torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            return False
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return isinstance(tensor, torch.Tensor)
+
+
+def may_need_gradient(tensor: Any) -> bool:
+    """The same, but also true of a tensor under vmap that Dynamo traces, since it cannot be unwrapped."""
+    is_hidden = (
+        is_compiling() and isinstance(tensor, torch.Tensor) and torch._C._functorch.is_batchedtensor(tensor)
+    )
+    return is_hidden or needs_gradient(tensor)
 
 
 def may_skip_dispatcher(tensors: Sequence[Any]) -> bool:

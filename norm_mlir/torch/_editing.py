@@ -26,11 +26,12 @@ class Editor:
         self.made: list[fx.Node] = []
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        with self._anchor.graph.inserting_before(self._anchor):
-            node = self._anchor.graph.call_function(target, args, kwargs)
         values, named = fx.map_arg((args, kwargs), value_of)
         with self._mode, enable_python_dispatcher():
-            node.meta[self._key] = target(*values, **named)
+            value = target(*values, **named)
+        with self._anchor.graph.inserting_before(self._anchor):
+            node = self._anchor.graph.call_function(target, args, kwargs)
+        node.meta[self._key] = value
         self.made.append(node)
         if "stack_trace" in self._anchor.meta:
             node.meta["stack_trace"] = self._anchor.meta["stack_trace"]

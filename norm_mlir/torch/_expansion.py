@@ -64,12 +64,25 @@ class Expansion:
             self.harmless.add(node)
         elif not self._expand(node):
             read = tree_leaves([self._values.get(source) for source in node.all_input_nodes])
+            if self._picks_a_result(node):
+                # A statistic of `native_layer_norm` has no gradient, so its readers must not see past it.
+                read = [self._run(node)]
+                self.sources.setdefault(self._nodes[id(read[0])], node)
+                self.expanded.add(node)
+                self.harmless.add(node)
             unread = self.graph.call_function(_opaque, tuple(self._nodes[id(t)] for t in read if _is_fake(t)))
             unread.meta["val"] = value = _stand_in(example)
             if value is not None:
                 self._values[node], self._nodes[id(value)], self.sources[unread] = value, unread, node
             if node.op in ("placeholder", "get_attr"):
                 self.harmless.add(node)
+
+    def _picks_a_result(self, node: fx.Node) -> bool:
+        """Returns whether `node` takes one tensor from the tuple that an expanded op returns."""
+        if node.target is not operator.getitem or not isinstance(node.args[1], int):
+            return False
+        source = node.all_input_nodes[0]
+        return source in self.expanded and isinstance(self._values[source], tuple)
 
     def _run(self, node: fx.Node) -> Any:
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)

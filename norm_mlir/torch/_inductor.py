@@ -1,6 +1,7 @@
 """The pass for Inductor, and the way in which its generated code calls our kernels."""
 
 import functools
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +12,37 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from norm_mlir.lowering.fingerprint import fingerprint
 from norm_mlir.torch._editing import order_of
 from norm_mlir.torch._ops import KERNEL
-from norm_mlir.torch._rewrite import rewrite
+from norm_mlir.torch._rewrite import Settings, rewrite
 
 
 class InductorPass(CustomGraphPass):
     """Replaces a graph's norms by our kernels. Give it to Inductor as `post_grad_custom_pre_pass`.
 
     `f32_statistics` also takes the norms that round their statistics to 16 bits, and computes them in f32.
+    `explain` prints each graph's kernels, and what was left to PyTorch, as `NORM_EXPLAIN=1` does.
     """
 
-    def __init__(self, *, f32_statistics: bool = False) -> None:
-        self._f32_statistics = f32_statistics
+    _reported: Collection[str | None] | None = None
+
+    def __init__(self, *, f32_statistics: bool = False, explain: bool = False) -> None:
+        self._settings = Settings(f32_statistics, explain)
 
     def __call__(self, graph: fx.Graph) -> None:
         _register_lowering()
-        rewrite(graph, self._f32_statistics)
+        rewrite(graph, self._settings, self._reported)
 
     def uuid(self) -> Any:
-        return f"norm-mlir {_source_digest()} f32_statistics={self._f32_statistics}"
+        """None turns off Inductor's and AOTAutograd's caches, since a hit would skip the explanation."""
+        if self._settings.explains:
+            return None
+        return f"norm-mlir {_source_digest()} f32_statistics={self._settings.f32_statistics}"
+
+
+class BackendPass(InductorPass):
+    """The pass as the backend "norm" adds it, once it has seen the graph before autograd."""
+
+    def __init__(self, settings: Settings, reported: Collection[str | None]) -> None:
+        self._settings, self._reported = settings, reported
 
 
 def appended(hook: Any, ours: InductorPass) -> Any:
@@ -51,13 +65,13 @@ class _Both(CustomGraphPass):
     def uuid(self) -> Any:
         """None turns the cache off, as a hook without an identity does by itself."""
         theirs = self._hook.uuid() if isinstance(self._hook, CustomGraphPass) else None
-        return (theirs, self._ours.uuid()) if theirs else None
+        return (theirs, ours) if theirs and (ours := self._ours.uuid()) else None
 
 
 @functools.cache
 def _source_digest() -> str:
     """Covers what decides the rewritten graph. Machine code is made later, from the op's arguments."""
-    return fingerprint(Path(__file__).parents[1], ("torch", "passes", "dialect")).hex()
+    return fingerprint(Path(__file__).parents[1], ("torch", "passes", "dialect", "runtime")).hex()
 
 
 @functools.cache

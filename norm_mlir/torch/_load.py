@@ -3,6 +3,8 @@
 import inspect
 import io
 import logging
+import operator
+import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
@@ -51,13 +53,45 @@ def load_program(path: Path) -> torch.export.ExportedProgram:
         file = path.open("rb")
     except OSError as error:
         raise NormError(f"cannot read {path}: {error.strerror}") from None
+    missing: list[str] = []
     try:
         with file:
             _check_sums(file)
-            return torch.export.load(file)
+            try:
+                return torch.export.load(file)
+            except Exception:
+                missing = _unregistered_ops(file)
+                raise
     except Exception as error:  # Its message only points to a logged traceback.
+        if missing:
+            remedy = (
+                "import it in Python, and give torch.export.load's result to norm_mlir.torch.import_model"
+            )
+            raise NormError(
+                f"{path} uses {', '.join(missing)}, of a library that is not imported; {remedy}"
+            ) from error
         reason = f"is not a file from torch.export.save that PyTorch {torch.__version__} can read"
         raise NormError(f"{path} is damaged, or {reason}") from error
+
+
+def _unregistered_ops(file: BinaryIO) -> list[str]:
+    """Returns the ops that a saved program calls and that this process does not have."""
+    with zipfile.ZipFile(file) as archive:
+        graphs = [
+            archive.read(name) for name in archive.namelist() if re.search(r"models/[^/]*\.json$", name)
+        ]
+    names = {
+        name.decode() for graph in graphs for name in re.findall(rb'"torch\.ops\.(\w+\.\w+\.\w+)"', graph)
+    }
+    return sorted(f"torch.ops.{name}" for name in names if not _is_registered(name))
+
+
+def _is_registered(name: str) -> bool:
+    try:
+        operator.attrgetter(name)(torch.ops)
+    except AttributeError:
+        return False
+    return True
 
 
 def _check_sums(file: BinaryIO) -> None:

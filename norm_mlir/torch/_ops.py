@@ -24,6 +24,13 @@ KERNEL: Any = torch.ops.norm_mlir.kernel.default
 KERNEL_OUT: Any = torch.ops.norm_mlir.kernel_out.default
 
 
+def implement_with_autograd(name: str, function: Callable[..., Any]) -> None:
+    """Implements an op of `LIBRARY` by a function that applies an `autograd.Function`."""
+    LIBRARY.impl(name, function, "CompositeImplicitAutograd")
+    # Under torch.func, the function has to be applied before the transform takes the call apart.
+    LIBRARY.impl(name, function, "FuncTorchDynamicLayerFrontMode")
+
+
 def _kernel_out(ir: str, inputs: Tensors, outs: Tensors) -> None:
     if not outs:
         raise NormError("outs must have a tensor for each result, but is empty")

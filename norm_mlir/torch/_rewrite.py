@@ -1,75 +1,99 @@
-"""Replaces the norms of an ATen graph by kernel calls, and warns of each one that it leaves."""
+"""Replaces the norms of an ATen graph by kernel calls, and reports each one that it leaves."""
 
-import re
-import warnings
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
-import torch
 from torch import fx
 from torch._guards import TracingContext
 
+from norm_mlir.dialect import ops
 from norm_mlir.dialect.context import session
-from norm_mlir.passes.raising import F32_STATISTICS, find_sites
+from norm_mlir.lowering import environment
+from norm_mlir.passes.raising import find_sites
+from norm_mlir.torch._description import signature
+from norm_mlir.torch._hidden import report_fast_paths
+from norm_mlir.torch._ops import KERNEL, KERNEL_OUT
+from norm_mlir.torch._report import Report
 from norm_mlir.torch._shadow import Shadow
-from norm_mlir.torch._splice import splice
+from norm_mlir.torch._splice import covered_nodes, splice
 
-F32_STATISTICS_OPTION = "norm.f32_statistics"
+_FOR_INFERENCE = "for inference, call the model under torch.no_grad()"
 _TOO_LATE = (
     "norm not raised: it follows from a trainable tensor, and autograd has already traced it; "
-    "only the backends train, and for inference call the model under torch.no_grad()"
+    f"only the backends train, and {_FOR_INFERENCE}"
+)
+_UNFOLLOWED = (
+    "norm not raised: it follows from a trainable tensor, and not all its steps can be followed before "
+    f"autograd, as when one is detached, under torch.no_grad() or in a torch.func transform; {_FOR_INFERENCE}"
+)
+_QUANTISER = (
+    f"quantisation not raised: it follows from a trainable tensor in a graph that trains; {_FOR_INFERENCE}"
 )
 
 
-class LeftToPyTorchWarning(UserWarning):
-    """A norm, or something much like one, does not run in our kernels."""
+@dataclass(frozen=True)
+class Settings:
+    """What the user has asked of a backend, or of `InductorPass`."""
+
+    f32_statistics: bool = False
+    explain: bool = False
+
+    @property
+    def explains(self) -> bool:
+        return self.explain or environment.explain()
 
 
-def rewrite(graph: fx.Graph, f32_statistics: bool) -> None:
-    """`graph` comes from AOTAutograd: it is functional, and its nodes have fake values."""
+def rewrite(graph: fx.Graph, settings: Settings, reported: Collection[str | None] | None = None) -> None:
+    """Rewrites a graph from AOTAutograd, which is functional and whose nodes have fake values.
+
+    A backend has seen the graph before autograd, and gives the stack traces of what it `reported` then.
+    """
+    if any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder")):
+        return  # A backward graph holds only gradients, and copies of what its forward graph has reported.
     training = _needing_gradients(graph)
+    report = Report("forward pass after autograd" if training else "inference", settings.explains)
+    for node in graph.nodes:
+        if node.target in (KERNEL, KERNEL_OUT):
+            report.add_kernel(signature(node.args[0]).name, node, [])
+    if reported is None:
+        report_fast_paths(graph, report)
     with session() as context:
-        missed = _norms_among(training, Shadow(graph, context), f32_statistics) if training else []
+        if training:
+            for node, others, is_norm in _sites_among(training, Shadow(graph, context), settings):
+                if not is_norm:
+                    report.add_left(node, _QUANTISER)
+                elif reported is None:
+                    report.add_left(node, _TOO_LATE)
+                elif not any(each.meta.get("stack_trace") in reported for each in (node, *others)):
+                    report.add_left(node, _UNFOLLOWED)
         shadow = Shadow(graph, context, left_out=training)
-        findings = find_sites(shadow.function, f32_statistics=f32_statistics, unseen=shadow.unseen)
-        left = [(node, _TOO_LATE) for node in missed]
-        left += [(shadow.node(miss.op), miss.message) for miss in findings.near_misses]
-        fusions = []
-        for fusion in findings.fusions:
-            node = shadow.node(fusion.parts[0].anchor)
-            value = node.meta["val"]
-            device = (value[0] if isinstance(value, tuple | list) else value).device
-            if refusal := refusal_of_device(device):
-                left.append((node, refusal))
-            else:
-                fusions.append(fusion)
-        if fusions:
-            splice(fusions, shadow)
-    for node, message in left:
-        warn_at(node, message)
+        findings = find_sites(shadow.function, f32_statistics=settings.f32_statistics, unseen=shadow.unseen)
+        for miss in findings.near_misses:
+            report.add_left(shadow.node(miss.op), miss.message)
+        if findings.fusions:
+            splice(findings.fusions, shadow, report)
+    report.issue()
 
 
-def refusal_of_device(device: torch.device) -> str | None:
-    is_served = device.type in ("cpu", "cuda")
-    return None if is_served else f"not raised: kernels run on cpu and cuda, not on {device}"
+def _sites_among(
+    nodes: set[fx.Node], shadow: Shadow, settings: Settings
+) -> Iterator[tuple[fx.Node, list[fx.Node], bool]]:
+    """Yields each norm or quantiser among `nodes`: its anchor, its other nodes, and whether it is a norm.
 
-
-def warn_at(node: fx.Node, message: str) -> None:
-    places = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
-    where = f"{':'.join(places[-1])}: " if places else ""
-    message = message.replace(F32_STATISTICS, F32_STATISTICS_OPTION)
-    warnings.warn(where + message, LeftToPyTorchWarning, stacklevel=1)
-
-
-def _norms_among(nodes: set[fx.Node], shadow: Shadow, f32_statistics: bool) -> list[fx.Node]:
-    sites = find_sites(shadow.function, f32_statistics=f32_statistics).sites
-    return [node for site in sites if (node := shadow.node(site.norm.anchor)) in nodes]
+    Near misses count, since autograd makes one of most norms by saving their statistics.
+    """
+    findings = find_sites(shadow.function, f32_statistics=settings.f32_statistics)
+    for step in (step for fusion in findings.fusions for step in fusion.parts):
+        if step.is_a((ops.Normalization, ops.Quantization)) and (node := shadow.node(step.anchor)) in nodes:
+            yield node, covered_nodes([step], shadow), step.is_a(ops.Normalization)
+    for miss in findings.near_misses:
+        if miss.message.startswith(("norm", "quant")) and (node := shadow.node(miss.op)) in nodes:
+            yield node, [*node.all_input_nodes, *node.users], miss.message.startswith("norm")
 
 
 def _needing_gradients(graph: fx.Graph) -> set[fx.Node]:
-    """The nodes of a backward graph, or those of a forward graph that follow from a trainable input."""
-    inputs = graph.find_nodes(op="placeholder")
-    if any(node.name.startswith("tangents") for node in inputs):
-        return set(graph.nodes)
-    primals = [node for node in inputs if node.name.startswith("primals")]
+    """Returns the nodes of a forward graph that follow from a trainable input."""
+    primals = [node for node in graph.find_nodes(op="placeholder") if node.name.startswith("primals")]
     metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
     if metadata is not None and len(metadata.input_info) == len(primals):
         primals = [node for node, info in zip(primals, metadata.input_info) if info.requires_grad]

@@ -9,13 +9,18 @@ import torch
 from torch import fx
 
 from norm_mlir.dialect import ops
+from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.types import Shape, Tensor
 from norm_mlir.passes.raising import Fusion, Operand, Result, Step, shapes
 from norm_mlir.torch._arrays import DTYPES
-from norm_mlir.torch._description import Op, describe
-from norm_mlir.torch._editing import Editor, erase_unused, hoist, order_of, shape_of
+from norm_mlir.torch._buildable import reason_of, require_buildable
+from norm_mlir.torch._description import Op, describe, signature
+from norm_mlir.torch._editing import Editor, erase_unused, hoist, order_of, shape_of, value_of
 from norm_mlir.torch._ops import KERNEL
+from norm_mlir.torch._report import Report
 from norm_mlir.torch._shadow import Shadow
+
+_LATE_OPERAND = "an operand is computed after it, and cannot be moved in front"
 
 
 class _Input(NamedTuple):
@@ -25,39 +30,55 @@ class _Input(NamedTuple):
     order: Sequence[int]
 
 
-def splice(fusions: Sequence[Fusion], shadow: Shadow) -> None:
-    splicer = _Splicer(shadow)
+def splice(fusions: Sequence[Fusion], shadow: Shadow, report: Report) -> None:
+    splicer = _Splicer(shadow, report)
     for fusion in fusions:
         splicer.splice(fusion)
     erase_unused(shadow.copied)
 
 
+def covered_nodes(steps: Sequence[Step], shadow: Shadow) -> list[fx.Node]:
+    """Returns the nodes whose work `steps` do, in the graph's order."""
+    values = (value for step in steps for op in step.covers for value in op.results)
+    nodes = {node for value in values for node in shadow.tensors(value)}
+    return sorted({node.all_input_nodes[0] if node.target is operator.getitem else node for node in nodes})
+
+
 class _Splicer:
-    def __init__(self, shadow: Shadow) -> None:
-        self._shadow = shadow
+    def __init__(self, shadow: Shadow, report: Report) -> None:
+        self._shadow, self._report = shadow, report
         self._successors: dict[fx.Node, fx.Node] = {}
 
     def splice(self, fusion: Fusion) -> None:
-        """One kernel, unless an operand cannot be computed early enough, as when that has an effect."""
-        if self._fuse(fusion.steps, fusion.stored, fusion.rows):
+        """Makes one kernel if it can, then one without the neighbours, and then one for each part."""
+        if not (refusal := self._fuse(fusion.steps, fusion.stored, fusion.rows)):
             return
         used = [result for step in fusion.parts for result in step.results if result.used]
+        left = {}
         if self._fuse(fusion.parts, used, fusion.rows):
-            return
-        for step in fusion.parts:
-            self._fuse([step], [result for result in step.results if result.replaces], fusion.rows)
+            for step in fusion.parts:
+                stored = [result for result in step.results if result.replaces]
+                if (reason := self._fuse([step], stored, fusion.rows)) and not step.is_a(ops.FusedAdd):
+                    left[step] = (
+                        f"{'quantisation' if step.is_a(ops.Quantization) else 'norm'} not raised: {reason}"
+                    )
+        if not left and refusal != _LATE_OPERAND:
+            left[fusion.parts[0]] = f"not fused with all its neighbours: {refusal}"
+        for step, reason in left.items():
+            self._report.add_left(self._shadow.node(step.anchor), reason)
 
-    def _fuse(self, steps: Sequence[Step], stored: Sequence[Result], rows: Shape) -> bool:
+    def _fuse(self, steps: Sequence[Step], stored: Sequence[Result], rows: Shape) -> str | None:
+        """Replaces `steps` by one kernel, or returns why it cannot."""
         needed = {result: self._nodes(result) for result in stored}
         replaced = [node for nodes in needed.values() for node in nodes]
         if not replaced:
-            return True
+            return None
         results = [result for step in steps for result in step.results]
         operands = {step: [self._input(operand, results) for operand in step.operands] for step in steps}
         inputs = list(dict.fromkeys(o for each in operands.values() for o in each if isinstance(o, _Input)))
         inputs.sort(key=lambda each: each.type.shape != rows)
         if not hoist((each.source for each in inputs if isinstance(each.source, fx.Node)), replaced):
-            return False
+            return _LATE_OPERAND
 
         numbers = {value: number for number, value in enumerate([*inputs, *results])}
         body = [
@@ -65,11 +86,18 @@ class _Splicer:
             for step in steps
         ]
         types = [_general(each.type, rows) for each in inputs]
-        text = describe(types, body, [numbers[result] for result in needed])
-
         editor, device = Editor(min(replaced)), replaced[0].meta["val"].device
-        call = editor.call(
-            KERNEL, text, [_argument(editor, each, device) for each in inputs], _order(needed, rows)
+        arguments = [_argument(editor, each, device) for each in inputs]
+        try:
+            text = describe(types, body, [numbers[result] for result in needed])
+            require_buildable(text, [value_of(each).shape for each in arguments], device)
+        except NormError as error:
+            erase_unused(editor.made)
+            return reason_of(error)
+        call = editor.call(KERNEL, text, arguments, _order(needed, rows))
+        anchor = next((step for step in steps if step.is_a(ops.Normalization)), steps[-1]).anchor
+        self._report.add_kernel(
+            signature(text).name, self._shadow.node(anchor), covered_nodes(steps, self._shadow)
         )
         successors: dict[fx.Node, fx.Node] = {}
         for position, (result, nodes) in enumerate(needed.items()):
@@ -79,7 +107,7 @@ class _Splicer:
         for old, new in successors.items():
             old.replace_all_uses_with(new)
         self._successors |= successors
-        return True
+        return None
 
     def _nodes(self, result: Result) -> list[fx.Node]:
         return [node for value in result.replaces for node in self._shadow.tensors(value)]

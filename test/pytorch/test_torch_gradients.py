@@ -73,11 +73,12 @@ def check(norm, options, compiled=lambda function: function, **given):
     )
     with torch.no_grad():
         inferred = called(norm, options, *tensors)
-    # PyTorch's silu may differ from ours in the last bit.
-    assert_close(ours(*tensors), inferred, **({} if {"gate", "activation"} & {*given, *options} else EQUAL))
+    assert_close(ours(*tensors), inferred, **EQUAL)
     forward, backward = passes_in(kernels)
-    assert (len(forward), len(backward)) == (1, 1)
-    return kernels[1:]
+    # What PyTorch differentiates is computed twice: for autograd, and in one kernel for its bits.
+    is_composed = bool({"x_bias", "gate", "activation"} & {*given, *options})
+    assert (len(forward), len(backward)) == (1 + is_composed, 1)
+    return kernels[len(forward) :]
 
 
 EQUAL = {"rtol": 0, "atol": 0}
@@ -281,6 +282,27 @@ def test_meta_tensors():
     assert (x.grad.shape, weight.grad.shape, weight.grad.is_meta) == (ROWS, ROW, True)
 
 
+@on_each_device
+@with_each_norm
+@pytest.mark.parametrize("length", [1000, pytest.param(8192, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("case", ["gate", "activation", "gate first", "x_bias", "unlike parameters", "gemma"])
+def test_the_bits_do_not_depend_on_the_gradient_mode(case, length, norm, device):
+    given, options = CASES[case]
+    tensors = {
+        role: trained(*shape[:-1], length, dtype=dtype, device=device)
+        for role, (shape, dtype) in given.items()
+    }
+    found = norm(**tensors, **options, dtype=F32)
+    with torch.no_grad():
+        assert_close(found, norm(**tensors, **options, dtype=F32), **EQUAL)
+
+
+def test_a_gated_result_may_be_written_in_place():
+    x, gate = trained(*ROWS), trained(*ROWS)
+    found = gradients(lambda x, gate: rms_norm(x, gate=gate).mul_(2), [x, gate])
+    assert_close(found, gradients(lambda x, gate: rms_norm(x, gate=gate) * 2, [x, gate]))
+
+
 def with_tangent(x):
     with forward_ad.dual_level():
         return rms_norm(forward_ad.make_dual(x.detach(), x.detach()), x[0, 0])
@@ -299,7 +321,6 @@ def with_tangent(x):
             "weight needs a gradient, which a tensor in out",
         ),
         (lambda x: torch.autograd.grad(rms_norm(x).sum(), x, create_graph=True), "no second derivative"),
-        (lambda x: torch.func.grad(lambda x: rms_norm(x).sum())(x), "inside a torch.func transform"),
         (with_tangent, "has a tangent"),
         (lambda x: rms_norm(x, x[0, 0, :8]), "weight must have x's row length"),
         (lambda x: rms_norm(x, bias=3), "bias must be a torch tensor, but is int"),

@@ -308,6 +308,7 @@ def other_axis(x, weight):
     ("function", "message"),
     [
         (detached_statistic, "not all its steps can be followed"),
+        (statistic_without_gradients, "not all its steps can be followed"),
         (written_while_it_runs, "may be written while it runs"),
         (hooked_copy, "a hook .* one of its steps"),
         (hooked_offset_weight, "a hook .* one of its steps"),
@@ -321,10 +322,6 @@ def test_what_only_looks_like_a_norm_is_left(function, message):
         found = gradients(torch.compile(function, backend="norm_eager"), inputs)
     assert not launches
     assert_close(found, gradients(function, inputs))
-
-
-def test_a_statistic_without_gradients_stays_without():
-    assert matching_passes(statistic_without_gradients, block_inputs(3)[1:]) == ([], [])
 
 
 def test_a_norm_under_no_grad_in_a_graph_that_trains_is_left():
