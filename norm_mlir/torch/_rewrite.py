@@ -59,13 +59,11 @@ def rewrite(graph: fx.Graph, settings: Settings, reported: Collection[str | None
         report_fast_paths(graph, report)
     with session() as context:
         if training:
-            for node, others, is_norm in _sites_among(training, Shadow(graph, context), settings):
-                if not is_norm:
-                    report.add_left(node, _QUANTISER)
-                elif reported is None:
-                    report.add_left(node, _TOO_LATE)
-                elif not any(each.meta.get("stack_trace") in reported for each in (node, *others)):
-                    report.add_left(node, _UNFOLLOWED)
+            too_late = _TOO_LATE if reported is None else _UNFOLLOWED
+            for node, others, reason in _left_among(training, Shadow(graph, context), settings, too_late):
+                is_known = any(each.meta.get("stack_trace") in (reported or ()) for each in (node, *others))
+                if not (is_known and reason.startswith("norm")):
+                    report.add_left(node, reason)
         shadow = Shadow(graph, context, left_out=training)
         findings = find_sites(shadow.function, f32_statistics=settings.f32_statistics, unseen=shadow.unseen)
         for miss in findings.near_misses:
@@ -75,20 +73,27 @@ def rewrite(graph: fx.Graph, settings: Settings, reported: Collection[str | None
     report.issue()
 
 
-def _sites_among(
-    nodes: set[fx.Node], shadow: Shadow, settings: Settings
-) -> Iterator[tuple[fx.Node, list[fx.Node], bool]]:
-    """Yields each norm or quantiser among `nodes`: its anchor, its other nodes, and whether it is a norm.
+def _left_among(
+    nodes: set[fx.Node], shadow: Shadow, settings: Settings, too_late: str
+) -> Iterator[tuple[fx.Node, list[fx.Node], str]]:
+    """Yields each norm or quantiser among `nodes`: its anchor, its other nodes, and why it is left.
 
-    Near misses count, since autograd makes one of most norms by saving their statistics.
+    `too_late` is the reason for a norm that has nothing else wrong with it.
     """
     findings = find_sites(shadow.function, f32_statistics=settings.f32_statistics)
     for step in (step for fusion in findings.fusions for step in fusion.parts):
         if step.is_a((ops.Normalization, ops.Quantization)) and (node := shadow.node(step.anchor)) in nodes:
-            yield node, covered_nodes([step], shadow), step.is_a(ops.Normalization)
+            yield (
+                node,
+                covered_nodes([step], shadow),
+                too_late if step.is_a(ops.Normalization) else _QUANTISER,
+            )
     for miss in findings.near_misses:
         if miss.message.startswith(("norm", "quant")) and (node := shadow.node(miss.op)) in nodes:
-            yield node, [*node.all_input_nodes, *node.users], miss.message.startswith("norm")
+            reason = miss.message
+            if "has another user" in reason:  # That user is autograd, which saves such values.
+                reason = too_late if reason.startswith("norm") else _QUANTISER
+            yield node, [*node.all_input_nodes, *node.users], reason
 
 
 def _needing_gradients(graph: fx.Graph) -> set[fx.Node]:
