@@ -92,6 +92,7 @@ def _scale(
     amax_max: float = np.inf,
     scale_min: float = 0.0,
     zero_scale: float = 1.0,
+    guard: str = "zero",
 ) -> tuple[Estimate, Estimate]:
     """The scale to store, and the one to divide by. They differ where amax is zero, or MX meets infinity."""
     amax = amax.through(lambda amax: np.clip(amax, amax_min, amax_max))
@@ -100,9 +101,11 @@ def _scale(
     else:
         scale = (amax / Estimate.exact(float(qmax))).through(lambda scale: np.maximum(scale, scale_min))
     zero = (amax.value < ops.SMALLEST_AMAX) & (not scale_min)
+    zero |= np.isnan(amax.value) & (guard == "zero_or_nan")
+    fallback = np.where((amax.value == 0) & (guard == "none"), np.nan, 1.0)
     largest = np.inf if scale_rule is None else 2.0**127
     stored = scale.through(lambda scale: np.where(zero, zero_scale, np.minimum(scale, largest)))
-    return stored, scale.through(lambda scale: np.where(zero, 1.0, scale))
+    return stored, scale.through(lambda scale: np.where(zero, fallback, scale))
 
 
 def _mx_scale(amax: Array, qmax: float, rule: str) -> Array:

@@ -25,6 +25,7 @@ def quant(op: ops.Quant, x: Value, smooth: Value | None = None) -> list[Value]:
         inverse *= 1 + 3 * 2.0**-23
     # Otherwise only rounding errors can take an element past qmax.
     overflows = amax_max or op.option("scale_rule") in ("even", "floor")
+    overflows = overflows or op.option("guard") == "zero_or_nan"  # A row with a NaN is not scaled at all.
     # By AMD's manual, a conversion to fp8 gives NaN for anything above the largest code, however slightly.
     if _codes(op).has_nan and not (overflows or op.is_mx):
         inverse = select(amax * inverse > op.limits[1], inverse * SHRINK, inverse)
@@ -47,8 +48,12 @@ def _f32_scale(op: ops.Quant, amax: Value) -> tuple[Value, Value]:
         stored = divisor = divisor.maximum(scale_min)
     elif not op.option("amax_min"):
         zero, zero_scale = amax < ops.SMALLEST_AMAX, op.option("zero_scale")
+        if op.option("guard") == "zero_or_nan":
+            zero = select(amax.equals(amax), amax, 0.0) < ops.SMALLEST_AMAX
         stored = select(zero, 1.0 if zero_scale is None else zero_scale, stored)
         divisor = select(zero, 1.0, divisor)
+        if op.option("guard") == "none":
+            divisor = select(amax.equals(0.0), np.nan, divisor)
     inverse = 1.0 / divisor
     if op.limits[1] >= 4:  # Otherwise the largest scales have a subnormal reciprocal.
         mark_normal(inverse)

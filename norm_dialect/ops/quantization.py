@@ -81,6 +81,7 @@ class Quant(Quantization, name="quant"):  # type: ignore[call-arg]
         "amax_max": checks.f32(least=SMALLEST_AMAX),
         "scale_min": checks.f32(least=SMALLEST_AMAX),
         "zero_scale": checks.f32(least=0),
+        "guard": checks.one_of("zero", "zero_or_nan", "none"),
         "scale_rule": checks.one_of("round_up", "even", "floor"),
     }
 
@@ -106,9 +107,11 @@ class Quant(Quantization, name="quant"):  # type: ignore[call-arg]
             raise Invalid(
                 f"'amax_min' {self.option('amax_min'):g} is above 'amax_max' {self.option('amax_max'):g}"
             )
-        for name in ("scale_min", "zero_scale") if self.is_mx else ("scale_rule",):
+        for name in ("scale_min", "zero_scale", "guard") if self.is_mx else ("scale_rule",):
             if name in self.attributes:
                 raise Invalid(f"has '{name}', which does not apply to a scale of {scale.element}")
+        if "guard" in self.attributes and (self.option("amax_min") or self.option("scale_min")):
+            raise Invalid("has 'guard', which does not apply to a scale with a lower bound")
         if scale.layout == SHUFFLED and (len(scale.shape) != 2 or self.group is None or not scale.shape[1]):
             raise Invalid(
                 f"a shuffled scale needs two axes and a static number of groups above 1, but is {scale}"

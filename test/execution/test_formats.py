@@ -147,6 +147,21 @@ def test_int8_conventions(machine, attributes, codes, scales):
 
 
 @pytest.mark.parametrize(
+    ("guard", "codes", "scales"),
+    [
+        ("zero", [[0, 0], [np.nan, np.nan]], [1, np.nan]),
+        ("zero_or_nan", [[0, 0], [np.nan, 448]], [1, 1]),
+        ("none", [[np.nan, np.nan], [np.nan, np.nan]], [1, np.nan]),
+    ],
+)
+def test_guards(machine, guard, codes, scales):
+    x = np.array([[0, 0], [np.nan, 1000]], np.float32)
+    q, scale = quantise(machine, x, "f8E4M3FN", "1xf32", f'guard = "{guard}"')
+    np.testing.assert_array_equal(q.astype(np.float32), codes)
+    np.testing.assert_array_equal(scale[:, 0], scales)
+
+
+@pytest.mark.parametrize(
     ("columns", "group"), [(64, 2), (96, 3), (70, 7), (960, 96), (4096, 1024), (65536, 64)]
 )
 def test_any_group_size(machine, columns, group):
