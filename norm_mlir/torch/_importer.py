@@ -13,6 +13,7 @@ from norm_mlir.dialect.bindings import fx_importer, ir
 from norm_mlir.dialect.context import session, verify
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.passes.raising import Raise
+from norm_mlir.torch._devices import node_importer
 from norm_mlir.torch._views import keep_dynamic_axes
 
 
@@ -61,7 +62,7 @@ def import_program(program: torch.export.ExportedProgram) -> ir.Module:
         keep_dynamic_axes(program.graph)
         _hide_pytorch_frames(program.graph)
     with session() as context, failing_as("torch-mlir cannot import the program"):
-        importer = fx_importer().FxImporter(context=context)
+        importer = fx_importer().FxImporter(context=context, graph_node_importer_cls=node_importer())
         importer.import_graph_module(program.graph_module)
         verify(importer.module.operation)
     return importer.module

@@ -14,8 +14,10 @@ from torch import fx
 from torch.fx.passes.shape_prop import TensorMetadata
 
 from norm_mlir.dialect.bindings import fx_importer, ir
+from norm_mlir.dialect.rewriting import body_of
 from norm_mlir.passes.raising import TORCH_OPS, Unseen
-from norm_mlir.torch._views import keep_dynamic_axes, static
+from norm_mlir.torch._devices import node_importer
+from norm_mlir.torch._views import keep_dynamic_axes, name_row_lengths, static
 
 _aten = torch.ops.aten
 ASSERTION = _aten._assert_tensor_metadata.default
@@ -37,7 +39,7 @@ class Shadow:
         self._nodes: dict[ir.Value, list[fx.Node]] = defaultdict(list)
         nodes = self._nodes
 
-        class Recorder(fx_importer().GraphNodeImporter):  # type: ignore[misc]
+        class Recorder(node_importer()):  # type: ignore[misc]
             def bind_node_value(self, node: fx.Node, value: ir.Value, result_index: int = 0) -> None:
                 super().bind_node_value(node, value, result_index)
                 if node in originals:
@@ -45,6 +47,9 @@ class Shadow:
 
         self._importer = fx_importer().FxImporter(context=context, graph_node_importer_cls=Recorder)
         self.function = self._importer.import_stateless_graph(shadow)
+        # What the shadow returns may be read by any op, so a near miss must not blame `func.return`.
+        *_, terminator = body_of(self.function).operations
+        terminator.attributes["name"] = ir.StringAttr.get("elsewhere in the model")
         self.unseen = self._find_unseen(graph)
 
     def tensors(self, value: ir.Value) -> list[fx.Node]:
@@ -85,6 +90,7 @@ class Shadow:
                 shape: Any = tuple(map(static, value.shape))
                 copy.meta["tensor_meta"] = TensorMetadata(shape, value.dtype, False, (), None, False, {})
         keep_dynamic_axes(shadow)
+        name_row_lengths(shadow)
         shadow.output([copies[node] for node in self.copied if self._escapes(node)])
         return shadow, {copy: node for node, copy in copies.items()}
 

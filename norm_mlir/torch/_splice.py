@@ -102,8 +102,14 @@ class _Splicer:
         successors: dict[fx.Node, fx.Node] = {}
         for position, (result, nodes) in enumerate(needed.items()):
             value = editor.permute(editor.call(operator.getitem, call, position), result.order)
-            # Later views, and the caller, rely on the strides that were traced.
-            successors |= {n: editor.reorder(editor.reshape(value, shape_of(n)), order_of(n)) for n in nodes}
+            # Later views, and the caller, rely on the strides that were traced and on what shares memory.
+            copies: dict[torch.UntypedStorage, fx.Node] = {}
+            for node in nodes:
+                if (memory := node.meta["val"].untyped_storage()) not in copies:
+                    copies[memory] = editor.call(torch.ops.aten.clone.default, value) if copies else value
+                successors[node] = editor.reorder(
+                    editor.reshape(copies[memory], shape_of(node)), order_of(node)
+                )
         for old, new in successors.items():
             old.replace_all_uses_with(new)
         self._successors |= successors

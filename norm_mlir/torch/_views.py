@@ -7,6 +7,8 @@ from torch import fx
 
 _aten = torch.ops.aten
 _VIEWS = (_aten.view.default, _aten.reshape.default, _aten._unsafe_view.default)
+_REACH = 8
+"""How many nodes in front of a division are searched for the rows that it averages."""
 
 
 def static(size: Any) -> Any:
@@ -34,3 +36,29 @@ def keep_dynamic_axes(graph: fx.Graph) -> None:
             node.target, node.args = _aten.unflatten.int, (source, axis, new[axis:])
         else:
             node.target, node.args = _aten.flatten.using_ints, (source, axis, -1)
+
+
+def name_row_lengths(graph: fx.Graph) -> None:
+    """Spells a symbolic divisor as the size of the last axis of the tensor that is being averaged.
+
+    To the matcher, a symbol is only some number, so `sum(x * x) / x.size(-1)` would not be a mean.
+    """
+    for node in graph.nodes:
+        if node.target not in (_aten.div.Tensor, _aten.div.Scalar) or not isinstance(node.args[1], fx.Node):
+            continue
+        size = node.args[1].meta.get("val")
+        sources = node.all_input_nodes[:1]
+        for source in sources:
+            sources += source.all_input_nodes if len(sources) < _REACH else []
+        rows = [each for each in sources if _has_row_length(each.meta.get("val"), size)]
+        if rows:
+            measured = max(rows, key=lambda each: each.meta["val"].ndim)
+            with graph.inserting_before(node):
+                query = graph.call_function(_aten.sym_size.int, (measured, measured.meta["val"].ndim - 1))
+            query.meta["val"] = size
+            node.update_arg(1, query)
+
+
+def _has_row_length(tensor: Any, size: Any) -> bool:
+    is_tensor = isinstance(tensor, torch.Tensor) and tensor.ndim > 0
+    return is_tensor and isinstance(size, torch.SymInt) and str(tensor.shape[-1]) == str(size)

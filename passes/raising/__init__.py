@@ -3,7 +3,8 @@
 Torch and linalg ops are read into one vocabulary (`graph`), and the matcher works on that alone: `statistics`
 brings per-row values to one form, `normalization` finds a norm's core, and `affine`, `residual` and
 `quantization` what lies round it. `find` makes `sites` of them, `regions` adds their elementwise
-neighbours, `fusions` lists each kernel's ops, and `build` creates those.
+neighbours, `fusions` lists each kernel's ops, and `build` creates those. `facts` says what may be assumed
+of a value, and `lookalikes` and `refusals` explain the norms and quantisers that match nothing.
 
 For those who rewrite another form of the program, such as an FX graph:
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from norm_mlir.dialect.types import F32, Shape, Tensor, format_shape
-from norm_mlir.passes.raising import shapes
+from norm_mlir.passes.raising import facts, shapes
 from norm_mlir.passes.raising.columns import columns
 from norm_mlir.passes.raising.graph import REACH, STORABLE, Kind, Node
 from norm_mlir.passes.raising.normalization import Core
@@ -47,12 +47,16 @@ def match_affine(core: Core) -> list[Affine]:
     start = Affine((), core.scale)
     weighted = _weighted(start, core.product, core.weight, core) if core.weight else start.then(core.product)
     if weighted is None:
-        raise Miss(core.product, "it multiplies in a broadcast that is no weight")
+        raise Miss(core.product, "it multiplies x or rstd by a factor that is not one value for each column")
     if found := _longest(weighted, core):
         return found
+    if core.scale < 0:
+        raise Miss(core.product, "it multiplies by a negative constant before it has normalised")
     if not is_close(core.scale, 1):
         length = core.rstd.length
-        divisor = f"by {length * core.scale**2:.6g}, not by the row length {length}" if length else "wrongly"
+        share = core.scale**2
+        divisor = f"by {length * share:.6g}, not by the row length {length}" if length else ""
+        divisor = divisor or f"by {share:.6g} times the row length"
         raise Miss(core.product, f"in effect it divides the sum of squares {divisor}")
     raise Miss(core.product, "its result is a step inside an op that does more")
 
@@ -101,7 +105,12 @@ def _step(affine: Affine, node: Node, core: Core) -> Affine | None:
         return None
     if node.kind is Kind.ADD:
         return _biased(affine, node, other, core)
-    if other.number and not is_close(affine.scale, 1) and not affine.rounding:
+    if (
+        other.number
+        and facts.is_finite(other.number)
+        and not is_close(affine.scale, 1)
+        and not affine.rounding
+    ):
         factor = other.number if node.kind is Kind.MUL else 1 / other.number
         is_scaling = node.kind is Kind.MUL or other is node.operands[1]
         return replace(affine.then(node), scale=affine.scale * factor) if is_scaling else None
@@ -117,7 +126,7 @@ def _weighted(affine: Affine, node: Node, factor: Node, core: Core) -> Affine | 
     total = copies(found.node, [Kind.VIEW])[-1]
     # Only a sum in f32 is the op's `weight + weight_offset`. One in 16 bits is rounded, and stays outside.
     shifted = total.kind is Kind.ADD and total.element == "f32" and total.with_constant()
-    if shifted and (unshifted := as_operand(shifted[0], weight.type.shape)):
+    if shifted and facts.is_finite(shifted[1]) and (unshifted := as_operand(shifted[0], weight.type.shape)):
         weight, offset = unshifted, shifted[1]
     return replace(
         affine.then(node),

@@ -27,7 +27,7 @@ class Spelling(NamedTuple):
 def spell(node: Node) -> Spelling | None:
     """The op that computes `node`, if a kernel can."""
     typed = [node, *(operand for operand in node.operands if operand.number is None)]
-    if node.is_choice or any(each.element not in STORABLE for each in typed):
+    if node.is_loose or any(each.element not in STORABLE for each in typed):
         return None
     if node.kind in ARITHMETIC:
         return Spelling(node.kind.value, node.operands, {})

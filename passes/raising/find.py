@@ -9,6 +9,7 @@ from norm_mlir.dialect.types import F32, Element, Shape, Tensor, per_row
 from norm_mlir.passes.raising.affine import Affine, left_outside, match_affine
 from norm_mlir.passes.raising.fusions import to_fusions
 from norm_mlir.passes.raising.graph import STORABLE, Graph, Node
+from norm_mlir.passes.raising.lookalikes import explain_norm, explain_quantization
 from norm_mlir.passes.raising.normalization import Core, match_core
 from norm_mlir.passes.raising.quantization import Quantization, match_quantization
 from norm_mlir.passes.raising.regions import find_regions
@@ -23,6 +24,7 @@ from norm_mlir.passes.raising.tracing import (
     depends_on,
     in_order,
     is_used,
+    origin,
     require_private,
     require_unrounded,
 )
@@ -52,7 +54,7 @@ class _Norm:
 
 
 def find_in_graph(graph: Graph, f32_statistics: bool, unseen: Unseen | None = None) -> Findings:
-    misses: list[NearMiss] = []
+    misses = [NearMiss(*refused) for refused in graph.refused]
 
     @contextmanager
     def explaining(what: str) -> Iterator[None]:
@@ -64,10 +66,18 @@ def find_in_graph(graph: Graph, f32_statistics: bool, unseen: Unseen | None = No
     live = [node for node in graph.nodes if node.users or node.readers]
     statistics = find_statistics(live)
     norms: dict[Node, _Norm] = {}
+    explained: set[Node] = set()
     for node in live:
+        said = len(misses)
         with explaining("norm"):
             if core := match_core(node, statistics):
                 norms.update((norm.affine.last, norm) for norm in _norms(core, f32_statistics))
+                explained.add(core.rstd.reduction)
+        if len(misses) > said:
+            explained.update(statistics[each].reduction for each in node.operands if each in statistics)
+    for node in live:
+        with explaining("norm"):
+            explain_norm(node, statistics, explained)
     rows = {result: norm.core.shape for result, norm in norms.items()}
     quantisers: list[Step] = []
     for node in live:
@@ -80,6 +90,8 @@ def find_in_graph(graph: Graph, f32_statistics: bool, unseen: Unseen | None = No
                     raise Miss(node, "its scale is computed from the norm's result")
                 else:
                     norms[quantization.source].quantizations.append(quantization)
+            else:
+                explain_quantization(node, statistics)
     sites = tuple(_sites(list(norms.values())))
     steps = [*dict.fromkeys(step for site in sites for step in site.steps), *quantisers]
     regions = find_regions(steps, graph, unseen)
@@ -94,7 +106,9 @@ def find_in_graph(graph: Graph, f32_statistics: bool, unseen: Unseen | None = No
 def _norms(core: Core, f32_statistics: bool) -> list[_Norm]:
     affines = match_affine(core)
     if (x := as_operand(core.x, core.shape)) is None:
-        raise Miss(core.product, "its input is not a tensor of f32, f16 or bf16")
+        is_stored = origin(core.x).element in STORABLE and core.x.value is not None
+        reason = "cannot be viewed as its rows" if is_stored else "is not a tensor of f32, f16 or bf16"
+        raise Miss(core.product, f"its input {reason}")
     saved = tuple(_saved(statistic, core) for statistic in (core.mean, core.rstd) if statistic)
     site = {*core.inner, *(node for affine in affines for node in affine.nodes)}
     is_saved = len(affines) == 1 and any(node and is_used(node, site) for node in saved)

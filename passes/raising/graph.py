@@ -21,6 +21,8 @@ NARROW = ("f16", "bf16")
 WIDE = ("f32", "f64")
 STORABLE = {element.name: element for element in FLOATS}
 """The element types that norm ops read and write."""
+SCALAR = "scalar"
+"""The element type of a number that is known only at run time, such as a dynamic size."""
 
 REACH = 32
 """No search follows more nodes than this, which keeps matching linear in the size of any graph."""
@@ -64,6 +66,8 @@ class Kind(enum.StrEnum):
     """This and the other reductions keep their axes, at size 1."""
     MEAN = enum.auto()
     AMAX = enum.auto()
+    OTHER = enum.auto()
+    """An op that no kernel computes. It is read only so that a near miss can be followed through it."""
 
 
 ARITHMETIC = tuple(kind for kind in Kind if kind in elementwise.NAMES)
@@ -83,7 +87,7 @@ _FOLDS: dict[Kind, Callable[..., float]] = {
 
 
 class Unreadable(Exception):
-    """The op being read means something that the vocabulary cannot say."""
+    """The op being read means something that the vocabulary cannot say. The message may say what."""
 
 
 @dataclass(eq=False, repr=False)
@@ -100,8 +104,14 @@ class Node:
     axes: tuple[int, ...] = ()
     picks: Sequence[int] = ()
     """The axes of a transpose, the columns of a slice, or the first column of each pair that is rotated."""
-    is_choice: bool = False
-    """Whether a maximum or a minimum was written as a choice, which may drop a NaN."""
+    written: float | None = None
+    """A constant as the model wrote it, if PyTorch rounds it to 16 bits."""
+    is_loose: bool = False
+    """Whether it differs from the op of its kind on a special value, and so cannot join a kernel as that."""
+    holds_for_nan: bool = False
+    """Whether a comparison is true if an operand is NaN."""
+    measures: "Node | None" = None
+    """The tensor whose last axis has this size."""
     value: ir.Value | None = None
     """None for a step inside an op, which nothing else can read."""
     users: list["Node"] = field(default_factory=list)
@@ -154,6 +164,8 @@ class Graph:
         """The op being read."""
         self.expressed: set[ir.Operation] = set()
         """The ops that have been read. They are all pure."""
+        self.refused: list[tuple[ir.OpView, str]] = []
+        """The norms and quantisers that are one op and could not be read, each with the reason."""
 
     def input(self, shape: Shape, element: str) -> Node:
         return self._append(Kind.INPUT, (), shape, element)
@@ -169,7 +181,13 @@ class Graph:
         if choice := _extremum(*nodes) if kind is Kind.SELECT else None:
             kind, nodes = choice, nodes[1:]
         result = self._append(kind, nodes, shapes.broadcast(*(node.shape for node in nodes)), element)
-        result.is_choice = choice is not None
+        result.is_loose = choice is not None
+        return result
+
+    def power(self, element: str, base: Node | float, exponent: Node | float) -> Node:
+        """C's `pow`, which unlike a square root has a result for minus infinity."""
+        result = self.apply(Kind.POW, element, base, exponent)
+        result.is_loose = bool(result.operands) and (result.operands[1].number or 0) % 1 != 0
         return result
 
     def pick(self, kind: Kind, node: Node, picks: Sequence[int], shape: Shape) -> Node:
@@ -198,7 +216,7 @@ class Graph:
     def reduce(self, kind: Kind, element: str, node: Node, axes: Iterable[int]) -> Node:
         rank, axes = len(node.shape), list(axes)
         if not axes or not all(-rank <= axis < rank for axis in axes):
-            raise Unreadable
+            raise Unreadable("it has no axes, or some that its input lacks")
         ordered = tuple(sorted({axis % rank for axis in axes}))
         result = self._append(kind, (node,), shapes.reduced(node.shape, ordered), element)
         result.axes = ordered
@@ -228,8 +246,12 @@ class Graph:
 
 
 def _extremum(condition: Node, chosen: Node, otherwise: Node) -> Kind | None:
-    """The meaning of a choice between two values by their order, which is how linalg spells a clamp."""
-    if condition.kind is not Kind.LESS:
+    """The meaning of a choice between two values by their order, which is how linalg spells a clamp.
+
+    torch-mlir's clamp is true for a NaN. Any other choice must pass a NaN on, as a clamp does.
+    """
+    keeps_nan = chosen.number is not None and not math.isnan(chosen.number)
+    if condition.kind is not Kind.LESS or not (keeps_nan or condition.holds_for_nan):
         return None
     if condition.operands == (chosen, otherwise):
         return Kind.MIN

@@ -1,14 +1,14 @@
 """Matches the core of a norm: rows, perhaps centred, times the reciprocal root of their mean square."""
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from norm_mlir.dialect.types import Shape
-from norm_mlir.passes.raising import shapes
+from norm_mlir.passes.raising import facts, shapes
 from norm_mlir.passes.raising.graph import STORABLE, Kind, Node
 from norm_mlir.passes.raising.statistics import Statistic, Statistics, is_close
-from norm_mlir.passes.raising.tracing import Miss, conversions, copies, origin, require_unrounded
-
-_F32_MAX = 3.4e38
+from norm_mlir.passes.raising.tracing import Miss, conversions, copies, origin, require_f32, require_unrounded
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,15 @@ class _Rows:
         return origin(self.x) is origin(other.x) and lengths[0] == lengths[1]
 
 
+@dataclass(frozen=True)
+class Squares:
+    """A statistic, the rows whose squares it averages, and the nodes that square them."""
+
+    statistic: Statistic
+    rows: _Rows
+    nodes: tuple[Node, ...]
+
+
 def match_core(node: Node, statistics: Statistics) -> Core | None:
     """The norm in which `node` applies the statistic. Raises `Miss` for one that no norm op computes."""
     if node.kind not in (Kind.MUL, Kind.DIV) or node in statistics:
@@ -51,38 +60,61 @@ def match_core(node: Node, statistics: Statistics) -> Core | None:
         statistic = statistics.get(factor)
         if statistic and node.kind is Kind.DIV:
             statistic = statistic.raised_to(-1)
-        if statistic and statistic.power < 0 and (squared := _squared(statistic, statistics)):
-            statistic, rows, inner = squared
-            for numerator, weight, product, between in _products(node, node.other(factor)):
-                found = _rows(numerator, statistics)
-                if found.agrees_with(rows):
-                    shape = statistic.rows_of(numerator)
-                    nodes = (*inner, *found.nodes, *statistic.nodes, *between)
-                    core = Core(found.x, product, shape, statistic, found.mean, weight, nodes)
-                    _check(core)
-                    require_unrounded(between, "a product with the weight")
+        if statistic and statistic.power < 0:
+            ways = squared_rows(statistic, statistics)
+            for squares, way in itertools.product(ways, _products(node, node.other(factor))):
+                if core := _core(squares, *way, statistics):
                     return core
-                if origin(found.x) is origin(rows.x):
-                    raise Miss(node, "it centres the rows for their statistic or for their result, not both")
     return None
+
+
+def _core(
+    squares: Squares,
+    numerator: Node,
+    weight: Node | None,
+    product: Node,
+    between: tuple[Node, ...],
+    statistics: Statistics,
+) -> Core | None:
+    found, rstd = _rows(numerator, statistics), squares.statistic
+    if not found.agrees_with(squares.rows):
+        if origin(found.x) is not origin(squares.rows.x):
+            return None
+        rstd.require_rows()
+        if found.mean and squares.rows.mean:
+            raise Miss(product, "it centres the rows by two means, over different axes")
+        raise Miss(product, "it centres the rows for their statistic or for their result, not both")
+    nodes = (*squares.nodes, *found.nodes, *rstd.nodes, *between)
+    core = Core(found.x, product, rstd.rows_of(numerator), rstd, found.mean, weight, nodes)
+    _check(core)
+    require_f32(set(nodes) - _inside_variance(squares, found, statistics), "its statistics")
+    require_unrounded(between, "a product with the weight")
+    return core
+
+
+def _inside_variance(squares: Squares, centred: _Rows, statistics: Statistics) -> set[Node]:
+    """The nodes that may be f64, as they are inside `torch.var`: those of a variance, up to its result."""
+    if not centred.mean or squares.statistic.less:
+        return set()
+    plain = [
+        node for node in squares.statistic.nodes if node in statistics and statistics[node].is_proportional
+    ]
+    return {*squares.nodes, *plain} - {*centred.nodes}
 
 
 def _check(core: Core) -> None:
     rstd, product = core.rstd, core.product
-    if rstd.flaw:
-        raise Miss(*rstd.flaw)
-    if rstd.is_clamped or rstd.at_zero is not None:
-        raise Miss(product, "it clamps its statistic instead of adding an epsilon")
+    rstd.require_formula()
     if not is_close(rstd.power, -0.5):
         raise Miss(product, f"it raises the mean square to the power {rstd.power:g}, not -0.5")
-    if not 0 <= rstd.offset < _F32_MAX:
+    if rstd.offset < 0 or not facts.is_finite(rstd.offset):
         raise Miss(product, f"its epsilon, {rstd.offset:g}, is not an f32 of at least 0")
     if core.mean and core.mean.length != rstd.length:
         raise Miss(product, "it takes its mean and its variance over different axes")
     if product.element not in STORABLE:
         raise Miss(product, f"it computes in {product.element}, and norm ops compute in f32")
     if not shapes.regroups(product.shape, core.shape):
-        raise Miss(product, "it multiplies in a broadcast that is no weight")
+        raise Miss(product, "its result is broadcast to more elements than its input has")
 
 
 def _products(node: Node, other: Node) -> list[tuple[Node, Node | None, Node, tuple[Node, ...]]]:
@@ -114,44 +146,49 @@ def _is_mean(statistic: Statistic) -> bool:
     return statistic.reduction.kind is not Kind.AMAX and statistic.is_proportional and statistic.scale == 1
 
 
-def _squared(
-    statistic: Statistic, statistics: Statistics
-) -> tuple[Statistic, _Rows, tuple[Node, ...]] | None:
-    """The rows whose squares `statistic` averages, and the nodes that square them."""
+def squared_rows(statistic: Statistic, statistics: Statistics) -> list[Squares]:
+    """The ways to take `statistic` as one of squares: `|x| ** 2` squares both x and `|x|`."""
     if statistic.reduction.kind is Kind.AMAX:
-        return None
+        return []
     path = conversions(statistic.reduction.operands[0])
     if factor := _constant_factor(path[-1]):  # sum(x * x / N)
         path += conversions(factor[0])
         statistic = statistic.of_terms_times(factor[1])
+    elif statistic.is_sum and path[-1].kind is Kind.DIV:
+        terms, divisor = path[-1].operands
+        if facts.is_row_length(divisor, statistic.reduction):
+            path += conversions(terms)
+            statistic = replace(statistic, is_sum=False)
     square = path[-1]
-    if square.kind is Kind.POW and square.operands[1].number == 2:
-        factors = square.operands[:1]
-    elif square.kind is Kind.MUL:
-        factors = square.operands
-    else:
-        return None
-    found = []
-    for each in factors:
-        if (magnitude := copies(each))[-1].kind is Kind.ABS:
-            path += magnitude
-            each = magnitude[-1].operands[0]
-        found.append(_rows(each, statistics))
-    rows = found[0]
+    factors = square.operands if square.kind is Kind.MUL else square.operands[:1] * facts.is_square(square)
+    if not factors or any(shapes.trimmed(each.shape) != shapes.trimmed(square.shape) for each in factors):
+        return []
+    ways = [_squares(statistic, factors, path, statistics)]
+    magnitudes = [copies(each) for each in factors]
+    if all(each[-1].kind is Kind.ABS for each in magnitudes):  # With one alone, the product has a sign.
+        signed = [each[-1].operands[0] for each in magnitudes]
+        ways.append(_squares(statistic, signed, [*path, *itertools.chain(*magnitudes)], statistics))
+    return [way for way in ways if way]
+
+
+def _squares(
+    statistic: Statistic, factors: Sequence[Node], path: Sequence[Node], statistics: Statistics
+) -> Squares | None:
+    found = [_rows(each, statistics) for each in factors]
+    rows, less = found[0], statistic.less
     if not rows.agrees_with(found[-1]):
         return None
-    if statistic.less and not (_is_mean(statistic.less) and statistic.less.length == statistic.length):
-        return None
-    if statistic.less:  # E[x * x] - mean * mean
-        if rows.mean or origin(statistic.less.reduction.operands[0]) is not origin(rows.x):
+    if less:  # E[x * x] - mean * mean
+        if not _is_mean(less) or less.length != statistic.length:
             return None
-        rows = _Rows(rows.x, statistic.less)
-    return statistic, rows, (*path, *found[0].nodes, *found[-1].nodes)
+        if rows.mean or origin(less.reduction.operands[0]) is not origin(rows.x):
+            return None
+        rows = _Rows(rows.x, less)
+    return Squares(statistic, rows, (*path, *found[0].nodes, *found[-1].nodes))
 
 
 def _constant_factor(node: Node) -> tuple[Node, float] | None:
-    if node.kind is Kind.DIV and (divisor := node.operands[1].number) and divisor > 0:
-        return node.operands[0], 1 / divisor
-    if node.kind is Kind.MUL and (found := node.with_constant()) and found[1] > 0:
-        return found
-    return None
+    found = node.with_constant() if node.kind is Kind.MUL else None
+    if node.kind is Kind.DIV and (divisor := node.operands[1].number):
+        found = node.operands[0], 1 / divisor
+    return found if found and 2.0**-40 < found[1] < 2.0**40 else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from norm_mlir.dialect.ops import SMALLEST_AMAX
 from norm_mlir.dialect.types import CODES, F32, I8, Element, Shape, Tensor
-from norm_mlir.passes.raising import shapes
+from norm_mlir.passes.raising import facts, shapes
 from norm_mlir.passes.raising.columns import columns
 from norm_mlir.passes.raising.graph import REACH, Kind, Node, rounded
 from norm_mlir.passes.raising.sites import Operand
@@ -16,13 +16,15 @@ from norm_mlir.passes.raising.tracing import (
     as_operand,
     conversions,
     copies,
+    in_order,
     is_used,
     origin,
+    require_f32,
     require_private,
     require_unrounded,
 )
 
-_FORMATS = {element.name: element for element in CODES if element.per_byte == 1}
+FORMATS = {element.name: element for element in CODES if element.per_byte == 1}
 """PyTorch has no cast to a packed format."""
 _GROUPS = (2, 4, 8, 16, 32, 64, 128, 256)
 """The sizes that every target can schedule, whatever the row length."""
@@ -37,7 +39,7 @@ class Quantization:
     format: Element
     operands: tuple[Operand, ...]
     """Those after x: a smoothing scale, or the given scale."""
-    attributes: Mapping[str, float]
+    attributes: Mapping[str, float | str]
     nodes: tuple[Node, ...]
     scales: tuple[Node, ...] | None = None
     """The nodes that hold the scales, or None if the scale is given."""
@@ -60,7 +62,7 @@ def match_quantization(
     codes: Node, statistics: Statistics, norms: Mapping[Node, Shape]
 ) -> Quantization | None:
     """The quantisation that ends in `codes`. `norms` gives the rows of each norm's result."""
-    if codes.kind is not Kind.CAST or codes.element not in _FORMATS or codes.value is None:
+    if codes.kind is not Kind.CAST or codes.element not in FORMATS or codes.value is None:
         return None
     rounding = _rounding(codes)
     if (scaled := rounding.scaled).kind not in (Kind.MUL, Kind.DIV):
@@ -68,29 +70,31 @@ def match_quantization(
     for factor in scaled.operands[scaled.kind is Kind.DIV :]:
         values, amax = scaled.other(factor), statistics.get(factor)
         amax = amax if amax and amax.reduction.kind is Kind.AMAX else None
-        if values.shape != scaled.shape:
+        if values.shape != scaled.shape or (not amax and shapes.count(factor.shape) != 1):
             continue
         source, smooth, nodes = _smoothed(values, norms, bool(amax)) or (values, (), [])
-        rows = norms.get(source) or _rows_without_norm(values, amax, factor)
+        rows = norms.get(source) or _rows_without_norm(values, amax)
         if not rows or not shapes.regroups(codes.shape, rows):
             continue
         nodes = [*nodes, *rounding.nodes, codes]
-        start = Quantization(source, rows, codes, _FORMATS[codes.element], smooth, {}, tuple(nodes))
+        start = Quantization(source, rows, codes, FORMATS[codes.element], smooth, {}, tuple(nodes))
         try:
             _check_rounding(start, rounding)
             if amax:
                 return _dynamic(start, values, amax, rounding, statistics)
             return _static(start, factor, rounding)
         except Miss:
-            if amax or source in norms:  # Any other product that is cast is no near miss.
+            # A bare cast of a product to an integer is no quantiser.
+            is_bare = start.format is I8 and not rounding.is_nearest and rounding.greatest == math.inf
+            if amax or source in norms or not is_bare:
                 raise
     return None
 
 
-def _rows_without_norm(values: Node, amax: Statistic | None, factor: Node) -> Shape | None:
+def _rows_without_norm(values: Node, amax: Statistic | None) -> Shape | None:
     """The shape in which the model made `values`, before it viewed them as groups, if that will do."""
     if amax is None:
-        sizes: Shape | None = () if shapes.count(factor.shape) == 1 else None
+        sizes: Shape | None = ()
     else:
         sizes = values.shape[-1:] if amax.reduction.axes == (len(values.shape) - 1,) else None
     if sizes is None or values.number is not None or 0 in values.shape[-1:]:
@@ -112,6 +116,7 @@ def _check_rounding(start: Quantization, rounding: _Rounding) -> None:
         raise Miss(start.codes, "it truncates towards zero instead of rounding to the nearest integer")
     if start.format is not I8 and (rounding.is_nearest or not all(n.is_float for n in rounding.nodes)):
         raise Miss(start.codes, f"it rounds to an integer before it rounds to {start.format}")
+    require_f32(rounding.nodes, "the scaled values")
     if not rounding.scaled.is_float:
         raise Miss(rounding.scaled, f"it scales in {rounding.scaled.element}")
 
@@ -173,68 +178,110 @@ def _dynamic(
     if scale is None or scale.flaw or scale.offset or scale.less or scale.power != 1 or scale.scale <= 0:
         raise Miss(rounding.scaled, "its scale is not the row's largest magnitude over a constant")
     qmax = round(1 / scale.scale)
-    if not is_close(qmax * scale.scale, 1) or qmax > _limits(start)[1]:
-        raise Miss(rounding.scaled, f"it scales to {1 / scale.scale:g}, which is no code of {start.format}")
+    if not is_close(qmax * scale.scale, 1) or qmax > (largest := _limits(start)[1]):
+        whole = f"a whole number from 1 to {_limits(start)[1]:g}"
+        raise Miss(rounding.scaled, f"it scales to {1 / scale.scale:.9g}, and not to {whole}")
     if rounding.least > -qmax or rounding.greatest < qmax:
         raise Miss(start.codes, f"it clamps to less than the {-qmax} to {qmax} that it scales to")
-    attributes: dict[str, float] = {} if qmax == _limits(start)[1] else {"qmax": qmax}
-    if scale.floor:
-        floor = scale.floor / qmax if scale.floor_is_scaled else scale.floor
-        if floor < SMALLEST_AMAX:
-            raise Miss(rounding.scaled, f"its floor, {floor:g}, is below the least that norm.quant takes")
-        attributes["scale_min" if scale.floor_is_scaled else "amax_min"] = floor
-    if scale.ceiling < math.inf:
-        if scale.ceiling < max(scale.floor, SMALLEST_AMAX):
-            raise Miss(rounding.scaled, f"its bound on amax, {scale.ceiling:g}, is below its floor")
-        # Elements above the bound saturate, so the clamp now matters.
-        attributes |= {"amax_max": scale.ceiling, **_saturation(start, rounding)}
+    attributes: dict[str, float | str] = {} if qmax == largest else {"qmax": qmax}
+    attributes |= _bounds(scale, qmax, rounding.scaled)
+    if scale.guards_nan and scale.at_zero != 1:
+        raise Miss(rounding.scaled, f"it has the scale {scale.at_zero:g}, not 1, for a row with a NaN")
+    if scale.ceiling < math.inf or scale.guards_nan:  # Elements may exceed amax, so the clamp matters.
+        attributes |= _saturation(start, rounding)
         if rounding.greatest != qmax:
-            raise Miss(start.codes, f"it bounds amax, but does not saturate at the {qmax} that it scales to")
+            raise Miss(
+                start.codes, f"it may exceed the {qmax} that it scales to, but does not saturate there"
+            )
     nodes = {*start.nodes, *path, *factor.nodes}
     scales = _scales(scale, (*start.rows[:-1], groups), nodes, statistics)
-    require_unrounded(nodes, "its scale or the scaled values")
+    attributes |= _guard(scale, statistics[scales[0]] if scales else None, start.format)
+    require_f32(nodes, "its scale or the scaled values")
+    require_unrounded(nodes, "its scale or the scaled values", "; convert the values to f32 first")
     require_private(nodes - {start.codes, *scales}, nodes)
     return replace(start, attributes=attributes, nodes=tuple(nodes), scales=tuple(scales), groups=groups)
 
 
+def _bounds(scale: Statistic, qmax: int, scaled: Node) -> dict[str, float]:
+    """The attributes for the floor and the ceiling of amax."""
+    bounds = {}
+    if scale.floor > 0:
+        name = "scale_min" if scale.floor_is_scaled else "amax_min"
+        bounds[name] = scale.floor / qmax if scale.floor_is_scaled else scale.floor
+    if scale.ceiling < math.inf:
+        if scale.ceiling < scale.floor:
+            raise Miss(scaled, f"its bound on amax, {scale.ceiling:g}, is below its floor")
+        bounds["amax_max"] = scale.ceiling
+    for bound in bounds.values():
+        if bound < SMALLEST_AMAX or not facts.is_finite(bound):
+            raise Miss(scaled, f"its bound, {bound:g}, is not an f32 of at least 2^-100")
+    return bounds
+
+
+def _guard(divisor: Statistic, stored: Statistic | None, format_: Element) -> dict[str, float | str]:
+    """The attributes for a row of zeros, given the scale that divides and the one that the model keeps."""
+    attributes: dict[str, float | str] = {}
+    if divisor.floor > 0:
+        return attributes
+    if stored and stored.at_zero != 1:
+        attributes["zero_scale"] = stored.at_zero or 0.0
+    if divisor.guards_nan:
+        attributes["guard"] = "zero_or_nan"
+    elif divisor.at_zero is None and format_ is not I8:  # An integer has no code for 0 / 0.
+        attributes["guard"] = "none"
+    return attributes
+
+
 def _scales(scale: Statistic, shape: Shape, nodes: set[Node], statistics: Statistics) -> list[Node]:
-    """The nodes that equal norm.quant's scale. Adds to `nodes` those that lead to one, as from 127 / amax."""
-    found, pending, seen = [], [scale.reduction], {scale.reduction}
+    """The nodes that the model keeps and that all equal one scale of norm.quant, on special rows too.
+
+    Adds to `nodes` those that lead to one of them, as `amax / 127` does beside `127 / amax`.
+    """
+    equal, pending, seen = [], [scale.reduction], {scale.reduction}
     while pending and len(seen) < REACH:
         node = pending.pop()
-        other = statistics[node]
-        is_equal = (other.power, other.offset, other.flaw) == (1, 0, None) and all(
-            map(
-                is_close, (other.scale, other.floor, other.ceiling), (scale.scale, scale.floor, scale.ceiling)
-            )
-        )
-        is_whole = shapes.regroups(node.shape, shape) and all(n.kind is not Kind.RESHAPE for n in other.nodes)
-        has_value = node.value is not None and node.element == "f32"
-        # Without a guard the model's scale for a row of zeros is 0, and its codes are undefined.
-        if is_equal and is_whole and has_value and other.at_zero in (None, 1):
-            found.append(node)
-            nodes.update(other.nodes)
-            if node not in scale.nodes:
-                continue
+        if _is_scale(statistics[node], scale) and node.value is not None and node.element == "f32":
+            is_whole = all(each.kind is not Kind.RESHAPE for each in statistics[node].nodes)
+            if is_whole and shapes.regroups(node.shape, shape):
+                equal.append(node)
+        # What follows a scale outside the quantiser can be computed from the kernel's scale, unless it is a
+        # guard, which gives the scale that the model keeps.
+        is_last = node in equal and node not in scale.nodes
         derived = [user for user in node.users if user in statistics and user not in seen]
+        derived = [user for user in derived if not is_last or user.kind is Kind.SELECT]
         pending += [user for user in derived if statistics[user].reduction is scale.reduction]
         seen.update(derived)
-    return found
+    site = nodes.union(*(statistics[node].nodes for node in equal))
+    kept = [node for node in in_order(equal) if is_used(node, site)]
+    kept = [node for node in kept if statistics[node].at_zero == statistics[kept[0]].at_zero]
+    nodes.update(*(statistics[node].nodes for node in kept))
+    return kept
+
+
+def _is_scale(other: Statistic, scale: Statistic) -> bool:
+    """Whether `other` is `scale`, except perhaps for a row of zeros."""
+    if (other.power, other.offset, other.flaw, other.less) != (1, 0, None, None):
+        return False
+    pairs = ((other.scale, scale.scale), (other.floor, scale.floor), (other.ceiling, scale.ceiling))
+    is_guarded_alike = other.guards_nan == scale.guards_nan and (not scale.guards_nan or other.at_zero == 1)
+    return is_guarded_alike and all(is_close(*pair) for pair in pairs)
 
 
 def _static(start: Quantization, factor: Node, rounding: _Rounding) -> Quantization:
     nodes, scaled = set(start.nodes), rounding.scaled
-    if shapes.count(factor.shape) != 1:
-        raise Miss(scaled, "its scale is neither one value nor from each row's largest magnitude")
-    scale: Operand | None = None
-    if factor.number:
+    if factor.number is not None:
+        if not SMALLEST_AMAX < abs(factor.number) < 1 / SMALLEST_AMAX:
+            raise Miss(scaled, f"its scale, {factor.number:g}, is not between 2^-100 and 2^100")
         scale = Operand(factor.number if scaled.kind is Kind.DIV else 1 / factor.number, Tensor((1,), F32))
-    elif divisor := factor if scaled.kind is Kind.DIV else _reciprocal_of(factor):
-        scale = as_operand(divisor, divisor.shape[:1])
-    if scale is None:
+    elif (divisor := factor if scaled.kind is Kind.DIV else _reciprocal_of(factor)) is None:
         raise Miss(scaled, "it multiplies by an inverse scale, and norm.quant_static divides by a scale")
+    elif (found := as_operand(divisor, divisor.shape[:1])) is None:
+        require_unrounded(nodes, "the scaled values")
+        raise Miss(scaled, "its scale is neither a constant nor a tensor of f32, f16 or bf16")
+    else:
+        scale = found
     attributes = _saturation(start, rounding)
-    require_unrounded(nodes, "the scaled values")
+    require_unrounded(nodes, "the scaled values", "; convert the values to f32 first")
     require_private(nodes - {start.codes}, nodes)
     return replace(
         start, operands=(Operand(scale.source, Tensor(scale.type.shape, F32)),), attributes=attributes
@@ -258,7 +305,7 @@ def _reciprocal_of(node: Node) -> Node | None:
     # PyTorch spells `1 / scale` as a reciprocal times 1.
     if node.kind is Kind.MUL and (scaled := node.with_constant()) and scaled[1] == 1:
         node = origin(scaled[0])
-    if node.rounds:
+    if node.rounds or not node.is_float:
         return None
     if node.kind is Kind.DIV and node.operands[0].number == 1:
         return node.operands[1]

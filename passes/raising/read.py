@@ -1,11 +1,11 @@
 """Reads a block into a graph, and works out who uses each node."""
 
-from contextlib import suppress
-
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.rewriting import name_of, users
 from norm_mlir.passes.raising import read_linalg, read_torch
 from norm_mlir.passes.raising.graph import Graph, Unreadable
+from norm_mlir.passes.raising.refusals import refusal
+from norm_mlir.passes.raising.tracing import label
 
 ANNOTATIONS = ("torch.aten._assert_tensor_metadata", "torch.bind_symbolic_shape")
 """Ops that only restate a value's type. They are no reason to keep it."""
@@ -15,10 +15,15 @@ SIZE_QUERIES = ("tensor.dim", "torch.aten.size.int")
 def read_block(block: ir.Block) -> Graph:
     graph = Graph()
     for op in block.operations:
-        graph.op, name = op, name_of(op)
-        with suppress(Unreadable):
+        graph.op, name, reason = op, label(op), ""
+        try:
             if (read_torch if name.startswith("torch.") else read_linalg).read(graph, op, name):
                 graph.expressed.add(op.operation)
+                continue
+        except Unreadable as error:
+            reason = str(error)
+        if message := refusal(op, name, reason):
+            graph.refused.append((op, message))
     _find_users(graph)
     return graph
 

@@ -13,13 +13,13 @@ _SCALAR_OPS: dict[str, tuple[Kind, tuple[float, ...]]] = {
     "arith.truncf": (Kind.CAST, ()),
     "arith.fptosi": (Kind.CAST, ()),
     "arith.sitofp": (Kind.CAST, ()),
-    "math.powf": (Kind.POW, ()),
     "math.fpowi": (Kind.POW, ()),
     "math.sqrt": (Kind.POW, (0.5,)),
     "math.rsqrt": (Kind.POW, (-0.5,)),
 }
 _COMPARISONS = {1: "eq", 2: "gt", 4: "lt", 8: "eq", 9: "gt", 11: "lt"}
-"""By `arith.cmpf` predicate. Ordered and unordered ones differ only on a NaN."""
+"""By `arith.cmpf` predicate."""
+_FIRST_UNORDERED = 8
 _INTEGERS_EQUAL = 0
 _REDUCTIONS = {Kind.ADD: (Kind.SUM, 0.0), Kind.MAX: (Kind.AMAX, float("-inf"))}
 """By combiner: the reduction, and the value that it must start from."""
@@ -138,7 +138,11 @@ class _Generic:
             return self._along(tensor, [_loop_of(index) for index in indices])
         if name == "arith.cmpf" and (relation := _COMPARISONS.get(op.attributes["predicate"].value)):
             operands = [self._scalar(operand) for operand in op.operands][:: -1 if relation == "gt" else 1]
-            return self.graph.apply(Kind.EQUAL if relation == "eq" else Kind.LESS, element, *operands)
+            test = self.graph.apply(Kind.EQUAL if relation == "eq" else Kind.LESS, element, *operands)
+            test.holds_for_nan = op.attributes["predicate"].value >= _FIRST_UNORDERED
+            return test
+        if name == "math.powf":
+            return self.graph.power(element, *map(self._scalar, op.operands))
         if name not in _SCALAR_OPS or "roundingmode" in op.attributes:
             raise Unreadable
         kind, constants = _SCALAR_OPS[name]

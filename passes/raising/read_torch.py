@@ -7,8 +7,14 @@ from typing import Any
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.rewriting import name_of, producer
 from norm_mlir.dialect.types import Shape
-from norm_mlir.passes.raising.graph import Graph, Node, Unreadable
-from norm_mlir.passes.raising.torch_ops import READERS, Op
+from norm_mlir.passes.raising.graph import SCALAR, Graph, Node, Unreadable
+from norm_mlir.passes.raising.promotion import DEVICE, HOST_OPERAND, Op
+from norm_mlir.passes.raising.torch_ops import READERS
+
+_UNTYPED = (
+    "a tensor's rank or element type is unknown, or it has no value semantics; "
+    "run norm-opt --torch-function-to-torch-backend-pipeline first"
+)
 
 
 def torch_tensor(type_: ir.Type) -> tuple[Shape, str] | None:
@@ -26,16 +32,17 @@ def _parse(text: str) -> tuple[Shape, str] | None:
 
 def read(graph: Graph, op: ir.OpView, name: str) -> bool:
     """Adds the nodes of `op`, if it is a torch op that the vocabulary can express."""
-    if name == "torch.operator":  # The importer's spelling of an overload that the dialect does not list.
-        name = op.attributes["name"].value
     if name == "torch.vtensor.literal":
         return _read_literal(graph, op)
     if name not in READERS or not op.results:
         return False
     types = [torch_tensor(result.type) for result in op.results]
     if types[0] is None or None in types:
-        return False
-    arguments = [Op(graph, *types[0]), *(_argument(graph, operand) for operand in op.operands)]
+        raise Unreadable(_UNTYPED)
+    arguments = [_argument(graph, operand) for operand in op.operands]
+    device, host = (getattr(op.attributes.get(key), "value", None) for key in (DEVICE, HOST_OPERAND))
+    on_host = next((each for position, each in enumerate(arguments) if position == host), None)
+    arguments.insert(0, Op(graph, *types[0], device, on_host))
     try:
         found = READERS[name](*arguments)
     except (TypeError, AttributeError):
@@ -68,10 +75,15 @@ def _argument(graph: Graph, value: ir.Value) -> Any:
     if type_ := torch_tensor(value.type):
         return graph.bind(value, graph.input(*type_))
     if str(value.type).startswith(("!torch.vtensor", "!torch.tensor")):
-        raise Unreadable
+        raise Unreadable(_UNTYPED)
     name = name_of(op) if (op := producer(value)) else ""
     if op and name.startswith("torch.constant."):
         return op.attributes["value"].value if "value" in op.attributes else None
     if op and name == "torch.prim.ListConstruct":
         return [_argument(graph, item) for item in op.operands]
-    return graph.input((), "scalar")
+    number = graph.input((), SCALAR)
+    if op and name == "torch.aten.size.int" and (tensor := graph.by_value.get(op.operands[0])):
+        axis = producer(op.operands[1], "torch.constant.int")
+        if axis and axis.attributes["value"].value in (-1, len(tensor.shape) - 1):
+            number.measures = tensor
+    return number

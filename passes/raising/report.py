@@ -14,6 +14,7 @@ from norm_mlir.dialect.types import Tensor
 from norm_mlir.passes.fuse import Fuse
 from norm_mlir.passes.kernels import LAYER_OP_NAMES, is_kernel
 from norm_mlir.passes.raising.sites import Findings, Site, Step
+from norm_mlir.passes.raising.tracing import label
 from norm_mlir.passes.raising.traffic import DYNAMIC_SIZE, bytes_moved
 
 
@@ -79,11 +80,11 @@ class Report:
         return lines + self._traffic(apart, sum(map(bytes_moved, calls)))
 
     def _traffic(self, apart: int, fused: int) -> list[str]:
-        def row(label: str, moved: int) -> list[str]:
-            return [label, _bytes(moved), f"fusing saves {_bytes(moved - fused)} ({1 - fused / moved:.0%})"]
+        def row(title: str, moved: int) -> list[str]:
+            return [title, _bytes(moved), f"fusing saves {_bytes(moved - fused)} ({1 - fused / moved:.0%})"]
 
         baselines = {"op by op, as written": self._as_written, "one kernel for each norm op": apart}
-        rows = [row(label, moved) for label, moved in baselines.items() if moved >= max(fused, 1)]
+        rows = [row(title, moved) for title, moved in baselines.items() if moved >= max(fused, 1)]
         assumption = f", with each dynamic size taken as {DYNAMIC_SIZE}" if self._is_dynamic else ""
         return [f"memory traffic of the sites{assumption}", *_table([["fused", _bytes(fused), ""], *rows])]
 
@@ -111,8 +112,8 @@ def _contents(kernel: ir.OpView) -> list[str]:
 
 def _short_name(op: ir.OpView) -> str:
     """`mul` for `torch.aten.mul.Tensor`."""
-    name = op.attributes["name"].value if name_of(op) == "torch.operator" else name_of(op)
-    return str(name.split(".")[2] if name.startswith("torch.") else name)
+    name = label(op)
+    return name.split(".")[2] if name.startswith("torch.") else name
 
 
 def _chain(names: Iterable[str]) -> str:

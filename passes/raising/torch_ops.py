@@ -3,45 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 
-from norm_mlir.dialect.types import Shape
 from norm_mlir.passes.raising import rearranging, shapes
-from norm_mlir.passes.raising.graph import NARROW, WIDE, Graph, Kind, Node, Unreadable, holds
+from norm_mlir.passes.raising.graph import NARROW, SCALAR, WIDE, Kind, Node, Unreadable
+from norm_mlir.passes.raising.promotion import Op
+from norm_mlir.passes.raising.refusals import REFUSED_OPS
 
 _F32_EPSILON = 2.0**-23
-
-
-class Op:
-    """The op being read: its first result's type, and builders that follow PyTorch's type promotion."""
-
-    def __init__(self, graph: Graph, shape: Shape, element: str) -> None:
-        self.graph, self.shape, self.element = graph, shape, element
-        self.opmath = "f32" if element in NARROW else element
-        """The type of the steps inside one of PyTorch's kernels."""
-
-    def promoted(self, operand: Node | float) -> Node | float:
-        if not isinstance(operand, Node | int | float):
-            raise Unreadable
-        if isinstance(operand, Node) and not holds(self.element, operand.element):
-            return self.graph.cast(operand, self.element) if operand.number is None else operand
-        return operand
-
-    def last(self, kind: Kind, *operands: Node | float) -> Node:
-        return self.graph.apply(kind, self.element, *operands)
-
-    def inner(self, kind: Kind, *operands: Node | float) -> Node:
-        return self.graph.apply(kind, self.opmath, *operands)
-
-    def whole(self, kind: Kind, *operands: Node | float) -> Node:
-        return self.last(kind, *map(self.promoted, operands))
-
-    def reduce(self, kind: Kind, x: Node, axes: Sequence[int] | int | None) -> Node:
-        listed = [axes] if isinstance(axes, int) else axes or range(len(x.shape))
-        if isinstance(listed, Node):
-            raise Unreadable
-        # A maximum is one of the elements, so storing it in their type rounds nothing.
-        element = x.element if kind is Kind.AMAX else self.opmath
-        return self.graph.reduce(kind, element, x, [int(_number(axis)) for axis in listed])
-
 
 _Reader = Callable[..., Node | Sequence[Node | None]]
 
@@ -56,26 +23,37 @@ def _elementwise(kind: Kind, *constants: float) -> _Reader:
     return lambda op, *operands: op.whole(kind, *operands, *constants)
 
 
-def _scaled(op: Op, operand: Node | float, alpha: Node | float) -> Node | float:
-    return op.promoted(operand) if alpha == 1 else op.inner(Kind.MUL, op.promoted(operand), alpha)
-
-
 def _add(op: Op, x: Node, y: Node | float, alpha: float) -> Node:
-    return op.last(Kind.ADD, op.promoted(x), _scaled(op, y, alpha))
+    return op.last(Kind.ADD, op.promoted(x, Kind.ADD), op.times_alpha(y, alpha))
 
 
 def _sub(op: Op, x: Node | float, y: Node | float, alpha: float) -> Node:
-    return op.last(Kind.SUB, op.promoted(x), _scaled(op, y, alpha))
+    return op.last(Kind.SUB, op.promoted(x, Kind.SUB), op.times_alpha(y, alpha))
 
 
-def _addcmul(op: Op, x: Node, y: Node, z: Node, alpha: float) -> Node:
-    return _add(op, x, op.inner(Kind.MUL, op.promoted(y), op.promoted(z)), alpha)
+def _addcmul(op: Op, x: Node, y: Node, z: Node, value: float) -> Node:
+    """Every device keeps `value` in f32. The CPU multiplies by it first, and a GPU last."""
+    first, second = op.promoted(y), op.promoted(z, Kind.ADD, 1)
+    if value == 1:
+        product = op.inner(Kind.MUL, first, second)
+    elif op.device == "cpu":
+        product = op.inner(Kind.MUL, op.inner(Kind.MUL, first, value), second)
+    else:
+        product = op.inner(Kind.MUL, op.inner(Kind.MUL, first, second), value)
+    return op.last(Kind.ADD, op.promoted(x), product)
+
+
+def _pow(op: Op, x: Node, exponent: Node | float) -> Node:
+    """PyTorch takes a root for the number 0.5, except that its CPU kernel for f16 calls `pow`."""
+    if isinstance(exponent, Node) or (op.device, op.element) == ("cpu", "f16"):
+        return op.graph.power(op.element, op.promoted(x), op.promoted(exponent))
+    return op.whole(Kind.POW, x, exponent)
 
 
 def _div(op: Op, x: Node, y: Node | float, rounding: str | None = None) -> Node:
     if rounding is not None:
-        raise Unreadable
-    return op.whole(Kind.DIV, x, y)
+        return _other(op, x, y)
+    return op.quotient(x, y)
 
 
 def _clamp(op: Op, x: Node, least: Node | float | None, greatest: Node | float | None) -> Node:
@@ -84,9 +62,12 @@ def _clamp(op: Op, x: Node, least: Node | float | None, greatest: Node | float |
 
 
 def _round(op: Op, x: Node, decimals: int = 0) -> Node:
-    if decimals != 0:
-        raise Unreadable
-    return op.whole(Kind.ROUND, x)
+    return op.whole(Kind.ROUND, x) if decimals == 0 else _other(op, x)
+
+
+def _other(op: Op, *arguments: object) -> Node:
+    tensors = [each for each in arguments if isinstance(each, Node)]
+    return op.last(Kind.OTHER, *tensors)
 
 
 def _over_logistic(op: Op, numerator: Node | float, x: Node) -> Node:
@@ -121,42 +102,56 @@ def _reduction(kind: Kind) -> _Reader:
     return read
 
 
-def _moments(op: Op, x: Node, axes: Sequence[int] | None, correction: float | None) -> tuple[Node, Node]:
+def _moments(
+    op: Op, x: Node, axes: Sequence[int] | None, correction: float | None, element: str = ""
+) -> tuple[Node, Node]:
     mean = op.reduce(Kind.MEAN, x, axes)
-    variance = op.reduce(Kind.MEAN, op.inner(Kind.POW, op.inner(Kind.SUB, x, mean), 2), axes)
+    variance = op.reduce(Kind.MEAN, op.inner(Kind.POW, op.inner(Kind.SUB, x, mean), 2), axes, element)
     if correction := 1 if correction is None else _number(correction):
         length = shapes.count(tuple(x.shape[axis] for axis in mean.axes))
-        if length is None or length <= correction:
+        if length is not None and length <= correction:
             raise Unreadable
-        variance = op.inner(Kind.MUL, variance, length / (length - correction))
+        share = op.graph.input((), SCALAR) if length is None else (length - correction) / length
+        variance = op.graph.apply(Kind.DIV, variance.element, variance, share)
     return variance, mean
 
 
-def _spread(power: float, results: int) -> _Reader:
-    def read(op: Op, x: Node, axes: Sequence[int] | None, correction: float | None, _: bool) -> list[Node]:
-        variance, mean = _moments(op, x, axes, correction)
-        return [op.inner(Kind.POW, variance, power), mean][:results]
+def _var_mean(op: Op, x: Node, axes: Sequence[int] | None, correction: float | None, _: bool) -> list[Node]:
+    return [*_moments(op, x, axes, correction)]
 
-    return read
+
+def _std(op: Op, x: Node, axes: Sequence[int] | None, correction: float | None, _: bool) -> Node:
+    """The CPU takes the root in f64, so it is finite where the variance would overflow f32."""
+    variance, _mean = _moments(op, x, axes, correction, "f64" if op.device == "cpu" else "")
+    return op.graph.apply(Kind.POW, variance.element, variance, 0.5)
 
 
 def _vector_norm(op: Op, x: Node, order: float | str | None, axes: Sequence[int] | None, *_: object) -> Node:
-    if order == float("inf"):
+    if order == math.inf:
         return op.reduce(Kind.AMAX, op.inner(Kind.ABS, x), axes)
-    if order != 2:
+    if not 0 < (power := _number(order)) < math.inf:
         raise Unreadable
-    return op.inner(Kind.POW, op.reduce(Kind.SUM, op.inner(Kind.POW, x, 2), axes), 0.5)
+    terms = op.inner(Kind.POW, x if power == 2 else op.inner(Kind.ABS, x), power)
+    return op.inner(Kind.POW, op.reduce(Kind.SUM, terms, axes), 1 / power)
+
+
+def _linalg_norm(op: Op, x: Node, order: float | None, axes: Sequence[int] | None, *_: object) -> Node:
+    if not isinstance(axes, list) or len(axes) != 1:  # Over two axes it is a matrix norm.
+        raise Unreadable
+    return _vector_norm(op, x, 2 if order is None else order, axes)
 
 
 def _row_axes(normalized_shape: object) -> range:
     if not isinstance(normalized_shape, list):
-        raise Unreadable
+        raise Unreadable("its normalized_shape is not a list of a known length")
     return range(-len(normalized_shape), 0)
 
 
 def _normalize(
     op: Op, x: Node, variance: Node, eps: float, weight: Node | None, bias: Node | None
 ) -> tuple[Node, Node]:
+    if isinstance(eps, Node):
+        raise Unreadable("its epsilon is not a constant")
     rstd = op.inner(Kind.POW, op.inner(Kind.ADD, variance, eps), -0.5)
     y = op.inner(Kind.MUL, x, rstd)
     y = y if weight is None else op.inner(Kind.MUL, y, weight)
@@ -198,7 +193,10 @@ def _index_put(op: Op, x: Node, indices: object, values: Node, accumulate: bool)
 
 
 def _filled(op: Op, number: object) -> Node:
-    if op.element not in (*NARROW, *WIDE) and not isinstance(number, int):
+    is_exact = isinstance(number, int) and 0 <= number <= (1 if op.element == "i1" else 127)
+    if op.element not in (*NARROW, *WIDE, "i32", "i64") and not is_exact:
+        raise Unreadable
+    if op.element.startswith("i") and not isinstance(number, int):
         raise Unreadable
     return op.graph.constant(_number(number), op.element, op.shape)
 
@@ -213,7 +211,7 @@ _ATEN: dict[str, _Reader] = {
     "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": _div,
     "addcmul": _addcmul,
     "neg": _elementwise(Kind.MUL, -1),
-    "pow.Tensor_Scalar pow.Tensor_Tensor": _elementwise(Kind.POW),
+    "pow.Tensor_Scalar pow.Tensor_Tensor": _pow,
     "square": _elementwise(Kind.POW, 2),
     "sqrt": _elementwise(Kind.POW, 0.5),
     "rsqrt": _elementwise(Kind.POW, -0.5),
@@ -253,10 +251,11 @@ _ATEN: dict[str, _Reader] = {
     "mean": lambda op, x, _: op.reduce(Kind.MEAN, x, None),
     "max": lambda op, x: op.reduce(Kind.AMAX, x, None),
     "max.dim": lambda op, x, axis, _: [op.reduce(Kind.AMAX, x, axis), None],
-    "var.correction var.dim": _spread(1, results=1),
-    "std.correction std.dim": _spread(0.5, results=1),
-    "var_mean.correction var_mean.dim": _spread(1, results=2),
+    "var.correction var.dim": lambda *arguments: _var_mean(*arguments)[0],
+    "std.correction std.dim": _std,
+    "var_mean.correction var_mean.dim": _var_mean,
     "linalg_vector_norm norm.ScalarOpt_dim": _vector_norm,
+    "linalg_norm": _linalg_norm,
     "layer_norm": lambda op, x, shape, weight, bias, eps, _: _layer_norm(op, x, shape, weight, bias, eps)[0],
     "native_layer_norm": _layer_norm,
     "rms_norm": lambda op, x, shape, weight, eps: _rms_norm(op, x, shape, weight, eps)[0],
@@ -264,6 +263,12 @@ _ATEN: dict[str, _Reader] = {
     "scalar_tensor": lambda op, number, *_: _filled(op, number),
     "full full_like": lambda op, _, number, *__: _filled(op, number),
     "ones ones_like": lambda op, *_: _filled(op, 1),
+    "floor ceil trunc sign log2 exp2 pow.Scalar nan_to_num fmax fmin": _other,
+    "ge.Scalar ge.Tensor le.Scalar le.Tensor ne.Scalar ne.Tensor isnan isinf": _other,
+    "amin": _reduction(Kind.OTHER),
+    "min": lambda op, x: op.reduce(Kind.OTHER, x, None),
+    "min.dim": lambda op, x, axis, _: [op.reduce(Kind.OTHER, x, axis), None],
+    "aminmax": lambda op, x, axis, _: [op.reduce(kind, x, axis) for kind in (Kind.OTHER, Kind.AMAX)],
 }
 READERS: dict[str, _Reader] = {
     **{f"torch.aten.{name}": reader for names, reader in _ATEN.items() for name in names.split()},
@@ -272,4 +277,4 @@ READERS: dict[str, _Reader] = {
     "torch.prim.NumToTensor.Scalar": _filled,
 }
 
-TORCH_OPS = frozenset(name.removeprefix("torch.") for name in READERS if not name.startswith("torch.prim."))
+TORCH_OPS = REFUSED_OPS | {name.removeprefix("torch.") for name in READERS if "torch.prim." not in name}

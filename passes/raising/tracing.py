@@ -1,6 +1,6 @@
 """Follows a value back through the nodes that change only its type or its shape."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.rewriting import name_of, producer
@@ -19,6 +19,21 @@ class Miss(Exception):
     def __init__(self, node: Node, reason: str) -> None:
         super().__init__(reason)
         self.node = node
+
+
+def label(op: ir.OpView) -> str:
+    """The op's name for a message. One that stands for another, as `torch.operator` does, names that."""
+    is_named = name_of(op) in ("torch.operator", "func.return") and "name" in op.attributes
+    return str(op.attributes["name"].value) if is_named else name_of(op)
+
+
+def ancestors(node: Node, through: Callable[[Node], bool], limit: int = REACH) -> list[Node]:
+    """`node` and what it is computed from by nodes that `through` accepts, nearest first."""
+    found = [node]
+    for each in found:
+        if len(found) < limit and through(each):
+            found += [operand for operand in dict.fromkeys(each.operands) if operand not in found]
+    return found
 
 
 def conversions(node: Node, kinds: Collection[Kind] = RESHAPES) -> list[Node]:
@@ -91,13 +106,20 @@ def require_private(nodes: Iterable[Node], site: Collection[Node]) -> None:
     """Raises `Miss` if anything outside `site` uses one of `nodes`."""
     for node in in_order(nodes):
         if others := [*node.readers, *(user.op for user in node.users if user not in site)]:
-            raise Miss(node, f"an intermediate value has another user, {name_of(others[0])}")
+            raise Miss(node, f"an intermediate value has another user, {label(others[0])}")
 
 
 def require_unrounded(nodes: Iterable[Node], what: str, remedy: str = "") -> None:
     for node in in_order(nodes):
         if node.rounds:
             raise Miss(node, f"it rounds {what} to {node.element}{remedy}")
+
+
+def require_f32(nodes: Iterable[Node], what: str) -> None:
+    """Raises `Miss` if one of `nodes` computes in f64, whose range and precision a kernel lacks."""
+    for node in in_order(nodes):
+        if node.element == "f64":
+            raise Miss(node, f"it computes {what} in f64, and norm ops compute in f32")
 
 
 def in_order(nodes: Iterable[Node]) -> list[Node]:

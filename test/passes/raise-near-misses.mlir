@@ -73,3 +73,40 @@ func.func @negative_broadcast_is_no_weight(%x: !one, %factor: !two) -> !both {
   %product = torch.aten.mul.Tensor %y, %factor : !one, !two -> !both
   return %product : !both
 }
+
+!any = !torch.vtensor<[?,?],f32>
+!statistic = !torch.vtensor<[?,1],f32>
+!ints = !torch.list<int>
+
+// CHECK-LABEL: func @negative_arguments_that_are_no_constants
+//   CHECK-NOT:   "norm.
+func.func @negative_arguments_that_are_no_constants(%x: !any, %row: !ints, %eps: !torch.float) -> (!any, !one) {
+  %none = torch.constant.none
+  // expected-remark @below {{its normalized_shape is not a list of a known length}}
+  %y:3 = torch.aten.native_layer_norm %x, %row, %none, %none, %eps
+      : !any, !ints, !torch.none, !torch.none, !torch.float -> !any, !statistic, !statistic
+  %size = torch.constant.int 1
+  %known = torch.prim.ListConstruct %size : (!torch.int) -> !ints
+  %single = torch.vtensor.literal(dense<1.0> : tensor<1x1xf32>) : !one
+  // expected-remark @below {{its epsilon is not a constant}}
+  %z:3 = torch.aten.native_layer_norm %single, %known, %none, %none, %eps
+      : !one, !ints, !torch.none, !torch.none, !torch.float -> !one, !one, !one
+  return %y#0, %z#0 : !any, !one
+}
+
+// CHECK-LABEL: func @negative_unknown_rank
+//   CHECK-NOT:   "norm.
+func.func @negative_unknown_rank(%x: !torch.vtensor, %row: !ints, %eps: !torch.float) -> !torch.vtensor {
+  %none = torch.constant.none
+  // expected-remark @below {{a tensor's rank or element type is unknown}}
+  %y = torch.aten.rms_norm %x, %row, %none, %eps : !torch.vtensor, !ints, !torch.none, !torch.float -> !torch.vtensor
+  return %y : !torch.vtensor
+}
+
+// CHECK-LABEL: func @negative_onnx
+//   CHECK-NOT:   "norm.
+func.func @negative_onnx(%x: !both, %weight: !two) -> !both {
+  // expected-remark @below {{run norm-opt --convert-torch-onnx-to-torch first}}
+  %y = torch.operator "onnx.LayerNormalization"(%x, %weight) : (!both, !two) -> !both
+  return %y : !both
+}
