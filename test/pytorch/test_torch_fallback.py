@@ -59,7 +59,7 @@ def warnings_of(function, *inputs):
 PAST_A_LIMIT = {
     "a long row": (lambda x: F.layer_norm(x, (65, 512, 512)), (1, 65, 512, 512), "16777216"),
     "many axes": (lambda x: F.rms_norm(x, (8,)), (*[1] * 23, 2, 8), "24"),
-    "a large epsilon": (lambda x: spelt_out(x, x[0], 1e39), (4, 32), "eps"),
+    "a large epsilon": (lambda x: spelt_out(x, x[0], 1e39), (4, 32), "(epsilon|statistic)"),
 }
 
 
