@@ -11,6 +11,7 @@ from norm_mlir.dialect.values import (
     element_of,
     f32,
     integer,
+    number_of,
     select,
     with_element,
 )
@@ -42,9 +43,7 @@ def widening_of(op: ir.OpView) -> ir.Value | None:
 
 
 def _shifts_by_half(shift: ir.OpView) -> bool:
-    splat = producer(shift.rhs, "vector.broadcast")
-    count = None if splat is None else producer(splat.source, "arith.constant")
-    return count is not None and count.value.value == 16 and element_of(shift.result.type) == integer(32)
+    return number_of(shift.rhs) == 16 and element_of(shift.result.type) == integer(32)
 
 
 def emulate_bf16(root: ir.OpView, narrow: Callable[[Value], Value] = high_halves) -> None:

@@ -10,6 +10,7 @@ from llvmlite import binding as llvm
 
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.lowering import amdgcn, llvm_jobs
+from norm_mlir.lowering.backends.amd.codegen import checked_assembly
 from norm_mlir.lowering.llvm_jobs import Job, Processor
 from norm_mlir.passes.targets import Target
 
@@ -22,10 +23,8 @@ def processor(target: Target) -> Processor:
     if target.vendor == "cpu":
         features = llvm.get_host_cpu_features().flatten()
         return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
-    if target.vendor == "amd":
-        return Processor(amdgcn.TRIPLE, target.name, "")
-    # PTX 8.1 gave sm_89 its fp8 converts. For the other chips, LLVM's own choice of version has them.
-    return Processor("nvptx64-nvidia-cuda", target.name, "+ptx81" if target.name == "sm_89" else "")
+    triple = amdgcn.TRIPLE if target.vendor == "amd" else "nvptx64-nvidia-cuda"
+    return Processor(triple, target.name, target.llvm_features)
 
 
 def target_machine(target: Target) -> Any:
@@ -53,18 +52,22 @@ def _with_code_object_version(text: str) -> str:
 
 
 def assembly(text: str, target: Target, trusted: bool = True) -> str:
-    return run(llvm_jobs.assembly, text.encode(), target, trusted).decode()
+    def generate(features: str) -> str:
+        return run(llvm_jobs.assembly, text.encode(), target, trusted, features).decode()
+
+    return checked_assembly(generate, target.name) if target.vendor == "amd" else generate("")
 
 
 def object_file(text: str, target: Target) -> bytes:
     return llvm_jobs.object_file(text.encode(), processor(target))
 
 
-def run(job: Job, data: bytes, target: Target, trusted: bool) -> bytes:
+def run(job: Job, data: bytes, target: Target, trusted: bool, features: str = "") -> bytes:
     """What is not `trusted` goes to a child process, whose end is then only an error."""
+    chosen = processor(target)._replace(features=(processor(target).features + features).lstrip(","))
     if trusted:
-        return job(data, processor(target))
-    command = [sys.executable, "-P", llvm_jobs.__file__, job.__name__, *processor(target)]
+        return job(data, chosen)
+    command = [sys.executable, "-P", llvm_jobs.__file__, job.__name__, *chosen]
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))}
     done = subprocess.run(command, input=data, capture_output=True, env=variables)
     if done.returncode:

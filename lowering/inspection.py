@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse, to_bytecode
 from norm_mlir.dialect.rewriting import symbol_of, walk
-from norm_mlir.lowering import dumps, edits, environment
+from norm_mlir.lowering import dumps, edits, environment, ledger
+from norm_mlir.lowering.backends.amd.codegen import warnings_for
 from norm_mlir.lowering.dumps import Place
 from norm_mlir.lowering.job import Job, Stage, run
 from norm_mlir.lowering.stage_kinds import OfPass
@@ -75,4 +76,7 @@ def _inspect(job: Job, stages: Sequence[Stage], name: str, place: Callable[[], P
     if edit := edits.choose(name, where, made, job.target if job.interfaces else None):
         with edit.blamed():
             run(job, stages[names.index(edit.stage) :], keep=names, edit=edit)
+        if edit.stage == "asm" and job.target.vendor == "amd":
+            for warning in warnings_for(str(edit.content), job.target.name, str(edit.file)):
+                ledger.tell(warning)
     dump(where)

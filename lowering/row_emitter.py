@@ -99,7 +99,9 @@ class RowEmitter:
     def _store(self, position: int, value: ir.Value, chunk: Chunk) -> None:
         """A sum over rows runs in registers if the row is resident, and else in its workspace."""
         if (total := producer(value, "norm.sum_rows")) is None:
-            self._memory.store(position, self._vector(value, chunk, self._program.output_grain(value)), chunk)
+            data = self._vector(value, chunk, self._program.output_grain(value))
+            is_residual = self._program.depth(value) == 0 and self._program.passes > 1
+            self._memory.store(position, data, chunk, is_residual)
             return
         added = add_terms(self._vector(value, chunk), total.operands[0], chunk, self._vector)
         if self._schedule.resident:

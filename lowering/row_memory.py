@@ -57,7 +57,7 @@ class RowMemory:
             loaded = self._read(type_, view, chunk, alignment)
         shapes = self._interface.tensor(pointer).shape, self._interface.inputs[self._interface.x].shape
         if self.last_pass and shapes[0] == shapes[1] and table_row is None:
-            self._hint(loaded.owner, "stream_loads")
+            self._hint(loaded.owner, "stream_loads", "stream_residual")
         return self._as_value(pointer, Value(loaded))
 
     def load_sum(self, position: int, chunk: Chunk) -> Value:
@@ -72,8 +72,8 @@ class RowMemory:
             return vector.load(type_, view, at, alignment=alignment)
         return vector.maskedload(type_, view, at, chunk.mask.ir, self._filler(type_), alignment=alignment)
 
-    def _hint(self, op: ir.OpView, hint: str) -> None:
-        if self._row.schedule.cache_hint in (hint, "stream"):
+    def _hint(self, op: ir.OpView, *hints: str) -> None:
+        if self._row.schedule.cache_hint in (*hints, "stream"):
             op.attributes[STREAMS] = ir.UnitAttr.get()
 
     def _gather(self, type_: ir.Type, view: ir.Value, chunk: Chunk, row_alignment: int) -> ir.Value:
@@ -92,11 +92,11 @@ class RowMemory:
             loaded.owner.attributes[WINDOW] = ir.DictAttr.get(fields)
         return loaded
 
-    def store(self, position: int, value: Value, chunk: Chunk) -> None:
+    def store(self, position: int, value: Value, chunk: Chunk, is_residual: bool = False) -> None:
         with self._if_wanted(position):
-            self._store(Argument("output", position), _as_bytes(value), chunk)
+            self._store(Argument("output", position), _as_bytes(value), chunk, is_residual)
 
-    def _store(self, pointer: Argument, data: Value, chunk: Chunk) -> None:
+    def _store(self, pointer: Argument, data: Value, chunk: Chunk, is_residual: bool) -> None:
         view, grain = self._views[pointer], self._row.schedule.chunk_length // data.lanes
         at = chunk.column // grain if grain > 1 else chunk.column
         alignment = self._interface.alignment(pointer)
@@ -110,7 +110,7 @@ class RowMemory:
         else:
             store = vector.maskedstore(view, [at.ir], self._mask(chunk, grain), data.ir, alignment=alignment)
         if not self._interface.is_workspace(pointer):
-            self._hint(store, "stream_stores")
+            self._hint(store, "stream_stores", *["stream_residual"] * is_residual)
 
     def _mask(self, chunk: Chunk, grain: int) -> ir.Value:
         count = index(self._row.schedule.chunk_length) if chunk.remaining is None else chunk.remaining

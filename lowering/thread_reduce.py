@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from norm_mlir.dialect.bindings import arith, ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import before, name_of, producer, replace, walk
-from norm_mlir.dialect.values import Value, fma, from_elements, integer, select
+from norm_mlir.dialect.values import Value, fma, from_elements, integer, number_of, select
 
 _PAIR = 2
 _NARROW = 8
@@ -164,8 +164,7 @@ def _signed_source(bits: ir.Value) -> ir.Value | None:
 
 
 def _is_zeros(op: ir.OpView) -> bool:
-    zero = producer(op.source, "arith.constant") if name_of(op) == "vector.broadcast" else None
-    return zero is not None and not zero.value.value
+    return name_of(op) == "vector.broadcast" and number_of(op.result) == 0
 
 
 def _after(value: ir.Value) -> ir.InsertionPoint:

@@ -6,6 +6,7 @@ from norm_mlir.dialect.bindings import gpu, ir, llvm
 from norm_mlir.dialect.types import E4M3, Element
 from norm_mlir.dialect.values import Value, constant, elementwise, integer, integer_attribute
 from norm_mlir.lowering import conversions
+from norm_mlir.lowering.bf16 import emulate_bf16
 from norm_mlir.lowering.block_reduce import lower_wave_reductions, repeats
 from norm_mlir.lowering.gpu_math import intrinsic, lower_math
 from norm_mlir.lowering.kernel_module import expect, functions_of
@@ -33,6 +34,8 @@ class ToNVVM(Pass):
                 if blocks := Schedule.of(kernel, self.name).blocks_per_unit:
                     kernel.attributes["nvvm.minctasm"] = integer_attribute(blocks, 32)
             expand_arithmetic(module, _low_bytes, target.native_codes, _to_fp8)
+            if not target.native_bf16:
+                emulate_bf16(module)
             lower_wave_reductions(module, _WARP, _butterfly)
             lower_math(module, rsqrt="llvm.nvvm.rsqrt.approx.ftz.f", reciprocal="llvm.nvvm.rcp.approx.ftz.f")
             convert_to_llvm(module, "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=true}")

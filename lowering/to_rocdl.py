@@ -2,21 +2,19 @@
 
 from dataclasses import dataclass
 
-from norm_mlir.dialect.bindings import ir, llvm, rocdl, ub
-from norm_mlir.dialect.elementwise import scalar_of
-from norm_mlir.dialect.rewriting import before, producer, replace, walk
+from norm_mlir.dialect.bindings import ir, rocdl, ub
+from norm_mlir.dialect.rewriting import before, body_of, producer, replace, walk
 from norm_mlir.dialect.types import E4M3, E4M3_FNUZ, Element
 from norm_mlir.dialect.values import (
     Value,
     constant,
-    element_of,
-    elementwise,
-    from_elements,
     integer,
     integer_attribute,
+    number_of,
     select,
 )
 from norm_mlir.lowering import amd_memory, conversions
+from norm_mlir.lowering.backends.amd.miscompiles import avoid_miscompiles
 from norm_mlir.lowering.bf16 import emulate_bf16, high_halves
 from norm_mlir.lowering.block_reduce import lower_wave_reductions
 from norm_mlir.lowering.gpu_math import intrinsic, lower_math
@@ -53,64 +51,46 @@ class ToROCDL(Pass):
                 if schedule.waves_per_eu:
                     kernel.attributes["rocdl.waves_per_eu"] = integer_attribute(schedule.waves_per_eu, 32)
                 if schedule.resident:
-                    amd_memory.keep_order(kernel)
+                    amd_memory.keep_order(kernel, schedule)
                 if schedule.rows_per_block == 1:
-                    amd_memory.use_buffers(kernel)
+                    amd_memory.use_buffers(kernel, target)
             expand_arithmetic(module, _low_bytes, target.native_codes, _to_minifloats)
             if not target.native_maximum:
                 _clamp_by_median(module)
             if not target.native_bf16:
                 emulate_bf16(module, _high_halves)
-            _keep_f16_roundings_apart(module)
-            _split_odd_f16_conversions(module)
+            avoid_miscompiles(module)
             lower_wave_reductions(
                 module, target.wave, _reduce_wave64 if target.wave == 64 else _reduce_wave32
             )
             lower_math(module, rsqrt="llvm.amdgcn.rsq", reciprocal="llvm.amdgcn.rcp")
             options = f"chipset={target.name} use-bare-ptr-memref-call-conv=true"
             convert_to_llvm(module, f"convert-gpu-to-rocdl{{{options}}}")
+            if target.preloads_arguments:
+                _preload_arguments(module)
+
+
+def _preload_arguments(module: ir.OpView) -> None:
+    """Has the chip put the first arguments in SGPRs, which spares each wave a load before its first address.
+
+    LLVM preloads as many as fit, and adds a second entry that loads them for firmware that does not.
+    """
+    in_register = ir.DictAttr.get({"llvm.inreg": ir.UnitAttr.get()})
+    for kernel in walk(module, "llvm.func"):
+        if "rocdl.kernel" in kernel.attributes:
+            kernel.attributes["arg_attrs"] = ir.ArrayAttr.get([in_register] * len(body_of(kernel).arguments))
 
 
 def _clamp_by_median(module: ir.OpView) -> None:
     """Rewrites a clamp that keeps NaN as `v_med3` and one test for NaN, where LLVM would test twice."""
     for op in walk(module, "arith.minimumf"):
         inner = producer(op.lhs, "arith.maximumf")
-        if inner is not None and _is_nonzero_number(inner.rhs) and _is_nonzero_number(op.rhs):
+        # A bound must be neither NaN nor a zero, whose sign `maxnum` may ignore.
+        if inner is not None and all(abs(number_of(bound) or 0) > 0 for bound in (inner.rhs, op.rhs)):
             x = Value(inner.lhs)
             with before(op):
                 clamped = select(x.equals(x), x.maxnum(Value(inner.rhs)).minnum(Value(op.rhs)), x)
             replace(op, [clamped.ir])
-
-
-def _is_nonzero_number(value: ir.Value) -> bool:
-    """Whether `value` is a constant that is neither NaN nor a zero, whose sign `maxnum` may ignore."""
-    splat = producer(value, "vector.broadcast")
-    number = producer(value if splat is None else splat.source, "arith.constant")
-    return number is not None and abs(scalar_of(number).value) > 0
-
-
-def _keep_f16_roundings_apart(module: ir.OpView) -> None:
-    """LLVM would fold a multiply and its rounding into `v_fma_mix` with an addend of +0, and so lose a -0."""
-    for op in walk(module, "arith.truncf"):
-        if isinstance(element_of(op.result.type), ir.F16Type) and producer(op.operands[0], "arith.mulf"):
-            with before(op):
-                op.operands[0] = elementwise(_opaque, Value(op.operands[0])).ir
-
-
-def _split_odd_f16_conversions(module: ir.OpView) -> None:
-    """LLVM folds a conversion into its load or store, and aborts if that is of 5, 6 or 7 f16 elements."""
-    for op in walk(module, "arith.extf", "arith.truncf"):
-        source, element = Value(op.operands[0]), element_of(op.result.type)
-        is_f16 = any(isinstance(each, ir.F16Type) for each in (source.element, element))
-        if is_f16 and isinstance(source.type, ir.VectorType) and source.lanes in (5, 6, 7):
-            with before(op):
-                converted = from_elements([each.to(element) for each in source.elements()])
-            replace(op, [converted.ir])
-
-
-def _opaque(value: Value) -> Value:
-    """Costs no instruction. `llvm.arithmetic.fence` would do, but is fatal on a uniform value."""
-    return Value(llvm.inline_asm(value.type, [value.ir], "", "=v,0"))
 
 
 def _dpp(value: Value, control: int) -> Value:

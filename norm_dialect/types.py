@@ -60,10 +60,9 @@ class Element:
 
 @functools.cache
 def _dtype(name: str) -> np.dtype[Any]:
-    if hasattr(np, name):
-        return np.dtype(name)
     with LOCK:  # ml_dtypes takes most of a second to import, which commands that run no kernel need not pay.
-        return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+        scalar: type = getattr(np, name, None) or getattr(importlib.import_module("ml_dtypes"), name)
+        return np.dtype(scalar)
 
 
 F32 = Element("f32", "float32", 4)

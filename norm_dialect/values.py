@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from norm_mlir.dialect.bindings import arith, ir, math, scf, vector
+from norm_mlir.dialect.elementwise import scalar_of
 from norm_mlir.dialect.ops import Broadcast
+from norm_mlir.dialect.rewriting import producer
 
 Operand: TypeAlias = "Value | float"
 
@@ -145,6 +147,13 @@ def constant(number: float, type_: ir.Type) -> Value:
     element = element_of(type_)
     scalar = float(number) if isinstance(element, ir.FloatType) else int(number)
     return Value(arith.constant(element, scalar)).broadcast(type_)
+
+
+def number_of(value: ir.Value) -> float | None:
+    """Returns the number that `value` is, or that it repeats in a vector, if that is a constant."""
+    splat = producer(value, "vector.broadcast")
+    op = producer(value if splat is None else splat.source, "arith.constant")
+    return None if op is None else scalar_of(op).value
 
 
 def index(number: int) -> Value:

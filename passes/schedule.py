@@ -98,7 +98,7 @@ def choose(program: RowProgram, length: int, alignment: int, target: Target, pin
         wide_sums=layout.wide_sums,
         alignment=alignment,
         row_length=length,
-        cache_hint="stream" if rereads else "none",
+        cache_hint="stream" if rereads else _cache_hint(program, target),
         backwards=rereads,
         waves_per_eu=_waves_per_eu(program, layout, rows_per_block, target),
         warm_rows=_warm_rows(program, layout, length) if target.vendor == "nvidia" else 0,
@@ -106,6 +106,15 @@ def choose(program: RowProgram, length: int, alignment: int, target: Target, pin
         lookahead=layout.lookahead and alignment >= min(layout.width * 2, 4),
     )
     return replace(derived, **pins)
+
+
+def _cache_hint(program: RowProgram, target: Target) -> str:
+    """Follows AITER: x and the residual stream past the cache, and y stays there for the next product.
+
+    A gather reads its row a second time, and a workspace has only just been written.
+    """
+    streams = target.streams_by_default and not program.gathers and not program.adds_slices
+    return "stream_residual" if streams else "none"
 
 
 def _rows_per_block(program: RowProgram, layout: Layout, target: Target) -> int:

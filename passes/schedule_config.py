@@ -22,7 +22,7 @@ MAX_ACCESS = 16
 MAX_CHUNKS = 64
 SIMDS = 4
 """In a compute unit. On NVIDIA, a multiprocessor's schedulers stand for them in `waves_per_eu`."""
-CACHE_HINTS = ("none", "stream_loads", "stream_stores", "stream")
+CACHE_HINTS = ("none", "stream_loads", "stream_stores", "stream", "stream_residual")
 
 
 def max_vector(target: Target) -> int:
@@ -60,7 +60,10 @@ class Schedule:
     waves_per_eu: int = 0
     """The waves that each SIMD must have room for, which caps a thread's registers. 0 leaves it to LLVM."""
     cache_hint: str = "none"
-    """Which accesses to whole rows are marked as never needed again: one of `CACHE_HINTS`."""
+    """Which accesses to whole rows are marked as never needed again: one of `CACHE_HINTS`.
+
+    `stream_residual` marks the loads, and the stores of what needs no reduction, such as a residual sum.
+    """
     backwards: bool = False
     """Whether a loop's last pass starts from the row's end, which is the part still in the cache."""
     lookahead: bool = False

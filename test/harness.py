@@ -15,10 +15,11 @@ from norm_mlir._checking import check, random_inputs
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.reference import Reference
 from norm_mlir.dialect.types import Tensor
+from norm_mlir.passes.targets import all_targets
 from norm_mlir.runtime.devices import default_target
 
 BF16 = ml_dtypes.bfloat16
-CHIPS = ("gfx942", "gfx950", "gfx90a", "gfx1100", "gfx1201")
+CHIPS = tuple(name for name, target in all_targets().items() if target.vendor == "amd")
 VARIANTS_FILE = Path(__file__).parent / "inputs" / "variants.mlir"
 _ALIASES, *_FUNCTIONS = VARIANTS_FILE.read_text().split("func.func ")
 _BODIES = {re.match(r"@(\w+)", text)[1]: text for text in _FUNCTIONS}

@@ -26,9 +26,9 @@ static void check(int code, const char *name) {
 void *open_device(const char *chip) {
   if (!strcmp(chip, "cpu")) return NULL;
   is_amd = !strncmp(chip, "gfx", 3);
-  const char *hip[] = {"libamdhip64.so",   "/opt/rocm/lib/libamdhip64.so",
-                       "libamdhip64.so.7", "libamdhip64.so.6",
-                       "libamdhip64.so.5", NULL};
+  const char *hip[] = {"libamdhip64.so",   "/opt/rocm/lib/libamdhip64.so", "libamdhip64.so.8",
+                       "libamdhip64.so.7", "libamdhip64.so.6",             "libamdhip64.so.5",
+                       NULL};
   const char *cuda[] = {"libcuda.so.1", NULL};
   for (const char **name = is_amd ? hip : cuda; *name && !driver; name++) driver = dlopen(*name, RTLD_NOW);
   if (!driver) fprintf(stderr, "found no driver for %s: %s\n", chip, dlerror()), exit(1);

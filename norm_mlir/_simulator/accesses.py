@@ -8,7 +8,6 @@ import numpy as np
 from norm_mlir._simulator.faults import AccessTrap, FaultKind, Trap, trap_where
 from norm_mlir._simulator.gang import Action, Gang
 from norm_mlir._simulator.operands import Decoder, Operand, Reader
-from norm_mlir._simulator.registers import halves
 from norm_mlir._simulator.transfers import Lanes, Transfer
 from norm_mlir._simulator.values import Array, if_any, undefined_bits
 from norm_mlir._simulator.waits import Pending, Queue
@@ -56,7 +55,11 @@ def _global_pieces(decoder: Decoder, address: str, base: str) -> _Pieces:
 
 
 def _buffer_pieces(decoder: Decoder, transfer: Transfer, address: str, resource: str, scalar: str) -> _Pieces:
-    """A raw buffer, whose range check looks at each dword by itself. Only RDNA counts the scalar offset."""
+    """A raw buffer, whose range check looks at each dword by itself.
+
+    CDNA's manuals check only where a dword starts, and leave out the scalar offset. AMD's own emulator checks
+    as RDNA does. An access on which the two disagree is a fault.
+    """
     cdna, start, size = decoder.chip.cdna, decoder.number("offset"), min(transfer.size, 4)
     read_offset = decoder.reader(decoder.operand(address) if decoder.flag("offen") else Operand())
     readers = [decoder.reader(decoder.operand(resource).dword(index)) for index in range(4)]
@@ -70,12 +73,13 @@ def _buffer_pieces(decoder: Decoder, transfer: Transfer, address: str, resource:
         first = (_address(gang, read_offset, on) + start) & 0xFFFFFFFF
         found: list[tuple[Array, Array | None]] = []
         for offset in (first + step for step in range(0, transfer.size, size)):
+            exact = scalar_offset + offset + size <= records
             if cdna:
-                inside = offset < records
+                inside, detail = exact, "AMD's sources disagree on whether this is inside its buffer"
+                trap_where(on & (exact != (offset < records)), FaultKind.OUT_OF_BOUNDS, detail)
             else:
                 # OOB_SELECT 0 compares with the stride, 1 and 2 only refuse an empty buffer, and 3 is exact.
                 select = flags >> 28 & 3
-                exact = scalar_offset + offset + size <= records
                 inside = np.where(select == 3, exact, (select != 0) & (records != 0))
             addresses = (high << 32 | low) + scalar_offset + offset
             if cdna and size == 4:
@@ -108,7 +112,6 @@ def _load(decoder: Decoder, transfer: Transfer, result: Operand, pieces: _Pieces
 
 def _store(decoder: Decoder, transfer: Transfer, source: Operand, pieces: _Pieces) -> Action:
     readers, counts_with_loads = transfer.readers(decoder, source), decoder.chip.cdna
-    decoder.stores = halves(source.first, 0, 8 * transfer.size)
 
     def run(gang: Gang) -> None:
         found = pieces(gang)

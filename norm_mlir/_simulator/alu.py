@@ -16,9 +16,9 @@ from norm_mlir._simulator.operands import Decoder, Field, Operand, Reader, Write
 from norm_mlir._simulator.operation import Operation, Slot, Spread, define
 from norm_mlir._simulator.registers import NAMED, SCC, VGPR
 from norm_mlir._simulator.scalar_table import SCALAR
-from norm_mlir._simulator.syntax import parse_instruction
 from norm_mlir._simulator.values import ZERO, Array, Value, moved, nonzero, raw
 from norm_mlir._simulator.vector_table import vector_table
+from norm_mlir.lowering.backends.amd.assembly import parse_instruction
 
 _SDWA_FIELDS = {
     **{f"BYTE_{index}": Field(8 * index, 8) for index in range(4)},

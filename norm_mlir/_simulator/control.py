@@ -51,8 +51,6 @@ _COUNTERS = {
 
 def decode_control(decoder: Decoder) -> Action | None:
     name, text = decoder.instruction.mnemonic, decoder.instruction.text
-    if name == "s_nop":
-        decoder.wait_states += integer(decoder.texts(1)[0]) & 15
     if name in _NO_EFFECT or text == "s_sendmsg sendmsg(MSG_DEALLOC_VGPRS)":
         decoder.modifiers.clear()
         return lambda gang: None
@@ -96,8 +94,9 @@ def _wait_counts(decoder: Decoder) -> dict[str, int]:
     if counters:
         return {counters[0]: integer(word)}
     packed = integer(word)
-    if decoder.chip.cdna:
-        return {"vmcnt": bit_field(packed, 14, 2) << 4 | packed & 15, "lgkmcnt": bit_field(packed, 8, 4)}
+    if decoder.chip.generation < 11:
+        others = bit_field(packed, 8, 4 if decoder.chip.cdna else 6)
+        return {"vmcnt": bit_field(packed, 14, 2) << 4 | packed & 15, "lgkmcnt": others}
     return {"vmcnt": bit_field(packed, 10, 6), "lgkmcnt": bit_field(packed, 4, 6)}
 
 

@@ -16,16 +16,23 @@ class Chip:
     lds_bytes: int = 64 << 10
     """The most for one workgroup."""
 
+    @property
+    def packs_workitem_ids(self) -> bool:
+        """Whether v0 holds all three of a lane's IDs, in ten bits each."""
+        return self.cdna >= 2 or self.generation >= 11
+
 
 CHIPS = {
+    "gfx908": Chip(9, cdna=1),
     "gfx90a": Chip(9, cdna=2),
     "gfx942": Chip(9, cdna=3, fnuz=True),
     "gfx950": Chip(9, cdna=4, lds_bytes=160 << 10),
-    "gfx1100": Chip(11),
-    "gfx1201": Chip(12),
+    "gfx1030": Chip(10),
+    **dict.fromkeys(("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151"), Chip(11)),
+    **dict.fromkeys(("gfx1200", "gfx1201"), Chip(12)),
 }
 
-_FIELDS = struct.Struct("<I40xIIIH6x")
+_FIELDS = struct.Struct("<I40xIIIHH4x")
 
 # In the order of their enable bits, which is also their order in the SGPRs.
 _USER_SGPRS = {
@@ -45,6 +52,7 @@ def bit_field(word: int, low: int, width: int = 1) -> int:
 
 @dataclass(frozen=True)
 class Descriptor:
+    chip_name: str
     chip: Chip
     lanes: int
     lds_size: int
@@ -53,6 +61,8 @@ class Descriptor:
     first_agpr: int
     user_sgprs: dict[str, int]
     """The first SGPR of each enabled user value."""
+    preloaded: dict[int, int]
+    """For each SGPR that starts with a dword of the arguments, which dword that is."""
     workgroup_id_sgprs: dict[int, int]
     """The SGPR of each enabled axis."""
     workitem_axes: int
@@ -68,7 +78,7 @@ def parse_descriptor(kernel: str, chip_name: str, descriptor: bytes) -> Descript
     chip = CHIPS[chip_name]
     if len(descriptor) != _FIELDS.size:
         raise NormError(f"the descriptor of kernel {kernel} has {len(descriptor)} bytes, not {_FIELDS.size}")
-    lds_size, rsrc3, rsrc1, rsrc2, properties = _FIELDS.unpack(descriptor)
+    lds_size, rsrc3, rsrc1, rsrc2, properties, preload = _FIELDS.unpack(descriptor)
     if lds_size > chip.lds_bytes:
         raise NormError(
             f"kernel {kernel} asks for {lds_size} bytes of LDS, but {chip_name} has {chip.lds_bytes}"
@@ -85,12 +95,16 @@ def parse_descriptor(kernel: str, chip_name: str, descriptor: bytes) -> Descript
             position += size
     axes = [axis for axis in range(3) if bit_field(rsrc2, 7 + axis)]
     lanes = 32 if bit_field(properties, 10) else 64
+    # gfx908 keeps its accumulation registers in a second file, with as many allocated as in the first.
+    vgprs = (bit_field(rsrc1, 0, 6) + 1) * (8 if chip.cdna >= 2 or lanes == 32 else 4)
     return Descriptor(
+        chip_name=chip_name,
         chip=chip,
         lanes=lanes,
         lds_size=lds_size,
-        vgprs=(bit_field(rsrc1, 0, 6) + 1) * (8 if chip.cdna or lanes == 32 else 4),
-        first_agpr=(bit_field(rsrc3, 0, 6) + 1) * 4,
+        vgprs=2 * vgprs if chip.cdna == 1 else vgprs,
+        first_agpr=vgprs if chip.cdna == 1 else (bit_field(rsrc3, 0, 6) + 1) * 4,
+        preloaded={position + n: bit_field(preload, 7, 9) + n for n in range(bit_field(preload, 0, 7))},
         user_sgprs=user_sgprs,
         workgroup_id_sgprs={axis: bit_field(rsrc2, 1, 5) + index for index, axis in enumerate(axes)},
         workitem_axes=bit_field(rsrc2, 11, 2) + 1,

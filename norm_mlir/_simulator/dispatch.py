@@ -93,8 +93,16 @@ class Dispatch:
         x, y, _ = self.grid
         return index % x, index // x % y, index // (x * y)
 
-    def start(self, workgroups: range) -> Gang:
-        """Every wave of `workgroups`, as the descriptor says to set it up. All else is undefined."""
+    def preloaded_arguments(self) -> dict[int, int]:
+        """Returns the dword of the arguments that each preloaded SGPR starts with."""
+        segment, wanted = self._segments["kernarg_segment_ptr"], self.descriptor.preloaded
+        dwords = segment[: len(segment) // 4 * 4].view(np.uint32).tolist()
+        if max(wanted.values(), default=-1) >= len(dwords):
+            raise NormError(f"kernel {self.name} preloads more than its {len(segment)} bytes of arguments")
+        return {register: dwords[index] for register, index in wanted.items()}
+
+    def start(self, workgroups: range, preloaded: bool = True) -> Gang:
+        """Sets up every wave of `workgroups` as the descriptor says. All other registers are undefined."""
         descriptor, lanes = self.descriptor, self.descriptor.lanes
         waves = np.arange(len(workgroups) * self.waves_per_workgroup)
         workgroup, wave = np.divmod(waves[:, None], self.waves_per_workgroup)
@@ -105,8 +113,14 @@ class Dispatch:
         initial: dict[int, Any] = {
             EXEC: mask,
             EXEC + 1: mask >> 32,
-            VGPR: sum(coordinates[axis] << 10 * axis for axis in range(descriptor.workitem_axes)),
         }
+        enabled = coordinates[: descriptor.workitem_axes]
+        if descriptor.chip.packs_workitem_ids:
+            initial[VGPR] = sum(coordinate << 10 * axis for axis, coordinate in enumerate(enabled))
+        else:
+            initial |= dict(enumerate(enabled, VGPR))
+        if preloaded:
+            initial |= {register: uniform(dword) for register, dword in self.preloaded_arguments().items()}
         for name, data in self._segments.items():
             if (first := descriptor.user_sgprs.get(name)) is not None:
                 initial |= {first: uniform(data.ctypes.data), first + 1: uniform(data.ctypes.data >> 32)}

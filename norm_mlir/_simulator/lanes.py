@@ -254,8 +254,8 @@ def _swizzle(decoder: Decoder) -> Action:
 def _backward_permute(decoder: Decoder) -> Action:
     result, address, source = decoder.operands(3)
     read_address, read, offset = decoder.reader(address), decoder.reader(source), decoder.number("offset")
-    # On gfx11 each half of a wave64 permutes within itself.
-    span = 32 if decoder.chip.generation == 11 else decoder.descriptor.lanes
+    # On gfx10 and gfx11 each half of a wave64 permutes within itself.
+    span = 32 if decoder.chip.generation in (10, 11) else decoder.descriptor.lanes
     base = np.arange(decoder.descriptor.lanes) // span * span
 
     def fetch(gang: Gang) -> Value:

@@ -7,11 +7,11 @@ from norm_mlir._simulator.counts import Counts
 from norm_mlir._simulator.descriptor import parse_descriptor
 from norm_mlir._simulator.dispatch import Dispatch, Size
 from norm_mlir._simulator.memory import Region
-from norm_mlir._simulator.program import Block, decode_kernel
+from norm_mlir._simulator.program import Code, decode_kernel
 from norm_mlir._simulator.scheduler import Scheduler
-from norm_mlir._simulator.syntax import Listing, parse_kernels
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.lowering import amdgcn, code_object
+from norm_mlir.lowering.backends.amd.assembly import Listing, parse_kernels
 
 # A wave's default limit. A kernel spends about one wave instruction on an element, or far less.
 _BASE_INSTRUCTIONS, _INSTRUCTIONS_PER_ELEMENT = 200_000, 32
@@ -24,7 +24,7 @@ class CodeObject:
         self._descriptors = {
             name: parse_descriptor(name, kernel.chip, kernel.descriptor) for name, kernel in kernels.items()
         }
-        self._decoded: dict[str, list[Block]] = {}
+        self._decoded: dict[str, Code] = {}
 
     def launch(
         self,

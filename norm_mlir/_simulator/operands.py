@@ -11,7 +11,6 @@ from norm_mlir._simulator.descriptor import Descriptor
 from norm_mlir._simulator.faults import FaultKind, Trap, unsupported
 from norm_mlir._simulator.gang import Gang
 from norm_mlir._simulator.registers import NAMED, NULL, TTMP, VGPR, halves
-from norm_mlir._simulator.syntax import Instruction
 from norm_mlir._simulator.values import (
     UNSIGNED,
     Array,
@@ -24,6 +23,7 @@ from norm_mlir._simulator.values import (
     uniform,
 )
 from norm_mlir._simulator.waits import Queue
+from norm_mlir.lowering.backends.amd.assembly import Instruction
 
 Reader = Callable[[Gang], Value]
 Writer = Callable[[Gang, Value, Array | None], None]
@@ -81,10 +81,9 @@ class Decoder:
     def __init__(self, instruction: Instruction, descriptor: Descriptor) -> None:
         self.instruction, self.descriptor, self.chip = instruction, descriptor, descriptor.chip
         self.modifiers = dict(instruction.modifiers)
-        self.reads = self.writes = self.stores = 0
+        self.reads = self.writes = 0
         self.overwrites: Queue | None = None
         """The queue whose earlier loads this one is sure to follow."""
-        self.wait_states = 1
         self.ends_block = False
         self.target: str | None = None
 
@@ -119,8 +118,9 @@ class Decoder:
         bank, single, first, last, half = match.groups()
         start = {"s": 0, "ttmp": TTMP, "v": VGPR, "a": VGPR + self.descriptor.first_agpr}[bank]
         register, count = start + int(single or first), int(last) - int(first) + 1 if last else 1
-        if register + count > VGPR + self.descriptor.vgprs:
-            detail = f"the descriptor allocates {self.descriptor.vgprs} vector registers, and not {text}"
+        vgprs = self.descriptor.first_agpr if self.chip.cdna == 1 and bank == "v" else self.descriptor.vgprs
+        if register + count > VGPR + vgprs:
+            detail = f"the descriptor allocates {vgprs} vector registers, and not {text}"
             raise Trap(FaultKind.OUT_OF_BOUNDS, f"{detail}; raise .amdhsa_next_free_vgpr")
         return Operand(register, count, half="lh".index(half) if half else None)
 

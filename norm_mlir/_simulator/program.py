@@ -9,13 +9,17 @@ from norm_mlir._simulator.accesses import decode_access
 from norm_mlir._simulator.alu import decode_alu
 from norm_mlir._simulator.control import decode_control
 from norm_mlir._simulator.descriptor import Descriptor
-from norm_mlir._simulator.faults import SimulatorFault, Trap, unsupported
-from norm_mlir._simulator.hazards import check_hazards
+from norm_mlir._simulator.faults import FaultKind, SimulatorFault, Trap, unsupported
 from norm_mlir._simulator.lanes import decode_lanes
 from norm_mlir._simulator.operands import Decoder
 from norm_mlir._simulator.registers import EXEC, halves
 from norm_mlir._simulator.step import Step
-from norm_mlir._simulator.syntax import Instruction, Listing
+from norm_mlir.lowering.backends.amd.assembly import Instruction, Listing
+from norm_mlir.lowering.backends.amd.hazard_rules import Separator
+from norm_mlir.lowering.backends.amd.hazards import hazards_in
+
+_MOST_IN_256_BYTES = 32
+"""An instruction of the chips that preload has at most 8 bytes."""
 
 
 @dataclass(frozen=True)
@@ -26,22 +30,47 @@ class Block:
     mnemonics: Counter[str]
 
 
-def decode_kernel(name: str, listing: Listing, descriptor: Descriptor) -> list[Block]:
+@dataclass(frozen=True)
+class Code:
+    blocks: list[Block]
+    entry: int
+    """The block at which a wave starts. It is not the first if the kernel's arguments are preloaded."""
+
+
+def decode_kernel(name: str, listing: Listing, descriptor: Descriptor) -> Code:
     steps = []
     for instruction in listing.instructions:
         try:
             steps.append(_decode(instruction, listing, descriptor))
         except Trap as trap:
             raise SimulatorFault(trap.kind, trap.detail, name, instruction.line, instruction.text) from None
-    check_hazards(name, steps, descriptor.chip)
+    for hazard in hazards_in(name, listing, descriptor.chip_name):
+        if not (isinstance(hazard.rule, Separator) and hazard.rule.is_memory_wait):
+            line, text = hazard.instruction.line, hazard.instruction.text
+            raise SimulatorFault(FaultKind.HAZARD, hazard.detail, name, line, text)
+    entry = _preloaded_entry(name, listing) if descriptor.preloaded else 0
     ends = {index + 1 for index, step in enumerate(steps) if step.ends_block}
-    starts = sorted({0, len(steps), *ends, *(step.target for step in steps if step.target is not None)})
+    starts = sorted(
+        {0, entry, len(steps), *ends, *(step.target for step in steps if step.target is not None)}
+    )
     blocks = []
     for start, end in pairwise(starts):
         body, target = steps[start:end], steps[end - 1].target
         mnemonics = Counter(_counted_as(step.instruction) for step in body)
         blocks.append(Block(body, None if target is None else starts.index(target), mnemonics))
-    return blocks
+    return Code(blocks, starts.index(entry))
+
+
+def _preloaded_entry(name: str, listing: Listing) -> int:
+    """Returns the index of the instruction 256 bytes into the kernel, where preloading firmware starts it."""
+    entry = next(filter(None, listing.aligned_to_256), 0)
+    if not 0 < entry < min(len(listing.instructions), _MOST_IN_256_BYTES + 1):
+        first = listing.instructions[0]
+        detail = (
+            f"preloaded arguments need a '.p2align 8' after the first 1 to {_MOST_IN_256_BYTES} instructions"
+        )
+        raise SimulatorFault(FaultKind.ENTRIES, detail, name, first.line, first.text)
+    return entry
 
 
 def _decode(instruction: Instruction, listing: Listing, descriptor: Descriptor) -> Step:
@@ -58,10 +87,8 @@ def _decode(instruction: Instruction, listing: Listing, descriptor: Descriptor) 
         run,
         decoder.reads,
         decoder.writes,
-        decoder.stores,
         decoder.overwrites,
         writes_exec=bool(decoder.writes & halves(EXEC, 0, 64)),
-        wait_states=decoder.wait_states,
         ends_block=decoder.ends_block,
         target=None if decoder.target is None else listing.labels[decoder.target],
     )

@@ -8,7 +8,8 @@ from norm_mlir._simulator.counts import Counts
 from norm_mlir._simulator.dispatch import Dispatch
 from norm_mlir._simulator.faults import FaultKind, SimulatorFault, Trap
 from norm_mlir._simulator.gang import Gang, State
-from norm_mlir._simulator.program import Block
+from norm_mlir._simulator.program import Code
+from norm_mlir._simulator.registers import register_name
 from norm_mlir._simulator.step import Step
 
 # Enough to hide NumPy's cost for each call, and few enough for the registers in use to stay in cache.
@@ -16,9 +17,10 @@ _LANES_IN_A_BATCH = 16384
 
 
 class Scheduler:
-    def __init__(self, dispatch: Dispatch, blocks: list[Block], instruction_limit: int) -> None:
-        self._dispatch, self._blocks, self._limit = dispatch, blocks, instruction_limit
-        self._visits = [0] * len(blocks)
+    def __init__(self, dispatch: Dispatch, code: Code, instruction_limit: int) -> None:
+        self._dispatch, self._limit = dispatch, instruction_limit
+        self._blocks, self._entry = code.blocks, code.entry
+        self._visits = [0] * len(code.blocks)
         self._barriers = 0
         self._batch = range(0)
 
@@ -26,9 +28,12 @@ class Scheduler:
         dispatch = self._dispatch
         size = _LANES_IN_A_BATCH // (dispatch.waves_per_workgroup * dispatch.descriptor.lanes)
         with np.errstate(all="ignore"):
+            if self._entry:
+                self._run_first_entry()
             for first in range(0, dispatch.workgroups, size):
                 self._batch = range(first, min(first + size, dispatch.workgroups))
                 running = [dispatch.start(self._batch)]
+                running[0].block = self._entry
                 while running:
                     running = self._release(self._run_to_barrier(running))
         mnemonics: Counter[str] = Counter()
@@ -37,6 +42,29 @@ class Scheduler:
         waves = dispatch.workgroups * dispatch.waves_per_workgroup
         memory = dispatch.memory
         return Counts(mnemonics, memory.read, memory.written, self._barriers, waves, dispatch.workgroups)
+
+    def _run_first_entry(self) -> None:
+        """Runs the code for firmware that does not preload arguments, up to the entry for firmware that does.
+
+        A wave must arrive there in the state that preloading gives, and then all that follows is the same.
+        """
+        self._batch = range(1)
+        expected, gang = self._dispatch.start(self._batch), self._dispatch.start(self._batch, preloaded=False)
+        while gang.block < self._entry and gang.state is State.RUNNING:
+            last = self._blocks[gang.block].steps[-1]
+            gang, *_ = self._run_block(gang)
+        self._visits = [0] * len(self._blocks)
+        try:
+            if gang.block != self._entry or gang.state is not State.RUNNING or last.target is None:
+                raise Trap(FaultKind.ENTRIES, "the first entry must branch to the second")
+            gang.waits.check(gang.waits.busy, 0, None)
+            for register, (wanted, unset) in enumerate(expected.registers):
+                found, undefined = gang.registers[register]
+                if unset is None and (undefined is not None or (found != wanted).any()):
+                    detail = f"{register_name(register)} does not hold what a preloaded wave starts with"
+                    raise Trap(FaultKind.ENTRIES, detail)
+        except Trap as trap:
+            raise self._fault(trap, gang, last) from None
 
     def _run_to_barrier(self, running: list[Gang]) -> list[Gang]:
         """Runs every gang until it ends or waits, and returns those that wait."""

@@ -1,4 +1,4 @@
-"""The HIP runtime, versions 5 to 7."""
+"""The HIP runtime, versions 5 to 8."""
 
 import ctypes
 import os
@@ -13,7 +13,7 @@ from norm_mlir.dialect.errors import NormError
 from norm_mlir.runtime.driver import Driver, Signatures
 
 _LIBRARY = "libamdhip64"
-_SUFFIXES = (".so", ".so.7", ".so.6", ".so.5")
+_SUFFIXES = (".so", ".so.8", ".so.7", ".so.6", ".so.5")
 
 
 class _Properties(NamedTuple):
@@ -129,6 +129,14 @@ def _bundled_with_torch() -> Iterator[Path]:
 
 def _on_the_system() -> Iterator[str]:
     """The empty folder stands for the dynamic loader's own search."""
-    chosen = [os.path.join(root, "lib")] if (root := os.environ.get("ROCM_PATH")) else []
-    for folder in (*chosen, "", "/opt/rocm/lib"):
+    chosen = _folders_of(root) if (root := os.environ.get("ROCM_PATH")) else []
+    for folder in (*chosen, "", *_folders_of("/opt/rocm")):
         yield from (os.path.join(folder, _LIBRARY + suffix) for suffix in _SUFFIXES)
+
+
+def _folders_of(root: str) -> list[str]:
+    """Newer releases of ROCm put their libraries under `core-VERSION`. The latest comes first."""
+    cores = sorted(
+        Path(root).glob("core-*/lib"), key=lambda lib: [*map(int, re.findall(r"\d+", lib.parent.name))]
+    )
+    return [os.path.join(root, "lib"), *map(str, reversed(cores))]

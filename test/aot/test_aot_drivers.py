@@ -56,6 +56,9 @@ def amd(tmp_path_factory):
         build_library(folder, *FLAGS, "--target=gfx942,gfx1100", f"--filter={WIDE},{NARROW}")
     standin_hip.build(folder / "rocm7/lib/libamdhip64.so.7", 7)
     standin_hip.build(folder / "rocm5/lib/libamdhip64.so", 5)
+    standin_hip.build(folder / "rocm8/core-7.10/lib/libamdhip64.so.8", 7)
+    (folder / "rocm8/core-7.9/lib").mkdir(parents=True)
+    (folder / "rocm8/core-7.9/lib/libamdhip64.so.7").write_text("an older one, which must not be opened")
     return folder
 
 
@@ -78,7 +81,7 @@ def on_amd(amd):
     return run
 
 
-@pytest.mark.parametrize("rocm", ["rocm5", "rocm7"])
+@pytest.mark.parametrize("rocm", ["rocm5", "rocm7", "rocm8"])
 def test_length_and_alignment_pick_the_kernel(on_amd, rocm):
     calls = "call(), call(columns=127), call(x=0x1002), call(weight=0x2008), call(y_stride=132)"
     outcomes, gpus = on_amd(f"print([{calls}, call(rows=1, y_stride=132)])", rocm=rocm)

@@ -147,7 +147,7 @@ def test_a_link_in_the_folder_is_not_followed(kernels, tmp_path):
         ("-l -t add=none,both", "unknown value of add 'both'; expected one of none, pre, post"),
         ("-l -r 1 -t type=fp16", "receipt 1 has type=bf16, but not fp16"),
         ("-l -r 2", "unknown receipt '2'; expected one of 0, 1"),
-        ("-l --target gfx906", "unknown target 'gfx906'"),
+        ("-l --target gfx906", "gfx906 is unsupported"),
         ("-l --target gfx942,cpu", "one kind of memory"),
         ("-l -t quant=none -f bf16", "--filter 'bf16' matches no kernel; one of the names is rmsnorm_fp16_"),
         ("-g -j 0", "--jobs must be at least 1, but is 0"),

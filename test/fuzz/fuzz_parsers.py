@@ -14,10 +14,10 @@ from fuzz_engine import Parser, cpu_seconds, fuzz
 
 from norm_mlir import NormError
 from norm_mlir._simulator import load
-from norm_mlir._simulator.syntax import parse_kernels
 from norm_mlir.dialect.context import session
 from norm_mlir.dialect.diagnostics import UNNAMED, Diagnostic, Source
 from norm_mlir.lowering import amdgcn
+from norm_mlir.lowering.backends.amd.assembly import parse_kernels
 from norm_mlir.passes.tuning import PINNABLE
 from norm_mlir.passes.tuning_file import as_tuning, to_yaml
 from norm_mlir.tools.opt import pipeline

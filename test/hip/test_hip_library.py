@@ -1,6 +1,7 @@
 """Which libamdhip64 is used, and what the real one says on a machine with no GPU."""
 
 import ctypes
+import ctypes.util
 import os
 import shutil
 import subprocess
@@ -17,13 +18,9 @@ VARIANTS = Path(__file__).parents[1] / "inputs" / "variants.mlir"
 
 WITH_THE_REAL_LIBRARY = """
 import ctypes, sys
-from norm_mlir import NormError
 from norm_mlir.runtime.hip import find_library
 from norm_mlir.tools.norm_run import main
-try:
-    library = find_library()
-except NormError:
-    sys.exit(77)
+library = find_library()
 status = library.hipGetDeviceCount(ctypes.byref(ctypes.c_int()))
 if not status:
     sys.exit(78)
@@ -96,6 +93,13 @@ def test_rocm_path_needs_no_development_link(place):
     assert mapped() == {expected}
 
 
+def test_the_latest_core_folder_of_a_newer_rocm_is_found(place):
+    place("rocm/core-7.9", ".so.7")
+    expected = place("rocm/core-7.10", ".so.8")
+    hip.find_library()
+    assert mapped() == {expected}
+
+
 def test_a_missing_library_is_told_from_a_broken_one(place):
     with pytest.raises(NormError, match=r"^found no lib.*ROCM_PATH"):
         hip.find_library()
@@ -113,13 +117,30 @@ def test_another_process_can_use_the_stand_in(library):
     assert [(device, len(memory)) for device, memory in gpus.allocations.values()] == [(0, 48)]
 
 
+@pytest.mark.skipif(not ctypes.util.find_library("amdhip64"), reason="HIP is not installed")
 def test_the_real_library_has_every_function_and_explains_a_missing_gpu():
     command = [sys.executable, "-c", WITH_THE_REAL_LIBRARY, VARIANTS, "--target", "gfx942"]
     hidden = os.environ | {"HIP_VISIBLE_DEVICES": "-1"}
     done = subprocess.run(command, env=hidden, capture_output=True, text=True)
-    if reason := {77: "no libamdhip64 loads", 78: "HIP still finds a GPU"}.get(done.returncode):
-        pytest.skip(reason)
+    if done.returncode == 78:
+        pytest.skip("HIP still finds a GPU")
     assert done.returncode == 1
     # The driver binds all its functions before it counts the devices.
     assert f"no AMD GPU (hipGetDeviceCount failed: {done.stdout.splitlines()[0]})" in done.stderr
     assert "--simulate" in done.stderr
+
+
+def test_importing_the_aiter_drop_ins_does_not_start_hip():
+    program = """
+import torch
+from norm_mlir.runtime import devices
+asked = []
+torch.version.hip, devices.default_target = "7.1", lambda: asked.append(1) or "gfx942"
+from norm_mlir.compat import aiter
+from norm_mlir.compat.aiter.ops.triton.quant import fused_rms_fp8_group_quant
+print(len(asked), aiter.dtypes.fp8)
+x = torch.ones(1, 128)
+print(fused_rms_fp8_group_quant(x, x[0], 1e-6)[0][0].dtype, len(asked))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert printed.split() == ["0", "torch.float8_e4m3fnuz", "torch.float8_e4m3fnuz", "1"]

@@ -1,8 +1,12 @@
 """What the AMD code objects hold, and what the simulator counts when it runs them."""
 
-import pytest
-from harness import VARIANTS, Machine, backward, inputs_for, variant
+import re
+from collections import Counter
 
+import pytest
+from harness import VARIANTS, Machine, backward, inputs_for, one_op, variant
+
+from norm_mlir._simulator import SimulatorFault
 from norm_mlir.dialect.context import parse
 from norm_mlir.lowering import code_object
 from norm_mlir.lowering.stages import build
@@ -43,6 +47,49 @@ def test_the_gfx942_budgets(name, budget):
         "buffer_load_dwordx4"
     }
     assert any(name.endswith("_dpp") for name in used) and not {"ds_swizzle_b32", "ds_bpermute_b32"} & used
+
+
+def assembly(text, chip):
+    return build(parse(text), ScheduleOptions(chip), "asm").products["asm"]
+
+
+@pytest.mark.parametrize(
+    ("chip", "hint"),
+    [("gfx942", "nt"), ("gfx950", "nt"), ("gfx90a", "slc"), ("gfx908", "slc"), ("gfx1100", None)],
+)
+def test_x_the_residual_and_the_sum_stream_past_the_cache_on_cdna(chip, hint):
+    accesses = re.findall(
+        r"buffer_(load|store)\w+ .* offen(?: offset:\d+)?(.*)", assembly(variant("rmsnorm_add"), chip)
+    )
+    hinted = Counter((kind, hint in flags.split() if hint else bool(flags)) for kind, flags in accesses)
+    streamed = {("load", True): 8, ("load", False): 4, ("store", True): 4, ("store", False): 4}
+    assert hinted == (streamed if hint else {("load", False): 12, ("store", False): 8})
+
+
+@pytest.mark.parametrize("chip", ["gfx90a", "gfx942", "gfx950"])
+def test_preloaded_arguments_leave_no_scalar_load(chip):
+    text = one_op("rmsnorm", ["?x8192xbf16"], ["?x8192xbf16"], "eps = 1.0 : f32")
+    assert not [name for name in counts_of(text, chip)[0].mnemonics if name.startswith("s_load")]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kind", "message"),
+    [
+        (r"s_waitcnt lgkmcnt\(0\)", "", "missing wait", "s2 is read"),
+        (r"s\[0:1\], 0x0", "s[0:1], 0x8", "unequal entries", "s2 does not hold"),
+        (r"s_load_dwordx2 .*", "", "unequal entries", "s2 does not hold"),
+        (r"s_branch .*", "s_nop 0", "unequal entries", "must branch"),
+        (r"(s_branch .*)\n\s*.p2align\s+8", r"\1", "unequal entries", "p2align 8"),
+        (r"preload_offset 0", "preload_offset 1", "unequal entries", "s2 does not hold"),
+    ],
+)
+def test_a_fault_in_either_entry_of_a_preloading_kernel(tmp_path, monkeypatch, old, new, kind, message):
+    text = variant("rmsnorm_add", 256)
+    (file := tmp_path / "broken.s").write_text(re.sub(old, new, assembly(text, "gfx942"), count=1))
+    monkeypatch.setenv("AMD_INSERT_AMDGCN", str(file))
+    with pytest.raises(SimulatorFault, match=message) as raised:
+        Machine("gfx942").run(text, *inputs_for(text))
+    assert raised.value.kind == kind
 
 
 def test_gfx950_converts_bf16_in_hardware():

@@ -147,6 +147,18 @@ def test_an_insertion_runs_is_announced_and_is_never_cached(dump, monkeypatch, c
     assert result() == 0.5
 
 
+def test_a_hazard_in_inserted_assembly_gets_a_warning_with_its_line(dump, monkeypatch, capsys):
+    dump()
+    file = edit(find(".amdgcn"), {"\tv_rsq_f32": "\tv_rcp_f32 v1, v1\n\tv_mov_b32 v1, v1\n\tv_rsq_f32"})
+    monkeypatch.setenv("AMD_INSERT_AMDGCN", str(file))
+    assert build(parse(TEXT), ScheduleOptions()).products["asm"] == file.read_text().rstrip() + "\n"
+    line = file.read_text().splitlines().index("\tv_mov_b32 v1, v1") + 1
+    assert (
+        f"{file}:{line}: warning: hazard on gfx942 at 'v_mov_b32 v1, v1': v1 needs 1"
+        in capsys.readouterr().err
+    )
+
+
 def test_a_file_reads_the_same_however_it_was_saved(dump, monkeypatch):
     dump()
     text = edit(find("gcn")).read_text()
@@ -303,7 +315,12 @@ UNSELECTABLE = {"  ret void": "  call void @llvm.nvvm.exit()\n  ret void"}
         ("gfx942", "gcn", {"row_length=8": "row_length=16"}, "has row_length=16"),
         ("gfx942", "hsaco", {"\x7fELF": "text"}, "not a linked AMD code object"),
         ("gfx942", "llir", {"fadd": "fad"}, r"f_kernel.llir:\d+:\d+: error"),
-        ("gfx942", "llir", {"i64 %4)": "i64 %4, i32 %more)"}, r"arguments \(ptr, ptr, i64, i64, i64, i32\)"),
+        (
+            "gfx942",
+            "llir",
+            {"inreg %4)": "inreg %4, i32 %more)"},
+            r"arguments \(ptr, ptr, i64, i64, i64, i32\)",
+        ),
         ("gfx942", "llir", {'"amdgcn-amd-amdhsa"': '"nvptx64"'}, "it is for nvptx64"),
         ("gfx942", "llir", UNSELECTABLE, "Cannot select"),
         ("gfx942", "gpu.mlir", {"arith.addf": "arith.add"}, r"gpu.mlir:\d+:\d+: error: .*\n.*arith.add "),

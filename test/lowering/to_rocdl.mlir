@@ -8,7 +8,9 @@
 // NVIDIA: error: --norm-to-rocdl does not apply to kernels scheduled for sm_90
 // EARLY: error: --norm-to-rocdl needs the output of --norm-to-gpu
 
-// CHECK-LABEL: llvm.func @wide_kernel(%{{.*}}: !llvm.ptr<1>, {{.*}} i64) {{.*}}rocdl.kernel
+// CHECK-LABEL: llvm.func @wide_kernel(
+// WAVE64-SAME: !llvm.ptr<1> {llvm.inreg}, {{.*}} i64 {llvm.inreg}) {{.*}}rocdl.kernel
+// WAVE32-SAME: !llvm.ptr<1>, {{.*}} i64) {{.*}}rocdl.kernel
 // CHECK-COUNT-4: rocdl.raw.ptr.buffer.load
 // WAVE64-COUNT-6: rocdl.update.dpp
 // WAVE64: rocdl.readlane

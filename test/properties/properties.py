@@ -8,13 +8,16 @@ import random
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from random_programs import random_case
 
-import norm_mlir
+from norm_mlir import _simulator
 from norm_mlir._statistics import statistics
 from norm_mlir.dialect.context import parse, session
+from norm_mlir.dialect.diagnostics import IRError
+from norm_mlir.lowering import code_object
 from norm_mlir.lowering.stages import build, mlir_stages
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.targets import find_target
@@ -122,21 +125,30 @@ def a_pinned_schedule_is_right_or_refused(machine, pick, case):
         choices |= {
             "threads_per_row": (64, 1, 2, 8, 32, 128, 192, 512),
             "rows_per_block": (1, 2, 3),
-            "cache_hint": ("stream", "none"),
+            "cache_hint": ("stream", "none", "stream_residual"),
         }
     pins = {name: pick(choices[name]) for name in [pick(list(choices)) for _ in range(pick((1, 2, 3)))]}
     arguments, tuning = case.arrays(pick(_SEEDS)), Tuning.of([Entry(tuple(pins.items()))])
     try:
-        results = machine.run(case.text, *arguments, tuning=tuning)
-        assert_within_tolerance(case.text, arguments, results)
-    except Exception as error:
-        # The simulator has no scratch memory, which a poor schedule spills to.
-        if isinstance(error, norm_mlir.NormError) and any(
-            cause in str(error) for cause in ("is impossible here", "scratch_", "offen", ", off, s[")
-        ):
-            raise Refused from error
-        error.add_note(f"pinned: {pins}")
-        raise
+        with session():
+            options = ScheduleOptions(machine.target, row_length=case.shape[-1], tuning=tuning)
+            build(parse(case.text), options, "scheduled")
+    except IRError as error:
+        raise Refused from error
+    with mock.patch.object(_simulator, "load", wraps=_simulator.load) as load:
+        try:
+            assert_within_tolerance(case.text, arguments, machine.run(case.text, *arguments, tuning=tuning))
+        except Exception as error:
+            # The simulator has no scratch memory, which a poor schedule spills to.
+            if isinstance(error, _simulator.SimulatorFault) and _spills(load.call_args.args[0]):
+                raise Refused from error
+            error.add_note(f"pinned: {pins}")
+            raise
+
+
+def _spills(binary):
+    """Bytes 4 to 7 of a kernel's descriptor hold the size of its scratch memory."""
+    return any(any(kernel.descriptor[4:8]) for kernel in code_object.read(binary).values())
 
 
 @_described

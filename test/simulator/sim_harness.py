@@ -9,7 +9,8 @@ import numpy as np
 from norm_mlir._simulator import Region, load
 from norm_mlir.lowering.amdgcn import assemble
 
-CHIPS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
+CHIPS = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201")
+"""One of each instruction set."""
 NAN = float("nan")
 INF = float("inf")
 
@@ -34,7 +35,8 @@ def module(chip, bodies, lanes=None, **directives):
         "next_free_vgpr": 40,
         "next_free_sgpr": 32,
         "float_denorm_mode_32": 3,
-        **({"accum_offset": 32} if is_cdna(chip) else {"wavefront_size32": int(lanes == 32)}),
+        **({} if is_cdna(chip) else {"wavefront_size32": int(lanes == 32)}),
+        **({"accum_offset": 32} if is_cdna(chip) and chip != "gfx908" else {}),
         **directives,
     }
     prologue = f"s_load_dwordx4 s[20:23], s[0:1], 0; v_lshlrev_b32 v30, 2, v0; {wait_all(chip)}"

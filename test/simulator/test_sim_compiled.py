@@ -11,6 +11,7 @@ from sim_harness import CHIPS, launch
 
 from norm_mlir._simulator import load
 from norm_mlir.lowering.amdgcn import TRIPLE, assemble
+from norm_mlir.lowering.backends.amd.codegen import checked_assembly
 
 THREADS = 256
 
@@ -64,7 +65,7 @@ def code_object(chip):
     flags = '!llvm.module.flags = !{!0}\n!0 = !{i32 1, !"amdhsa_code_object_version", i32 500}'
     machine = llvm.Target.from_triple(TRIPLE).create_target_machine(cpu=chip, opt=3, codemodel="default")
     module = llvm.parse_assembly("\n".join([f'target triple = "{TRIPLE}"', *source, flags]))
-    text = machine.emit_assembly(module)
+    text = checked_assembly(lambda features: machine.emit_assembly(module), chip)
     return load(assemble(text, chip), text)
 
 

@@ -21,6 +21,12 @@ READ_OTHER_WAVE = "v_xor_b32 v3, 0x100, v30; ds_read_b32 v1, v3"
 SIGNAL, WAIT = "s_barrier_signal -1", "s_barrier_wait -1"
 WAVE_1_SKIPS = "v_readfirstlane_b32 s4, v0; s_cmp_eq_u32 s4, 64; s_cbranch_scc1 {label}"
 RESOURCE = "s_mov_b64 s[4:5], s[20:21]; s_mov_b32 s6, 2048; s_mov_b32 s7, 0x27000"
+BUFFER_STORE = (
+    f"{RESOURCE}; s_mov_b64 s[4:5], s[22:23]; s_mov_b32 s9, 0; buffer_store_dwordx4 v[2:5], v30, s[4:7]"
+)
+ONLY_LANE_0 = "v_mov_b32 v2, 0; v_mov_b32 v3, 0; v_mov_b32 v4, 0; v_mov_b32 v5, 0; s_mov_b64 exec, 1"
+FIVE_OTHERS = "; ".join(["v_mov_b32 v8, 0"] * 5)
+CROSS_ROWS = "v_permlanex16_b32 v1, v0, 0, 0"
 
 # Each kernel runs as 128 threads. x holds 129 dwords and two more bytes, and y holds 128 dwords.
 BROKEN = {
@@ -33,6 +39,12 @@ BROKEN = {
         (C, f"{RESOURCE}; buffer_load_dword v1, v30, s[4:7], 8 offen", "at byte 516 of 'x'"),
         (C, f"{LDS_STORE} offset:516", "wave 1, lane 63: 4 bytes at LDS address 1024"),
         (R3, "ds_load_b64 v[2:3], v30 offset:512", "wave 3, lane 31: 8 bytes at LDS address 1020"),
+        (
+            C,
+            f"{RESOURCE}; s_mov_b32 s6, 256; buffer_load_dword v1, v30, s[4:7], 4 offen",
+            "lane 63: .*disagree",
+        ),
+        ("gfx908", "v_mov_b32 v40, 0", "allocates 40 vector registers, and not v40"),
         (R3, "v_mov_b32 v40, 0", "allocates 40 vector registers, and not v40"),
     ],
     FaultKind.READ_ONLY: [(C, "global_store_dword v30, v0, s[20:21]", "is in 'x'")],
@@ -49,7 +61,11 @@ BROKEN = {
         (C, f"v_and_b32 v1, 0x100, v5; {STORE_1}", "the stored value"),
         (C, f"v_lshlrev_b32 v1, v5, 1; {STORE_SHORT}", "the stored value"),
         (C, f"v_and_b32 v1, 1, v5; v_add_u32 v1, v0, v1; v_lshrrev_b32 v1, 9, v1; {STORE_1}", "stored"),
-        (C, f"v_cmp_eq_u32 vcc, v5, v0; v_cndmask_b32 v1, 0, v30, vcc; {STORE_1}", "wave 0, lane 1:"),
+        (
+            C,
+            f"v_cmp_eq_u32 vcc, v5, v0; s_nop 1; v_cndmask_b32 v1, 0, v30, vcc; {STORE_1}",
+            "wave 0, lane 1:",
+        ),
         ("gfx950", f"v_cvt_pk_bf16_f32 v1, v5, v0; {STORE_SHORT}", "the stored value"),
         (C, f"v_mov_b32 v1, 0; global_load_short_d16 v1, v30, s[20:21]; s_waitcnt 0; {STORE_1}", "stored"),
         (C, f"v_mov_b32_dpp v1, v0 row_bcast:15 bound_ctrl:1; {STORE_1}", "lane 0:"),
@@ -106,6 +122,30 @@ BROKEN = {
         ("gfx950", "v_mov_b32 v1, 0; s_nop 0; v_permlane32_swap_b32 v1, v0", "v1 needs 2"),
         (C, f"v_rsq_f32 v1, v0; {USE_1}", "v1 needs 1"),
         (C, f"v_mov_b32_sdwa v1, v0 dst_sel:WORD_1 dst_unused:UNUSED_PAD; {USE_1}", "v1 needs 1"),
+        *((chip, f"{BUFFER_STORE}, s9 offen; v_mov_b32 v3, 0", "v3 needs 1") for chip in (C, "gfx950")),
+        (C, f"{BUFFER_STORE}, 0 offen; s_nop 0; v_pk_mul_f32 v[4:5], v[0:1], v[0:1]", "v4 needs 2"),
+        (C, f"{BUFFER_STORE}, s9 offen; {{label}}: v_mov_b32 v3, 0; s_cbranch_scc1 {{label}}", "v3 needs 1"),
+        ("gfx908", f"{BUFFER_STORE}, 0 offen; v_mov_b32 v3, 0", "v3 needs 1"),
+        (C, "v_cmp_eq_u32 vcc, 0, v0; s_nop 0; v_cndmask_b32 v1, 0, v0, vcc", "vcc_lo needs 2"),
+        (C, "v_cmpx_eq_u32 vcc, 0, v0; s_nop 2; v_readfirstlane_b32 s4, v0", "exec_lo needs 4"),
+        (C, "v_mov_b32_sdwa v1, v0 dst_sel:BYTE_0 dst_unused:UNUSED_PAD; v_mov_b32 v1, 0", "v1 needs 1"),
+        (C, f"v_cvt_pk_fp8_f32 v1, v0, v0 op_sel:[0,0,1]; {USE_1}", "v1 needs 1"),
+        (C, f"v_fma_mixlo_f16 v1, v0, v0, v0; {USE_1}", "v1 needs 1"),
+        ("gfx950", f"v_cvt_scalef32_pk_fp4_f32 v1, v0, v0, 1.0; {USE_1}", "v1 needs 1"),
+        ("gfx950", "v_pk_add_f32 v[2:3], v[0:1], v[0:1] op_sel:[0,1]", "can lose its low half"),
+        ("gfx950", "v_pk_fma_f32 v[2:3], v[0:1], v[0:1], v[0:1] op_sel:[0,0,1]", "can lose its low half"),
+        ("gfx908", "v_mov_b32 v1, 0; s_nop 0; v_accvgpr_write_b32 a0, v1", "v1 needs 2"),
+        ("gfx908", "v_cmpx_eq_u32 vcc, 0, v0; s_nop 2; v_accvgpr_write_b32 a0, v0", "exec_lo needs 4"),
+        ("gfx908", "v_accvgpr_write_b32 a0, v0; s_nop 1; v_accvgpr_read_b32 v1, a0", "a0 needs 3"),
+        (R4, "v_subrev_nc_u32_dpp v1, v0, v0 row_mirror", "reversed subtraction"),
+        ("gfx1030", "v_lshlrev_b32_dpp v1, v0, v0 row_mirror", "reversed shift"),
+        (R3, f"v_rsq_f32 v1, v0; s_nop 7; {FIVE_OTHERS}; {USE_1}", "v1 is not waited for"),
+        (
+            "gfx1151",
+            "v_mov_b32 v2, 0; v_dual_mov_b32 v8, v0 :: v_dual_mov_b32 v9, v2",
+            "v2 is not waited for",
+        ),
+        (R4, f"v_cmpx_le_u32 0, v0; v_nop; {CROSS_ROWS}", "exec_lo is not waited for"),
     ],
     FaultKind.LDS_RACE: [
         (C, f"{LDS_STORE}; {LDS_WAIT}; {READ_OTHER_WAVE}", "LDS byte 256: wave 1 wrote it with no barrier"),
@@ -180,6 +220,23 @@ SOUND = [
     (C, f"v_mov_b32 v1, 0; s_nop 1; {DPP}"),
     (R3, f"v_mov_b32 v1, 0; {DPP}"),
     ("gfx90a", f"v_rsq_f32 v1, v0; {USE_1}"),
+    (C, f"{ONLY_LANE_0}; {BUFFER_STORE}, s9 offen; s_nop 0; v_mov_b32 v3, 0"),
+    (C, f"{ONLY_LANE_0}; {BUFFER_STORE}, s9 offen; v_mov_b32 v6, 0"),
+    ("gfx90a", f"{ONLY_LANE_0}; {BUFFER_STORE}, s9 offen; v_mov_b32 v3, 0"),
+    (C, "v_pk_add_f32 v[2:3], v[0:1], v[0:1] op_sel:[0,1]"),
+    ("gfx950", "v_pk_add_f32 v[2:3], v[0:1], v[0:1] op_sel:[1,0]"),
+    (
+        "gfx908",
+        f"v_accvgpr_write_b32 a39, v0; v_mov_b32 v39, v5; s_nop 2; "
+        f"v_accvgpr_read_b32 v1, a39; s_nop 2; {STORE_1}",
+    ),
+    (R3, "v_lshlrev_b32_dpp v1, v0, v0 row_mirror"),
+    (R3, f"v_rsq_f32 v1, v0; v_mov_b32 v8, 0; {FIVE_OTHERS}; {USE_1}"),
+    (R3, f"v_rsq_f32 v1, v0; s_waitcnt_depctr 0xfff; {USE_1}"),
+    ("gfx1151", f"v_rsq_f32 v1, v0; {USE_1}"),
+    ("gfx1151", "v_mov_b32 v1, 0; v_dual_mov_b32 v8, v0 :: v_dual_mov_b32 v9, v1"),
+    (R4, "v_mov_b32 v2, 0; v_dual_mov_b32 v8, v0 :: v_dual_mov_b32 v9, v2"),
+    (R4, f"v_cmpx_le_u32 0, v0; v_mov_b32 v8, 0; {CROSS_ROWS}"),
     (C, f"{LDS_STORE}; ds_read_b32 v1, v30; {LDS_WAIT}; {STORE_1}"),
     (C, "v_and_b32 v3, 0x100, v30; ds_write_b32 v3, v3"),
     (C, f"{LDS_STORE}; {LDS_WAIT}; s_barrier; {READ_OTHER_WAVE}; {LDS_WAIT}; s_barrier; {LDS_STORE}"),

@@ -78,7 +78,7 @@ def test_a_required_block_size_is_enforced():
 
 @pytest.mark.parametrize(
     ("chip", "directives", "message"),
-    [("gfx1030", {}, "unknown chip 'gfx1030'"), (C, {"float_round_mode_32": 3}, "float_round_mode")],
+    [("gfx1031", {}, "unknown chip 'gfx1031'"), (C, {"float_round_mode_32": 3}, "float_round_mode")],
 )
 def test_a_chip_or_mode_that_is_not_modelled_is_refused(chip, directives, message):
     with pytest.raises(NormError, match=message):
@@ -92,6 +92,8 @@ def test_waves_start_with_their_three_dimensional_ids(chip):
         if chip == "gfx1201"
         else ""
     )
+    if chip in ("gfx908", "gfx1030"):  # These give each axis a register of its own.
+        ids = "v_lshl_or_b32 v0, v1, 10, v0; v_lshl_or_b32 v0, v2, 20, v0; "
     body = (
         f"{ids}v_mad_u32_u24 v1, s4, 3, 0; v_add3_u32 v1, v1, s3, 0; v_mad_u32_u24 v1, v1, 2, s2; "
         "v_bfe_u32 v2, v0, 20, 10; v_mad_u32_u24 v1, v1, 2, v2; v_bfe_u32 v2, v0, 10, 10; "

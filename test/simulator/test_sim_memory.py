@@ -48,8 +48,13 @@ CASES = [
     loads(R4, "s_load_i16 s12, s[20:21], 0x2", 0xFFFF8483, bank="s"),
     loads(
         C,
-        f"{resource(12, RAW_CDNA)}; buffer_load_dwordx4 v[10:13], v2, s[4:7], 8 offen offset:4",
-        *(FIRST + 3, FIRST + 4, 0, 0),
+        f"{resource(12, RAW_CDNA)}; buffer_load_dwordx4 v[10:13], v2, s[4:7], 0 offen offset:4",
+        *(FIRST + 1, FIRST + 2, 0, 0),
+    ),
+    loads(
+        C,
+        f"{resource(20, RAW_CDNA)}; buffer_load_dwordx2 v[10:11], v2, s[4:7], 8 offen offset:4",
+        *(FIRST + 3, FIRST + 4),
     ),
     loads(
         R3,

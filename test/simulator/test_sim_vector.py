@@ -68,7 +68,7 @@ INTEGERS = [
     op(C, "v_cvt_pk_i16_i32", 70000, -70000, 0x80007FFF),
     Case(
         C,
-        "v_add_co_u32 v10, vcc, v1, v2; v_addc_co_u32 v11, vcc, 0, v1, vcc",
+        "v_add_co_u32 v10, vcc, v1, v2; s_nop 1; v_addc_co_u32 v11, vcc, 0, v1, vcc",
         {"v1": lambda lane: lane, "v2": -40},
         {"v10": lambda lane: lane - 40, "v11": lambda lane: lane + (lane >= 40), "vcc_hi": 0},
     ),

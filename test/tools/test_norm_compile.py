@@ -84,7 +84,7 @@ def test_stats(command, source, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--target", "gfx803"], "unknown target 'gfx803'"),
+        (["--target", "gfx803"], "gfx803 is unsupported"),
         (["--emit", "assembly"], "unknown stage 'assembly'"),
         (["--target", "cpu", "--emit", "rocdl"], "for cpu, unknown stage 'rocdl'"),
         (["--target", "sm_90", "--stats"], "cannot run sm_90"),

@@ -1,7 +1,8 @@
-// The HIP runtime, versions 5 to 7, found when the program runs.
+// The HIP runtime, versions 5 to 8, found when the program runs.
 
 #define _GNU_SOURCE
 
+#include <dirent.h>
 #include <dlfcn.h>
 #include <limits.h>
 #include <link.h>
@@ -31,21 +32,47 @@ static int copy_path_if_hip(struct dl_phdr_info *loaded, size_t size, void *path
   return 1;
 }
 
+// Leaves *library null if there is none in `folder`, which is empty or ends in a slash.
+static norm_status open_in(const char *folder, void **library) {
+  const char *versions[] = {"", ".8", ".7", ".6", ".5"};
+  for (size_t i = 0; !*library && i < sizeof versions / sizeof *versions; i++) {
+    char path[2 * PATH_MAX];
+    snprintf(path, sizeof path, "%s" LIBRARY ".so%s", folder, versions[i]);
+    if ((*library = dlopen(path, RTLD_NOW))) break;
+    // One that exists is the one that was meant, so another version does not take its place.
+    const char *error = dlerror();
+    if (strncmp(error, path, strlen(path)) || !strstr(error, "cannot open"))
+      return norm_fail(NORM_DRIVER_ERROR, "cannot load %s: %s", path, error);
+  }
+  return NORM_OK;
+}
+
+static int is_core(const struct dirent *entry) { return !strncmp(entry->d_name, "core-", strlen("core-")); }
+
+// Newer releases of ROCm put their libraries under core-VERSION. The latest comes first.
+static norm_status open_under(const char *root, void **library) {
+  char folder[PATH_MAX];
+  snprintf(folder, sizeof folder, "%s/lib/", root);
+  norm_status status = open_in(folder, library);
+  struct dirent **cores = NULL;
+  for (int i = scandir(root, &cores, is_core, versionsort) - 1; i >= 0; i--) {
+    snprintf(folder, sizeof folder, "%s/%s/lib/", root, cores[i]->d_name);
+    if (status == NORM_OK) status = open_in(folder, library);
+    free(cores[i]);
+  }
+  free(cores);
+  return status;
+}
+
 // The program's own copy if it has one, since its streams and its current device mean nothing to another.
 static norm_status find_library(void **library) {
   char path[PATH_MAX];
-  if (dl_iterate_phdr(copy_path_if_hip, path) && (*library = dlopen(path, RTLD_NOW | RTLD_NOLOAD)))
-    return NORM_OK;
-  const char *roots[] = {getenv("ROCM_PATH"), "", "/opt/rocm"}, *versions[] = {"", ".7", ".6", ".5"};
-  for (size_t i = 0; i < sizeof roots / sizeof *roots; i++)
-    for (size_t j = 0; roots[i] && j < sizeof versions / sizeof *versions; j++) {
-      snprintf(path, sizeof path, "%s%s" LIBRARY ".so%s", roots[i], *roots[i] ? "/lib/" : "", versions[j]);
-      if ((*library = dlopen(path, RTLD_NOW))) return NORM_OK;
-      // One that exists is the one that was meant, so another version does not take its place.
-      const char *error = dlerror();
-      if (strncmp(error, path, strlen(path)) || !strstr(error, "cannot open"))
-        return norm_fail(NORM_DRIVER_ERROR, "cannot load %s: %s", path, error);
-    }
+  *library = dl_iterate_phdr(copy_path_if_hip, path) ? dlopen(path, RTLD_NOW | RTLD_NOLOAD) : NULL;
+  const char *chosen = getenv("ROCM_PATH");
+  if (chosen && *chosen) TRY(open_under(chosen, library));
+  TRY(open_in("", library));
+  TRY(open_under("/opt/rocm", library));
+  if (*library) return NORM_OK;
   return norm_fail(NORM_DRIVER_ERROR, "found no " LIBRARY "; set ROCM_PATH if ROCm is installed");
 }
 

@@ -1,13 +1,43 @@
 """How each of AITER's implementations rounds and quantises, as options of `norm_mlir.torch`."""
 
+import functools
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from norm_mlir.dialect.types import E4M3_FNUZ
+from norm_mlir.passes.targets import find_target
+from norm_mlir.runtime.devices import default_target
 from norm_mlir.torch import Quant
 
 _AMAX_FLOOR = 1e-10
+
+
+class _ChipsFP8:
+    """Stands for the chip's fp8 format as an argument's default, which is fixed before the chip is known."""
+
+    def __repr__(self) -> str:
+        return repr(resolved(self))
+
+
+CHIPS_FP8: Any = _ChipsFP8()
+
+
+def resolved(dtype: torch.dtype | _ChipsFP8) -> torch.dtype:
+    if not isinstance(dtype, _ChipsFP8):
+        return dtype
+    return torch.float8_e4m3fnuz if _chip_has_fnuz() else torch.float8_e4m3fn
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _chip_has_fnuz() -> bool:
+    return bool(torch.version.hip) and _converts_fnuz()
+
+
+@functools.cache
+def _converts_fnuz() -> bool:
+    return E4M3_FNUZ in find_target(default_target()).native_codes
 
 
 def _truncating(dtype: torch.dtype) -> Literal["toward_zero"] | None:

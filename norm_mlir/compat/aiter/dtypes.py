@@ -2,12 +2,15 @@
 
 import torch
 
-from norm_mlir.dialect.types import E4M3_FNUZ
-from norm_mlir.passes.targets import find_target
-from norm_mlir.runtime.devices import default_target
+from norm_mlir.compat.aiter._conventions import CHIPS_FP8, resolved
 
 fp32, fp16, bf16, i8 = torch.float32, torch.float16, torch.bfloat16, torch.int8
 fp4x2, fp8_e8m0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
-# Asking for the chip opens a driver, which an import should do only where the answer can matter.
-_is_fnuz = torch.version.hip and E4M3_FNUZ in find_target(default_target()).native_codes
-fp8 = torch.float8_e4m3fnuz if _is_fnuz else torch.float8_e4m3fn
+fp8: torch.dtype
+
+
+def __getattr__(name: str) -> torch.dtype:
+    """Finds `fp8` when it is first used. Asking for the chip starts HIP, which an import must not do."""
+    if name != "fp8":
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    return resolved(CHIPS_FP8)

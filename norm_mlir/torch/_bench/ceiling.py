@@ -12,6 +12,8 @@ from norm_mlir.torch._bench.timing import Call, Clock, interleaved
 
 _ELEMENTS = 1 << 28
 _BLOCKS = (1024, 2048, 4096)
+_HINTS = {"": ("", ""), ", streaming its loads": (".cg", ""), ", streaming both": (".cg", ".cs")}
+"""Triton's cache modifiers for a load and a store. On AMD these two make an access non-temporal."""
 
 
 class Stream(NamedTuple):
@@ -33,9 +35,10 @@ def streaming_rates(clock: Clock, rounds: int, with_triton: bool) -> dict[str, S
         from norm_mlir.torch._bench.triton_stream import stream
 
         mixes = [*itertools.product((1, 2), (wide, narrow)), (3, wide)]
-        for (sources, out), block in itertools.product(mixes, _BLOCKS):
-            name = f"Triton, reading {2 * sources} B and writing {out.itemsize} B, in blocks of {block}"
-            call = partial(stream[(_ELEMENTS // block,)], first, second, third, out, sources, block)
+        for (sources, out), block, hint in itertools.product(mixes, _BLOCKS, _HINTS):
+            name = f"Triton, reading {2 * sources} B and writing {out.itemsize} B, in blocks of {block}{hint}"
+            kernel = stream[(_ELEMENTS // block,)]
+            call = partial(kernel, first, second, third, out, sources, block, *_HINTS[hint])
             kernels[name] = call, 2 * sources, out.itemsize
     timers = {}
     for name, (launch, read, written) in kernels.items():

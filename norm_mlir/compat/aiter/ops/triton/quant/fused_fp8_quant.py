@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from norm_mlir.compat.aiter import dtypes
 from norm_mlir.compat.aiter._arguments import drop_in, matrix_shape
-from norm_mlir.compat.aiter._conventions import floored, triton
+from norm_mlir.compat.aiter._conventions import CHIPS_FP8, floored, resolved, triton
 from norm_mlir.compat.aiter.ops.triton.quant._pair import first_norm, second_norm
 
 
@@ -20,13 +19,16 @@ def fused_rms_fp8_per_tensor_static_quant(
     inp2: Tensor | None = None,
     inp2_weight: Tensor | None = None,
     inp2_epsilon: float | None = None,
-    dtype_quant: torch.dtype = dtypes.fp8,
+    dtype_quant: torch.dtype = CHIPS_FP8,
     res1: Tensor | None = None,
     output_unquantized_inp1: bool = False,
     rmsnorm_convert_to_inp1_type: bool = False,
 ) -> tuple[Any, ...]:
     """`(q, y1, y2, sum)`, with None for each that was not asked for."""
-    quant, dtype = triton(dtype_quant, clamped=True), inp1.dtype if rmsnorm_convert_to_inp1_type else None
+    quant, dtype = (
+        triton(resolved(dtype_quant), clamped=True),
+        inp1.dtype if rmsnorm_convert_to_inp1_type else None,
+    )
     q, y1, total = first_norm(
         inp1,
         inp1_weight,
@@ -49,7 +51,7 @@ def fused_rms_fp8_group_quant(
     inp2_weight: Tensor | None = None,
     inp2_epsilon: float | None = None,
     group_size: int = 128,
-    dtype_quant: torch.dtype = dtypes.fp8,
+    dtype_quant: torch.dtype = CHIPS_FP8,
     res1: Tensor | None = None,
     output_unquantized_inp1: bool = False,
     transpose_scale: bool = False,
@@ -61,7 +63,9 @@ def fused_rms_fp8_group_quant(
     """
     matrix_shape(inp1)
     quant = floored(
-        dtype_quant, group_size=group_size, scale_layout="column_major" if transpose_scale else "row_major"
+        resolved(dtype_quant),
+        group_size=group_size,
+        scale_layout="column_major" if transpose_scale else "row_major",
     )
     (q, scales), y1, total = first_norm(
         inp1, inp1_weight, inp1_epsilon, res1, output_unquantized_inp1, quant=quant

@@ -1,4 +1,4 @@
-"""Splits assembly text into kernels, labels and instructions."""
+"""Splits AMDGCN assembly text into kernels, labels and instructions."""
 
 import contextlib
 import re
@@ -41,6 +41,8 @@ class Instruction:
 class Listing:
     instructions: list[Instruction] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
+    aligned_to_256: list[int] = field(default_factory=list)
+    """The index of the instruction after each `.p2align 8`."""
 
 
 def parse_instruction(line: int, text: str) -> Instruction:
@@ -56,6 +58,10 @@ def parse_instruction(line: int, text: str) -> Instruction:
         else:
             operands.append(token)
     return Instruction(line, text, re.sub("_e32|_e64", "", mnemonic.lower()), tuple(operands), modifiers)
+
+
+def kernel_names(assembly: str) -> set[str]:
+    return set(re.findall(r'^[ \t]*\.amdhsa_kernel\s+"?([\w.$]+)', assembly, re.MULTILINE))
 
 
 def parse_kernels(assembly: str, names: set[str]) -> dict[str, Listing]:
@@ -74,6 +80,8 @@ def parse_kernels(assembly: str, names: set[str]) -> dict[str, Listing]:
         _check_directive(number, text)
         if _END_OF_CODE.match(text):
             listing = None
+        elif listing is not None and text == ".p2align 8":
+            listing.aligned_to_256.append(len(listing.instructions))
         elif listing is not None and text and not _HARMLESS.match(text):
             # Any other directive, such as `.long`, is kept, and is then refused as an unknown instruction.
             listing.instructions.append(parse_instruction(number, text))
@@ -82,7 +90,7 @@ def parse_kernels(assembly: str, names: set[str]) -> dict[str, Listing]:
 
 def _check_directive(line: int, text: str) -> None:
     if _REWRITING.match(text):
-        raise NormError(f"line {line}: the simulator does not expand '{text}'; write the code out")
+        raise NormError(f"line {line}: the hazard check does not expand '{text}'; write the code out")
     if filling := _FILLING.match(text):
         most = _MOST_FILLED_BITS if filling[1].lower() == "p2align" else 1 << _MOST_FILLED_BITS
         with contextlib.suppress(ValueError):

@@ -1,0 +1,1 @@
+"""The back ends: what each vendor needs after the shared passes."""

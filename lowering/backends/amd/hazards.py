@@ -1,0 +1,136 @@
+"""Finds the hazards of `hazard_rules` in AMDGCN assembly, on every path, and repairs them."""
+
+import functools
+import heapq
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.lowering.backends.amd.assembly import Instruction, Listing, kernel_names, parse_kernels
+from norm_mlir.lowering.backends.amd.dataflow import Effects, Registers, effects_of, predecessors
+from norm_mlir.lowering.backends.amd.hazard_rules import (
+    DEPENDENCES,
+    FORBIDDEN,
+    Forbidden,
+    Separator,
+    WaitStates,
+)
+
+_compiled = functools.cache(re.compile)
+
+
+@dataclass(frozen=True)
+class Hazard:
+    kernel: str
+    instruction: Instruction
+    detail: str
+    rule: WaitStates | Separator | Forbidden
+    repaired: tuple[str, ...] = ()
+    """The instructions to put in its place, if the hazard can be repaired."""
+
+    def __str__(self) -> str:
+        where = f"line {self.instruction.line}: {self.instruction.text}"
+        return f"hazard in kernel {self.kernel}: {self.detail}\n  {where}"
+
+
+def find_hazards(assembly: str, chip: str) -> list[Hazard]:
+    """Returns the hazards of every kernel in `assembly`, in the order of their lines."""
+    listings = parse_kernels(assembly, kernel_names(assembly))
+    return [hazard for name, listing in listings.items() for hazard in hazards_in(name, listing, chip)]
+
+
+def hazards_in(kernel: str, listing: Listing, chip: str) -> list[Hazard]:
+    return sorted(_Search(kernel, listing).hazards(chip), key=lambda hazard: hazard.instruction.line)
+
+
+def repair(assembly: str, hazards: list[Hazard], chip: str) -> str:
+    """Applies repairs until `assembly`, which has `hazards`, has none. Raises if one has no repair."""
+    while hazards:
+        lines = assembly.split("\n")
+        for hazard in hazards:  # Of several on one line, this mends the last and finds the others again.
+            if not hazard.repaired:
+                raise NormError(
+                    f"LLVM's code for {chip} would give wrong results, so it is refused: {hazard}"
+                )
+            lines[hazard.instruction.line - 1] = "\n".join(f"\t{text}" for text in hazard.repaired)
+        assembly = "\n".join(lines)
+        hazards = find_hazards(assembly, chip)
+    return assembly
+
+
+class _Search:
+    def __init__(self, kernel: str, listing: Listing) -> None:
+        self._kernel, self._predecessors = kernel, predecessors(listing)
+        self._code = list(map(effects_of, listing.instructions))
+        self._texts = [instruction.text for instruction in listing.instructions]
+        self._matching = functools.cache(self._find)
+
+    def hazards(self, chip: str) -> Iterator[Hazard]:
+        for forbidden in (rule for rule in FORBIDDEN if re.match(rule.chips, chip)):
+            for index in self._matching(forbidden.pattern):
+                yield Hazard(self._kernel, self._code[index].instruction, forbidden.reason, forbidden)
+        for rule in (rule for rule in DEPENDENCES if re.match(rule.chips, chip)):
+            yield from self._violations(rule)
+
+    def _violations(self, rule: WaitStates | Separator) -> Iterator[Hazard]:
+        of_first, of_second = rule.clash
+        exposed = {index: of_first(self._code[index]) for index in self._matching(rule.first)}
+        anywhere = frozenset().union(*exposed.values())
+        for index in self._matching(rule.second) if anywhere else ():
+            touched = of_second(self._code[index]) & anywhere
+            for before, distance in self._within_reach(index, rule) if touched else ():
+                if shared := touched.intersection(exposed.get(before, ())):
+                    yield self._report(rule, self._code[before], self._code[index], _lowest(shared), distance)
+                    break
+
+    def _find(self, pattern: str) -> set[int]:
+        match = _compiled(pattern).match
+        return {index for index, text in enumerate(self._texts) if match(text)}
+
+    def _within_reach(self, start: int, rule: WaitStates | Separator) -> Iterator[tuple[int, int]]:
+        """Yields each earlier instruction that is too close for `rule`, with its distance, nearest first."""
+        pending, seen = [(0, before) for before in self._predecessors[start]], set()
+        while pending:
+            distance, index = heapq.heappop(pending)
+            if index in seen:
+                continue
+            seen.add(index)
+            yield index, distance
+            if (further := self._past(index, distance, rule)) is not None:
+                for before in self._predecessors[index]:
+                    heapq.heappush(pending, (further, before))
+
+    def _past(self, index: int, distance: int, rule: WaitStates | Separator) -> int | None:
+        """Returns the distance once instruction `index` lies between too, or None if that is far enough."""
+        instruction = self._code[index].instruction
+        if isinstance(rule, WaitStates):
+            distance += _wait_states(instruction)
+            return distance if distance < rule.count else None
+        distance += instruction.mnemonic.startswith("v_")
+        is_far = rule.valu_limit is not None and distance > rule.valu_limit
+        return None if is_far or index in self._matching(rule.ended_by) else distance
+
+    def _report(
+        self, rule: WaitStates | Separator, first: Effects, second: Effects, register: str, distance: int
+    ) -> Hazard:
+        after = f"after line {first.instruction.line}"
+        if isinstance(rule, WaitStates):
+            repair = f"s_nop {rule.count - distance - 1}"
+            problem = f"{register} needs {rule.count} wait states {after}, and has {distance}"
+        else:
+            repair = rule.repair
+            problem = f"{'the LDS store' if rule.is_memory_wait else register} is not waited for {after}"
+        rewritten = rule.rewrite(second.instruction) if isinstance(rule, Separator) else None
+        repaired = tuple(rewritten or (repair, second.instruction.text))
+        return Hazard(self._kernel, second.instruction, f"{problem}; add {repair}", rule, repaired)
+
+
+def _lowest(registers: Registers) -> str:
+    return min(registers, key=lambda name: (name.endswith("_hi"), len(name), name))
+
+
+def _wait_states(instruction: Instruction) -> int:
+    """A count that is not a plain number is taken for the least."""
+    count = re.fullmatch(r"s_nop (0x[\da-f]+|[1-9]\d*)", instruction.text)
+    return 1 + (int(count[1], 0) & 15 if count else 0)
