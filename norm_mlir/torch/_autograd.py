@@ -139,7 +139,7 @@ def _run(given: Mapping[str, torch.Tensor], *settings: Any) -> Tensors:
 
 def differentiable(x: Any, residual: Any, weight: Any, bias: Any, options: Options) -> Sequence[torch.Tensor]:
     """`options` asks for the statistics, and for nothing that the op below has no argument for."""
-    if bias is not None and not _are_alike(weight, bias):
+    if bias is not None and not are_alike(weight, bias):
         request(options, (x, residual, weight, bias), trains=True)
         # dweight and dbias have one type. Autograd narrows and sums these small tensors afterwards.
         weight = torch.ones_like(bias) if weight is None else weight
@@ -153,7 +153,7 @@ def differentiable(x: Any, residual: Any, weight: Any, bias: Any, options: Optio
     return results
 
 
-def _are_alike(weight: Any, bias: Any) -> bool:
+def are_alike(weight: Any, bias: Any) -> bool:
     are_tensors = isinstance(weight, torch.Tensor) and isinstance(bias, torch.Tensor)
     return are_tensors and (weight.dtype, weight.shape) == (bias.dtype, bias.shape)
 

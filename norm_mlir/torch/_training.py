@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from torch.nn.functional import silu
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.torch._autograd import NORM, differentiable
+from norm_mlir.torch._autograd import NORM, are_alike, differentiable
 from norm_mlir.torch._call import call
 from norm_mlir.torch._checks import check_choice
 from norm_mlir.torch._dispatcher import needs_gradient
@@ -33,6 +33,8 @@ def train(values: tuple[Any, ...], tensors: tuple[Any, ...], out: Any) -> Any:
         raise NormError(f"{name} needs a gradient, which {obstacle} cannot carry; call under torch.no_grad()")
     check_choice("return_stats", options.return_stats, (False, True))
     is_bare = smooth is scale is x_bias is gate is options.activation is None
+    # Unlike parameters are widened for autograd, which can change a GPU's schedule and so the order of a sum.
+    is_bare = is_bare and (bias is None or are_alike(weight, bias))
     if is_bare and not is_compiling():  # The forward kernel's first call checks the arguments.
         results = differentiable(x, residual, weight, bias, options._replace(return_stats=True))
     else:

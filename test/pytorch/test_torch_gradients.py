@@ -22,7 +22,7 @@ from torch_harness import (
 )
 from torch_oracle import rms
 
-from norm_mlir import NormError
+from norm_mlir import NormError, record_launches
 from norm_mlir.torch import LayerNorm, RMSNorm, layer_norm, quantize, rms_norm
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -77,6 +77,9 @@ def check(norm, options, compiled=lambda function: function, **given):
     forward, backward = passes_in(kernels)
     # What PyTorch differentiates is computed twice: for autograd, and in one kernel for its bits.
     is_composed = bool({"x_bias", "gate", "activation"} & {*given, *options})
+    is_composed |= (
+        len({(t.dtype, t.shape) if t is not None else None for t in tensors[2:4]}) > 1 and "bias" in given
+    )
     assert (len(forward), len(backward)) == (1 + is_composed, 1)
     return kernels[len(forward) :]
 
@@ -295,6 +298,18 @@ def test_the_bits_do_not_depend_on_the_gradient_mode(case, length, norm, device)
     found = norm(**tensors, **options, dtype=F32)
     with torch.no_grad():
         assert_close(found, norm(**tensors, **options, dtype=F32), **EQUAL)
+
+
+@on_each_device
+def test_unlike_parameters_train_with_the_kernel_of_inference(device):
+    x, residual = (trained(8, 4096, dtype=BF16, device=device) for _ in range(2))
+    weight, bias = trained(4096, dtype=BF16, device=device), trained(4096, device=device)
+    results = []
+    for trains in (True, False):
+        with torch.set_grad_enabled(trains), record_launches() as launches:
+            results.append(layer_norm(x, weight, bias, residual=residual))
+        assert {weight.data_ptr(), results[-1][0].data_ptr()} <= set(launches[-1].arguments)
+    assert_close(*results, **EQUAL)
 
 
 def test_a_gated_result_may_be_written_in_place():
