@@ -78,6 +78,7 @@ def find_in_graph(graph: Graph, f32_statistics: bool, unseen: Unseen | None = No
     for node in live:
         with explaining("norm"):
             explain_norm(node, statistics, explained)
+    explained.update(*(norm.nodes for norm in norms.values()))
     rows = {result: norm.core.shape for result, norm in norms.items()}
     quantisers: list[Step] = []
     for node in live:
@@ -91,7 +92,7 @@ def find_in_graph(graph: Graph, f32_statistics: bool, unseen: Unseen | None = No
                 else:
                     norms[quantization.source].quantizations.append(quantization)
             else:
-                explain_quantization(node, statistics)
+                explain_quantization(node, statistics, explained)
     sites = tuple(_sites(list(norms.values())))
     steps = [*dict.fromkeys(step for site in sites for step in site.steps), *quantisers]
     regions = find_regions(steps, graph, unseen)

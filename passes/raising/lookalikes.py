@@ -89,8 +89,11 @@ def _unknown_step(steps: list[Node], reduction: Node, statistics: Statistics, wh
     return Miss(reduction, f"{what} has a constant factor beyond 2^100")
 
 
-def explain_quantization(codes: Node, statistics: Statistics) -> None:
-    """Raises `Miss` if `codes` are scaled values that have been rounded to 8 bits."""
+def explain_quantization(codes: Node, statistics: Statistics, norms: Container[Node]) -> None:
+    """Raises `Miss` if `codes` are scaled values that have been rounded to 8 bits.
+
+    `norms` holds the norms' nodes, or at least their reductions. A bare cast of a norm is no quantiser.
+    """
     if codes.kind is not Kind.CAST or codes.element not in (*FORMATS, "ui8"):
         return
     if codes.operands[0].element == codes.element:
@@ -101,15 +104,18 @@ def explain_quantization(codes: Node, statistics: Statistics) -> None:
     scaled = max(
         products, key=lambda node: shapes.count(node.shape) == shapes.count(codes.shape), default=None
     )
-    if scaled is None:
+    if scaled is None or scaled in norms:
         return
     values, factor = scaled.operands
     if scaled.kind is Kind.MUL and values.shape != scaled.shape:
         values, factor = factor, values
     steps, after = statistic_of(factor, values), [node for node in path if node.position > scaled.position]
     reductions = [step for step in steps if step.axes]
-    is_rounded = codes.element != "i8" or any(node.kind in (Kind.ROUND, Kind.MAX) for node in after)
-    if not reductions and (not is_rounded or codes.element == "ui8"):  # As when an image is stored.
+    if any(reduction in norms for reduction in reductions):
+        return
+    is_encoded = any(node.kind in (Kind.ROUND, Kind.MAX) for node in after)
+    is_divided = scaled.kind is Kind.DIV and codes.element != "i8"
+    if not reductions and (codes.element == "ui8" or not (is_encoded or is_divided)):  # As for an image.
         return
     if codes.element == "ui8":
         raise Miss(codes, "its codes are uint8, and norm.quant gives int8 or fp8")

@@ -295,7 +295,9 @@ def _saturation(start: Quantization, rounding: _Rounding) -> dict[str, float]:
         return {}
     if not 0 < greatest <= _limits(start)[1] or least != -greatest:
         raise Miss(
-            start.codes, f"it saturates at {least:g} and {greatest:g}, not evenly within {start.format}"
+            start.codes,
+            f"it saturates at {least:g} and {greatest:g}, not evenly within {start.format}; "
+            f"clamp to {_limits(start)[0]:g} and {_limits(start)[1]:g}",
         )
     return {"qmax": greatest}
 

@@ -16,6 +16,7 @@ import warnings
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 
 import torch
@@ -75,7 +76,7 @@ class Mutant:
         ]
 
 
-def make_mutant(seed, device):
+def make_mutant(seed, device, edits=1):
     random = Random(seed)
     mutant = Mutant(
         seed,
@@ -90,11 +91,12 @@ def make_mutant(seed, device):
     while True:
         with suppress(Exception):  # The edit found no place, or PyTorch refuses the program.
             module = fx.symbolic_trace(mutant.spelling)
-            ShapeProp(module).propagate(*mutant.inputs("ordinary"))
-            random.choice(EDITS)(module.graph, random)
-            module.graph.eliminate_dead_code()
-            mutant.module = fx.GraphModule(module, module.graph)
-            run(mutant.module.forward, mutant.inputs("ordinary"))
+            for _ in range(edits):
+                ShapeProp(module).propagate(*mutant.inputs("ordinary"))
+                random.choice(EDITS)(module.graph, random)
+                module.graph.eliminate_dead_code()
+                mutant.module = module = fx.GraphModule(module, module.graph)
+                run(module.forward, mutant.inputs("ordinary"))
             return mutant
 
 
@@ -112,7 +114,8 @@ def run(function, inputs):
     return [each.detach() for each in results], gradients
 
 
-def differences(mutant, compiled, values):
+def differences(mutant, compiled, values, peers):
+    """Yields what differs from eager PyTorch by more than it does in the runs of `peers`."""
     inputs = mutant.inputs(values)
     found, expected = run(compiled, inputs), run(mutant.module.forward, inputs)
     if sharing(found[0]) != sharing(expected[0]):
@@ -123,7 +126,7 @@ def differences(mutant, compiled, values):
     for kind, name in enumerate(kinds):
         for position, (ours, theirs) in enumerate(zip(found[kind], expected[kind], strict=True)):
             if difference(ours, theirs, [theirs], name == "gradient"):
-                noisy = noisy or [run(function, inputs) for function in noisy_runs(mutant.module)]
+                noisy = noisy or [run(function, inputs) for function in peers]
                 others = [each[kind][position] for each in noisy]
                 if text := difference(ours, theirs, others, name == "gradient"):
                     yield f"{name} {position} on {values}: {text}"
@@ -133,23 +136,26 @@ def check(mutant, backend):
     """Returns whether any of our kernels ran, and what differs from eager PyTorch."""
     torch._dynamo.reset_code(mutant.module.forward.__code__)
     compiled = torch.compile(mutant.module.forward, backend=backend, dynamic=mutant.dynamic)
+    peers = noisy_runs(mutant.module)
+    if backend == "norm":  # Inductor compiles the ops outside our kernels, and drops their roundings.
+        peers.append(torch.compile(mutant.module.forward, dynamic=mutant.dynamic))
     values = VALUES[:-1] if mutant.spelling in OVERFLOW_TO_NAN else VALUES
     with warnings.catch_warnings(), norm_mlir.record_launches() as launches:
         warnings.simplefilter("ignore")
         try:
-            found = [text for each in values for text in differences(mutant, compiled, each)]
+            found = [text for each in values for text in differences(mutant, compiled, each, peers)]
         except Exception:
             found = [traceback.format_exc(limit=-4)]
     return bool(launches), found
 
 
-def search(seeds, device="cpu", backend="norm_eager", report=print):
+def search(seeds, device="cpu", backend="norm_eager", report=print, edits=1):
     """Checks a mutant for each seed, reports each finding, and returns the counts."""
     counts = Counter(mutants=0, ran_kernels=0, ran_kernels_in_training=0, findings=0)
     for seed in seeds:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            mutant = make_mutant(seed, device)
+            mutant = make_mutant(seed, device, edits)
         ran, found = check(mutant, backend)
         counts.update(
             mutants=1,
@@ -169,6 +175,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=1, help="of this process's CPU time")
     parser.add_argument("--seed", type=int, default=0, help="of the first mutant")
     parser.add_argument("--count", type=int, help="stop after this many mutants")
+    parser.add_argument("--edits", type=int, default=1, help="how many ops of each mutant are changed")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--backend", default="norm_eager", choices=("norm_eager", "norm"))
     options = parser.parse_args()
@@ -176,7 +183,7 @@ def main():
     start = time.process_time()
     seeds = itertools.islice(itertools.count(options.seed), options.count)
     seeds = itertools.takewhile(lambda _: time.process_time() - start < 60 * options.minutes, seeds)
-    counts = search(seeds, options.device, options.backend, lambda text: print(text, flush=True))
+    counts = search(seeds, options.device, options.backend, partial(print, flush=True), options.edits)
     print(", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items()), end="")
     print(f", in {(time.process_time() - start) / 60:.1f} CPU minutes")
     return int(counts["findings"] > 0)
