@@ -9,7 +9,9 @@ import argparse
 import inspect
 import itertools
 import math
+import signal
 import sys
+import threading
 import time
 import traceback
 import warnings
@@ -116,8 +118,8 @@ def run(function, inputs):
 
 def differences(mutant, compiled, values, peers):
     """Yields what differs from eager PyTorch by more than it does in the runs of `peers`."""
-    inputs = mutant.inputs(values)
-    found, expected = run(compiled, inputs), run(mutant.module.forward, inputs)
+    # Each run has inputs of its own, since a mutant may write to them.
+    found, expected = (run(function, mutant.inputs(values)) for function in (compiled, mutant.module.forward))
     if sharing(found[0]) != sharing(expected[0]):
         yield f"results share memory as {sharing(found[0])}, not {sharing(expected[0])}"
     # Where f32 overflows inside a formula is one of the documented differences.
@@ -126,7 +128,7 @@ def differences(mutant, compiled, values, peers):
     for kind, name in enumerate(kinds):
         for position, (ours, theirs) in enumerate(zip(found[kind], expected[kind], strict=True)):
             if difference(ours, theirs, [theirs], name == "gradient"):
-                noisy = noisy or [run(function, inputs) for function in peers]
+                noisy = noisy or [run(function, mutant.inputs(values)) for function in peers]
                 others = [each[kind][position] for each in noisy]
                 if text := difference(ours, theirs, others, name == "gradient"):
                     yield f"{name} {position} on {values}: {text}"
@@ -180,9 +182,11 @@ def main():
     parser.add_argument("--backend", default="norm_eager", choices=("norm_eager", "norm"))
     options = parser.parse_args()
     torch.set_num_threads(1)
-    start = time.process_time()
+    start, interrupted = time.process_time(), threading.Event()
+    signal.signal(signal.SIGINT, lambda *_: interrupted.set())  # Ctrl-C still gives the counts.
     seeds = itertools.islice(itertools.count(options.seed), options.count)
     seeds = itertools.takewhile(lambda _: time.process_time() - start < 60 * options.minutes, seeds)
+    seeds = itertools.takewhile(lambda _: not interrupted.is_set(), seeds)
     counts = search(seeds, options.device, options.backend, partial(print, flush=True), options.edits)
     print(", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items()), end="")
     print(f", in {(time.process_time() - start) / 60:.1f} CPU minutes")

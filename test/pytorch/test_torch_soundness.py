@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from torch_harness import GPU, kernels_run, on_each_device, randn
 
@@ -31,7 +32,8 @@ def compiled(function, backend, *inputs, **options):
     """Returns the results, the names of the kernels that ran, and the reasons for what was left."""
     with warnings.catch_warnings(record=True) as caught, norm_mlir.record_launches() as launches:
         warnings.simplefilter("always", LeftToPyTorchWarning)
-        found = torch.compile(function, backend=backend, fullgraph=True, **options)(*inputs)
+        with torch._inductor.config.patch(fx_graph_cache=False):  # A cached graph is not matched again.
+            found = torch.compile(function, backend=backend, fullgraph=True, **options)(*inputs)
     reasons = [str(each.message) for each in caught if each.category is LeftToPyTorchWarning]
     return found, [launch.kernel.removesuffix("_kernel") for launch in launches], reasons
 
