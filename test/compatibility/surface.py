@@ -11,14 +11,26 @@ import inspect
 import io
 import pkgutil
 import re
+import tomllib
+from pathlib import Path
+
+import torch
 
 import norm_mlir
 import norm_mlir.compat
 import norm_mlir.tools
+from norm_mlir._simulator import Counts
 from norm_mlir.dialect import ops
+from norm_mlir.lowering import environment
+from norm_mlir.lowering.stages import _table
+from norm_mlir.passes.schedule import ScheduleOptions
+from norm_mlir.passes.schedule_config import CACHE_HINTS
 from norm_mlir.passes.targets import all_targets
 from norm_mlir.passes.tuning import PINNABLE
 from norm_mlir.tools.opt.registry import PASSES
+from norm_mlir.torch import _backends
+
+ROOT = Path(__file__).parents[2]
 
 
 def parameters(name, function):
@@ -62,8 +74,52 @@ def ir():
     yield from (f"tuning {name}" for name in PINNABLE)
 
 
+def settings():
+    source = Path(environment.__file__).read_text()
+    yield from (f"variable {name}" for name in re.findall(r'"((?:NORM|AMD)_[A-Z_]+)"', source))
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for name, place in project["entry-points"]["torch_dynamo_backends"].items():
+        yield f"backend {name} = {place}"
+    yield from (f"backend option {name}" for name in _backends._OPTIONS)
+    yield from (f"tuning cache_hint: {name}" for name in CACHE_HINTS)
+
+
+def custom_ops():
+    """A saved program, or Inductor's cache, calls these by name."""
+    schemas = map(str, torch._C._jit_get_all_schemas())
+    yield from (f"op {schema}" for schema in schemas if schema.startswith("norm_mlir::"))
+
+
+def stages():
+    """Each stage's name, as `--emit` takes it, and the ending of its file in a dump."""
+    for target in ("gfx942", "sm_90", "cpu"):
+        of_module, of_kernel = _table(ScheduleOptions(target))
+        yield from (f"stage {target} {stage.name} {stage.ending}".strip() for stage in of_module + of_kernel)
+
+
+def launches():
+    for place, field in enumerate(dataclasses.fields(norm_mlir.Launch)):
+        yield f"norm_mlir.Launch.{field.name} ({place})"
+    yield from (
+        f"norm_mlir.Launch.counts.{name}"
+        for name in dir(Counts) + [*Counts.__annotations__]
+        if name[0] != "_"
+    )
+
+
+def c_header():
+    """Each function, and each enumerator and field with its place, which a compiled caller relies on."""
+    text = re.sub(r"//.*|^#.*", "", (ROOT / "norm_mlir/_aot/library/norm_kernels.h").read_text(), flags=re.M)
+    text = " ".join(text.split())
+    for kind, body, name in re.findall(r"typedef (enum|struct) \{(.*?)\} (\w+);", text):
+        members = filter(None, map(str.strip, body.split("," if kind == "enum" else ";")))
+        yield from (f"C {name}[{place}]: {member}" for place, member in enumerate(members))
+    yield from (f"C {function.strip()}" for function in re.findall(r"[^;{}]*\bnorm_\w+\([^)]*\)", text))
+
+
 def surface():
-    return sorted({*python(), *commands(), *ir()})
+    parts = python, commands, ir, settings, custom_ops, stages, launches, c_header
+    return sorted({line for part in parts for line in part()})
 
 
 if __name__ == "__main__":
