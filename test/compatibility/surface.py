@@ -27,6 +27,7 @@ from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule_config import CACHE_HINTS
 from norm_mlir.passes.targets import all_targets
 from norm_mlir.passes.tuning import PINNABLE
+from norm_mlir.runtime.launches import Launch
 from norm_mlir.tools.opt.registry import PASSES
 from norm_mlir.torch import _backends
 
@@ -98,13 +99,9 @@ def stages():
 
 
 def launches():
-    for place, field in enumerate(dataclasses.fields(norm_mlir.Launch)):
-        yield f"norm_mlir.Launch.{field.name} ({place})"
-    yield from (
-        f"norm_mlir.Launch.counts.{name}"
-        for name in dir(Counts) + [*Counts.__annotations__]
-        if name[0] != "_"
-    )
+    """What `record_launches` collects."""
+    yield from (f"Launch.{field.name} ({place})" for place, field in enumerate(dataclasses.fields(Launch)))
+    yield from (f"Launch.counts.{name}" for name in {*dir(Counts), *Counts.__annotations__} if name[0] != "_")
 
 
 def c_header():
