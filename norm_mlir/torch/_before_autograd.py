@@ -77,8 +77,8 @@ def _rewrite(expansion: Expansion, f32_statistics: bool, obstacle: str | None, r
         for site in findings.sites:
             if (node := shadow.node(site.norm.anchor)) in expansion.trained:
                 try:
-                    if obstacle:
-                        raise _Left(obstacle)
+                    if refusal := obstacle or site.gradient_differs:
+                        raise _Left(refusal)
                     steps = splicer.splice(site)
                 except _Left as reason:
                     report.add_left(node, f"norm not raised: {reason}", covered_nodes([site.norm], shadow))

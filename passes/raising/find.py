@@ -32,6 +32,8 @@ from norm_mlir.passes.raising.tracing import (
 F32_STATISTICS = "f32-statistics"
 """The option, as near misses name it."""
 
+_SINGULAR = "it needs a gradient, and squares a square root, whose gradient is NaN where the statistic is 0"
+
 _Saved = tuple[Node | None, ...]
 
 
@@ -152,7 +154,8 @@ def _sites(norms: Sequence[_Norm]) -> Iterator[Site]:
         add, x = add_steps.get(norm.affine.last, (None, norm.x))
         step = _norm_step(norm, x)
         quants = [_quant_step(quantization, _chained(step)) for quantization in norm.quantizations]
-        yield Site((*([add] if add else []), step, *quants))
+        steps = (*([add] if add else []), step, *quants)
+        yield Site(steps, _SINGULAR if norm.core.rstd.is_singular else None)
 
 
 def _chained(step: Step) -> Operand:

@@ -56,6 +56,8 @@ class Site:
     """A norm with its add and its quantisers. Two norms fed by one add hold the same step for it."""
 
     steps: tuple[Step, ...]
+    gradient_differs: str | None = None
+    """Why the model's gradient is not that of the norm op for every input, if it is not."""
 
     @property
     def norm(self) -> Step:

@@ -41,6 +41,8 @@ class Statistic:
     """The value that the model substitutes where r is 0."""
     guards_nan: bool = False
     """Whether it substitutes that value where r is NaN too."""
+    is_singular: bool = False
+    """Whether the model squares a root of r, which makes autograd's gradient NaN where r is 0."""
     less: "Statistic | None" = None
     """A mean whose square is taken from r: the one-pass spelling of a variance."""
     flaw: tuple[Node, str] | None = None
@@ -78,13 +80,22 @@ class Statistic:
     def raised_to(self, exponent: float) -> "Statistic | None":
         if self.scale <= 0 or abs(exponent) > 4 or not 0 < abs(self.power * exponent) <= 2:
             return None
-        # The root of a square has lost its sign, and the square of a root is NaN for a negative number.
-        loses_sign = self.power % 2 == 0 and exponent % 1 != 0
-        hides_nan = self.power % 1 != 0 and (self.power * exponent) % 1 == 0
-        if self.has_signed_base and (loses_sign or hides_nan):
+        if self.power % 2 == 0 and exponent % 1 != 0:  # A square has lost its sign, and may overflow.
             return None
+        undoes_root = self.power % 1 != 0 and (self.power * exponent) % 1 == 0
+        if undoes_root and self.has_signed_base:  # The root of a negative number is NaN.
+            return None
+        # PyTorch gives a gradient at 0 only to a root that is part of the reduction's op, as in `std`.
+        is_bare = any(node.kind is Kind.POW and node.op is not self.reduction.op for node in self.nodes)
+        is_singular = self.is_singular or (undoes_root and is_bare and not self.offset)
         at_zero = self.at_zero and self.at_zero**exponent
-        return replace(self, scale=self.scale**exponent, power=self.power * exponent, at_zero=at_zero)
+        return replace(
+            self,
+            scale=self.scale**exponent,
+            power=self.power * exponent,
+            at_zero=at_zero,
+            is_singular=is_singular,
+        )
 
     def flawed(self, node: Node, reason: str) -> "Statistic":
         return replace(self, flaw=self.flaw or (node, reason))

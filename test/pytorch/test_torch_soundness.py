@@ -139,6 +139,25 @@ def test_no_op_is_dropped_on_an_assumption(name, backend):
         assert_close(found, NO_NORMS[name](x))
 
 
+@pytest.mark.parametrize(
+    ("statistic", "is_raised"),
+    [
+        (lambda x: mean(x * x).sqrt().square(), False),
+        (lambda x: mean(x * x).square().sqrt(), False),
+        (lambda x: torch.linalg.vector_norm(x, 2, -1, True).square() / N, True),
+    ],
+    ids=["square_of_root", "root_of_square", "square_of_norm"],
+)
+def test_a_gradient_is_nan_where_autograds_is(statistic, is_raised):
+    def function(x):
+        return x * torch.rsqrt(statistic(x) + 1e-3)
+
+    x = randn(4, N).index_fill(0, torch.tensor(0), 0).requires_grad_()
+    found, kernels, reasons = compiled(function, "norm_eager", x)
+    assert (len(kernels), len(reasons)) == (is_raised, not is_raised)
+    assert_close(*(torch.autograd.grad(y.sum(), x) for y in (found, function(x))))
+
+
 WIDE = {
     "squares": lambda x: x * torch.rsqrt(mean(x.double() ** 2) + EPS).float(),
     "mean": lambda x: x * torch.rsqrt((x * x).mean(-1, True, dtype=torch.float64) + EPS).float(),
