@@ -58,6 +58,9 @@ class Noisy(fx.Interpreter):
                 inside = inside + _NOISE * self.noise(inside) * first.detach().nan_to_num(0, 0, 0).clamp(
                     -9, 9
                 )
+            if node.target is F.layer_norm:  # Where f32 overflows is one of the documented differences.
+                squares = first.detach().double().square().sum(-1, keepdim=True)
+                inside = torch.where(squares.isfinite() & (squares > 2.0**127), torch.inf, inside)
             result = inside.to(result.dtype)
         elif name in _ARITHMETIC:
             result = self.shaken(result)
