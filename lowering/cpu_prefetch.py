@@ -8,7 +8,7 @@ from norm_mlir.dialect.bindings import ir, memref
 from norm_mlir.dialect.rewriting import body_of, clone_with, name_of, producer, walk
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.values import Value
-from norm_mlir.passes.schedule_config import Schedule
+from norm_mlir.passes.schedule.record import Schedule
 
 _LINE_BYTES = 64
 _ROW_BYTES = range(1 << 11, 1 << 18)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from norm_mlir.lowering.interface import Argument, Interface
+from norm_mlir.lowering.abi import Argument, Interface
 
 VERSION = 1
 

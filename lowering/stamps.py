@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.lowering.interface import Interface
+from norm_mlir.lowering.abi import Interface
 
 _STAMP = re.compile(r"norm-mlir kernel (\w+): (.*)")
 _COMMENT_MARKS = {"llvm": ";", "amd": ";", "nvidia": "//", "cpu": "#"}

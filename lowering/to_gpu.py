@@ -6,12 +6,12 @@ from norm_mlir.dialect.bindings import gpu, ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import before, body_of, name_of, retype, symbol_of
 from norm_mlir.dialect.values import Value, when
-from norm_mlir.lowering.block_reduce import address_space, lower_reductions
-from norm_mlir.lowering.distribute import distribute
-from norm_mlir.lowering.interface import MAX_ROWS
+from norm_mlir.lowering.abi import MAX_ROWS
 from norm_mlir.lowering.kernel_module import TARGET, expect, functions_of
+from norm_mlir.lowering.threads.block_reduce import address_space, lower_reductions
+from norm_mlir.lowering.threads.distribute import distribute
 from norm_mlir.passes.base import Pass, tidy
-from norm_mlir.passes.schedule_config import Schedule
+from norm_mlir.passes.schedule.record import Schedule
 from norm_mlir.passes.targets import Target
 
 

@@ -10,17 +10,17 @@ from norm_mlir.dialect.bindings import func, ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import body_of, symbol_of
 from norm_mlir.dialect.values import Value, index, loop
-from norm_mlir.lowering.addresses import Addresses, memory_element
-from norm_mlir.lowering.interface import Argument, Interface
+from norm_mlir.lowering.abi import Argument, Interface
 from norm_mlir.lowering.kernel_module import TARGET
-from norm_mlir.lowering.row_emitter import RowEmitter
-from norm_mlir.lowering.slice_loop import emit_slice
-from norm_mlir.lowering.warming import warm
+from norm_mlir.lowering.rows.addresses import Addresses, memory_element
+from norm_mlir.lowering.rows.emitter import RowEmitter
+from norm_mlir.lowering.rows.prefetch import warm
+from norm_mlir.lowering.rows.slice_loop import emit_slice
 from norm_mlir.passes.base import Pass, tidy
 from norm_mlir.passes.kernels import KERNEL, kernels
-from norm_mlir.passes.layouts import Layout, misfit
 from norm_mlir.passes.row_program import RowProgram
-from norm_mlir.passes.schedule_config import SCHEDULE, Schedule
+from norm_mlir.passes.schedule.record import SCHEDULE, Schedule
+from norm_mlir.passes.schedule.tiling import Layout, misfit
 from norm_mlir.passes.targets import find_target
 
 _FRAMES_AN_OP = 4

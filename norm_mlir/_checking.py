@@ -16,7 +16,7 @@ from norm_mlir.dialect.storage import unpack
 from norm_mlir.dialect.tolerance import Verdict, judge
 from norm_mlir.dialect.types import I1, INTEGERS, SHUFFLED, Tensor, format_shape
 from norm_mlir.lowering.environment import host_threads
-from norm_mlir.passes.schedule_config import MAX_ROW_LENGTH
+from norm_mlir.passes.schedule.record import MAX_ROW_LENGTH
 
 _SLICE_ELEMENTS = 1 << 18
 """The reference takes a large batch in slices of about this size, which bounds its float64 temporaries."""

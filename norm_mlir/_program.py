@@ -11,11 +11,11 @@ from norm_mlir.dialect.diagnostics import IRError, Source, located_in
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.reading import admit
 from norm_mlir.dialect.rewriting import name_of, symbol_of, walk
-from norm_mlir.lowering.stages import outline
+from norm_mlir.lowering.pipeline.stages import outline
 from norm_mlir.passes import targets
 from norm_mlir.passes.kernels import is_kernel, require_kernels
-from norm_mlir.passes.tuning import Tuning
-from norm_mlir.passes.tuning_file import as_tuning
+from norm_mlir.passes.schedule.pins import Tuning
+from norm_mlir.passes.schedule.tuning_file import as_tuning
 from norm_mlir.runtime.devices import Machine, default_target
 from norm_mlir.runtime.function import Function
 from norm_mlir.runtime.graphs import GraphReader, argument_names

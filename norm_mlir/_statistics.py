@@ -9,9 +9,9 @@ from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.estimate import Array
 from norm_mlir.dialect.sizes import ceil_div, round_up
 from norm_mlir.dialect.types import PARTIAL_SUMS, Tensor
-from norm_mlir.lowering import code_object
-from norm_mlir.lowering.interface import Interface
-from norm_mlir.lowering.stages import Build
+from norm_mlir.lowering.abi import Interface
+from norm_mlir.lowering.backends.amd import code_object
+from norm_mlir.lowering.pipeline.stages import Build
 from norm_mlir.passes.targets import Target
 from norm_mlir.runtime.arrays import HOST, NUMPY
 from norm_mlir.runtime.pieces import pieces

@@ -14,10 +14,10 @@ from norm_mlir.dialect.diagnostics import IRError, Source
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.reading import admit
 from norm_mlir.dialect.spelling import read_all, read_file
-from norm_mlir.lowering import ledger
-from norm_mlir.lowering.files import replace_file
-from norm_mlir.passes.tuning import Tuning
-from norm_mlir.passes.tuning_file import as_tuning
+from norm_mlir.lowering.dump_and_insert import unmatched
+from norm_mlir.lowering.pipeline.files import replace_file
+from norm_mlir.passes.schedule.pins import Tuning
+from norm_mlir.passes.schedule.tuning_file import as_tuning
 
 
 class Parser(argparse.ArgumentParser):
@@ -64,7 +64,7 @@ def run(name: str, body: Callable[[Sequence[str]], int], arguments: Sequence[str
     if isinstance(sys.stdout, io.TextIOWrapper):  # A user's names may lie outside the locale's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with ledger.kept():
+        with unmatched.kept():
             status = body(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()
         return status

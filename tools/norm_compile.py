@@ -9,12 +9,12 @@ from tabulate import tabulate
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.diagnostics import located_in
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.lowering import ledger
-from norm_mlir.lowering.stages import Build, build
+from norm_mlir.lowering.dump_and_insert import unmatched
+from norm_mlir.lowering.pipeline.stages import Build, build
 from norm_mlir.passes import targets
 from norm_mlir.passes.kernels import require_kernels
 from norm_mlir.passes.schedule import ScheduleOptions
-from norm_mlir.passes.schedule_config import MAX_ACCESS
+from norm_mlir.passes.schedule.record import MAX_ACCESS
 from norm_mlir.tools import command
 
 
@@ -62,7 +62,7 @@ def _main(arguments: Sequence[str]) -> int:
     schedule = ScheduleOptions(options.target, options.alignment, options.row_length, options.tuning)
     code, source = command.read_input(options.input)
     stage = options.emit or "binary"
-    with ledger.kept(), session(), located_in(source):
+    with unmatched.kept(), session(), located_in(source):
         module = parse(code)
         require_kernels(module.operation)
         built = build(module, schedule, stage, keep=["binary"] if options.stats else [], cached=True)

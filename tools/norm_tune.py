@@ -16,10 +16,10 @@ from norm_mlir._program import machine_for
 from norm_mlir._tuning.search import Judge, Outcome, search
 from norm_mlir._tuning.space import Space, pins_of
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.passes.schedule_config import Schedule
+from norm_mlir.passes.schedule.pins import Entry, Tuning
+from norm_mlir.passes.schedule.record import Schedule
+from norm_mlir.passes.schedule.tuning_file import as_tuning, to_yaml
 from norm_mlir.passes.targets import Target
-from norm_mlir.passes.tuning import Entry, Tuning
-from norm_mlir.passes.tuning_file import as_tuning, to_yaml
 from norm_mlir.runtime.devices import default_target
 from norm_mlir.tools import command, workload
 

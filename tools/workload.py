@@ -18,7 +18,7 @@ from norm_mlir._bench.cases import SITE_SIZE, SUITES, SWEEP_ELEMENTS, Case, Sele
 from norm_mlir._bench.variants import VARIANTS
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.spelling import find_float, rows_and_columns
-from norm_mlir.passes.schedule_config import MAX_ROW_LENGTH
+from norm_mlir.passes.schedule.record import MAX_ROW_LENGTH
 from norm_mlir.tools import command
 
 _T = TypeVar("_T")

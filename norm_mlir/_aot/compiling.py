@@ -15,11 +15,11 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.sizes import ceil_div
-from norm_mlir.lowering.interface import Interface
-from norm_mlir.lowering.stages import build
+from norm_mlir.lowering.abi import Interface
+from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.merge_reductions import MergeReductions
 from norm_mlir.passes.schedule import AttachSchedule, ScheduleOptions
-from norm_mlir.passes.schedule_config import Schedule
+from norm_mlir.passes.schedule.record import Schedule
 
 _KERNELS_PER_PROCESS = 4
 """With fewer, starting a process costs more than it saves."""

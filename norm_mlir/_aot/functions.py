@@ -8,7 +8,7 @@ from typing import NamedTuple
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import to_bytecode
 from norm_mlir.passes.row_program import RowProgram
-from norm_mlir.passes.schedule_config import MAX_ACCESS, MAX_ROW_LENGTH, SCHEDULE
+from norm_mlir.passes.schedule.record import MAX_ACCESS, MAX_ROW_LENGTH, SCHEDULE
 from norm_mlir.passes.targets import Target
 
 _WIDE_EDGES = (128, 256, 512, 1024, 2048, 4096, 8192, 16384)

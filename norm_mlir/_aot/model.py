@@ -7,7 +7,7 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, walk
-from norm_mlir.lowering.stages import outline
+from norm_mlir.lowering.pipeline.stages import outline
 from norm_mlir.passes.kernels import free_identifier, is_kernel, require_kernels
 from norm_mlir.passes.targets import Target
 

@@ -10,7 +10,8 @@ from norm_mlir._simulator.memory import Region
 from norm_mlir._simulator.program import Code, decode_kernel
 from norm_mlir._simulator.scheduler import Scheduler
 from norm_mlir.dialect.errors import NormError, unknown
-from norm_mlir.lowering import amdgcn, code_object
+from norm_mlir.lowering.backends import toolchain
+from norm_mlir.lowering.backends.amd import code_object
 from norm_mlir.lowering.backends.amd.assembly import Listing, parse_kernels
 
 # A wave's default limit. A kernel spends about one wave instruction on an element, or far less.
@@ -65,7 +66,7 @@ def load(binary: bytes, assembly: str) -> CodeObject:
     # These checks come first, so that the assembler gets a known chip and no text that swells.
     listings = parse_kernels(assembly, set(kernels))
     code = CodeObject(kernels, listings)
-    rebuilt = amdgcn.assemble(assembly, next(iter(kernels.values())).chip)
+    rebuilt = toolchain.assemble(assembly, next(iter(kernels.values())).chip)
     if rebuilt != binary:
         _check_same(kernels, code_object.read(rebuilt))
     for name in kernels:

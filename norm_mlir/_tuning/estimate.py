@@ -11,9 +11,9 @@ from norm_mlir._tuning.space import pinning
 from norm_mlir._tuning.spills import refuse_spills
 from norm_mlir.dialect.context import parse
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.lowering.stages import build
+from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
-from norm_mlir.passes.schedule_config import Schedule
+from norm_mlir.passes.schedule.record import Schedule
 from norm_mlir.passes.targets import Target
 from norm_mlir.runtime.arrays import HOST, NUMPY
 from norm_mlir.runtime.devices import Machine

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from norm_mlir._tuning.space import Space
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.passes.schedule_config import Schedule
+from norm_mlir.passes.schedule.record import Schedule
 
 _LEAST_GAIN = 0.003
 """A smaller one is noise."""

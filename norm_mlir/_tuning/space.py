@@ -7,13 +7,13 @@ from norm_mlir._bench.cases import Case
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.sizes import ceil_div, round_up
-from norm_mlir.lowering.stages import mlir_stages
+from norm_mlir.lowering.pipeline.stages import mlir_stages
 from norm_mlir.passes.kernels import kernels
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule import AttachSchedule, ScheduleOptions, choose
-from norm_mlir.passes.schedule_config import CACHE_HINTS, MAX_ACCESS, MAX_BLOCK, Schedule, max_waves
+from norm_mlir.passes.schedule.pins import PINNABLE, Entry, Pins, Tuning, kernel_key
+from norm_mlir.passes.schedule.record import CACHE_HINTS, MAX_ACCESS, MAX_BLOCK, Schedule, max_waves
 from norm_mlir.passes.targets import Target
-from norm_mlir.passes.tuning import PINNABLE, Entry, Pins, Tuning, kernel_key
 
 Coordinate = Callable[[Schedule], Iterable[Pins]]
 

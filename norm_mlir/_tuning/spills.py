@@ -12,7 +12,7 @@ def refuse_spills(executable: Executable, machine: Machine, device: int = 0) -> 
     spilt = 0
     if machine.target.vendor == "amd":
         # It needs pyelftools, which other machines can do without.
-        from norm_mlir.lowering import code_object
+        from norm_mlir.lowering.backends.amd import code_object
 
         kernel = code_object.read(executable.binary)[executable.interface.name]
         spilt = kernel.metadata[".private_segment_fixed_size"]

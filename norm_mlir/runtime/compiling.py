@@ -5,9 +5,9 @@ from collections.abc import Hashable
 
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.lowering import environment
-from norm_mlir.lowering.stages import build
+from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
-from norm_mlir.passes.tuning import Tuning
+from norm_mlir.passes.schedule.pins import Tuning
 from norm_mlir.runtime.devices import Machine
 from norm_mlir.runtime.executable import Executable
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from llvmlite import binding as llvm
 
 from norm_mlir.dialect.sizes import ceil_div
-from norm_mlir.lowering.codegen import target_machine
+from norm_mlir.lowering.backends.base import target_machine
 from norm_mlir.lowering.environment import host_threads
-from norm_mlir.lowering.stages import Build
+from norm_mlir.lowering.pipeline.stages import Build
 from norm_mlir.passes.targets import find_target
 from norm_mlir.runtime.arrays import Place, View
 from norm_mlir.runtime.executable import Executable

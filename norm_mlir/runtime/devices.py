@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.lowering.stages import Build
+from norm_mlir.lowering.pipeline.stages import Build
 from norm_mlir.passes.targets import Target, all_targets
 from norm_mlir.runtime.cpu import CPUExecutable
 from norm_mlir.runtime.cuda import CUDA

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from norm_mlir.dialect.sizes import ceil_div
-from norm_mlir.lowering.stages import Build
+from norm_mlir.lowering.pipeline.stages import Build
 from norm_mlir.runtime.arrays import Place, View
 from norm_mlir.runtime.launches import Launch, recorders
 from norm_mlir.runtime.pieces import Piece

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ctypes import c_void_p
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.lowering.stages import Build
+from norm_mlir.lowering.pipeline.stages import Build
 from norm_mlir.runtime.arrays import Place, View
 from norm_mlir.runtime.driver import Driver
 from norm_mlir.runtime.executable import Executable

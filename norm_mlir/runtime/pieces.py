@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from norm_mlir.dialect.sizes import round_up
 from norm_mlir.dialect.types import PARTIAL_SUMS
-from norm_mlir.lowering.interface import Argument, Interface
+from norm_mlir.lowering.abi import Argument, Interface
 from norm_mlir.runtime.arrays import View
 
 

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 
 from norm_mlir import _simulator
-from norm_mlir.lowering.stages import Build
+from norm_mlir.lowering.pipeline.stages import Build
 from norm_mlir.runtime.arrays import Place, View
 from norm_mlir.runtime.executable import Executable
 

@@ -11,7 +11,7 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 
 from norm_mlir.dialect.locking import LOCK
-from norm_mlir.lowering.codegen import target_machine
+from norm_mlir.lowering.backends.base import target_machine
 from norm_mlir.lowering.environment import host_threads
 from norm_mlir.passes.targets import find_target
 

@@ -9,7 +9,7 @@ from torch import fx
 from torch._inductor import custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-from norm_mlir.lowering.fingerprint import fingerprint
+from norm_mlir.lowering.pipeline.fingerprint import fingerprint
 from norm_mlir.torch._editing import order_of
 from norm_mlir.torch._ops import KERNEL
 from norm_mlir.torch._rewrite import Settings, rewrite

@@ -10,7 +10,7 @@ import torch
 from norm_mlir._program import compile
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.lowering.environment import tuning_file
-from norm_mlir.passes.tuning_file import as_tuning
+from norm_mlir.passes.schedule.tuning_file import as_tuning
 from norm_mlir.runtime.devices import target_of
 from norm_mlir.runtime.function import Function, graph_of
 from norm_mlir.torch._arrays import DTYPES, TORCH, new_result

@@ -14,7 +14,7 @@ import torch
 
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import F32, PARTIAL_SUMS, SHUFFLED
-from norm_mlir.passes.schedule_config import MAX_ACCESS
+from norm_mlir.passes.schedule.record import MAX_ACCESS
 from norm_mlir.runtime.arrays import HOST, Place, View
 from norm_mlir.runtime.cpu import CPUExecutable
 from norm_mlir.runtime.driver import Driver

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.types import Shape
-from norm_mlir.passes.clusters import MAX_NORM_OPS
+from norm_mlir.passes.fuse.clusters import MAX_NORM_OPS
 from norm_mlir.passes.raising.arithmetic import spell
 from norm_mlir.passes.raising.frames import Frame, is_copy, unexpanded
 from norm_mlir.passes.raising.graph import RESHAPES, Graph, Kind, Node

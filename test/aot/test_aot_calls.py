@@ -13,7 +13,7 @@ from harness import BF16, assert_within_tolerance, fenced, inputs_for, one_op, s
 from test_docs import blocks
 
 import norm_mlir
-from norm_mlir.lowering import interface
+from norm_mlir.lowering import abi
 
 ADD_QUANT = (c.RMSNORM, c.BF16, c.I8, c.PRE_ADD, c.DYNAMIC)
 PLAIN = (c.RMSNORM, c.BF16, c.BF16, 0, 0)
@@ -147,7 +147,7 @@ def model(tmp_path_factory):
     (folder := tmp_path_factory.mktemp("model") / "inner").mkdir()
     text = "".join(text.replace("@f", quoted(name)) for name, text in MODEL.items())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(interface, "MAX_ROWS", 32)  # So a small batch takes several launches.
+        patch.setattr(abi, "MAX_ROWS", 32)  # So a small batch takes several launches.
         patch.setenv("NORM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         library = c.Library(build_library(folder, "--target=cpu", ir=text))
     assert list(folder.parent.iterdir()) == [folder]

@@ -100,7 +100,7 @@ def test_a_process_that_dies_is_an_error():
 def test_a_second_run_comes_from_the_cache(command, tmp_path, monkeypatch):
     flags = "-g", "-t", "quant=none,add=none", ONE, "-w"
     assert command(norm_gen, *flags, tmp_path / "one")[0] == 0
-    monkeypatch.setattr("norm_mlir.lowering.amdgcn.assemble", None)
+    monkeypatch.setattr("norm_mlir.lowering.backends.toolchain.assemble", None)
     assert command(norm_gen, *flags, tmp_path / "two")[0] == 0
     assert contents(tmp_path / "one") == contents(tmp_path / "two")
 

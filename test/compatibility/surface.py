@@ -22,11 +22,11 @@ import norm_mlir.tools
 from norm_mlir._simulator import Counts
 from norm_mlir.dialect import ops
 from norm_mlir.lowering import environment
-from norm_mlir.lowering.stages import _table
+from norm_mlir.lowering.pipeline.stages import _table
 from norm_mlir.passes.schedule import ScheduleOptions
-from norm_mlir.passes.schedule_config import CACHE_HINTS
+from norm_mlir.passes.schedule.pins import PINNABLE
+from norm_mlir.passes.schedule.record import CACHE_HINTS
 from norm_mlir.passes.targets import all_targets
-from norm_mlir.passes.tuning import PINNABLE
 from norm_mlir.runtime.launches import Launch
 from norm_mlir.tools.opt.registry import PASSES
 from norm_mlir.torch import _backends

@@ -12,9 +12,9 @@ from harness import BF16, assert_within_tolerance, backward, inputs_for, same_bi
 
 import norm_mlir
 from norm_mlir.dialect.context import parse
-from norm_mlir.lowering.stages import build
+from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
-from norm_mlir.passes.tuning import Entry, Tuning
+from norm_mlir.passes.schedule.pins import Entry, Tuning
 
 
 def saved(norm, x):

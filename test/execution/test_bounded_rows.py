@@ -8,7 +8,7 @@ from harness import Machine, assert_within_tolerance, fenced, inputs_for, one_op
 
 import norm_mlir
 from norm_mlir.dialect.context import parse
-from norm_mlir.lowering.stages import build
+from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.runtime.cpu import CPUExecutable
 

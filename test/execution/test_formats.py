@@ -7,7 +7,7 @@ from harness import BF16, Machine, assert_within_tolerance, inputs_for, one_op, 
 
 from norm_mlir import NormError
 from norm_mlir.dialect.types import CODES, ELEMENTS
-from norm_mlir.lowering import interface
+from norm_mlir.lowering import abi
 
 MINIFLOATS = [codes.name for codes in CODES if codes.minifloat]
 E8M0 = "f8E8M0FNU"
@@ -196,7 +196,7 @@ def test_column_major_and_padded_scales(machine):
 
 @pytest.mark.parametrize("launch_limit", [1000, 40])
 def test_shuffled_scales(machine, monkeypatch, launch_limit):
-    monkeypatch.setattr(interface, "MAX_ROWS", launch_limit)
+    monkeypatch.setattr(abi, "MAX_ROWS", launch_limit)
     plain, shuffled = (
         norm_then_quant(320, "f4E2M1FN", f"10x{E8M0}{layout}") for layout in ("", ', "shuffled"')
     )

@@ -6,8 +6,8 @@ from harness import BF16, assert_within_tolerance, inputs_for, same_bits, spread
 
 import norm_mlir
 from norm_mlir.dialect.context import parse
-from norm_mlir.lowering import interface
-from norm_mlir.lowering.stages import build
+from norm_mlir.lowering import abi
+from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
 
 
@@ -64,7 +64,7 @@ def test_a_batch_is_split_at_the_launch_limit(machine, monkeypatch, limit):
     text = variant("rmsnorm_add_dq", 48, rows="?x?x3")
     arguments = [spread(argument, 0, 8) for argument in inputs_for(text, rows=5)]
     expected = machine.run(text, *arguments)
-    monkeypatch.setattr(interface, "MAX_ROWS", limit)
+    monkeypatch.setattr(abi, "MAX_ROWS", limit)
     assert same_bits(machine.run(text, *arguments), expected)
     rows = [launch.rows for launch in machine.launches]
     assert sum(rows) == 30 and max(rows) <= limit

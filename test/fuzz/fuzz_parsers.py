@@ -16,10 +16,10 @@ from norm_mlir import NormError
 from norm_mlir._simulator import load
 from norm_mlir.dialect.context import session
 from norm_mlir.dialect.diagnostics import UNNAMED, Diagnostic, Source
-from norm_mlir.lowering import amdgcn
+from norm_mlir.lowering.backends import toolchain
 from norm_mlir.lowering.backends.amd.assembly import parse_kernels
-from norm_mlir.passes.tuning import PINNABLE
-from norm_mlir.passes.tuning_file import as_tuning, to_yaml
+from norm_mlir.passes.schedule.pins import PINNABLE
+from norm_mlir.passes.schedule.tuning_file import as_tuning, to_yaml
 from norm_mlir.tools.opt import pipeline
 from norm_mlir.tools.opt.expectations import mismatches
 from norm_mlir.tools.opt.registry import PASSES
@@ -142,11 +142,11 @@ _BODIES = {
         global_store_b32 v30, v6, s[22:23] th:TH_STORE_NT
     """,
 }
-_assemble = functools.lru_cache(16)(amdgcn.assemble)
+_assemble = functools.lru_cache(16)(toolchain.assemble)
 
 
 def _load_and_launch(binary, text):
-    with mock.patch.object(amdgcn, "assemble", _assemble):
+    with mock.patch.object(toolchain, "assemble", _assemble):
         code = load(binary, text)
     x, y = np.arange(256, dtype=np.uint32), np.zeros(256, np.uint32)
     return [sim_harness.launch(code, name, x, y, instruction_limit=500).waves for name in code.kernels]

@@ -8,8 +8,8 @@ from harness import VARIANTS, Machine, backward, inputs_for, one_op, variant
 
 from norm_mlir._simulator import SimulatorFault
 from norm_mlir.dialect.context import parse
-from norm_mlir.lowering import code_object
-from norm_mlir.lowering.stages import build
+from norm_mlir.lowering.backends.amd import code_object
+from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
 
 BUDGETS = {

@@ -13,11 +13,11 @@ from norm_mlir import NormError
 from norm_mlir._bench.variants import VARIANTS
 from norm_mlir.dialect.context import parse
 from norm_mlir.dialect.types import BF16
-from norm_mlir.lowering import llvm_jobs
+from norm_mlir.lowering.backends import llvm_child
 from norm_mlir.lowering.backends.amd.codegen import checked_assembly
 from norm_mlir.lowering.backends.amd.hazards import find_hazards
-from norm_mlir.lowering.codegen import assembly, processor
-from norm_mlir.lowering.stages import build
+from norm_mlir.lowering.backends.base import assembly, processor
+from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.targets import find_target
 
@@ -40,7 +40,7 @@ def code_of(text):
 )
 def test_llvms_own_code_has_a_hazard_and_ours_has_none(chip, name, first):
     built = build(parse(VARIANTS[name].text(8192, BF16)), ScheduleOptions(chip)).products
-    unchecked = llvm_jobs.assembly(built["llvm"].encode(), processor(find_target(chip))).decode()
+    unchecked = llvm_child.assembly(built["llvm"].encode(), processor(find_target(chip))).decode()
     assert any(hazard.rule.first.startswith(first) for hazard in find_hazards(unchecked, chip))
     assert find_hazards(built["asm"], chip) == []
 

@@ -19,10 +19,12 @@ from harness import VARIANTS_FILE, inputs_for, variant
 import norm_mlir
 from norm_mlir.dialect.context import parse
 from norm_mlir.dialect.types import E4M3, Tensor
-from norm_mlir.lowering import cache, codegen, environment, fingerprint, records
-from norm_mlir.lowering.stages import build
+from norm_mlir.lowering import environment, records
+from norm_mlir.lowering.backends import base
+from norm_mlir.lowering.pipeline import cache, fingerprint
+from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
-from norm_mlir.passes.tuning import Entry, Tuning
+from norm_mlir.passes.schedule.pins import Entry, Tuning
 from norm_mlir.runtime.compiling import load_kernel
 from norm_mlir.tools import norm_compile
 
@@ -55,7 +57,7 @@ def test_a_cached_kernel_runs(machine, monkeypatch):
     load_kernel.cache_clear()
     machine.check(TEXT, *arguments)
     load_kernel.cache_clear()
-    monkeypatch.setattr(codegen, "optimise", lambda *_: pytest.fail("it was compiled again"))
+    monkeypatch.setattr(base, "optimise", lambda *_: pytest.fail("it was compiled again"))
     machine.check(TEXT, *arguments)
 
 
@@ -81,8 +83,8 @@ def test_what_the_key_covers(monkeypatch):
 
 def test_the_key_covers_the_processors_features(monkeypatch):
     assert not hits(target="cpu") and hits(target="cpu")
-    processor = codegen.processor
-    monkeypatch.setattr(codegen, "processor", lambda target: processor(target)._replace(features=""))
+    processor = base.processor
+    monkeypatch.setattr(base, "processor", lambda target: processor(target)._replace(features=""))
     assert not hits(target="cpu")
 
 
@@ -91,7 +93,12 @@ def test_the_fingerprint_follows_the_source_wherever_it_is_installed(tmp_path, m
     shutil.copytree(installed, copy, ignore=shutil.ignore_patterns("__pycache__"))  # As a wheel has no links.
     seen = [fingerprint.fingerprint(copy)]
     assert seen == [fingerprint.fingerprint(installed)]
-    for name in ("__init__.py", "dialect/ops/row.py", "passes/layouts.py", "lowering/to_rocdl.py"):
+    for name in (
+        "__init__.py",
+        "dialect/ops/row.py",
+        "passes/schedule/tiling.py",
+        "lowering/backends/amd/to_rocdl.py",
+    ):
         (copy / name).write_text((copy / name).read_text().swapcase())
         seen.append(fingerprint.fingerprint(copy))
     for version in ("1", "2"):

@@ -9,8 +9,9 @@ from harness import inputs_for, same_bits, variant
 import norm_mlir
 from norm_mlir.dialect.context import parse
 from norm_mlir.dialect.values import constant
-from norm_mlir.lowering import cpu_lanes, cpu_prefetch, to_llvm
-from norm_mlir.lowering.stages import build
+from norm_mlir.lowering import cpu_prefetch
+from norm_mlir.lowering.backends.cpu import lanes, to_llvm
+from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.runtime.compiling import load_kernel
 
@@ -31,7 +32,7 @@ def test_neither_the_order_of_lanes_nor_a_plain_maximum_changes_a_bit(monkeypatc
         return llvm_of(text), [result[::2] for result in norm_mlir.compile(text, "cpu")["f"](*arguments)]
 
     fast_code, fast = run("fast")
-    monkeypatch.setattr(cpu_lanes, "gains", lambda _: False)
+    monkeypatch.setattr(lanes, "gains", lambda _: False)
     monkeypatch.setattr(to_llvm, "compare_running_maxima", lambda _: None)
     plain_code, plain = run("plain")
     load_kernel.cache_clear()

@@ -2,7 +2,7 @@ import pytest
 
 from norm_mlir import NormError
 from norm_mlir.dialect.context import parse, session
-from norm_mlir.lowering.llvm_ir import respell_floats, translate
+from norm_mlir.lowering.backends.llvm_ir import respell_floats, translate
 
 
 @pytest.mark.parametrize(

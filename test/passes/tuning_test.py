@@ -9,8 +9,8 @@ from harness import assert_within_tolerance, inputs_for, variant
 
 import norm_mlir
 from norm_mlir import NormError
-from norm_mlir.passes.tuning import PINNABLE
-from norm_mlir.passes.tuning_file import MAX_BYTES, as_tuning, to_yaml
+from norm_mlir.passes.schedule.pins import PINNABLE
+from norm_mlir.passes.schedule.tuning_file import MAX_BYTES, as_tuning, to_yaml
 from norm_mlir.tools import norm_compile, norm_run
 
 ADD = variant("rmsnorm_add", 1024)

@@ -17,11 +17,11 @@ from norm_mlir import _simulator
 from norm_mlir._statistics import statistics
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.diagnostics import IRError
-from norm_mlir.lowering import code_object
-from norm_mlir.lowering.stages import build, mlir_stages
+from norm_mlir.lowering.backends.amd import code_object
+from norm_mlir.lowering.pipeline.stages import build, mlir_stages
 from norm_mlir.passes.schedule import ScheduleOptions
+from norm_mlir.passes.schedule.pins import Entry, Tuning
 from norm_mlir.passes.targets import find_target
-from norm_mlir.passes.tuning import Entry, Tuning
 
 sys.path.append(str(Path(__file__).parents[1]))
 

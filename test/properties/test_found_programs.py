@@ -3,7 +3,7 @@
 import pytest
 from harness import Machine, assert_within_tolerance, inputs_for, one_op
 
-from norm_mlir.passes.tuning import Entry, Tuning
+from norm_mlir.passes.schedule.pins import Entry, Tuning
 from norm_mlir.tools import norm_compile
 
 

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from norm_mlir._simulator import Region, load
-from norm_mlir.lowering.amdgcn import assemble
+from norm_mlir.lowering.backends.toolchain import assemble
 
 CHIPS = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201")
 """One of each instruction set."""

@@ -6,7 +6,7 @@ from sim_harness import CHIPS, build, launch, module, run
 
 from norm_mlir import NormError
 from norm_mlir._simulator import Counts, load
-from norm_mlir.lowering.amdgcn import assemble
+from norm_mlir.lowering.backends.toolchain import assemble
 
 C = "gfx942"
 STORE = "global_store_dword v30, v1, s[22:23]"

@@ -13,7 +13,7 @@ from norm_mlir import NormError
 from norm_mlir.dialect.context import parse, session, to_bytecode
 from norm_mlir.dialect.limits import MAX_FILE_BYTES, MAX_KERNEL_OPS, MAX_NESTING, MAX_RANK
 from norm_mlir.dialect.spelling import read_all
-from norm_mlir.passes.clusters import MAX_OPS
+from norm_mlir.passes.fuse.clusters import MAX_OPS
 from norm_mlir.runtime.graphs import MAX_CALL_DEPTH
 from norm_mlir.tools import norm_compile, norm_gen, norm_import, norm_opt, norm_run, norm_tune
 

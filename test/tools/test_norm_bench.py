@@ -16,8 +16,8 @@ from norm_mlir._bench.cases import Selection, variant_case
 from norm_mlir._bench.report import PEERS, Report, Row, to_csv
 from norm_mlir._bench.variants import VARIANTS
 from norm_mlir.dialect.types import BF16
+from norm_mlir.passes.schedule.pins import Tuning
 from norm_mlir.passes.targets import find_target
-from norm_mlir.passes.tuning import Tuning
 from norm_mlir.tools import norm_bench, workload
 from norm_mlir.torch._bench import backward_peers, peers, run, timing
 from norm_mlir.torch._bench.operands import Sample, random_operands

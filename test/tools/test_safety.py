@@ -17,7 +17,7 @@ from harness import one_op, variant
 import norm_mlir
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.rewriting import walk
-from norm_mlir.passes.tuning_file import as_tuning
+from norm_mlir.passes.schedule.tuning_file import as_tuning
 from norm_mlir.runtime import threads
 from norm_mlir.tools import norm_compile, norm_gen, norm_import, norm_opt, norm_tune
 

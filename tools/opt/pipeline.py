@@ -10,7 +10,7 @@ from typing import TypeAlias
 from norm_mlir.dialect.bindings import PassManager, ir
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.rewriting import name_of
-from norm_mlir.lowering.stages import Lower, mlir_stages
+from norm_mlir.lowering.pipeline.stages import Lower, mlir_stages
 from norm_mlir.passes.base import Pass, run_upstream
 from norm_mlir.tools.opt.registry import PASSES, USUAL_UPSTREAM
 

@@ -2,12 +2,12 @@
 
 import dataclasses
 
-from norm_mlir.lowering.stages import Lower
+from norm_mlir.lowering.backends.amd.to_rocdl import ToROCDL
+from norm_mlir.lowering.backends.cpu.to_llvm import ToLLVM
+from norm_mlir.lowering.backends.nvidia.to_nvvm import ToNVVM
+from norm_mlir.lowering.pipeline.stages import Lower
 from norm_mlir.lowering.to_gpu import ToGPU
 from norm_mlir.lowering.to_linalg import ToLinalg
-from norm_mlir.lowering.to_llvm import ToLLVM
-from norm_mlir.lowering.to_nvvm import ToNVVM
-from norm_mlir.lowering.to_rocdl import ToROCDL
 from norm_mlir.lowering.to_vector import ToVector
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.decompose import Decompose

@@ -17,10 +17,10 @@ from norm_mlir._program import compile
 from norm_mlir.dialect.context import parse
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import PARTIAL_SUMS
-from norm_mlir.lowering.stages import build
+from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
+from norm_mlir.passes.schedule.pins import Tuning
 from norm_mlir.passes.targets import Target
-from norm_mlir.passes.tuning import Tuning
 from norm_mlir.runtime.devices import default_target
 from norm_mlir.runtime.function import graph_of
 from norm_mlir.torch._arrays import DTYPES

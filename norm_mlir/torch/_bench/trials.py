@@ -11,7 +11,7 @@ from norm_mlir._program import compile
 from norm_mlir._tuning.space import pinning
 from norm_mlir._tuning.spills import refuse_spills
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.passes.schedule_config import Schedule
+from norm_mlir.passes.schedule.record import Schedule
 from norm_mlir.passes.targets import Target
 from norm_mlir.runtime.function import graph_of
 from norm_mlir.torch._bench.operands import Sample, random_operands

@@ -1,0 +1,137 @@
+"""The calling convention of a kernel, which the emitter, the runtime and the manifest all read."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+from norm_mlir.dialect.types import PARTIAL_SUMS, SHUFFLE_ROWS, SHUFFLED, Tensor
+from norm_mlir.passes.row_program import RowProgram
+from norm_mlir.passes.schedule.record import Schedule
+
+_T = TypeVar("_T")
+_Kind = Literal["input", "output", "rows", "first_row", "slices", "size", "input_stride", "output_stride"]
+
+_MAX_THREADS = (1 << 32) - 1
+"""HIP counts a launch's threads in 32 bits."""
+MAX_ROWS = (1 << 31) - 1
+"""CUDA's limit on workgroups. It also lets a kernel split a row's number into indices in 32 bits."""
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One 64-bit argument: a pointer, a count, a size of x, or a stride in elements."""
+
+    kind: _Kind
+    index: int | None = None
+    axis: int | None = None
+
+    @property
+    def is_pointer(self) -> bool:
+        return self.kind in ("input", "output")
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    x: int
+    """The input whose shape is the kernel's."""
+    used: tuple[int, ...]
+    tables: tuple[int, ...]
+    """The inputs whose rows are picked by position."""
+    output_grains: tuple[int, ...]
+    schedule: Schedule
+    optional: tuple[int, ...] = ()
+    """The outputs that are skipped if their pointer is null."""
+    summed: tuple[int, ...] | None = None
+    """The axes that the kernel sums over, if it does.
+
+    Its "rows" are then those of its workspaces: one for each slice and each index on the other leading axes.
+    """
+
+    @staticmethod
+    def of(program: RowProgram, schedule: Schedule) -> "Interface":
+        types, grains = (program.input_types, program.output_types), program.output_grains
+        used, tables = tuple(program.used), tuple(program.tables)
+        return Interface(
+            program.name, *types, program.x, used, tables, grains, schedule, program.optional, program.summed
+        )
+
+    @functools.cached_property
+    def arguments(self) -> tuple[Argument, ...]:
+        pointers = [Argument("input", i) for i in self.used]
+        pointers += [Argument("output", i) for i in range(len(self.outputs))]
+        *leading, _ = self.inputs[self.x].shape
+        sums = self.summed is not None
+        # Without sums, the first axis's size follows from the number of rows.
+        axes = [axis for axis in range(0 if sums else 1, len(leading)) if leading[axis] is None]
+        return (
+            *pointers,
+            Argument("rows"),
+            *((Argument("first_row"), Argument("slices")) if sums else ()),
+            *(
+                Argument("size", self.x, axis)
+                for axis in (axes if self.schedule.row_length else [*axes, len(leading)])
+            ),
+            *(Argument("size", table, 0) for table in self.tables if self.inputs[table].shape[0] is None),
+            *(stride for pointer in pointers for stride in self.strides(pointer)),
+        )
+
+    def tensor(self, pointer: Argument) -> Tensor:
+        return (self.inputs if pointer.kind == "input" else self.outputs)[pointer.index or 0]
+
+    def is_workspace(self, pointer: Argument) -> bool:
+        return self.tensor(pointer).layout == PARTIAL_SUMS
+
+    def is_table(self, pointer: Argument) -> bool:
+        return pointer.kind == "input" and pointer.index in self.tables
+
+    def grain(self, pointer: Argument) -> int:
+        """The columns that share one of the tensor's elements; 0 if the whole row does."""
+        if pointer.kind == "output":
+            return self.output_grains[pointer.index or 0]
+        return int(self.tensor(pointer).shape[-1:] not in ((), (1,)))
+
+    def strides(self, pointer: Argument) -> list[Argument]:
+        """One for each leading axis of x that the tensor has.
+
+        Scales by group have one for the last too, and so any plain layout, as has a workspace that is read.
+        One that is written is packed.
+        """
+        tensor, is_output = self.tensor(pointer), pointer.kind == "output"
+        if tensor.layout == SHUFFLED or (is_output and self.is_workspace(pointer)):
+            return []
+        has_all = self.grain(pointer) > 1 or self.is_workspace(Argument("input", self.x))
+        sizes = tensor.shape if has_all else tensor.shape[:-1]
+        kind: _Kind = "output_stride" if is_output else "input_stride"
+        return [Argument(kind, pointer.index, axis) for axis, size in enumerate(sizes) if size != 1]
+
+    def missing_axes(self, pointer: Argument) -> int:
+        """How many of x's first axes the tensor lacks."""
+        lacks = len(self.inputs[self.x].shape) - len(self.tensor(pointer).shape)
+        return lacks if pointer.kind == "input" else 0
+
+    def alignment(self, pointer: Argument) -> int:
+        """The bytes that the address of each of the tensor's rows must be a multiple of."""
+        element, schedule = self.tensor(pointer).element, self.schedule
+        vector = schedule.vector_width * element.size // element.per_byte if self.grain(pointer) == 1 else 1
+        return max(element.size, math.gcd(schedule.alignment, vector))
+
+    def pointers(self, inputs: Sequence[_T], outputs: Sequence[_T]) -> list[_T]:
+        """The tensors behind the pointer arguments, in order."""
+        return [*(inputs[position] for position in self.used), *outputs]
+
+    @property
+    def max_rows(self) -> int:
+        """The most rows that one launch may cover."""
+        schedule = self.schedule
+        most = min(_MAX_THREADS // schedule.block * schedule.rows_per_block, MAX_ROWS)
+        return most - most % self.row_multiple
+
+    @property
+    def row_multiple(self) -> int:
+        """A launch that covers part of a batch must start at a multiple of this."""
+        return SHUFFLE_ROWS if any(output.layout == SHUFFLED for output in self.outputs) else 1

@@ -1,0 +1,55 @@
+"""--norm-to-llvm"""
+
+from dataclasses import dataclass
+
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.rewriting import before, body_of, replace, walk
+from norm_mlir.dialect.values import Value, index
+from norm_mlir.lowering.backends.cpu import lanes
+from norm_mlir.lowering.backends.to_llvm_dialect import convert_to_llvm, expand_arithmetic
+from norm_mlir.lowering.cpu_prefetch import prefetch_rows
+from norm_mlir.lowering.expand.bf16 import emulate_bf16
+from norm_mlir.lowering.kernel_module import expect, functions_of
+from norm_mlir.lowering.threads.distribute import distribute
+from norm_mlir.lowering.threads.thread_reduce import by_halves, combiner_of, compare_running_maxima
+from norm_mlir.passes.base import Pass
+from norm_mlir.passes.schedule.record import Schedule
+
+
+@dataclass(frozen=True)
+class ToLLVM(Pass):
+    """Lower the kernels to the LLVM dialect, for this machine's processor.
+
+    Needs the output of --norm-to-vector for the target cpu.
+    """
+
+    name = "norm-to-llvm"
+
+    def rewrite(self, op: ir.OpView) -> None:
+        for module, _ in expect(op, self.name, "func.func", "cpu"):
+            for function in functions_of(module):
+                _prepare(function, Schedule.of(function, self.name))
+            convert_to_llvm(
+                module,
+                "convert-math-to-llvm",
+                "convert-vector-to-llvm",
+                "convert-func-to-llvm{use-bare-ptr-memref-call-conv=true}",
+            )
+
+
+def _prepare(kernel: ir.OpView, schedule: Schedule) -> None:
+    """Leaves only what the upstream conversions turn into good code."""
+    splits = schedule.vector_width % 2 == 0 and lanes.gains(kernel)
+    with ir.InsertionPoint.at_block_begin(body_of(kernel)):
+        thread = index(0)  # One thread has the whole row.
+    distribute(kernel, schedule, thread)
+    prefetch_rows(kernel, schedule)
+    compare_running_maxima(kernel)
+    expand_arithmetic(kernel)
+    emulate_bf16(kernel)
+    if splits:
+        lanes.split_lanes(kernel, schedule.vector_width)
+    for reduction in walk(kernel, "vector.reduction"):  # Upstream would add one element at a time.
+        with before(reduction):
+            total = by_halves(Value(reduction.vector), combiner_of(reduction, "kind").combine)
+        replace(reduction, [total.ir])

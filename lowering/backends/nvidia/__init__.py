@@ -1,0 +1,1 @@
+"""The NVIDIA back end, from the gpu dialect to PTX."""

@@ -1,0 +1,81 @@
+"""--norm-to-nvvm"""
+
+from dataclasses import dataclass
+
+from norm_mlir.dialect.bindings import gpu, ir, llvm
+from norm_mlir.dialect.types import E4M3, Element
+from norm_mlir.dialect.values import Value, constant, elementwise, integer, integer_attribute
+from norm_mlir.lowering.backends.nvidia.cache_hints import lower_cache_hints
+from norm_mlir.lowering.backends.to_llvm_dialect import convert_to_llvm, expand_arithmetic
+from norm_mlir.lowering.expand import packing
+from norm_mlir.lowering.expand.bf16 import emulate_bf16
+from norm_mlir.lowering.expand.gpu_math import intrinsic, lower_math
+from norm_mlir.lowering.kernel_module import expect, functions_of
+from norm_mlir.lowering.threads.block_reduce import lower_wave_reductions, repeats
+from norm_mlir.lowering.threads.thread_reduce import Combiner
+from norm_mlir.passes.base import Pass
+from norm_mlir.passes.schedule.record import Schedule
+
+_WARP = 32
+
+
+@dataclass(frozen=True)
+class ToNVVM(Pass):
+    """Lower the kernels to the NVVM and LLVM dialects.
+
+    Needs the output of --norm-to-gpu for an NVIDIA target.
+    """
+
+    name = "norm-to-nvvm"
+
+    def rewrite(self, op: ir.OpView) -> None:
+        for module, target in expect(op, self.name, "gpu.func", "nvidia"):
+            for kernel in functions_of(module):
+                if blocks := Schedule.of(kernel, self.name).blocks_per_unit:
+                    kernel.attributes["nvvm.minctasm"] = integer_attribute(blocks, 32)
+            expand_arithmetic(module, _low_bytes, target.native_codes, _to_fp8)
+            if not target.native_bf16:
+                emulate_bf16(module)
+            lower_wave_reductions(module, _WARP, _butterfly)
+            lower_math(module, rsqrt="llvm.nvvm.rsqrt.approx.ftz.f", reciprocal="llvm.nvvm.rcp.approx.ftz.f")
+            convert_to_llvm(module, "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=true}")
+            lower_cache_hints(module)
+
+
+def _low_bytes(words: Value) -> Value:
+    """CUDA 13's ptxas miscompiles a byte store of a register that a float op wrote.
+
+    So the bytes go through a `prmt`, as inline assembly, which LLVM cannot see to be needless.
+    """
+
+    def permute(first: Value, second: Value, selector: int) -> Value:
+        text = f"prmt.b32 $0, $1, $2, {selector:#06x};"
+        return Value(llvm.inline_asm(first.type, [first.ir, second.ir], text, "=r,r,r"))
+
+    if not packing.packs(words, 4):
+        return packing.low_bytes(elementwise(lambda word: permute(word, word, 0), words))
+    halves = packing.in_pairs(words.elements(), lambda a, b: permute(a, b, 0x4040))
+    return packing.reinterpret(packing.in_pairs(halves, lambda a, b: permute(a, b, 0x5410)), words.lanes)
+
+
+def _to_fp8(values: list[Value], codes: Element) -> Value:
+    name = f"llvm.nvvm.ff.to.{'e4m3' if codes is E4M3 else 'e5m2'}x2.rn"
+    halves = packing.in_pairs(values, lambda low, high: intrinsic(name, [high, low], integer(16)))
+    return packing.reinterpret(halves, 1).elements()[0]
+
+
+def _butterfly(value: Value, combiner: Combiner, lanes: int) -> Value:
+    word = integer(32)
+    # Rows that share a warp may leave a loop at different times, so there each names only its own lanes.
+    if apart := lanes < _WARP and repeats(ir.InsertionPoint.current.ref_operation):
+        lane = intrinsic("llvm.nvvm.read.ptx.sreg.laneid", [], word)
+        members = constant((1 << lanes) - 1, word) << (lane & -lanes)
+    for bit in range(lanes.bit_length() - 1):
+        distance = constant(1 << bit, word)
+        if apart:
+            operands = [members, value, distance, constant(_WARP - 1, word)]
+            other = intrinsic(f"llvm.nvvm.shfl.sync.bfly.{value.type}", operands, value.type).ir
+        else:
+            other, _ = gpu.shuffle(value.ir, distance.ir, constant(_WARP, word).ir, gpu.ShuffleMode.XOR)
+        value = combiner.combine(value, Value(other))
+    return value

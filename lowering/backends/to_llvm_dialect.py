@@ -1,0 +1,39 @@
+"""What the last pass of every target does: --norm-to-rocdl, --norm-to-nvvm and --norm-to-llvm."""
+
+from collections.abc import Callable, Collection
+
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.rewriting import walk
+from norm_mlir.dialect.types import Element
+from norm_mlir.dialect.values import Value
+from norm_mlir.lowering.expand.elementary import lower_elementary
+from norm_mlir.lowering.expand.minifloats import Convert, lower_minifloats
+from norm_mlir.lowering.expand.packing import low_bytes, lower_int8
+from norm_mlir.lowering.kernel_module import functions_of
+from norm_mlir.passes.base import run_upstream
+from norm_mlir.passes.schedule.record import SCHEDULE
+
+
+def expand_arithmetic(
+    root: ir.OpView,
+    narrow: Callable[[Value], Value] = low_bytes,
+    native_codes: Collection[Element] = (),
+    native: Convert | None = None,
+) -> None:
+    """Expands elementary functions and roundings to codes. `narrow` keeps each word's low byte."""
+    lower_elementary(root)
+    lower_minifloats(root, narrow, native_codes, native)
+    lower_int8(root, narrow)
+
+
+def convert_to_llvm(module: ir.OpView, *target_passes: str) -> None:
+    """Runs the upstream conversions, with the target's own among them."""
+    for function in functions_of(module):
+        if SCHEDULE in function.attributes:
+            del function.attributes[SCHEDULE]
+    if walk(module, "arith.ceildivsi", "arith.ceildivui", "arith.floordivsi"):
+        run_upstream("arith-expand", module)
+    # arith goes first, or the GPU conversions would claim its maxima for their device libraries.
+    first = ("cse", "convert-scf-to-cf", "convert-arith-to-llvm")
+    last = ("convert-vector-to-llvm", "convert-to-llvm", "reconcile-unrealized-casts")
+    run_upstream(",".join((*first, *target_passes, *last)), module)

@@ -1,0 +1,1 @@
+"""The row generator, which emits any row program in the vector dialect."""

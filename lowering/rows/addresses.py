@@ -1,0 +1,74 @@
+"""Where the current row of each operand is."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from norm_mlir.dialect.bindings import arith, ir, memref
+from norm_mlir.dialect.types import SHUFFLE_COLUMNS, SHUFFLE_ROWS, SHUFFLED, Tensor
+from norm_mlir.dialect.values import Value, index, integer, select, when
+from norm_mlir.lowering.abi import Argument, Interface
+from norm_mlir.lowering.rows.indices import RowIndices
+
+
+def memory_element(tensor: Tensor) -> ir.Type:
+    """LLVM has no 8-bit or 4-bit floats, and a truth value takes a byte."""
+    return integer(8) if tensor.element.size == 1 else tensor.element.type
+
+
+class Addresses:
+    def __init__(
+        self, interface: Interface, arguments: Mapping[Argument, Value], row: Value, step: Value | None = None
+    ) -> None:
+        self.interface, self._arguments, self._row = interface, arguments, row
+        self.indices = RowIndices(interface, arguments, row, step)
+        self.length = self.indices.length
+
+    @contextmanager
+    def ahead(self, rows: int, spare: int) -> Iterator["Addresses"]:
+        """Code for a later row, which runs only if the launch has that row and `spare` more."""
+        with when(self._row + (rows + spare) < self._arguments[Argument("rows")]):
+            yield Addresses(self.interface, self._arguments, self._row + rows)
+
+    def is_given(self, pointer: Argument) -> Value:
+        """Whether the pointer is not null."""
+        return Value(memref.extract_aligned_pointer_as_index(self._arguments[pointer].ir)).equals(0) ^ 1
+
+    def row(self, pointer: Argument) -> ir.Value:
+        """A memref of the operand's current row. If its elements lie apart, it spans all of them."""
+        tensor = self.interface.tensor(pointer)
+        if tensor.layout == SHUFFLED:
+            width = tensor.stored_shape((1, tensor.shape[1] or 0))[1]
+            (row,) = self.indices.leading
+            offset = row // SHUFFLE_ROWS * (SHUFFLE_ROWS * width) + row % 16 * 4 + row % SHUFFLE_ROWS // 16
+            return self._view(pointer, offset, index(SHUFFLE_ROWS * width))
+        if self.interface.is_workspace(pointer) and pointer.kind == "output":
+            return self._view(pointer, self._row * self.length, self.length)
+        offset, missing_axes = index(0), self.interface.missing_axes(pointer)
+        for stride in self.interface.strides(pointer):
+            if (axis := missing_axes + (stride.axis or 0)) < len(self.indices.leading):
+                offset += self.indices.leading[axis] * self._arguments[stride]
+        if (grain := self.interface.grain(pointer)) > 1 or self.interface.is_workspace(pointer):
+            return self._view(pointer, offset, self.place_of_group(pointer, self.length // grain - 1) + 1)
+        return self._view(pointer, offset, self.length // tensor.element.per_byte if grain else index(1))
+
+    def place_of_group(self, pointer: Argument, group: Value) -> Value:
+        """Where in `row(pointer)` a group's scale goes, or a slice's sum is."""
+        if self.interface.tensor(pointer).layout == SHUFFLED:
+            tile = SHUFFLE_ROWS * SHUFFLE_COLUMNS
+            return group // SHUFFLE_COLUMNS * tile + group % 4 * 64 + group % SHUFFLE_COLUMNS // 4 * 2
+        return group * self._arguments[self.interface.strides(pointer)[-1]]
+
+    def table_row(self, position: int, place: Value) -> ir.Value:
+        """A memref of a table's row, or of its nearest one: no position may lead outside the tensor."""
+        pointer, last = Argument("input", position), self.indices.size(position, 0) - 1
+        place = place.apply(arith.index_cast, last.type)
+        place = select(place < 0, 0, select(place > last, last, place))
+        offset = sum(
+            (place * self._arguments[stride] for stride in self.interface.strides(pointer)), index(0)
+        )
+        return self._view(pointer, offset, self.indices.size(position, 1))
+
+    def _view(self, pointer: Argument, offset: Value, size: Value) -> ir.Value:
+        dynamic, base = ir.ShapedType.get_dynamic_size(), self._arguments[pointer]
+        type_ = ir.MemRefType.get([dynamic], base.element, ir.StridedLayoutAttr.get(dynamic, [1]))
+        return memref.reinterpret_cast(type_, base.ir, [offset.ir], [size.ir], [], [dynamic], [dynamic], [1])

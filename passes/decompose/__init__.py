@@ -1,0 +1,156 @@
+"""--norm-decompose"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from norm_mlir.dialect import elementwise, ops
+from norm_mlir.dialect.bindings import ir, math
+from norm_mlir.dialect.rewriting import before, clone_with, name_of, replace, walk
+from norm_mlir.dialect.types import BF16, F16, Tensor
+from norm_mlir.dialect.values import Value, constant, element_of, f32, fma, integer, select, with_element
+from norm_mlir.passes.base import tidy
+from norm_mlir.passes.decompose import quantization, rotary
+from norm_mlir.passes.kernels import LAYER_OP_NAMES, KernelPass
+from norm_mlir.passes.row_ops import mark_normal, reduce
+
+_LONGEST_EXACT_ROWS = {BF16: 1 << 16, F16: 1 << 13}
+
+
+@dataclass(frozen=True)
+class Decompose(KernelPass):
+    """Rewrite each kernel as a row program.
+
+    Needs the kernels of --norm-fuse. Leaves elementwise arith and math ops in f32, `norm.reduce`,
+    `norm.sum_rows`, `norm.broadcast` and `norm.gather`, with an `arith.truncf` at each rounding point.
+    """
+
+    name = "norm-decompose"
+
+    def rewrite_function(self, function: ir.OpView) -> None:
+        for op in walk(function):
+            if elementwise.is_elementwise(op) or elementwise.is_constant(op):
+                compute_in_f32(op)
+        for op in walk(function, *LAYER_OP_NAMES):
+            decompose(op)
+        tidy(function)
+
+
+def decompose(op: ops.NormOp) -> list[ir.Value]:
+    """Replaces one op with its part of a row program, and gives the values that stand for its results."""
+    with before(op):
+        values = _RULES[type(op)](op, *map(_widened, op.operands))
+        rounded = [value.to(result.type.element_type).ir for value, result in zip(values, op.results)]
+    replace(op, rounded)
+    return rounded
+
+
+def _rmsnorm(op: ops.NormOp, x: Value, weight: Value | None = None, bias: Value | None = None) -> list[Value]:
+    eps = op.option("eps")
+    rstd = Value(math.rsqrt((reduce("mean", x * x) + eps).ir))
+    if eps >= np.finfo(np.float32).smallest_normal:
+        mark_normal(rstd)
+    y = _rounded_before_weight(op, x * rstd)
+    if weight is not None:
+        weight = _with_offset(op, weight)
+        y = y * weight if bias is None else fma(y, weight, bias)
+    return [y, rstd]
+
+
+def _layernorm(op: ops.NormOp, x: Value, *affine: Value) -> list[Value]:
+    mean = reduce("mean", x)
+    if not _adds_up_exactly(Tensor.of(op.operands[0])):
+        # With a small eps, rstd would magnify the rounding error in the mean of a constant row.
+        ones, zeros = reduce("or", x), reduce("or", (x.bitcast(integer(32)) ^ -1).bitcast(f32()))
+        is_constant = (ones.bitcast(integer(32)) & zeros.bitcast(integer(32))).equals(0)
+        mean = select(is_constant, ones, mean)
+    y, rstd = _rmsnorm(op, x - mean, *affine)
+    return [y, mean, rstd]
+
+
+def _adds_up_exactly(x: Tensor) -> bool:
+    """Whether f32 has the digits for every sum of a row's elements, if those are all equal."""
+    length = x.shape[-1]
+    return length is not None and length <= _LONGEST_EXACT_ROWS.get(x.element, 1)
+
+
+def _rmsnorm_backward(
+    op: ops.Backward, dy: Value, x: Value, rstd: Value, weight: Value | None = None, centred: bool = False
+) -> list[Value]:
+    normalized, g = x * rstd, dy if weight is None else dy * _with_offset(op, weight)
+    along = reduce("mean", g * normalized)
+    dx = fma(normalized, -along, g - reduce("mean", g) if centred else g) * rstd
+    terms = dy * _rounded_before_weight(op, normalized), dy
+    sums = [ops.SumRows.create([t.ir], [with_element(r.type, f32())])[0] for t, r in zip(terms, op.sums)]
+    return [dx, *map(Value, sums)]
+
+
+def _layernorm_backward(
+    op: ops.Backward, dy: Value, x: Value, mean: Value, rstd: Value, weight: Value | None = None
+) -> list[Value]:
+    return _rmsnorm_backward(op, dy, x - mean, rstd, weight, centred=True)
+
+
+def _rounded_before_weight(op: ops.NormOp, normalized: Value) -> Value:
+    element = op.option("round_before_weight")
+    return normalized if element is None else normalized.to(element.type).to(f32())
+
+
+def _with_offset(op: ops.NormOp, weight: Value) -> Value:
+    offset = op.option("weight_offset")
+    return weight + offset if offset else weight
+
+
+def _fused_add(op: ops.NormOp, x: Value, residual: Value) -> list[Value]:
+    return [x + residual]
+
+
+def compute_in_f32(op: ir.OpView) -> None:
+    """Widens an arith or math op's 16-bit operands and rounds its result, so that the IR shows both."""
+    name, result = name_of(op), op.result.type
+    if "fastmath" in op.attributes:  # With such flags LLVM deletes roundings.
+        op.attributes["fastmath"] = ir.Attribute.parse("#arith.fastmath<none>")
+    is_float = isinstance(element_of(result), ir.FloatType)
+    with before(op):
+        if name == "arith.constant":
+            scalar = elementwise.scalar_of(op).value
+            lowered = constant(scalar, f32() if is_float else element_of(result)).broadcast(result)
+        elif name in ("arith.extf", "arith.truncf", "arith.convertf"):
+            lowered = Value(op.operands[0]).to(f32())
+        elif name in ("arith.select", "arith.bitcast"):
+            return
+        else:
+            operands = [_widened(operand).ir for operand in op.operands]
+            if name in elementwise.DIVISIONS:
+                operands[1] = _safe_divisor(name.endswith("si"), *map(Value, operands)).ir
+            copy = clone_with(op, operands)
+            copy.result.set_type(with_element(result, f32()) if is_float else result)
+            lowered = Value(copy.result)
+        replace_with = lowered.to(element_of(result))
+    replace(op, [replace_with.ir])
+
+
+def _safe_divisor(signed: bool, dividend: Value, divisor: Value) -> Value:
+    """A CPU traps on a division by zero, and on one that overflows. Their results are unspecified anyway."""
+    traps = divisor.equals(0)
+    if signed:
+        traps |= dividend.equals(-(1 << (dividend.element.width - 1))) & divisor.equals(-1)
+    return select(traps, 1, divisor)
+
+
+def _widened(operand: ir.Value) -> Value:
+    return Value(operand).to(f32()) if Value(operand).is_float else Value(operand)
+
+
+_RULES: dict[type, Callable[..., list[Value]]] = {
+    ops.RMSNorm: _rmsnorm,
+    ops.LayerNorm: _layernorm,
+    ops.RMSNormBackward: _rmsnorm_backward,
+    ops.LayerNormBackward: _layernorm_backward,
+    ops.FusedAdd: _fused_add,
+    ops.Quant: quantization.quant,
+    ops.QuantStatic: quantization.quant_static,
+    ops.Rope: rotary.rope,
+    ops.Rotate: rotary.rotate,
+}

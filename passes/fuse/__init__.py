@@ -1,0 +1,116 @@
+"""--norm-fuse"""
+
+import itertools
+from dataclasses import dataclass
+
+from norm_mlir.dialect import ops
+from norm_mlir.dialect.bindings import func, ir
+from norm_mlir.dialect.diagnostics import IRError
+from norm_mlir.dialect.elementwise import is_constant
+from norm_mlir.dialect.rewriting import before, body_of, clone_with, name_of, producer, symbol_of, users, walk
+from norm_mlir.dialect.types import is_supported, shape_of
+from norm_mlir.passes.base import Pass
+from norm_mlir.passes.fuse.clusters import Cluster, find_clusters, is_fusable
+from norm_mlir.passes.kernels import add_kernel, is_kernel, name_kernel
+
+_MAX_RECOMPUTED = 200
+
+
+@dataclass(frozen=True)
+class Fuse(Pass):
+    """Outline each cluster of connected norm ops as a function marked norm.kernel.
+
+    Needs norm ops on tensors, among any others; the arith and math ops that touch them join in. Leaves a
+    `func.call` in each cluster's place, and clusters that compute the same thing call the same kernel.
+    """
+
+    name = "norm-fuse"
+
+    def rewrite(self, op: ir.OpView) -> None:
+        outliners: dict[ir.Operation, _Outliner] = {}
+        for function in walk(op, "func.func"):
+            if is_kernel(function):
+                continue
+            if function.parent not in outliners:
+                outliners[function.parent] = _Outliner(function.parent)
+            for cluster in find_clusters(function):
+                outliners[function.parent].outline(cluster, function)
+
+
+class _Outliner:
+    def __init__(self, module: ir.Operation) -> None:
+        self._symbols = ir.SymbolTable(module)
+        self._by_text: dict[str, ir.OpView] = {}
+
+    def outline(self, cluster: Cluster, function: ir.OpView) -> None:
+        body = [*_recomputed(cluster), *cluster.ops]
+        results = {value for op in body for value in op.results}
+        inputs = list(dict.fromkeys(value for op in body for value in op.operands if value not in results))
+        for op in body:
+            if any(value in inputs and not isinstance(value.type, ir.ShapedType) for value in op.operands):
+                raise IRError.at(
+                    op, "a kernel's scalars must be constants; pass this one as a tensor of rank 0"
+                )
+        outputs = [v for op in cluster.ops for v in op.results if any(u not in cluster.ops for u in users(v))]
+        inputs, outputs = _own_signature(function, body, outputs) or (inputs, outputs)
+        with ir.InsertionPoint(function), cluster.ops[-1].location:
+            kernel = add_kernel(inputs, outputs)
+            inside = dict(zip(inputs, body_of(kernel).arguments))
+            with ir.InsertionPoint(body_of(kernel)):
+                for op in body:
+                    copy = clone_with(op, [inside[operand] for operand in op.operands])
+                    inside.update(zip(op.results, copy.results))
+                func.ReturnOp([inside[value] for value in outputs])
+        with before(cluster.ops[-1]):
+            call = func.CallOp(self._share(kernel, symbol_of(function)), inputs)
+        for output, result in zip(outputs, call.results):
+            output.replace_all_uses_with(result)
+        for op in reversed(body):
+            if not any(users(result) for result in op.results):
+                op.operation.erase()
+
+    def _share(self, kernel: ir.OpView, caller: str) -> ir.OpView:
+        text = kernel.get_asm(use_local_scope=True, assume_verified=True)
+        if text in self._by_text:
+            kernel.operation.erase()
+            return self._by_text[text]
+        name_kernel(kernel, f"{caller}_kernel", self._symbols)
+        self._by_text[text] = kernel
+        return kernel
+
+
+def _recomputed(cluster: Cluster) -> list[ir.OpView]:
+    """Constants, and ops on values smaller than the rows, like `1 + scale`: cheap to repeat in each row."""
+    found: list[ir.OpView] = []
+
+    def visit(op: ir.OpView, depth: int) -> None:
+        for source in map(producer, op.operands[::2] if isinstance(op, ops.Rope) else op.operands):
+            if (
+                source is None
+                or source in cluster.ops
+                or source in found
+                or len(found) + depth > _MAX_RECOMPUTED
+            ):
+                continue
+            is_small = is_fusable(source) and not isinstance(source, ops.LAYER_OPS)
+            if is_constant(source) or (is_small and shape_of(source.result.type) != cluster.shape):
+                visit(source, depth + 1)
+                found.append(source)
+
+    for op in cluster.ops:
+        visit(op, 0)
+    return found
+
+
+def _own_signature(
+    function: ir.OpView, body: list[ir.OpView], outputs: list[ir.Value]
+) -> tuple[list[ir.Value], list[ir.Value]] | None:
+    """The function's arguments and results, if it is this kernel alone: a manifest then counts those."""
+    block = body_of(function)
+    *leading, last = itertools.islice(block.operations, len(body) + 1)  # Counting a block's ops visits all.
+    if name_of(last) != "func.return" or any(op not in body for op in leading):
+        return None
+    returned = list(last.operands)
+    if len(returned) != len(outputs) or set(returned) != set(outputs):
+        return None
+    return (list(block.arguments), returned) if all(is_supported(a.type) for a in block.arguments) else None

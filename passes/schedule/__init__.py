@@ -1,0 +1,167 @@
+"""--norm-schedule"""
+
+from dataclasses import dataclass, replace
+
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.diagnostics import IRError
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.passes import targets
+from norm_mlir.passes.kernels import KernelPass
+from norm_mlir.passes.row_program import RowProgram
+from norm_mlir.passes.schedule import slices
+from norm_mlir.passes.schedule.pins import Pins, Tuning, pinned_layout
+from norm_mlir.passes.schedule.record import MAX_ACCESS, MAX_BLOCK, MAX_ROW_LENGTH, SCHEDULE, Schedule
+from norm_mlir.passes.schedule.tiling import BLOCK, Layout, choose_layout, column_bytes, misfit, quantises
+from norm_mlir.passes.schedule.tuning_file import as_tuning
+from norm_mlir.passes.targets import Target, find_target
+
+_LOAD_REGISTERS = 44
+"""What loads in flight may take of the 64 registers that let a chip hold its most waves."""
+_WARM_BYTES = 1 << 20
+"""How far ahead rows are asked for. At four times this, they left the cache before their turn."""
+_SHORTEST_WARMED, _LONGEST_WARMED = 4 << 10, 128 << 10
+
+
+@dataclass(frozen=True)
+class ScheduleOptions:
+    """All that a schedule depends on besides the row program."""
+
+    target: str = targets.DEFAULT
+    alignment: int = MAX_ACCESS
+    """The bytes that every row's address is a multiple of."""
+    row_length: int = 0
+    """The length to specialise a dynamic row to. With 0 it stays an argument."""
+    tuning: Tuning | str = ""
+    """Pinned schedules, or the file to read them from."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tuning", as_tuning(self.tuning))
+        object.__setattr__(self, "target", find_target(self.target).name)
+        if self.alignment not in (1, 2, 4, 8, 16):
+            raise NormError(f"alignment must be 1, 2, 4, 8 or 16, but is {self.alignment}")
+        if not 0 <= self.row_length <= MAX_ROW_LENGTH:
+            raise NormError(f"row-length must be from 0 to {MAX_ROW_LENGTH}, but is {self.row_length}")
+
+
+@dataclass(frozen=True)
+class AttachSchedule(ScheduleOptions, KernelPass):
+    """Choose how each kernel's rows are spread over threads.
+
+    Needs a row program. Leaves a `norm.schedule` attribute on it, unless one for this target is there.
+    """
+
+    name = "norm-schedule"
+
+    def rewrite_function(self, function: ir.OpView) -> None:
+        program = RowProgram(function, self.name)
+        if SCHEDULE in function.attributes:
+            if (pinned := Schedule.of(function, self.name)).target != self.target:
+                raise IRError.at(
+                    function, f"@{program.name} is scheduled for {pinned.target}, not {self.target}"
+                )
+            if pinned.alignment > self.alignment:
+                needs = f"rows aligned to {pinned.alignment} bytes, not {self.alignment}"
+                raise IRError.at(function, f"@{program.name} is scheduled for {needs}")
+            return
+        length = program.shape[-1] or self.row_length
+        target = find_target(self.target)
+        entry = None if program.adds_slices else as_tuning(self.tuning).find(program, length, self.target)
+        try:
+            schedule = choose(program, length, self.alignment, target, dict(entry.pins if entry else ()))
+            schedule.check()
+        except NormError as error:
+            origin = f"the tuning at {entry.origin} is impossible here: " if entry else ""
+            raise IRError.at(function, f"{origin}{error}") from None
+        schedule.attach(function)
+
+
+def choose(program: RowProgram, length: int, alignment: int, target: Target, pins: Pins) -> Schedule:
+    """The schedule for rows of `length` elements, or of any if that is 0: the default, but for `pins`."""
+    layout = pinned_layout(choose_layout(program, length, target), pins, program, length, target)
+    if program.adds_slices:
+        length = 0  # The number of slices follows the batch, so it stays an argument.
+    if reason := misfit(program, layout, length, target):
+        raise NormError(reason)
+    if not target.is_gpu:
+        alignment = 1  # Its unaligned instructions are as fast, so one kernel serves every view.
+    # Only a row that is read again gains: its last pass then finds more of it in the cache, and frees it.
+    rereads = target.is_gpu and not layout.resident and not program.adds_slices
+    rows_per_block = _rows_per_block(program, layout, target)
+    derived = Schedule(
+        target=target.name,
+        rows_per_block=rows_per_block,
+        threads_per_row=layout.threads,
+        vector_width=layout.width,
+        chunks=layout.chunks,
+        resident=layout.resident,
+        passes=1 if layout.resident else program.passes,
+        prefetch=_prefetch(program, layout),
+        wide_sums=layout.wide_sums,
+        alignment=alignment,
+        row_length=length,
+        cache_hint="stream" if rereads else _cache_hint(program, target),
+        backwards=rereads,
+        waves_per_eu=_waves_per_eu(program, layout, rows_per_block, target),
+        warm_rows=_warm_rows(program, layout, length) if target.vendor == "nvidia" else 0,
+        # A load that comes in pieces takes a register for each.
+        lookahead=layout.lookahead and alignment >= min(layout.width * 2, 4),
+    )
+    return replace(derived, **pins)
+
+
+def _cache_hint(program: RowProgram, target: Target) -> str:
+    """Follows AITER: x and the residual stream past the cache, and y stays there for the next product.
+
+    A gather reads its row a second time, and a workspace has only just been written.
+    """
+    streams = target.streams_by_default and not program.gathers and not program.adds_slices
+    return "stream_residual" if streams else "none"
+
+
+def _rows_per_block(program: RowProgram, layout: Layout, target: Target) -> int:
+    if not target.is_gpu or layout.threads > target.wave:
+        return 1
+    if program.gathers:  # These take more registers, of which a smaller workgroup wastes fewer.
+        return BLOCK // 2 // layout.threads
+    if target.vendor == "amd":
+        return BLOCK // layout.threads
+    # Small workgroups spread a small batch over more of the chip, and measured no slower on a large one.
+    per_thread = layout.chunks * layout.width
+    return (BLOCK // 4 if per_thread >= 16 else BLOCK // 2 if per_thread >= 8 else BLOCK) // layout.threads
+
+
+def _waves_per_eu(program: RowProgram, layout: Layout, rows_per_block: int, target: Target) -> int:
+    if not (program.sums and target.is_gpu):
+        return 0
+    held = layout.chunks * slices.registers(program, layout.width, layout.lookahead)
+    return slices.waves(program, held, layout.threads * rows_per_block, target)
+
+
+def _streamed_bytes(program: RowProgram) -> int:
+    """Of one column."""
+    return sum(program.input_types[i].element.size for i in program.streamed)
+
+
+def _warm_rows(program: RowProgram, layout: Layout, length: int) -> int:
+    row_bytes = length * _streamed_bytes(program)
+    if program.sums or program.adds_slices or not length:
+        return 0
+    if layout.width == 1:
+        # One workgroup cannot keep enough narrow loads in flight, unless its row is too long to stay cached.
+        return int(layout.threads > MAX_BLOCK // 2 and row_bytes <= _LONGEST_WARMED)
+    # A kernel that quantises a lone row has no instructions to spare: it ran 4% slower.
+    has_time = len(program.streamed) > 1 or not quantises(program)
+    gains = has_time and layout.resident and row_bytes >= _SHORTEST_WARMED
+    return 1 + _WARM_BYTES // row_bytes if gains else 0
+
+
+def _prefetch(program: RowProgram, layout: Layout) -> int:
+    streamed = _streamed_bytes(program)
+    cached = column_bytes(program) - streamed
+    if not layout.resident:  # A CPU has too few registers to load ahead, and its hardware does that anyway.
+        return layout.chunks - 1 if layout.threads > 1 else 0
+    if not cached or program.gathers:
+        return 0
+    held = max(streamed, 3)  # A lone 16-bit x grows to 4 bytes an element as the pass goes on.
+    spare = _LOAD_REGISTERS * 4 - held * layout.chunks * max(layout.width, 2)
+    return min(max(spare // (cached * max(layout.width, 2)) - 1, 0), program.passes * layout.chunks - 1)

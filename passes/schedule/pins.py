@@ -1,0 +1,143 @@
+"""Schedules that a tuning file pins, and how a kernel finds its own."""
+
+import math
+import re
+import typing
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from norm_mlir.dialect import ops
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.sizes import ceil_div, power_of_two, round_up
+from norm_mlir.dialect.types import PARTIAL_SUMS
+from norm_mlir.passes.row_program import RowProgram
+from norm_mlir.passes.schedule.record import MAX_CHUNKS, Schedule
+from norm_mlir.passes.schedule.tiling import Layout
+from norm_mlir.passes.targets import Target
+
+Pins = Mapping[str, Any]
+"""Some fields of a `Schedule`."""
+
+PINNABLE: dict[str, type] = {
+    name: kind
+    for name, kind in typing.get_type_hints(Schedule).items()
+    # Lengths and the first two are facts about the call. The accuracy of a long row rests on wide_sums.
+    if name not in ("target", "alignment", "wide_sums") and "length" not in name
+}
+LARGE_BATCH = 4096
+"""Enough rows to fill any chip. Larger batches, and those of unknown size, count as this."""
+_MOST_HELD = 64
+"""The most elements of a row that a thread is given to hold, unless the file says so."""
+
+
+def bucket(rows: int) -> int:
+    return min(power_of_two(rows), LARGE_BATCH)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """None matches anything."""
+
+    pins: tuple[tuple[str, Any], ...]
+    target: str | None = None
+    kernel: str | None = None
+    rows: int | None = None
+    columns: int | None = None
+    note: str = field(default="", compare=False)
+    origin: str = field(default="", compare=False, repr=False)
+    """The file and line, for errors."""
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.target, self.kernel, self.rows and bucket(self.rows), self.columns
+
+
+@dataclass(frozen=True)
+class Tuning:
+    entries: tuple[Entry, ...] = ()
+    """The last one that matches is the one that applies."""
+
+    @staticmethod
+    def of(entries: Iterable[Entry]) -> "Tuning":
+        """Puts the more specific entries later. One replaces an earlier one with the same key."""
+        distinct = {entry.key: entry for entry in entries}.values()
+        return Tuning(tuple(sorted(distinct, key=lambda entry: -entry.key.count(None))))
+
+    def narrowed(self, target: str, rows: int, columns: int) -> "Tuning":
+        """What may apply to such a call. It is equal for batches that need no kernel of their own."""
+        return Tuning(
+            tuple(
+                replace(entry, rows=None)
+                for entry in self.entries
+                if entry.target in (None, target)
+                and entry.columns in (None, columns)
+                and (entry.rows is None or bucket(entry.rows) == bucket(rows))
+            )
+        )
+
+    def find(self, program: RowProgram, length: int, target: str) -> Entry | None:
+        rows = math.prod(size or LARGE_BATCH for size in program.shape[:-1])
+        entries = self.narrowed(target, rows, length).entries
+        wanted = _words(kernel_key(program)) if entries else None
+        return next((e for e in reversed(entries) if e.kernel is None or _words(e.kernel) == wanted), None)
+
+
+def _words(key: str) -> list[list[str]]:
+    """Splits a kernel's key for comparison. Keys from release 0.1 call some amaxes `amaxnum`."""
+    return [sorted(re.split("[=+]", part)) for part in key.replace("amaxnum", "amax").split()]
+
+
+def kernel_key(program: RowProgram) -> str:
+    """What a kernel reads, reduces and writes, such as `rows=bf16 shared=bf16 reduce=mean out=bf16`.
+
+    Names, constants, leading axes, the order of operands and LayerNorm's test for a constant row are left
+    out, as they do not bear on a schedule.
+    """
+
+    def per(grain: int) -> str:
+        return {0: "/row", 1: ""}.get(grain, f"/{grain}")
+
+    types, streamed = program.input_types, program.streamed
+    reductions = [op for op in program.ops if isinstance(op, ops.Reduce) and op.option("kind") != "or"]
+    parts = {
+        "rows": [types[i].element.name for i in streamed],
+        "shared": [
+            types[i].element.name + per(program.grain(program.inputs[i]))
+            for i in program.used
+            if i not in streamed
+        ],
+        "reduce": [op.option("kind") + per(op.option("group_size") or 1) for op in reductions],
+        "gather": [str(len(program.gathers))] if program.gathers else [],
+        "out": [
+            type_.element.name
+            + ("/batch" if type_.layout == PARTIAL_SUMS else per(program.output_grain(value)))
+            for type_, value in zip(program.output_types, program.outputs)
+        ],
+    }
+    return " ".join(f"{name}={'+'.join(sorted(words))}" for name, words in parts.items() if words)
+
+
+def pinned_layout(default: Layout, pins: Pins, program: RowProgram, length: int, target: Target) -> Layout:
+    """The layout that has the pinned fields, with the others made to fit them."""
+    if not pins.keys() & {"threads_per_row", "vector_width", "chunks", "resident", "passes"}:
+        return default
+    resident = pins.get("resident", pins["passes"] < max(program.passes, 2) if "passes" in pins else None)
+    if "passes" in pins and pins["passes"] != (1 if resident else program.passes):
+        raise NormError(
+            f"passes must be 1 if the row is resident and {program.passes} if not, but is {pins['passes']}"
+        )
+    width, threads = pins.get("vector_width", default.width), pins.get("threads_per_row", default.threads)
+    vectors = ceil_div(length, width)
+    must_hold = length and (default.resident if resident is None else resident)
+    if must_hold and target.is_gpu and "chunks" in pins and "threads_per_row" not in pins:
+        least = ceil_div(vectors, pins["chunks"])
+        threads = round_up(least, target.wave) if least > target.wave else power_of_two(least)
+    needed = ceil_div(vectors, threads)
+    if resident is None:
+        room = min(_MOST_HELD // width, MAX_CHUNKS) if target.is_gpu else default.resident
+        resident = 0 < needed <= pins.get("chunks", MAX_CHUNKS if program.gathers else room)
+    chunks = pins.get("chunks", max(needed, 1) if resident else min(default.chunks, needed or MAX_CHUNKS))
+    return Layout(
+        threads, width, chunks, resident, default.wide_sums and not resident, default.lookahead and resident
+    )
