@@ -60,6 +60,10 @@ class Interface:
             program.name, *types, program.x, used, tables, grains, schedule, program.optional, program.summed
         )
 
+    @property
+    def target(self) -> str:
+        return self.schedule.target
+
     @functools.cached_property
     def arguments(self) -> tuple[Argument, ...]:
         pointers = [Argument("input", i) for i in self.used]

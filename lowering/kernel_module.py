@@ -1,6 +1,6 @@
 """The nested module that holds the kernels from --norm-to-vector on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import IRError
@@ -31,16 +31,16 @@ def functions_of(module: ir.OpView) -> list[ir.OpView]:
 
 
 def expect(
-    root: ir.OpView, pass_name: str, function: str, *vendors: str
+    root: ir.OpView, pass_name: str, function: str, applies: Callable[[Target], bool]
 ) -> Iterator[tuple[ir.OpView, Target]]:
-    """The kernel modules in `root`, which must hold `function` ops and be meant for one of `vendors`."""
+    """Yields the kernel modules in `root`, which must hold `function` ops for a target that `applies`."""
     too_early = f"--{pass_name} needs the output of --{_MADE_BY[function]}; run that first"
     for op in walk(root, "func.func", *LAYER_OP_NAMES):
         if name_of(op) != "func.func" or (is_kernel(op) and not op.is_external):
             raise IRError.at(op, too_early)
     for module in kernel_modules(root):
         target = target_of(module)
-        if target.vendor not in vendors:
+        if not applies(target):
             raise IRError.at(module, f"--{pass_name} does not apply to kernels scheduled for {target.name}")
         for op in functions_of(module):
             if name_of(op) == "func.func" != function:

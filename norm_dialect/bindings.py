@@ -4,10 +4,9 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from torch_mlir import ir
+from torch_mlir import ir, rewrite
 from torch_mlir.dialects import _linalg_ops_gen as linalg  # The package `linalg` needs PyYAML.
 from torch_mlir.dialects import (
-    amdgpu,
     arith,
     ext,
     func,
@@ -26,7 +25,6 @@ from torch_mlir.passmanager import PassManager
 
 __all__ = [
     "PassManager",
-    "amdgpu",
     "arith",
     "ext",
     "func",
@@ -37,6 +35,7 @@ __all__ = [
     "llvm",
     "math",
     "memref",
+    "rewrite",
     "rocdl",
     "scf",
     "tensor",

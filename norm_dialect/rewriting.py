@@ -1,9 +1,15 @@
 """Small queries and edits on IR that the bindings lack."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, Concatenate, ParamSpec
 
-from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.bindings import ir, rewrite
+
+_P = ParamSpec("_P")
+
+ERASE = object()
 
 
 def name_of(op: ir.OpView) -> str:
@@ -68,6 +74,43 @@ def replace(op: ir.OpView, values: Sequence[ir.Value]) -> None:
     for result, value in zip(op.results, values, strict=True):
         result.replace_all_uses_with(value)
     op.operation.erase()
+
+
+def pattern(
+    *names: str,
+) -> Callable[[Callable[Concatenate[ir.OpView, _P], Any]], Callable[Concatenate[ir.OpView, _P], None]]:
+    """Makes a function of one op into one that applies it, as an MLIR rewrite pattern, throughout a root op.
+
+    The function gets each op with one of `names`, and builds in front of it. It returns None to leave the
+    op, and otherwise the `Value` that replaces its result, or `ERASE` for an op that has none.
+    """
+
+    def decorate(function: Callable[Concatenate[ir.OpView, _P], Any]) -> Any:
+        @functools.wraps(function)
+        def apply(root: ir.OpView, /, *arguments: _P.args, **options: _P.kwargs) -> None:
+            raised: list[BaseException] = []
+
+            def fails_to_match(op: ir.OpView, rewriter: Any) -> bool:
+                try:
+                    with rewriter.ip, op.location:
+                        found = None if raised else function(op, *arguments, **options)
+                    if found is not None:
+                        rewriter.replace_op(op, [] if found is ERASE else [found.ir])
+                    return found is None
+                except BaseException as error:  # It cannot cross MLIR's C++ frames.
+                    raised.append(error)
+                    return True
+
+            patterns = rewrite.RewritePatternSet()
+            for name in names:
+                patterns.add(name, fails_to_match)
+            rewrite.walk_and_apply_patterns(root.operation, patterns.freeze())
+            if raised:
+                raise raised[0]
+
+        return apply
+
+    return decorate
 
 
 def retype(root: ir.OpView, convert: Callable[[ir.Type], ir.Type]) -> None:

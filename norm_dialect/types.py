@@ -25,17 +25,21 @@ class Minifloat(NamedTuple):
     signed_zero: bool = True
 
 
-@dataclass(frozen=True, eq=False)
 class Element:
-    name: str
-    """MLIR's spelling."""
-    dtype_name: str
-    """NumPy's and PyTorch's spelling."""
-    size: int
-    """In bytes."""
-    limits: tuple[float, float] | None = None
-    """The least and greatest code of a quantised format."""
-    minifloat: Minifloat | None = None
+    """An element type. There is one object for each, so they compare by identity."""
+
+    def __init__(
+        self,
+        name: str,
+        dtype_name: str,
+        size: int,
+        limits: tuple[float, float] | None = None,
+        minifloat: Minifloat | None = None,
+    ) -> None:
+        self.name, self.dtype_name = name, dtype_name
+        """MLIR's spelling, and that of NumPy and PyTorch."""
+        self.size, self.limits, self.minifloat = size, limits, minifloat
+        """The size is in bytes, and the limits are the least and greatest code of a quantised format."""
 
     @property
     def per_byte(self) -> int:
@@ -54,7 +58,7 @@ class Element:
     def type(self) -> ir.Type:
         return ir.Type.parse(self.name)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return self.name
 
 

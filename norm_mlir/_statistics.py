@@ -13,6 +13,7 @@ from norm_mlir.lowering.abi import Interface
 from norm_mlir.lowering.backends.amd import code_object
 from norm_mlir.lowering.pipeline.stages import Build
 from norm_mlir.passes.targets import Target
+from norm_mlir.passes.targets.records import SIMDS
 from norm_mlir.runtime.arrays import HOST, NUMPY
 from norm_mlir.runtime.pieces import pieces
 from norm_mlir.runtime.simulated import SimulatedExecutable
@@ -49,10 +50,8 @@ def statistics(build: Build, target: Target) -> list[Statistics]:
         vgprs, lds = metadata[".vgpr_count"], metadata[".group_segment_fixed_size"]
         file, waves = target.register_file, ceil_div(schedule.block, target.wave)
         by_registers = file.registers // round_up(max(vgprs, 1), file.granule)
-        workgroups = min(
-            min(by_registers, file.max_waves) * file.simds // waves, file.lds_bytes // max(lds, 1)
-        )
-        occupancy = f"{workgroups * waves / file.simds:g}/{file.max_waves}"
+        workgroups = min(min(by_registers, target.max_waves) * SIMDS // waves, file.lds_bytes // max(lds, 1))
+        occupancy = f"{workgroups * waves / SIMDS:g}/{target.max_waves}"
         bounded = schedule.row_length or schedule.max_length
         columns = (
             schedule.lengths[-1]

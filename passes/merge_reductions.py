@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import ir
-from norm_mlir.dialect.rewriting import before, producer, replace, users, walk
+from norm_mlir.dialect.rewriting import before, pattern, producer, users
 from norm_mlir.dialect.types import per_row, shape_of
 from norm_mlir.dialect.values import Value
 from norm_mlir.passes.base import tidy
@@ -27,15 +27,12 @@ class MergeReductions(KernelPass):
 
     def rewrite_function(self, function: ir.OpView) -> None:
         RowProgram(function, self.name)  # Refuses any other stage.
-        for pattern in (_variance, _amax_before_rstd):
-            for op in walk(function, "norm.reduce"):
-                with before(op):
-                    merged = pattern(op)
-                if merged is not None:
-                    replace(op, [merged.ir])
+        _variance(function)
+        _amax_before_rstd(function)
         tidy(function)
 
 
+@pattern("norm.reduce")
 def _variance(op: ops.Reduce) -> Value | None:
     """mean((x - c) * (x - c)) becomes variance(x, c), which reads x before c is known."""
     square = producer(op.operands[0], "arith.mulf")
@@ -47,6 +44,7 @@ def _variance(op: ops.Reduce) -> Value | None:
     return reduce("variance", Value(difference.lhs), Value(centre))
 
 
+@pattern("norm.reduce")
 def _amax_before_rstd(op: ops.Reduce) -> Value | None:
     """amax(x * rstd * w) becomes amax(x * w) * rstd."""
     if op.option("kind") != "amax":
@@ -74,7 +72,7 @@ def _amax_before_rstd(op: ops.Reduce) -> Value | None:
                 if any(IN_RANGE in reader.attributes for reader in users(user.result)):
                     factor *= SHRINK  # The new order of the products brings new rounding errors.
                 scaled = unscaled * spread(factor, unscaled, broadcast.option("group_size"))
-            replace(user, [scaled.ir])
+            user.result.replace_all_uses_with(scaled.ir)
     return amax
 
 

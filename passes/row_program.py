@@ -205,6 +205,12 @@ class RowProgram:
         """The inputs of x's shape, which come from memory; the others are shared by rows and stay cached."""
         return [i for i in self.used if shape_of(self.inputs[i].type) == self.shape and i not in self.tables]
 
+    @property
+    def streamed_outputs(self) -> list[int]:
+        """The outputs of x's shape that are always stored."""
+        whole = (i for i, output in enumerate(self.output_types) if output.shape == self.shape)
+        return [i for i in whole if i not in self.optional and self.output_types[i].layout != PARTIAL_SUMS]
+
     def follows_sums(self, position: int) -> bool:
         """Whether an input differs between the rows that are summed together."""
         padded = with_rank(shape_of(self.inputs[position].type), len(self.shape))

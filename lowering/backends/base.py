@@ -1,73 +1,81 @@
-"""Runs LLVM's optimiser and back ends."""
+"""What every back end does with LLVM, and what each one has to supply."""
 
-import functools
 import os
+import re
 import subprocess
 import sys
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 from llvmlite import binding as llvm
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.lowering.backends import llvm_child, toolchain
-from norm_mlir.lowering.backends.amd.codegen import checked_assembly
-from norm_mlir.lowering.backends.llvm_child import Job, Processor
+from norm_mlir.lowering.abi import Interface
+from norm_mlir.lowering.backends import llvm_child
+from norm_mlir.lowering.backends.llvm_child import Processor, Task
+from norm_mlir.passes.base import Pass
 from norm_mlir.passes.targets import Target
 
-_CODE_OBJECT_VERSION = 500
-"""Version 5. LLVM's default, 6, is refused by older releases of ROCm."""
+
+class Backend:
+    """All that one vendor needs after --norm-to-vector. Its schedule heuristics are `target.heuristics`."""
+
+    passes: ClassVar[Mapping[str, Pass]]
+    """The last passes in order, each under the name of the stage that it leaves."""
+    assembly_ending: ClassVar[str]
+    binary_ending: ClassVar[str]
+    comment_mark: ClassVar[str]
+    insertions: ClassVar[Mapping[str, str]] = {}
+    """By stage: the environment variable that names a file to use in its place."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    @property
+    def processor(self) -> Processor:
+        raise NotImplementedError
+
+    def optimise(self, text: str) -> str:
+        """Runs LLVM's optimiser on LLVM IR."""
+        machine = self.processor.machine()
+        with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            # The schedule has already chosen vectors and unrolling.
+            options = llvm.create_pipeline_tuning_options(speed_level=2)
+            options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+            builder = llvm.create_pass_builder(machine, options)
+            builder.getModulePassManager().run(module, builder)
+            return str(module)
+
+    def assembly(self, text: str, trusted: bool = True) -> str:
+        """Compiles LLVM IR, which is `trusted` unless it comes from a user's file."""
+        return run_llvm(llvm_child.assembly, text.encode(), self.processor, trusted).decode()
+
+    def binary(self, assembly: str, llvm_ir: str | None) -> bytes:
+        """Returns what the runtime loads. `llvm_ir` is what `assembly` came from, if no file was inserted."""
+        raise NotImplementedError
+
+    def join(self, assemblies: Sequence[str]) -> str:
+        """Joins the assembly of kernels that were compiled one by one. Each numbers its labels from 0."""
+        return "".join(re.sub(r"(?<![\w.])\.L(?=\w)", f".L{n}_", text) for n, text in enumerate(assemblies))
+
+    def check_assembly(self, assembly: str, interface: Interface) -> None:
+        """Raises if a user's assembly is for another chip. `check_binary` sees to the rest."""
+
+    def warnings(self, assembly: str, file: str) -> list[str]:
+        """Describes what may go wrong in a user's assembly, which is run as it stands."""
+        return []
+
+    def check_binary(self, binary: bytes, interface: Interface) -> None:
+        """Raises unless a binary made from a user's file can be launched through `interface`."""
+        raise NotImplementedError
 
 
-@functools.cache
-def processor(target: Target) -> Processor:
-    if target.vendor == "cpu":
-        features = llvm.get_host_cpu_features().flatten()
-        return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
-    triple = toolchain.TRIPLE if target.vendor == "amd" else "nvptx64-nvidia-cuda"
-    return Processor(triple, target.name, target.llvm_features)
-
-
-def target_machine(target: Target) -> Any:
-    return processor(target).machine()
-
-
-def optimise(text: str, target: Target) -> str:
-    machine = target_machine(target)
-    if target.vendor == "amd":
-        text = _with_code_object_version(text)
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        # The schedule has already chosen vectors and unrolling.
-        options = llvm.create_pipeline_tuning_options(speed_level=2)
-        options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
-        builder = llvm.create_pass_builder(machine, options)
-        builder.getModulePassManager().run(module, builder)
-        return str(module)
-
-
-def _with_code_object_version(text: str) -> str:
-    """Named metadata may be given twice, and then the lists join."""
-    flag = f'!{{i32 1, !"amdhsa_code_object_version", i32 {_CODE_OBJECT_VERSION}}}'
-    return f"{text}\n!llvm.module.flags = !{{!999999}}\n!999999 = {flag}\n"
-
-
-def assembly(text: str, target: Target, trusted: bool = True) -> str:
-    def generate(features: str) -> str:
-        return run(llvm_child.assembly, text.encode(), target, trusted, features).decode()
-
-    return checked_assembly(generate, target.name) if target.vendor == "amd" else generate("")
-
-
-def object_file(text: str, target: Target) -> bytes:
-    return llvm_child.object_file(text.encode(), processor(target))
-
-
-def run(job: Job, data: bytes, target: Target, trusted: bool, features: str = "") -> bytes:
-    """What is not `trusted` goes to a child process, whose end is then only an error."""
-    chosen = processor(target)._replace(features=(processor(target).features + features).lstrip(","))
+def run_llvm(task: Task, data: bytes, processor: Processor, trusted: bool) -> bytes:
+    """Runs one of `llvm_child`'s tasks. What is not `trusted` goes to a child, in case LLVM aborts."""
     if trusted:
-        return job(data, chosen)
-    command = [sys.executable, "-P", llvm_child.__file__, job.__name__, *chosen]
+        return task(data, processor)
+    command = [sys.executable, "-P", llvm_child.__file__, task.__name__, *processor]
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))}
     done = subprocess.run(command, input=data, capture_output=True, env=variables)
     if done.returncode:

@@ -1,6 +1,6 @@
-"""Jobs for LLVM, from bytes to bytes.
+"""Tasks for LLVM, from bytes to bytes.
 
-LLVM's fatal errors end the process, so a job on a user's file runs this file as a script. It imports nothing
+LLVM's fatal errors end the process, so a task on a user's file runs this file as a script. It imports nothing
 of ours, and so starts in a tenth of a second.
 """
 
@@ -30,7 +30,7 @@ class Processor(NamedTuple):
         )
 
 
-Job = Callable[[bytes, Processor], bytes]
+Task = Callable[[bytes, Processor], bytes]
 
 
 @functools.cache

@@ -24,6 +24,7 @@ def expand_arithmetic(
     lower_elementary(root)
     lower_minifloats(root, narrow, native_codes, native)
     lower_int8(root, narrow)
+    run_upstream("trivial-dce", root)  # No later pass can lower the roundings that these left unused.
 
 
 def convert_to_llvm(module: ir.OpView, *target_passes: str) -> None:

@@ -1,12 +1,13 @@
-"""Assembles and links AMDGCN text into a code object."""
+"""Runs LLVM's assembler and linker, which the ziglang package supplies and llvmlite lacks."""
 
 import contextlib
-import importlib.util
 import resource
 import signal
 import subprocess
 from pathlib import Path
 from subprocess import PIPE
+
+import ziglang
 
 from norm_mlir.dialect.errors import NormError
 
@@ -20,7 +21,7 @@ def assemble(text: str, chip: str) -> bytes:
     """The linked `.hsaco` of `text`.
 
     The code object is always built from the text, never beside it, so what people read and what the
-    simulator runs is what ships. The ziglang package supplies LLVM's assembler and lld.
+    simulator runs is what ships.
     """
     linker = ["ld.lld", "-shared", "--no-undefined", "/dev/stdin"]
     return _run(linker, object_file(text, TRIPLE, chip), f"cannot link for {chip}")
@@ -34,10 +35,7 @@ def object_file(text: str, triple: str, chip: str) -> bytes:
 
 def _run(arguments: list[str], data: bytes, failure: str) -> bytes:
     """Through pipes, so that a full disk is no obstacle and a killed process leaves no files."""
-    package = importlib.util.find_spec("ziglang")
-    if package is None or package.origin is None:
-        raise NormError(f"{failure}: the ziglang package is not installed")
-    command = [str(Path(package.origin).with_name("zig")), *arguments, "-o", "-"]
+    command = [str(Path(ziglang.__file__).with_name("zig")), *arguments, "-o", "-"]
     seconds = _BASE_SECONDS + len(data) // _BYTES_PER_SECOND
     with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as process:
         with contextlib.suppress(OSError):

@@ -17,7 +17,7 @@ _LONGEST_NAME = 100
 
 
 @dataclass(frozen=True)
-class Place:
+class DumpFolder:
     """Where the stages of one kernel or module lie in a dump."""
 
     stem: str
@@ -26,10 +26,10 @@ class Place:
     digest: str
 
     @staticmethod
-    def of(name: str, kind: str, text: str) -> "Place":
+    def of(name: str, kind: str, text: str) -> "DumpFolder":
         """`text` tells it from others of that name. The name may be anything, since it is the user's."""
         stem = re.sub(r"\W", "_", name, flags=re.ASCII)[:_LONGEST_NAME] or "_"
-        return Place(stem, kind, digest(text)[:8])
+        return DumpFolder(stem, kind, digest(text)[:8])
 
     @property
     def folder(self) -> str:
@@ -44,7 +44,7 @@ def _as_bytes(product: Product) -> bytes:
     return product.encode() if isinstance(product, str) else product
 
 
-def write(place: Place, products: Mapping[str, Product], inserted: bool) -> None:
+def write(place: DumpFolder, products: Mapping[str, Product], inserted: bool) -> None:
     """`products` are by the ending of their files.
 
     What comes of an insertion has a folder of its own, so that a dump never overwrites the edit.

@@ -11,9 +11,11 @@ from norm_mlir.dialect.diagnostics import IRError, Source, located_in
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.spelling import decode, read_file
 from norm_mlir.lowering import environment
+from norm_mlir.lowering.backends import backend_of
+from norm_mlir.lowering.backends.base import Backend
 from norm_mlir.lowering.dump_and_insert import unmatched
-from norm_mlir.lowering.dump_and_insert.dumps import DIGESTS, Place, Product, digest
-from norm_mlir.passes.targets import Target, all_targets
+from norm_mlir.lowering.dump_and_insert.dumps import DIGESTS, DumpFolder, Product, digest
+from norm_mlir.passes.targets import all_targets
 
 _DEFINITIONS = {
     "llvm": ("define amdgpu_kernel", r'^\s*define\b[^@\n]*\bamdgpu_kernel\b[^@]*@"?([\w.$]+)'),
@@ -30,7 +32,7 @@ class Edit:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Lays whatever fails inside at this file's door."""
+        """Reports any error raised in the block as an error in this inserted file."""
         try:
             with located_in(Source(str(self.file), self.content if isinstance(self.content, str) else "")):
                 yield
@@ -43,7 +45,7 @@ class Edit:
             raise NormError(f"cannot insert {self.file} ({self.variable}): {reason}") from error
 
 
-def _overrides(place: Place, made: Mapping[str, tuple[str, Product]]) -> list[Edit] | None:
+def _overrides(place: DumpFolder, made: Mapping[str, tuple[str, Product]]) -> list[Edit] | None:
     """The edited files under `NORM_OVERRIDE_DIR`, or None if it has no files for `place`.
 
     `made` has each stage's file ending, and what the compiler makes of it.
@@ -69,42 +71,42 @@ def _overrides(place: Place, made: Mapping[str, tuple[str, Product]]) -> list[Ed
     return edits
 
 
-def _refuse_other_chips(root: Path, names: list[str], place: Place) -> None:
+def _refuse_other_chips(root: Path, names: list[str], place: DumpFolder) -> None:
     targets, pattern = all_targets(), re.compile(rf"{place.stem}-(\w+)-[0-9a-f]+")
     chips = {match[1] for name in names if (match := pattern.fullmatch(name))} & targets.keys()
     if place.kind in targets.keys() - chips:
         for chip in sorted(chips):
-            if targets[chip].vendor == targets[place.kind].vendor:
+            if type(backend_of(targets[chip])) is type(backend_of(targets[place.kind])):
                 raise NormError(
                     f"{environment.OVERRIDE_DIR}={root} has {place.stem} for {chip}, but not for {place.kind}"
                 )
 
 
-def _insertions(kernel: str, target: Target) -> list[Edit]:
-    """Those of the `AMD_INSERT_*` files that define `kernel`."""
+def _insertions(kernel: str, backend: Backend) -> list[Edit]:
+    """Returns an edit for each `AMD_INSERT_*` file that defines `kernel`."""
     edits = []
     for stage, variable in environment.INSERT.items():
         if file := environment.path(variable):
             text, (sign, pattern) = _text(file, f"{variable}="), _DEFINITIONS[stage]
             if not (defined := re.findall(pattern, text, re.MULTILINE)):
                 raise NormError(f"{variable}={file} matches no kernel: it has no '{sign}' line")
-            if matches := kernel in defined and target.vendor == "amd":
+            if matches := kernel in defined and stage in backend.insertions:
                 edits.append(Edit(stage, file, text, variable))
             setting = f"{variable}={file}, which defines {', '.join(defined)},"
-            unmatched.record(unmatched.Line(setting, f"{kernel} for {target.name}", matches, matches))
+            unmatched.record(unmatched.Line(setting, f"{kernel} for {backend.target.name}", matches, matches))
     return edits
 
 
 def choose(
-    name: str, place: Place, made: Mapping[str, tuple[str, Product]], target: Target | None
+    name: str, place: DumpFolder, made: Mapping[str, tuple[str, Product]], backend: Backend | None
 ) -> Edit | None:
-    """Announces and gives the edit of the latest stage. There is no `target` for a whole module."""
+    """Announces and returns the edit of the latest stage, if any. A whole module has no `backend`."""
     found = _overrides(place, made)
     root = environment.path(environment.OVERRIDE_DIR)
-    if root and (target or found):
+    if root and (backend or found):
         setting = f"{environment.OVERRIDE_DIR}={root}"
         unmatched.record(unmatched.Line(setting, place.folder, found is not None, bool(found)))
-    edits: list[Edit] = [*(found or ()), *(_insertions(name, target) if target else ())]
+    edits: list[Edit] = [*(found or ()), *(_insertions(name, backend) if backend else ())]
     if not edits:
         return None
     *earlier, last = sorted(edits, key=lambda edit: list(made).index(edit.stage))

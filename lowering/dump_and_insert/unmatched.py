@@ -16,7 +16,7 @@ from norm_mlir.lowering import environment
 
 
 class Line(NamedTuple):
-    """What one variable had for one kernel."""
+    """Records whether one variable's files matched one kernel, and whether one of them was inserted."""
 
     setting: str
     kernel: str
@@ -38,7 +38,7 @@ def record(line: Line) -> None:
 
 @functools.cache
 def _own_lines() -> list[Line]:
-    """A Python program may compile the right kernel at any time, so it hears only as it exits."""
+    """Returns this process's records, which are checked at exit: the right kernel may come at any time."""
     lines: list[Line] = []
 
     @atexit.register

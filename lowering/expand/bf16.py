@@ -4,7 +4,16 @@ from collections.abc import Callable
 
 from norm_mlir.dialect.bindings import arith, ir
 from norm_mlir.dialect.elementwise import scalar_of
-from norm_mlir.dialect.rewriting import before, name_of, producer, replace, retype, users, walk
+from norm_mlir.dialect.rewriting import (
+    before,
+    name_of,
+    pattern,
+    producer,
+    replace,
+    retype,
+    users,
+    walk,
+)
 from norm_mlir.dialect.values import (
     Value,
     constant,
@@ -49,11 +58,7 @@ def _shifts_by_half(shift: ir.OpView) -> bool:
 def emulate_bf16(root: ir.OpView, narrow: Callable[[Value], Value] = high_halves) -> None:
     """Turns every bf16 into an i16. LLVM's own emulation is slower, and on x86 calls a library."""
     bf16 = ir.BF16Type.get()
-    for op in walk(root, "arith.constant"):
-        if element_of(op.result.type) == bf16:
-            with before(op):
-                rounded = constant(scalar_of(op).value, with_element(op.result.type, f32())).to(bf16)
-            replace(op, [rounded.ir])
+    _round_constants(root)
     widenings = [op for op in walk(root, "arith.extf") if element_of(op.operands[0].type) == bf16]
     roundings = [op for op in walk(root, "arith.truncf") if element_of(op.result.type) == bf16]
     retype(root, lambda type_: with_element(type_, integer(16)) if element_of(type_) == bf16 else type_)
@@ -74,6 +79,13 @@ def emulate_bf16(root: ir.OpView, narrow: Callable[[Value], Value] = high_halves
             )
             wide = bits.bitcast(f32())
         replace(op, [wide.ir])
+
+
+@pattern("arith.constant")
+def _round_constants(op: ir.OpView) -> Value | None:
+    if not isinstance(element := element_of(op.result.type), ir.BF16Type):
+        return None
+    return constant(scalar_of(op).value, with_element(op.result.type, f32())).to(element)
 
 
 def _round_to_high_half(value: Value, short_nan: bool) -> Value:

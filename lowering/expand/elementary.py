@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from norm_mlir.dialect.bindings import arith, ir
-from norm_mlir.dialect.rewriting import before, name_of, replace, walk
+from norm_mlir.dialect.rewriting import name_of, pattern
 from norm_mlir.dialect.values import Value, constant, f32, fma, index, integer, loop, select
 from norm_mlir.lowering.expand.packing import ROUNDER
 
@@ -18,18 +18,11 @@ _LOG_ERFC = (-0.00059229333, -1.1260688, -0.6398398, -0.10163688, 0.02113699, -0
 """A least-squares fit of log(erfc(x)) from 1 to 4, weighted by erfc."""
 
 
-def lower_elementary(root: ir.OpView) -> None:
-    functions: dict[str, Callable[..., Value]] = {
-        "math.exp": _exp,
-        "math.log": _log,
-        "math.tanh": _tanh,
-        "math.erf": _erf,
-        "arith.remf": _remainder,
-    }
-    for op in walk(root, *functions):
-        with before(op):
-            lowered = functions[name_of(op)](*map(Value, op.operands))
-        replace(op, [lowered.ir])
+@pattern("math.exp", "math.log", "math.tanh", "math.erf", "arith.remf")
+def lower_elementary(op: ir.OpView) -> Value:
+    functions: dict[str, Callable[..., Value]]
+    functions = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf, "remf": _remainder}
+    return functions[name_of(op).partition(".")[2]](*map(Value, op.operands))
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:

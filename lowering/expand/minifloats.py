@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 
 from norm_mlir.dialect.bindings import ir
-from norm_mlir.dialect.rewriting import before, producer, replace, walk
+from norm_mlir.dialect.rewriting import pattern, producer
 from norm_mlir.dialect.types import ELEMENTS, Element, Minifloat
 from norm_mlir.dialect.values import Value, constant, element_of, f32, integer, select
 from norm_mlir.lowering.expand.packing import reinterpret
@@ -15,30 +15,22 @@ Convert = Callable[[list[Value], Element], Value]
 _MANTISSA_BITS = 23
 
 
+@pattern("arith.bitcast", "vector.bitcast")
 def lower_minifloats(
-    root: ir.OpView,
-    narrow: Callable[[Value], Value],
-    native_codes: Collection[Element],
-    native: Convert | None,
-) -> None:
+    op: ir.OpView, narrow: Callable[[Value], Value], native_codes: Collection[Element], native: Convert | None
+) -> Value | None:
     """Replaces each rounding, and the cast of its result to bytes. `narrow` keeps each word's low byte."""
-    for op in walk(root, "arith.bitcast", "vector.bitcast"):
-        rounding = producer(op.operands[0], "arith.truncf")
-        codes = ELEMENTS.get(str(element_of(op.operands[0].type)))
-        if rounding is None or codes is None or codes.minifloat is None:
-            continue
-        values = Value(rounding.operands[0])
-        with before(op):
-            if codes.limits and IN_RANGE not in rounding.attributes:
-                values = values.maximum(codes.limits[0]).minimum(codes.limits[1])
-            if native is not None and codes in native_codes:
-                packed = _in_hardware(values, codes, native)
-            else:
-                words = _encode(values, codes.minifloat)
-                packed = narrow(_in_pairs(words) if codes.per_byte > 1 else words)
-        replace(op, [packed.ir])
-        if not list(rounding.result.uses):
-            rounding.operation.erase()
+    rounding = producer(op.operands[0], "arith.truncf")
+    codes = ELEMENTS.get(str(element_of(op.operands[0].type)))
+    if rounding is None or codes is None or codes.minifloat is None:
+        return None
+    values = Value(rounding.operands[0])
+    if codes.limits and IN_RANGE not in rounding.attributes:
+        values = values.maximum(codes.limits[0]).minimum(codes.limits[1])
+    if native is not None and codes in native_codes:
+        return _in_hardware(values, codes, native)
+    words = _encode(values, codes.minifloat)
+    return narrow(_in_pairs(words) if codes.per_byte > 1 else words)
 
 
 def _in_hardware(values: Value, codes: Element, convert: Convert) -> Value:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from norm_mlir.dialect.bindings import arith, ir
-from norm_mlir.dialect.rewriting import before, producer, replace, walk
+from norm_mlir.dialect.rewriting import pattern, producer
 from norm_mlir.dialect.values import (
     Value,
     element_of,
@@ -34,16 +34,14 @@ def low_bytes(words: Value) -> Value:
     return words.apply(arith.trunci, integer(8))
 
 
-def lower_int8(root: ir.OpView, narrow: Callable[[Value], Value]) -> None:
+@pattern("arith.fptosi")
+def lower_int8(op: ir.OpView, narrow: Callable[[Value], Value]) -> Value | None:
     """Replaces a multiply, a rounding and a conversion, which is slow on GPUs, with one fma."""
-    for op in walk(root, "arith.fptosi"):
-        rounding = producer(op.operands[0], "math.roundeven")
-        if rounding is None or element_of(op.result.type) != integer(8):
-            continue
-        with before(op):
-            if (product := producer(rounding.operands[0], "arith.mulf")) is not None:
-                shifted = fma(Value(product.lhs), Value(product.rhs), ROUNDER)
-            else:
-                shifted = Value(rounding.operands[0]) + ROUNDER
-            codes = narrow(shifted.bitcast(integer(32)))
-        replace(op, [codes.ir])
+    rounding = producer(op.operands[0], "math.roundeven")
+    if rounding is None or element_of(op.result.type) != integer(8):
+        return None
+    if (product := producer(rounding.operands[0], "arith.mulf")) is not None:
+        shifted = fma(Value(product.lhs), Value(product.rhs), ROUNDER)
+    else:
+        shifted = Value(rounding.operands[0]) + ROUNDER
+    return narrow(shifted.bitcast(integer(32)))

@@ -1,6 +1,6 @@
 """The disk cache: one file for each entry, put in place by a rename. There are no locks.
 
-An entry is a digest of its key and contents, and then compressed JSON. Whatever goes wrong is a miss.
+An entry is a digest of its key and contents, and then the compressed contents. Whatever goes wrong is a miss.
 """
 
 import contextlib
@@ -11,7 +11,6 @@ import re
 import time
 import zlib
 from pathlib import Path
-from typing import Any
 
 from norm_mlir.lowering import environment
 from norm_mlir.lowering.pipeline import fingerprint
@@ -31,12 +30,11 @@ _shares: dict[tuple[Path, int], int] = {}
 
 
 def key(*parts: str) -> str:
-    """For whatever this compiler makes of `parts`."""
+    """Returns a cache key for `parts` that changes whenever the compiler does."""
     return hashlib.sha256(fingerprint.COMPILER + json.dumps(parts).encode()).hexdigest()
 
 
-def load(key: str) -> Any:
-    """The JSON data stored under `key`, or None."""
+def load(key: str) -> bytes | None:
     if (file := _file(key)) is None:
         return None
     try:
@@ -48,13 +46,13 @@ def load(key: str) -> Any:
         return None
     with contextlib.suppress(OSError):
         os.utime(file)  # The least recently used go first.
-    return json.loads(zlib.decompress(packed))
+    return zlib.decompress(packed)
 
 
-def store(key: str, data: Any) -> None:
+def store(key: str, data: bytes) -> None:
     if (file := _file(key)) is None:
         return
-    packed, limit = zlib.compress(json.dumps(data).encode(), level=3), environment.cache_size()
+    packed, limit = zlib.compress(data, level=3), environment.cache_size()
     entry, place = _digest(key, packed) + packed, (file.parent, limit)
     if len(entry) > limit * _TRIMMED_TO:
         return

@@ -6,16 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from norm_mlir.dialect.bindings import ir
-from norm_mlir.lowering import joining
 from norm_mlir.lowering.abi import Interface
+from norm_mlir.lowering.backends.base import Backend
 from norm_mlir.lowering.dump_and_insert.edits import Edit
-from norm_mlir.passes.targets import Target
 
 
 @dataclass
-class Job:
+class Compilation:
     module: ir.Module
-    target: Target
+    backend: Backend
     interfaces: tuple[Interface, ...] = ()
     products: dict[str, Any] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
@@ -27,25 +26,25 @@ class Job:
 class Stage:
     name: str
     ending: str
-    """Of its file in a dump; empty if an earlier file has the same contents."""
+    """The ending of its file in a dump. It is empty if an earlier file has the same contents."""
 
-    def make(self, job: Job) -> str | bytes | None:
-        """A pass gives None, and changes the job's module."""
+    def make(self, job: Compilation) -> str | bytes | None:
+        """Returns the stage's product. A pass returns None, and changes the module in place."""
         raise NotImplementedError
 
-    def take(self, job: Job, content: Any) -> None:
-        """Prepares the job to go on from a user's version of this stage."""
+    def take(self, job: Compilation, content: Any) -> None:
+        """Prepares the compilation to go on from a user's version of this stage."""
 
-    def check(self, job: Job, original: Interface) -> None:
+    def check(self, job: Compilation, original: Interface) -> None:
         """Raises unless what came of an insertion can be called as `original` was."""
 
-    def join(self, job: Job, products: Sequence[Any]) -> str | bytes:
-        """The product for all of the job's kernels, from that of each."""
-        return joining.join(self.name, products, job.target)
+    def join(self, job: Compilation, products: Sequence[Any]) -> str | bytes:
+        """Joins the distinct products of kernels that were compiled one by one."""
+        return "// -----\n".join(products)
 
 
-def run(job: Job, stages: Sequence[Stage], keep: Collection[str], edit: Edit | None = None) -> None:
-    """MLIR is slow to print, so the job has the text of a pass only if that is among `keep`."""
+def run(job: Compilation, stages: Sequence[Stage], keep: Collection[str], edit: Edit | None = None) -> None:
+    """Runs `stages` in order. MLIR is slow to print, so a pass's text is kept only if it is among `keep`."""
     original = job.interfaces
     for stage in stages:
         start = time.perf_counter()

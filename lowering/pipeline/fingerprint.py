@@ -1,4 +1,4 @@
-"""What tells this compiler from any other."""
+"""A digest of the compiler's own source and tools, which every cache key includes."""
 
 import hashlib
 import importlib.util

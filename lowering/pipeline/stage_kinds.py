@@ -1,7 +1,10 @@
 """How each kind of stage is made, taken from a user's file, and checked."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from llvmlite import binding as llvm
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse
@@ -10,29 +13,27 @@ from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.reading import admit
 from norm_mlir.dialect.rewriting import symbol_of, walk
 from norm_mlir.lowering.abi import Interface
-from norm_mlir.lowering.backends import base, llvm_ir, toolchain
+from norm_mlir.lowering.backends import llvm_child, llvm_ir
+from norm_mlir.lowering.backends.base import run_llvm
 from norm_mlir.lowering.dump_and_insert import checks
 from norm_mlir.lowering.kernel_module import kernel_modules
-from norm_mlir.lowering.pipeline.compilation import Job, Stage
-from norm_mlir.lowering.stamps import stamps, stamps_in
-from norm_mlir.lowering.to_vector import ToVector
+from norm_mlir.lowering.kinds import kind_of
+from norm_mlir.lowering.pipeline.compilation import Compilation, Stage
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.kernels import is_kernel, kernels, require_kernels
-from norm_mlir.passes.row_program import RowProgram
-from norm_mlir.passes.schedule.record import Schedule
 
 
 @dataclass(frozen=True)
 class OfPass(Stage):
     step: Pass
 
-    def make(self, job: Job) -> None:
+    def make(self, job: Compilation) -> None:
         self.step.run(job.module.operation)
 
 
 class OfModule(OfPass):
-    def take(self, job: Job, content: str) -> None:
-        """In place, since the caller holds the module."""
+    def take(self, job: Compilation, content: str) -> None:
+        """Replaces the module's contents in place, since the caller holds the module."""
         edited = parse(admit(content)[0])
         require_kernels(edited.operation)
         found = _signatures(edited)
@@ -50,76 +51,84 @@ def _signatures(module: ir.Module) -> dict[str, str]:
 
 
 class OfKernel(OfPass):
-    def take(self, job: Job, content: str) -> None:
+    def take(self, job: Compilation, content: str) -> None:
         job.module = parse(admit(content)[0])
 
 
 class Scheduled(OfKernel):
-    def make(self, job: Job) -> None:
+    def make(self, job: Compilation) -> None:
         super().make(job)
         job.interfaces = _interfaces(job.module)
 
-    def take(self, job: Job, content: str) -> None:
+    def take(self, job: Compilation, content: str) -> None:
         super().take(job, content)
         job.interfaces = _interfaces(job.module)
 
-    def check(self, job: Job, original: Interface) -> None:
+    def check(self, job: Compilation, original: Interface) -> None:
         checks.check_interfaces(job.interfaces, original)
 
 
 def _interfaces(module: ir.Module) -> tuple[Interface, ...]:
-    name = ToVector.name
-    return tuple(
-        Interface.of(RowProgram(k, name), Schedule.of(k, name)) for k in kernels(module.operation, name)
-    )
+    return tuple(kind_of(kernel).interface(kernel) for kernel in kernels(module.operation, "norm-to-vector"))
 
 
 class Lowered(OfKernel):
-    def check(self, job: Job, original: Interface) -> None:
+    def check(self, job: Compilation, original: Interface) -> None:
         checks.check_lowered(job.module, job.interfaces[0])
 
 
 class LLVM(Stage):
-    def make(self, job: Job) -> str:
+    def make(self, job: Compilation) -> str:
         found = kernel_modules(job.module.operation)
         if len(found) != 1:
             raise IRError.at(
                 job.module.operation, f"one binary takes one module's kernels, but {len(found)} have some"
             )
-        text = base.optimise(llvm_ir.translate(found[0]), job.target)
-        return text + stamps(job.interfaces, "llvm")
+        return job.backend.optimise(llvm_ir.translate(found[0])) + checks.comments_for(job.interfaces)
 
-    def check(self, job: Job, original: Interface) -> None:
-        checks.check_llvm(job.products["llvm"], job.interfaces[0], job.target)
+    def check(self, job: Compilation, original: Interface) -> None:
+        text, interface = job.products["llvm"], job.interfaces[0]
+        functions = json.loads(run_llvm(llvm_child.signatures, text.encode(), job.backend.processor, False))
+        if interface.name not in functions:
+            raise NormError(f"it does not define {interface.name}")
+        checks.check_arguments(
+            [each.partition(" addrspace")[0] for each in functions[interface.name]], interface
+        )
+        checks.check_comment(text, interface)
+
+    def join(self, job: Compilation, products: Sequence[str]) -> str:
+        with llvm.create_context() as context, llvm.parse_assembly(products[0], context) as module:
+            try:
+                for text in products[1:]:
+                    module.link_in(llvm.parse_assembly(text, context))
+            except RuntimeError as error:
+                raise NormError(f"cannot link the inserted LLVM IR with the other kernels: {error}") from None
+            return str(module) + checks.comments_in("".join(products), ";")
 
 
 class Assembly(Stage):
-    def make(self, job: Job) -> str:
-        text = base.assembly(job.products["llvm"], job.target, trusted=not job.inserted)
-        return text + stamps_in(job.products["llvm"], job.target.vendor)
+    def make(self, job: Compilation) -> str:
+        text = job.products["llvm"]
+        return job.backend.assembly(text, not job.inserted) + checks.comments_in(
+            text, job.backend.comment_mark
+        )
 
-    def check(self, job: Job, original: Interface) -> None:
-        checks.check_assembly(job.products["asm"], job.interfaces[0])
+    def check(self, job: Compilation, original: Interface) -> None:
+        job.backend.check_assembly(job.products["asm"], job.interfaces[0])
+        checks.check_comment(job.products["asm"], job.interfaces[0])
+
+    def join(self, job: Compilation, products: Sequence[str]) -> str:
+        return job.backend.join(products)
 
 
 class Binary(Stage):
-    def make(self, job: Job) -> bytes:
-        target, assembly = job.target, str(job.products["asm"])
-        if target.vendor == "amd":
-            return toolchain.assemble(assembly, target.name)
-        if target.vendor == "nvidia":
-            return assembly.encode()  # The driver takes PTX.
-        if job.inserted:
-            host = base.processor(target)
-            return toolchain.object_file(assembly, host.triple, host.chip)
-        return base.object_file(job.products["llvm"], target)
+    def make(self, job: Compilation) -> bytes:
+        return job.backend.binary(job.products["asm"], None if job.inserted else job.products["llvm"])
 
-    def check(self, job: Job, original: Interface) -> None:
-        checks.check_binary(job.products["binary"], job.interfaces[0], job.target)
+    def check(self, job: Compilation, original: Interface) -> None:
+        job.backend.check_binary(job.products["binary"], job.interfaces[0])
 
-    def join(self, job: Job, products: Sequence[bytes]) -> bytes:
-        if len(set(products)) == 1:
-            return products[0]
+    def join(self, job: Compilation, products: Sequence[bytes]) -> bytes:
         if self.name in job.inserted:
             raise NormError("a binary can replace only a kernel that is compiled alone; insert its assembly")
         return self.make(job)

@@ -1,23 +1,24 @@
 """The table of stages from norm ops to a binary, and `build`, which takes a module through it."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import msgspec
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import session
 from norm_mlir.dialect.errors import NormError, unknown
-from norm_mlir.lowering import environment, records
+from norm_mlir.dialect.types import ELEMENTS
+from norm_mlir.lowering import environment
 from norm_mlir.lowering.abi import Interface
-from norm_mlir.lowering.backends import base
-from norm_mlir.lowering.backends.amd.to_rocdl import ToROCDL
-from norm_mlir.lowering.backends.cpu.to_llvm import ToLLVM
-from norm_mlir.lowering.backends.nvidia.to_nvvm import ToNVVM
+from norm_mlir.lowering.attach_schedule import AttachSchedule
+from norm_mlir.lowering.backends import backend_of
 from norm_mlir.lowering.dump_and_insert.run import inspect_module, inspect_stages
 from norm_mlir.lowering.manifest import manifest
 from norm_mlir.lowering.pipeline import cache
-from norm_mlir.lowering.pipeline.compilation import Job, Stage, run
+from norm_mlir.lowering.pipeline.compilation import Compilation, Stage, run
 from norm_mlir.lowering.pipeline.stage_kinds import (
     LLVM,
     Assembly,
@@ -28,37 +29,49 @@ from norm_mlir.lowering.pipeline.stage_kinds import (
     OfPass,
     Scheduled,
 )
-from norm_mlir.lowering.to_gpu import ToGPU
 from norm_mlir.lowering.to_vector import ToVector
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.decompose import Decompose
 from norm_mlir.passes.fuse import Fuse
 from norm_mlir.passes.merge_reductions import MergeReductions
-from norm_mlir.passes.schedule import AttachSchedule, ScheduleOptions
+from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.split_sums import SplitSums
-from norm_mlir.passes.targets import find_target
+from norm_mlir.passes.targets import DEFAULT, find_target
 
-_ENDINGS = {"amd": (".amdgcn", ".hsaco"), "nvidia": (".ptx", ""), "cpu": (".s", ".o")}
-"""Of assembly and binaries in a dump."""
+_MODULE_STAGES: tuple[Stage, ...] = (
+    OfModule("fused", ".1-fused.mlir", Fuse()),
+    OfModule("decomposed", ".2-decomposed.mlir", Decompose()),
+    OfModule("split", ".3-split.mlir", SplitSums()),
+)
+"""These decide what a module's kernels are, and depend on no option."""
 
-_LAST_PASSES: dict[str, dict[str, Pass]] = {
-    "amd": {"gpu": ToGPU(), "rocdl": ToROCDL()},
-    "nvidia": {"gpu": ToGPU(), "nvvm": ToNVVM()},
-    "cpu": {"llvm-dialect": ToLLVM()},
-}
+
+def _kernel_stages(options: ScheduleOptions) -> tuple[Stage, ...]:
+    """Returns the stages that take each kernel by itself."""
+    backend = backend_of(find_target(options.target))
+    schedule = AttachSchedule(options.target, options.alignment, options.row_length, options.tuning)
+    assembly, binary = backend.assembly_ending, backend.binary_ending
+    return (
+        OfKernel("merged", ".4-merged.mlir", MergeReductions()),
+        Scheduled("scheduled", ".5-scheduled.mlir", schedule),
+        Lowered("vector", ".6-vector.mlir", ToVector()),
+        *(
+            Lowered(name, f".{n}-{name}.mlir", step)
+            for n, (name, step) in enumerate(backend.passes.items(), 7)
+        ),
+        LLVM("llvm", ".llir"),
+        Assembly("asm", assembly),
+        Binary("binary", "" if binary == assembly else binary),
+    )
+
+
+def all_stages(options: ScheduleOptions) -> tuple[Stage, ...]:
+    return _MODULE_STAGES + _kernel_stages(options)
 
 
 def mlir_stages(options: ScheduleOptions) -> dict[str, Pass]:
-    """The passes in order, each under the name of the stage that it leaves."""
-    return {
-        "fused": Fuse(),
-        "decomposed": Decompose(),
-        "split": SplitSums(),
-        "merged": MergeReductions(),
-        "scheduled": AttachSchedule(options.target, options.alignment, options.row_length, options.tuning),
-        "vector": ToVector(),
-        **_LAST_PASSES[find_target(options.target).vendor],
-    }
+    """Returns the passes in order, each under the name of the stage that it leaves."""
+    return {stage.name: stage.step for stage in all_stages(options) if isinstance(stage, OfPass)}
 
 
 @dataclass(frozen=True)
@@ -72,24 +85,6 @@ class Lower(ScheduleOptions, Pass):
             step.run(op)
 
 
-def _table(options: ScheduleOptions) -> tuple[list[Stage], list[Stage]]:
-    """The stages that decide what a module's kernels are, and those that take each kernel by itself."""
-    passes = mlir_stages(options)
-    first, scheduled = list(passes).index("merged"), list(passes).index("scheduled")
-    kinds = [OfModule] * first + [OfKernel] * (scheduled - first) + [Scheduled] + [Lowered] * len(passes)
-    assembly, binary = _ENDINGS[find_target(options.target).vendor]
-    stages: list[Stage] = [
-        *(
-            kind(name, f".{number}-{name}.mlir", step)
-            for number, (kind, (name, step)) in enumerate(zip(kinds, passes.items()), 1)
-        ),
-        LLVM("llvm", ".llir"),
-        Assembly("asm", assembly),
-        Binary("binary", binary),
-    ]
-    return stages[:first], stages[first:]
-
-
 @dataclass(frozen=True)
 class Build:
     products: dict[str, Any]
@@ -97,6 +92,9 @@ class Build:
     interfaces: tuple[Interface, ...]
     seconds: dict[str, float] = field(default_factory=dict, compare=False)
     """What each stage took; on a cache hit, only `cache`."""
+
+
+_DECODER = msgspec.msgpack.Decoder(Build, dec_hook=lambda _, name: ELEMENTS[name])
 
 
 def build(
@@ -113,8 +111,8 @@ def build(
     The module is used up. An `outlined` one starts at the stage `merged`. With `cached`, the disk cache is
     read and filled.
     """
-    target, wanted, (of_module, of_kernel) = find_target(options.target), {until, *keep}, _table(options)
-    stages = of_kernel if outlined else of_module + of_kernel
+    target, wanted, of_kernel = find_target(options.target), {until, *keep}, _kernel_stages(options)
+    stages: Sequence[Stage] = of_kernel if outlined else _MODULE_STAGES + of_kernel
     names = [stage.name for stage in stages]
     for name in sorted(wanted - {*names, "manifest"}):
         raise NormError(f"for {target.name}, {unknown('stage', name, [*names, 'manifest'])}")
@@ -124,9 +122,8 @@ def build(
         start, inspecting = time.perf_counter(), environment.inspection()
         key = _key(module, options, wanted) if cached else None
         if key and not inspecting and (data := cache.load(key)):
-            hit: Build = records.from_data(Build, data)
-            return replace(hit, seconds={"cache": time.perf_counter() - start})
-        job = Job(module, target)
+            return replace(_DECODER.decode(data), seconds={"cache": time.perf_counter() - start})
+        job = Compilation(module, backend_of(target))
         if inspecting:
             stages = inspect_stages(job, stages, of_kernel, wanted)
         run(job, stages, wanted)
@@ -134,16 +131,15 @@ def build(
         job.products["manifest"] = manifest(target.name, job.interfaces)
     built = Build({name: job.products[name] for name in sorted(wanted)}, job.interfaces, job.seconds)
     if key and not job.inserted:
-        cache.store(key, records.to_data(built))
+        cache.store(key, msgspec.msgpack.encode(built, enc_hook=str))
     return built
 
 
 def outline(module: ir.Module, stage: str) -> None:
     """Runs one of the stages before `merged` in place, for a caller that then builds kernel by kernel."""
-    options = ScheduleOptions()  # These stages depend on none.
-    (found,) = (candidate for candidate in _table(options)[0] if candidate.name == stage)
+    (found,) = (candidate for candidate in _MODULE_STAGES if candidate.name == stage)
     with session():
-        job = Job(module, find_target(options.target))
+        job = Compilation(module, backend_of(find_target(DEFAULT)))
         if environment.inspection():
             inspect_module(job, found)
         else:
@@ -151,7 +147,7 @@ def outline(module: ir.Module, stage: str) -> None:
 
 
 def _key(module: ir.Module, options: ScheduleOptions, wanted: set[str]) -> str:
-    """The generic form spells out every attribute. Locations are left out, as they reach no product."""
+    """Returns the cache key. It has the generic form, with every attribute, but no locations."""
     text = module.operation.get_asm(print_generic_op_form=True, assume_verified=True)
     target = find_target(options.target)
-    return cache.key(text, repr(options), repr(target), *base.processor(target), *sorted(wanted))
+    return cache.key(text, repr(options), repr(target), *backend_of(target).processor, *sorted(wanted))

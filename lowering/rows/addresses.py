@@ -29,6 +29,16 @@ class Addresses:
         with when(self._row + (rows + spare) < self._arguments[Argument("rows")]):
             yield Addresses(self.interface, self._arguments, self._row + rows)
 
+    def later(self, rows: Value) -> "Addresses":
+        """Returns the addresses of the row that this thread reaches so many rows later, or of its last."""
+        interface, arguments = self.interface, self._arguments
+        if interface.summed is None:
+            return Addresses(
+                interface, arguments, (self._row + rows).minimum(arguments[Argument("rows")] - 1)
+            )
+        step = self.indices.step + rows * arguments[Argument("slices")]
+        return Addresses(interface, arguments, self._row, step.minimum(self.indices.steps() - 1))
+
     def is_given(self, pointer: Argument) -> Value:
         """Whether the pointer is not null."""
         return Value(memref.extract_aligned_pointer_as_index(self._arguments[pointer].ir)).equals(0) ^ 1

@@ -12,6 +12,7 @@ from norm_mlir.lowering.expand.bf16 import SHORT_NAN
 from norm_mlir.lowering.rows.addresses import Addresses
 from norm_mlir.lowering.rows.chunks import Chunk, Row
 from norm_mlir.lowering.rows.memory import RowMemory
+from norm_mlir.lowering.rows.prefetch import Prefetcher
 from norm_mlir.lowering.rows.reducers import Reducer, add_terms, reduce_groups, reducer_for, spread_groups
 from norm_mlir.lowering.threads.distribute import UNIFORM
 from norm_mlir.passes.row_program import RowProgram
@@ -23,6 +24,7 @@ _Read = tuple[tuple[ir.AffineMap, ...], ir.Value]
 class RowEmitter:
     def __init__(self, program: RowProgram, addresses: Addresses) -> None:
         self._program, self._schedule = program, addresses.interface.schedule
+        self._prefetcher = Prefetcher(program, addresses)
         self._row = Row(self._schedule, addresses.length)
         divides = any(name_of(op) in (*elementwise.DIVISIONS, "arith.remf") for op in program.ops)
         self._memory = RowMemory(addresses, self._row, fill_with_zeros=divides)
@@ -80,6 +82,8 @@ class RowEmitter:
         starts = [reducer.start() for reducer in reducers]
 
         def step(chunks: list[Chunk], state: list[Value]) -> list[Value]:
+            if len(chunks) == self._schedule.chunks and chunks[0].mask is None:
+                self._prefetcher.in_step(phase, chunks[0].column)
             for batch in self._batches(phase, chunks):
                 parts = zip(reducers, _split(state, starts))
                 state = [value for reducer, part in parts for value in reducer.step(batch, part)]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from norm_mlir.dialect.bindings import gpu, ir, memref, vector
 from norm_mlir.dialect.diagnostics import IRError
-from norm_mlir.dialect.rewriting import before, body_of, name_of, replace, walk
+from norm_mlir.dialect.rewriting import before, body_of, name_of, pattern, replace, walk
 from norm_mlir.dialect.sizes import power_of_two
 from norm_mlir.dialect.values import Value, index, integer, integer_attribute, select, when
 from norm_mlir.lowering.threads.thread_reduce import (
@@ -114,14 +114,10 @@ def _workgroup_buffer(kernel: ir.OpView, element: ir.Type, size: int) -> ir.Valu
     return buffer
 
 
-def lower_wave_reductions(
-    root: ir.OpView, wave: int, reduce: Callable[[Value, Combiner, int], Value]
-) -> None:
+@pattern("gpu.subgroup_reduce")
+def lower_wave_reductions(op: ir.OpView, wave: int, reduce: Callable[[Value, Combiner, int], Value]) -> Value:
     """`reduce(value, combiner, lanes)` must leave the same bits in every lane of each run of `lanes`."""
-    for op in walk(root, "gpu.subgroup_reduce"):
-        lanes = wave if op.cluster_size is None else op.cluster_size.value
-        if lanes > wave or op.cluster_stride.value != 1 or str(op.result.type) not in ("f32", "i32"):
-            raise IRError.at(op, f"can reduce only f32 or i32, across at most {wave} adjacent lanes")
-        with before(op):
-            total = reduce(Value(op.operands[0]), combiner_of(op, "op"), lanes)
-        replace(op, [total.ir])
+    lanes = wave if op.cluster_size is None else op.cluster_size.value
+    if lanes > wave or op.cluster_stride.value != 1 or str(op.result.type) not in ("f32", "i32"):
+        raise IRError.at(op, f"can reduce only f32 or i32, across at most {wave} adjacent lanes")
+    return reduce(Value(op.operands[0]), combiner_of(op, "op"), lanes)

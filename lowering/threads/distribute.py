@@ -12,6 +12,7 @@ from norm_mlir.lowering.rows.memory import STREAMS, WINDOW
 from norm_mlir.lowering.rows.prefetch import line_of
 from norm_mlir.lowering.threads.block_reduce import in_group
 from norm_mlir.passes.schedule.record import Schedule
+from norm_mlir.passes.targets import find_target
 
 UNIFORM = "norm.uniform"
 """On an elementwise op: within each thread's part, all the elements of its result are equal."""
@@ -160,7 +161,9 @@ class _Rules:
         op.operation.erase()
 
     def prefetch(self, op: ir.OpView) -> None:
-        line = line_of(op.memref)
+        if not (target := find_target(self._schedule.target)).is_gpu:
+            return
+        line = line_of(op.memref, target)
         column = Value(op.indices[0]) + self._thread * line
         last = Value(memref.dim(op.memref, index(0).ir)) - 1
         with when(column < last + line):  # A row that starts inside a line may end in one more.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import arith, ir
 from norm_mlir.dialect.diagnostics import IRError
-from norm_mlir.dialect.rewriting import before, name_of, producer, replace, walk
+from norm_mlir.dialect.rewriting import before, name_of, producer
 from norm_mlir.dialect.values import Value, fma, from_elements, integer, number_of, select
 
 _PAIR = 2
@@ -54,17 +54,6 @@ def by_halves(values: Value, combine: Callable[[Value, Value], Value]) -> Value:
         half = values.lanes // 2
         values = combine(values.pick(range(half)), values.pick(range(half, 2 * half)))
     return functools.reduce(combine, values.elements())
-
-
-def compare_running_maxima(kernel: ir.OpView) -> None:
-    """A loop's largest magnitude so far is never NaN, so x86 can update it in one instruction, not three."""
-    running = {argument for loop in walk(kernel, "scf.for") for argument in loop.inner_iter_args}
-    for op in walk(kernel, "arith.maxnumf"):
-        if op.lhs in running and producer(op.rhs, "math.absf") is not None:
-            with before(op):
-                larger = select(Value(op.rhs) > Value(op.lhs), Value(op.rhs), Value(op.lhs))
-            running.add(larger.ir)
-            replace(op, [larger.ir])
 
 
 class _Narrower:

@@ -16,9 +16,10 @@ from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.lowering.abi import Interface
+from norm_mlir.lowering.attach_schedule import AttachSchedule
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.merge_reductions import MergeReductions
-from norm_mlir.passes.schedule import AttachSchedule, ScheduleOptions
+from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.record import Schedule
 
 _KERNELS_PER_PROCESS = 4

@@ -7,13 +7,15 @@ from norm_mlir._bench.cases import Case
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.sizes import ceil_div, round_up
+from norm_mlir.lowering.attach_schedule import AttachSchedule
 from norm_mlir.lowering.pipeline.stages import mlir_stages
 from norm_mlir.passes.kernels import kernels
 from norm_mlir.passes.row_program import RowProgram
-from norm_mlir.passes.schedule import AttachSchedule, ScheduleOptions, choose
+from norm_mlir.passes.schedule import ScheduleOptions, choose
 from norm_mlir.passes.schedule.pins import PINNABLE, Entry, Pins, Tuning, kernel_key
-from norm_mlir.passes.schedule.record import CACHE_HINTS, MAX_ACCESS, MAX_BLOCK, Schedule, max_waves
+from norm_mlir.passes.schedule.record import MAX_ACCESS, Schedule
 from norm_mlir.passes.targets import Target
+from norm_mlir.passes.targets.records import CACHE_HINTS, MAX_BLOCK
 
 Coordinate = Callable[[Schedule], Iterable[Pins]]
 
@@ -109,7 +111,7 @@ class Space:
         return [{**pins_of(schedule, ("threads_per_row", "vector_width")), "resident": not schedule.resident}]
 
     def _waves(self, schedule: Schedule) -> Iterable[Pins]:
-        most = max_waves(self._target)
+        most = self._target.max_waves
         return _varied("waves_per_eu", (0, most // 2, most * 3 // 4, most), schedule)
 
 

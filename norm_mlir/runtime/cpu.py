@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from llvmlite import binding as llvm
 
 from norm_mlir.dialect.sizes import ceil_div
-from norm_mlir.lowering.backends.base import target_machine
+from norm_mlir.lowering.backends.cpu.backend import HOST
 from norm_mlir.lowering.environment import host_threads
 from norm_mlir.lowering.pipeline.stages import Build
-from norm_mlir.passes.targets import find_target
 from norm_mlir.runtime.arrays import Place, View
 from norm_mlir.runtime.executable import Executable
 from norm_mlir.runtime.launches import recorders
@@ -23,7 +22,7 @@ _OPENMP_SHARE, _POOL_SHARE = 1 << 16, 1 << 18
 class CPUExecutable(Executable):
     def __init__(self, build: Build) -> None:
         super().__init__(build)
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(find_target("cpu")))
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), HOST.machine())
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(self.binary))
         self._engine.finalize_object()
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(self.interface.arguments))

@@ -11,9 +11,8 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 
 from norm_mlir.dialect.locking import LOCK
-from norm_mlir.lowering.backends.base import target_machine
+from norm_mlir.lowering.backends.cpu.backend import HOST
 from norm_mlir.lowering.environment import host_threads
-from norm_mlir.passes.targets import find_target
 
 _NEXT, _COUNT, _FUNCTION, _BASES = range(4)
 """The words of a job. After a base for each argument come each call's arguments, less those bases."""
@@ -72,7 +71,7 @@ def _worker(arity: int) -> tuple[Any, Any]:
     signature = ir.FunctionType(ir.VoidType(), [word] * arity).as_pointer()
     build.call(build.inttoptr(build.load(build.gep(job, [word(_FUNCTION)])), signature), arguments)
     build.branch(take)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), target_machine(find_target("cpu")))
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), HOST.machine())
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("worker")), engine
 
 

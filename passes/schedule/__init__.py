@@ -1,25 +1,26 @@
-"""--norm-schedule"""
+"""Chooses a row program's schedule: the default for its target, or what a tuning file pins."""
 
 from dataclasses import dataclass, replace
 
-from norm_mlir.dialect.bindings import ir
-from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.passes import targets
-from norm_mlir.passes.kernels import KernelPass
 from norm_mlir.passes.row_program import RowProgram
-from norm_mlir.passes.schedule import slices
 from norm_mlir.passes.schedule.pins import Pins, Tuning, pinned_layout
-from norm_mlir.passes.schedule.record import MAX_ACCESS, MAX_BLOCK, MAX_ROW_LENGTH, SCHEDULE, Schedule
-from norm_mlir.passes.schedule.tiling import BLOCK, Layout, choose_layout, column_bytes, misfit, quantises
+from norm_mlir.passes.schedule.record import MAX_ACCESS, MAX_ROW_LENGTH, Schedule
+from norm_mlir.passes.schedule.tiling import (
+    Layout,
+    choose_layout,
+    column_bytes,
+    facts_of,
+    misfit,
+    streamed_bytes,
+)
 from norm_mlir.passes.schedule.tuning_file import as_tuning
 from norm_mlir.passes.targets import Target, find_target
+from norm_mlir.passes.targets.records import BLOCK
 
 _LOAD_REGISTERS = 44
 """What loads in flight may take of the 64 registers that let a chip hold its most waves."""
-_WARM_BYTES = 1 << 20
-"""How far ahead rows are asked for. At four times this, they left the cache before their turn."""
-_SHORTEST_WARMED, _LONGEST_WARMED = 4 << 10, 128 << 10
 
 
 @dataclass(frozen=True)
@@ -43,36 +44,16 @@ class ScheduleOptions:
             raise NormError(f"row-length must be from 0 to {MAX_ROW_LENGTH}, but is {self.row_length}")
 
 
-@dataclass(frozen=True)
-class AttachSchedule(ScheduleOptions, KernelPass):
-    """Choose how each kernel's rows are spread over threads.
-
-    Needs a row program. Leaves a `norm.schedule` attribute on it, unless one for this target is there.
-    """
-
-    name = "norm-schedule"
-
-    def rewrite_function(self, function: ir.OpView) -> None:
-        program = RowProgram(function, self.name)
-        if SCHEDULE in function.attributes:
-            if (pinned := Schedule.of(function, self.name)).target != self.target:
-                raise IRError.at(
-                    function, f"@{program.name} is scheduled for {pinned.target}, not {self.target}"
-                )
-            if pinned.alignment > self.alignment:
-                needs = f"rows aligned to {pinned.alignment} bytes, not {self.alignment}"
-                raise IRError.at(function, f"@{program.name} is scheduled for {needs}")
-            return
-        length = program.shape[-1] or self.row_length
-        target = find_target(self.target)
-        entry = None if program.adds_slices else as_tuning(self.tuning).find(program, length, self.target)
-        try:
-            schedule = choose(program, length, self.alignment, target, dict(entry.pins if entry else ()))
-            schedule.check()
-        except NormError as error:
-            origin = f"the tuning at {entry.origin} is impossible here: " if entry else ""
-            raise IRError.at(function, f"{origin}{error}") from None
-        schedule.attach(function)
+def schedule_rows(program: RowProgram, options: ScheduleOptions) -> Schedule:
+    length, target = program.shape[-1] or options.row_length, find_target(options.target)
+    entry = None if program.adds_slices else as_tuning(options.tuning).find(program, length, target.name)
+    try:
+        schedule = choose(program, length, options.alignment, target, dict(entry.pins if entry else ()))
+        schedule.check()
+    except NormError as error:
+        origin = f"the tuning at {entry.origin} is impossible here: " if entry else ""
+        raise NormError(f"{origin}{error}") from None
+    return schedule
 
 
 def choose(program: RowProgram, length: int, alignment: int, target: Target, pins: Pins) -> Schedule:
@@ -87,6 +68,8 @@ def choose(program: RowProgram, length: int, alignment: int, target: Target, pin
     # Only a row that is read again gains: its last pass then finds more of it in the cache, and frees it.
     rereads = target.is_gpu and not layout.resident and not program.adds_slices
     rows_per_block = _rows_per_block(program, layout, target)
+    row, heuristics = facts_of(program, length, layout.width), target.heuristics
+    held = layout.chunks * (row.registers_ahead if layout.lookahead else row.registers_alone)
     derived = Schedule(
         target=target.name,
         rows_per_block=rows_per_block,
@@ -101,8 +84,8 @@ def choose(program: RowProgram, length: int, alignment: int, target: Target, pin
         row_length=length,
         cache_hint="stream" if rereads else _cache_hint(program, target),
         backwards=rereads,
-        waves_per_eu=_waves_per_eu(program, layout, rows_per_block, target),
-        warm_rows=_warm_rows(program, layout, length) if target.vendor == "nvidia" else 0,
+        waves_per_eu=heuristics.sum_waves(row, held, layout.threads * rows_per_block) if program.sums else 0,
+        warm_rows=heuristics.warm_rows(row, layout.threads, layout.resident) if length else 0,
         # A load that comes in pieces takes a register for each.
         lookahead=layout.lookahead and alignment >= min(layout.width * 2, 4),
     )
@@ -123,40 +106,11 @@ def _rows_per_block(program: RowProgram, layout: Layout, target: Target) -> int:
         return 1
     if program.gathers:  # These take more registers, of which a smaller workgroup wastes fewer.
         return BLOCK // 2 // layout.threads
-    if target.vendor == "amd":
-        return BLOCK // layout.threads
-    # Small workgroups spread a small batch over more of the chip, and measured no slower on a large one.
-    per_thread = layout.chunks * layout.width
-    return (BLOCK // 4 if per_thread >= 16 else BLOCK // 2 if per_thread >= 8 else BLOCK) // layout.threads
-
-
-def _waves_per_eu(program: RowProgram, layout: Layout, rows_per_block: int, target: Target) -> int:
-    if not (program.sums and target.is_gpu):
-        return 0
-    held = layout.chunks * slices.registers(program, layout.width, layout.lookahead)
-    return slices.waves(program, held, layout.threads * rows_per_block, target)
-
-
-def _streamed_bytes(program: RowProgram) -> int:
-    """Of one column."""
-    return sum(program.input_types[i].element.size for i in program.streamed)
-
-
-def _warm_rows(program: RowProgram, layout: Layout, length: int) -> int:
-    row_bytes = length * _streamed_bytes(program)
-    if program.sums or program.adds_slices or not length:
-        return 0
-    if layout.width == 1:
-        # One workgroup cannot keep enough narrow loads in flight, unless its row is too long to stay cached.
-        return int(layout.threads > MAX_BLOCK // 2 and row_bytes <= _LONGEST_WARMED)
-    # A kernel that quantises a lone row has no instructions to spare: it ran 4% slower.
-    has_time = len(program.streamed) > 1 or not quantises(program)
-    gains = has_time and layout.resident and row_bytes >= _SHORTEST_WARMED
-    return 1 + _WARM_BYTES // row_bytes if gains else 0
+    return target.heuristics.short_row_block(layout.chunks * layout.width) // layout.threads
 
 
 def _prefetch(program: RowProgram, layout: Layout) -> int:
-    streamed = _streamed_bytes(program)
+    streamed = streamed_bytes(program)
     cached = column_bytes(program) - streamed
     if not layout.resident:  # A CPU has too few registers to load ahead, and its hardware does that anyway.
         return layout.chunks - 1 if layout.threads > 1 else 0

@@ -10,29 +10,16 @@ from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.sizes import round_up
 from norm_mlir.dialect.values import integer_attribute
-from norm_mlir.passes.targets import Target, find_target
+from norm_mlir.passes.targets import find_target
+from norm_mlir.passes.targets.records import SIMDS
 
 SCHEDULE = "norm.schedule"
 
 MAX_ROW_LENGTH = 1 << 24
 """Beyond this, f32 cannot count a row's elements."""
-MAX_BLOCK = 1024
 MAX_ACCESS = 16
 """Bytes in the widest load or store of one lane."""
 MAX_CHUNKS = 64
-SIMDS = 4
-"""In a compute unit. On NVIDIA, a multiprocessor's schedulers stand for them in `waves_per_eu`."""
-CACHE_HINTS = ("none", "stream_loads", "stream_stores", "stream", "stream_residual")
-
-
-def max_vector(target: Target) -> int:
-    """On the CPU one vector has to hold a whole group."""
-    return 64 if target.is_gpu else 2048
-
-
-def max_waves(target: Target) -> int:
-    """On one SIMD, or on one of an NVIDIA multiprocessor's schedulers."""
-    return target.register_file.max_waves if target.register_file else 16 if target.is_gpu else 0
 
 
 @dataclass(frozen=True)
@@ -69,7 +56,7 @@ class Schedule:
     lookahead: bool = False
     """Whether a kernel that sums over rows loads the next row before it works on this one."""
     warm_rows: int = 0
-    """Which row a row's threads ask the L2 cache for, counting theirs as 1. With 0 they ask for none."""
+    """The furthest row that is prefetched into the L2 cache, counting the current one as 1. 0 is none."""
     min_length: int = 1
     max_length: int = 0
     """Bounds on a row length that is an argument; 0 sets none. With one, the row can be resident."""
@@ -120,17 +107,17 @@ class Schedule:
     def check(self) -> None:
         target = find_target(self.target)
         threads, wave, length = self.threads_per_row, target.wave, self.row_length
-        most_threads = MAX_BLOCK if target.is_gpu else 1
-        if self.cache_hint not in (hints := CACHE_HINTS if target.is_gpu else CACHE_HINTS[:1]):
+        limits, most_threads = target.heuristics, target.heuristics.max_block
+        if self.cache_hint not in (hints := limits.cache_hints):
             raise NormError(f"for {target.name}, {unknown('cache_hint', self.cache_hint, hints)}")
         for name, value, low, high in (
             ("threads_per_row", threads, 1, most_threads),
             ("rows_per_block * threads_per_row", self.block, 1, most_threads),
-            ("vector_width", self.vector_width, 1, max_vector(target)),
+            ("vector_width", self.vector_width, 1, limits.max_vector),
             ("chunks", self.chunks, 1, MAX_CHUNKS),
             ("prefetch", self.prefetch, 0, 16 * MAX_CHUNKS),
-            ("waves_per_eu", self.waves_per_eu, 0, max_waves(target)),
-            ("warm_rows", self.warm_rows, 0, 4096 if target.vendor == "nvidia" else 0),
+            ("waves_per_eu", self.waves_per_eu, 0, target.max_waves),
+            ("warm_rows", self.warm_rows, 0, limits.max_warm_rows),
             ("alignment", self.alignment, 1, MAX_ACCESS),
             ("row_length", length, 0, MAX_ROW_LENGTH),
             ("min_length", self.min_length, 1, MAX_ROW_LENGTH),

@@ -11,13 +11,10 @@ from norm_mlir.dialect.sizes import ceil_div, power_of_two
 from norm_mlir.dialect.types import Tensor
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule import slices
-from norm_mlir.passes.schedule.record import MAX_ACCESS, MAX_BLOCK, MAX_CHUNKS, max_vector
+from norm_mlir.passes.schedule.record import MAX_ACCESS, MAX_CHUNKS
 from norm_mlir.passes.targets import Target
+from norm_mlir.passes.targets.records import BLOCK, HALF_BLOCK, MAX_BLOCK, Limit, RowFacts
 
-BLOCK = 256
-"""Threads in a workgroup of short rows."""
-_HALF_BLOCK = MAX_BLOCK // 2
-"""Two such workgroups share a multiprocessor, so that one loads while the other reduces."""
 _SEGMENT_BYTES = 128
 """What the threads of a row should read together: a cache line."""
 _ELEMENTS_PER_THREAD = ((10, 32), (24, 16), (48, 8), (math.inf, 4))
@@ -28,8 +25,6 @@ _BYTES_PER_THREAD = 384
 """The most that the threads of a full workgroup hold."""
 _GATHER_ELEMENTS = 24
 """With these and half a cache line, heads of 96 and 160 leave few lanes idle: 86% of streaming, not 65%."""
-_NARROW_BYTES, _NARROW_CHUNKS = 8, 9
-"""Vectors of fewer bytes, which odd rows have, ran fastest at about this many to a thread."""
 _F32_STEPS = 64
 """On the CPU, the most additions in a chain before a running sum moves to f64."""
 
@@ -79,8 +74,41 @@ def column_bytes(program: RowProgram) -> int:
     return sum(Tensor.of(value).element.size for value in loaded)
 
 
-def quantises(program: RowProgram) -> bool:
-    return any(output.element.size == 1 for output in program.output_types)
+def facts_of(program: RowProgram, length: int, width: int) -> RowFacts:
+    written = [program.output_types[i].element for i in program.streamed_outputs]
+    return RowFacts(
+        length,
+        width,
+        vector_bytes=width * _narrowest(program),
+        most_chunks=max(_elements_per_thread(program) // width, 1),
+        adds=len(program.streamed) > 1,
+        quantises=any(output.element.size == 1 for output in program.output_types),
+        centres=any(op.option("kind") == "variance" for op in program.reductions),
+        sums=bool(program.sums),
+        is_plain_backward=bool(program.sums) and slices.is_plain_backward(program),
+        bytes_read=length * streamed_bytes(program),
+        bytes_written=sum(length * element.size // element.per_byte for element in written),
+        column_bytes=column_bytes(program),
+        registers_ahead=slices.registers(program, width, lookahead=True),
+        registers_alone=slices.registers(program, width, lookahead=False),
+    )
+
+
+def streamed_bytes(program: RowProgram) -> int:
+    """Returns the bytes of one column that come from memory."""
+    return sum(program.input_types[i].element.size for i in program.streamed)
+
+
+def _narrowest(program: RowProgram) -> int:
+    return max(min(program.input_types[i].element.size for i in program.streamed), 2)
+
+
+def _pressure(program: RowProgram) -> int:
+    return max(column_bytes(program), _KEPT_BYTES * program.kept)
+
+
+def _elements_per_thread(program: RowProgram) -> int:
+    return next(count for limit, count in _ELEMENTS_PER_THREAD if _pressure(program) <= limit)
 
 
 def _holds_groups(width: int, group: int, threads: int) -> bool:
@@ -100,7 +128,7 @@ def _width(program: RowProgram, length: int, target: Target, widest: int) -> int
     reads = [columns.apply(op.option("columns"), np.arange(length)) for op in program.gathers]
     widths = [
         width
-        for width in range(_per_byte(program), max_vector(target) + 1, _per_byte(program))
+        for width in range(_per_byte(program), target.heuristics.max_vector + 1, _per_byte(program))
         if length % width == 0
         and all(_holds_groups(width, group, threads) for group in program.groups)
         and (not reads or length <= width * threads * MAX_CHUNKS)
@@ -109,7 +137,7 @@ def _width(program: RowProgram, length: int, target: Target, widest: int) -> int
         needs = f"groups of {' and '.join(map(str, program.groups))}" if program.groups else "its rotation"
         raise NormError(
             f"cannot schedule rows of {length} on {target.name}: {needs} must fit {threads} equal vectors "
-            f"or fewer, a power of two, of at most {max_vector(target)} elements"
+            f"or fewer, a power of two, of at most {target.heuristics.max_vector} elements"
         )
     return min(
         widths,
@@ -122,61 +150,27 @@ def _width(program: RowProgram, length: int, target: Target, widest: int) -> int
 
 
 def _gpu_layout(program: RowProgram, length: int, target: Target) -> Layout:
-    size = max(min(program.input_types[i].element.size for i in program.streamed), 2)
-    width = _width(program, length, target, MAX_ACCESS // size)
-    pressure = max(column_bytes(program), _KEPT_BYTES * program.kept)
-    elements = next(count for limit, count in _ELEMENTS_PER_THREAD if pressure <= limit)
-    vectors, most_chunks = length // width, max(elements // width, 1)
+    width = _width(program, length, target, MAX_ACCESS // _narrowest(program))
+    row, limits = facts_of(program, length, width), target.heuristics.resident
     # A smaller workgroup leaves each thread more registers.
-    most_threads = MAX_BLOCK if max(elements, width) * pressure <= _BYTES_PER_THREAD else BLOCK
-    if program.sums and not program.gathers:
-        limits = slices.limits(program, width, vectors, target)
-        would_spill = target.vendor == "amd" and column_bytes(program) > 8
-        most_threads, step = _HALF_BLOCK, (8 if would_spill else 16) // width
-    else:
-        pairs = _limits(program, width, width * size, vectors, most_chunks, target)
-        limits = [(chunks, min(threads, most_threads), False) for chunks, threads in pairs]
-        step = most_chunks // 2
-    fewest = min(
-        _SEGMENT_BYTES // (1 + bool(program.gathers)) // (width * size),
-        32,
-        1 << max(vectors.bit_length() - 1, 0),
-    )
-    fewest = max([fewest, *(group // width for group in program.groups)])
-    for chunks, threads, lookahead in limits:
-        if 0 < vectors <= chunks * threads:
-            layout = _resident(vectors, width, range(fewest, threads + 1), chunks, target.wave)
-            return layout._replace(lookahead=lookahead)
-    return Layout(most_threads if length else BLOCK, width, min(max(step, 1), 8), resident=False)
-
-
-def _limits(
-    program: RowProgram, width: int, vector_bytes: int, vectors: int, most_chunks: int, target: Target
-) -> list[tuple[int, int]]:
-    """The most chunks and threads for a resident row. The first pair that holds the row is used."""
-    fullest, is_nvidia = (most_chunks, MAX_BLOCK), target.vendor == "nvidia"
-    adds = len(program.streamed) > 1
+    is_light = max(_elements_per_thread(program), width) * _pressure(program) <= _BYTES_PER_THREAD
+    most_threads = looping_threads = MAX_BLOCK if is_light else BLOCK
+    step = row.most_chunks // 2
     if program.gathers:
-        return [(max(_GATHER_ELEMENTS // width, ceil_div(vectors, target.wave)), target.wave)]
-    if vector_bytes < _NARROW_BYTES:
-        # With two rows to load, more threads ran 2% to 4% faster. With one they ran 10% slower.
-        threads = MAX_BLOCK * 3 // 4
-        wider = (min(ceil_div(vectors, threads), most_chunks), threads)
-        second = wider if is_nvidia and adds and width == 1 else (most_chunks, _HALF_BLOCK)
-        return [(min(most_chunks, _NARROW_CHUNKS), _HALF_BLOCK), second, fullest]
-    if not is_nvidia or _centres(program):
-        return [fullest]
-    # Half the elements a thread ran 0.2% to 0.5% faster. On AMD it would add to the instruction count.
-    # It cost LayerNorm, with its second barrier, 9%. Short rows take it only if no lane is left idle.
-    uneven = [] if vectors.bit_count() == 1 else [(most_chunks, target.wave)]
-    half = max(most_chunks // 2, 1)
-    if adds and quantises(program):  # A long row gained 0.6% more from one vector a thread.
-        return [*uneven, *[(1, MAX_BLOCK)] * (vectors > _HALF_BLOCK), (half, _HALF_BLOCK), fullest]
-    return [*uneven, (half, MAX_BLOCK if adds else _HALF_BLOCK), fullest]
-
-
-def _centres(program: RowProgram) -> bool:
-    return any(op.option("kind") == "variance" for op in program.reductions)
+        chunks = max(_GATHER_ELEMENTS // width, ceil_div(row.vectors, target.wave))
+        limits = (Limit(lambda row: chunks, target.wave),)
+    elif program.sums:
+        limits, step = target.heuristics.resident_with_sums, target.heuristics.sum_step(row) // width
+        most_threads, looping_threads = MAX_BLOCK, HALF_BLOCK
+    segment = _SEGMENT_BYTES // (1 + bool(program.gathers)) // row.vector_bytes
+    fewest = min(segment, 32, 1 << max(row.vectors.bit_length() - 1, 0))
+    fewest = max([fewest, *(group // width for group in program.groups)])
+    for limit in (limit for limit in limits if limit.when(row)):
+        threads = min(limit.threads if isinstance(limit.threads, int) else limit.threads(row), most_threads)
+        if 0 < row.vectors <= limit.chunks(row) * threads:
+            layout = _resident(row.vectors, width, range(fewest, threads + 1), limit.chunks(row), target.wave)
+            return layout._replace(lookahead=limit.lookahead)
+    return Layout(looping_threads if length else BLOCK, width, min(max(step, 1), 8), resident=False)
 
 
 def _resident(vectors: int, width: int, threads: range, most_chunks: int, wave: int) -> Layout:

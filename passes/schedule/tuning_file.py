@@ -14,8 +14,9 @@ import yaml
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.spelling import decode, read_file, rows_and_columns
 from norm_mlir.passes.schedule.pins import PINNABLE, Entry, Tuning
-from norm_mlir.passes.schedule.record import CACHE_HINTS, Schedule
+from norm_mlir.passes.schedule.record import Schedule
 from norm_mlir.passes.targets import find_target
+from norm_mlir.passes.targets.records import CACHE_HINTS
 
 VERSION = 1
 MAX_BYTES = 1 << 21

@@ -22,11 +22,11 @@ import norm_mlir.tools
 from norm_mlir._simulator import Counts
 from norm_mlir.dialect import ops
 from norm_mlir.lowering import environment
-from norm_mlir.lowering.pipeline.stages import _table
+from norm_mlir.lowering.pipeline.stages import all_stages
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.pins import PINNABLE
-from norm_mlir.passes.schedule.record import CACHE_HINTS
 from norm_mlir.passes.targets import all_targets
+from norm_mlir.passes.targets.records import CACHE_HINTS
 from norm_mlir.runtime.launches import Launch
 from norm_mlir.tools.opt.registry import PASSES
 from norm_mlir.torch import _backends
@@ -94,8 +94,8 @@ def custom_ops():
 def stages():
     """Each stage's name, as `--emit` takes it, and the ending of its file in a dump."""
     for target in ("gfx942", "sm_90", "cpu"):
-        of_module, of_kernel = _table(ScheduleOptions(target))
-        yield from (f"stage {target} {stage.name} {stage.ending}".strip() for stage in of_module + of_kernel)
+        stages = all_stages(ScheduleOptions(target))
+        yield from (f"stage {target} {stage.name} {stage.ending}".strip() for stage in stages)
 
 
 def launches():

@@ -90,7 +90,7 @@ def bench(libraries, major, monkeypatch):
         monkeypatch.setenv("STANDIN_HIP_FD", str(gpus.fd))
         monkeypatch.setitem(devices._DRIVERS, "amd", lambda: HIP(bench.library))
         monkeypatch.setattr(devices.Machine, "load", load)
-        monkeypatch.setattr(_arrays, "_GPU_VENDOR", "amd")
+        monkeypatch.setattr(_arrays, "GPU_VENDOR", "amd")
         monkeypatch.setattr(
             torch._C, "_cuda_getCurrentRawStream", lambda device: bench.streams.get(device, 0), raising=False
         )

@@ -13,10 +13,8 @@ from norm_mlir import NormError
 from norm_mlir._bench.variants import VARIANTS
 from norm_mlir.dialect.context import parse
 from norm_mlir.dialect.types import BF16
-from norm_mlir.lowering.backends import llvm_child
-from norm_mlir.lowering.backends.amd.codegen import checked_assembly
-from norm_mlir.lowering.backends.amd.hazards import find_hazards
-from norm_mlir.lowering.backends.base import assembly, processor
+from norm_mlir.lowering.backends import backend_of, llvm_child
+from norm_mlir.lowering.backends.amd.hazards import checked_assembly, find_hazards
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.targets import find_target
@@ -40,7 +38,7 @@ def code_of(text):
 )
 def test_llvms_own_code_has_a_hazard_and_ours_has_none(chip, name, first):
     built = build(parse(VARIANTS[name].text(8192, BF16)), ScheduleOptions(chip)).products
-    unchecked = llvm_child.assembly(built["llvm"].encode(), processor(find_target(chip))).decode()
+    unchecked = llvm_child.assembly(built["llvm"].encode(), backend_of(find_target(chip)).processor).decode()
     assert any(hazard.rule.first.startswith(first) for hazard in find_hazards(unchecked, chip))
     assert find_hazards(built["asm"], chip) == []
 
@@ -110,8 +108,8 @@ def test_a_packed_op_that_gfx950_gets_wrong_is_compiled_unpacked():
       store <2 x float> %r, ptr addrspace(1) %at
       ret void
     }"""
-    assert re.search(r"v_pk_mul_f32.*op_sel:\[0,1\]", assembly(text, find_target("gfx942")))
-    unpacked = assembly(text, find_target("gfx950"))
+    assert re.search(r"v_pk_mul_f32.*op_sel:\[0,1\]", backend_of(find_target("gfx942")).assembly(text))
+    unpacked = backend_of(find_target("gfx950")).assembly(text)
     assert "v_pk_mul" not in unpacked and unpacked.count("v_mul_f32") == 2
 
 

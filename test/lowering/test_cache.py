@@ -1,9 +1,6 @@
 """The disk cache: what makes a hit, and that no accident costs more than a recompile."""
 
-import dataclasses
-import enum
 import errno
-import json
 import os
 import resource
 import shutil
@@ -11,16 +8,16 @@ import subprocess
 import sys
 import zlib
 from pathlib import Path
-from typing import NamedTuple
 
+import msgspec
 import pytest
 from harness import VARIANTS_FILE, inputs_for, variant
 
 import norm_mlir
 from norm_mlir.dialect.context import parse
-from norm_mlir.dialect.types import E4M3, Tensor
-from norm_mlir.lowering import environment, records
-from norm_mlir.lowering.backends import base
+from norm_mlir.lowering import environment
+from norm_mlir.lowering.backends.base import Backend
+from norm_mlir.lowering.backends.cpu.backend import CPU, HOST
 from norm_mlir.lowering.pipeline import cache, fingerprint
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
@@ -57,7 +54,7 @@ def test_a_cached_kernel_runs(machine, monkeypatch):
     load_kernel.cache_clear()
     machine.check(TEXT, *arguments)
     load_kernel.cache_clear()
-    monkeypatch.setattr(base, "optimise", lambda *_: pytest.fail("it was compiled again"))
+    monkeypatch.setattr(Backend, "optimise", lambda *_: pytest.fail("it was compiled again"))
     machine.check(TEXT, *arguments)
 
 
@@ -83,8 +80,7 @@ def test_what_the_key_covers(monkeypatch):
 
 def test_the_key_covers_the_processors_features(monkeypatch):
     assert not hits(target="cpu") and hits(target="cpu")
-    processor = base.processor
-    monkeypatch.setattr(base, "processor", lambda target: processor(target)._replace(features=""))
+    monkeypatch.setattr(CPU, "processor", HOST._replace(features=""))
     assert not hits(target="cpu")
 
 
@@ -101,6 +97,7 @@ def test_the_fingerprint_follows_the_source_wherever_it_is_installed(tmp_path, m
     ):
         (copy / name).write_text((copy / name).read_text().swapcase())
         seen.append(fingerprint.fingerprint(copy))
+    monkeypatch.delitem(sys.modules, "ziglang")
     for version in ("1", "2"):
         (tmp_path / "ziglang").mkdir(exist_ok=True)
         (tmp_path / "ziglang" / "__init__.py").touch()
@@ -121,10 +118,11 @@ def test_where_it_lives(monkeypatch):
     assert environment.cache_dir() == Path("/home/user/.cache/norm-mlir")
 
 
-def test_an_entry_is_json(folder):
+def test_an_entry_is_plain_data(folder):
     compiled()
     (entry,) = folder.iterdir()
-    assert ".entry f_kernel" in json.loads(zlib.decompress(entry.read_bytes()[32:]))["products"]["asm"]
+    data = msgspec.msgpack.decode(zlib.decompress(entry.read_bytes()[32:]))
+    assert ".entry f_kernel" in data["products"]["asm"]
 
 
 def test_a_damaged_entry_is_replaced(folder):
@@ -213,7 +211,7 @@ def test_the_least_recently_used_go_and_nothing_else(folder, monkeypatch):
     os.utime(notes, (0, 0))
     keys = [cache.key(str(number)) for number in range(60)]
     for number, key in enumerate(keys):
-        cache.store(key, os.urandom(1000).hex())
+        cache.store(key, os.urandom(1000))
         os.utime(folder / f"{key}.kernel", (number + 1, number + 1))
         assert cache.load(keys[0])
         assert sum(file.stat().st_size for file in folder.iterdir() if file != notes) <= 20 << 10
@@ -228,22 +226,3 @@ def test_the_size_variable(folder, monkeypatch):
     monkeypatch.setenv("NORM_CACHE_SIZE", "-1")
     with pytest.raises(norm_mlir.NormError, match=r"NORM_CACHE_SIZE must be a number of bytes.*'-1'"):
         compiled()
-
-
-def test_records_need_no_list_of_fields():
-    class Colour(enum.Enum):
-        RED = "red"
-
-    class Pair(NamedTuple):
-        first: int
-        second: tuple[int, ...]
-
-    @dataclasses.dataclass(frozen=True)
-    class Record:
-        tensor: Tensor | None
-        nothing: Tensor | None
-        pairs: tuple[tuple[str, Pair], ...]
-        colours: frozenset[Colour]
-
-    record = Record(Tensor((None, 4), E4M3), None, (("a", Pair(1, (2, 3))),), frozenset(Colour))
-    assert records.from_data(Record, json.loads(json.dumps(records.to_data(record)))) == record

@@ -7,10 +7,10 @@ import pytest
 from harness import inputs_for, same_bits, variant
 
 import norm_mlir
+from norm_mlir.dialect.bindings import memref
 from norm_mlir.dialect.context import parse
 from norm_mlir.dialect.values import constant
-from norm_mlir.lowering import cpu_prefetch
-from norm_mlir.lowering.backends.cpu import lanes, to_llvm
+from norm_mlir.lowering.backends.cpu import lanes
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.runtime.compiling import load_kernel
@@ -21,7 +21,7 @@ def llvm_of(text):
 
 
 @pytest.mark.parametrize(("name", "columns"), [("rmsnorm_add_dq", 1061), ("layernorm_stats", 200)])
-def test_neither_the_order_of_lanes_nor_a_plain_maximum_changes_a_bit(monkeypatch, tmp_path, name, columns):
+def test_the_order_of_lanes_changes_no_bit(monkeypatch, tmp_path, name, columns):
     text = variant(name, columns)
     arguments = inputs_for(text, rows=3)
     arguments[0][1, 5] = np.inf
@@ -33,7 +33,6 @@ def test_neither_the_order_of_lanes_nor_a_plain_maximum_changes_a_bit(monkeypatc
 
     fast_code, fast = run("fast")
     monkeypatch.setattr(lanes, "gains", lambda _: False)
-    monkeypatch.setattr(to_llvm, "compare_running_maxima", lambda _: None)
     plain_code, plain = run("plain")
     load_kernel.cache_clear()
     assert same_bits(fast, plain) and fast_code != plain_code
@@ -53,11 +52,11 @@ def test_each_pass_prefetches_unless_rows_are_short_long_or_unknown(columns, ope
 
 
 def test_prefetches_reach_each_line_of_the_later_rows_and_no_weight(monkeypatch, tmp_path):
-    def mark(view, indices, *_):
-        cpu_prefetch.memref.store(constant(55, view.type.element_type).ir, view, indices)
+    def mark(view, indices, **_):
+        memref.store(constant(55, view.type.element_type).ir, view, indices)
 
     monkeypatch.setenv("NORM_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(cpu_prefetch.memref, "prefetch", mark)
+    monkeypatch.setattr(memref, "prefetch", mark)
     x, weight = np.ones((10, 1024), np.float32), np.ones(1024, np.float32)
     load_kernel.cache_clear()
     norm_mlir.compile(variant("rmsnorm", 1024, "f32"), "cpu")["f"](x[:9], weight)

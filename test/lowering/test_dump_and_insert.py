@@ -17,7 +17,7 @@ import norm_mlir
 from norm_mlir import _simulator
 from norm_mlir._program import machine_for
 from norm_mlir.dialect.context import parse
-from norm_mlir.lowering.backends import base
+from norm_mlir.lowering.backends.base import Backend
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.runtime.cpu import CPUExecutable
@@ -246,7 +246,7 @@ def test_the_latest_edit_wins_in_one_kernels_folder(dump, monkeypatch, capsys):
 
 def test_a_dump_by_another_compiler_is_no_edit(dump, command, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(base, "optimise", lambda *given, real=base.optimise: real(*given) + "; older\n")
+        patch.setattr(Backend, "optimise", lambda *given, real=Backend.optimise: real(*given) + "; older\n")
         dump()
     monkeypatch.setenv("NORM_OVERRIDE_DIR", "dump")
     status, _, err = command(norm_compile, "in.mlir", "-o", "out")

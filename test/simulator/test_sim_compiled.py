@@ -10,7 +10,7 @@ import pytest
 from sim_harness import CHIPS, launch
 
 from norm_mlir._simulator import load
-from norm_mlir.lowering.backends.amd.codegen import checked_assembly
+from norm_mlir.lowering.backends.amd.hazards import checked_assembly
 from norm_mlir.lowering.backends.toolchain import TRIPLE, assemble
 
 THREADS = 256

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from norm_mlir.lowering.attach_schedule import AttachSchedule
 from norm_mlir.lowering.backends.amd.to_rocdl import ToROCDL
 from norm_mlir.lowering.backends.cpu.to_llvm import ToLLVM
 from norm_mlir.lowering.backends.nvidia.to_nvvm import ToNVVM
@@ -14,7 +15,6 @@ from norm_mlir.passes.decompose import Decompose
 from norm_mlir.passes.fuse import Fuse
 from norm_mlir.passes.merge_reductions import MergeReductions
 from norm_mlir.passes.raising import Raise
-from norm_mlir.passes.schedule import AttachSchedule
 from norm_mlir.passes.split_sums import SplitSums
 
 _IN_ORDER: tuple[type[Pass], ...] = (

@@ -4,7 +4,7 @@ import io
 from dataclasses import dataclass
 from typing import Any
 
-import msgpack
+import msgspec
 from elftools.elf.elffile import ELFFile
 
 from norm_mlir.dialect.errors import NormError
@@ -25,15 +25,8 @@ def read(binary: bytes) -> dict[str, KernelInfo]:
     """The kernels of `binary`, by name."""
     try:
         return _kernels(ELFFile(io.BytesIO(binary)), binary)
-    except Exception as error:  # On damaged bytes, pyelftools and msgpack raise errors of any class.
+    except Exception as error:  # On damaged bytes, pyelftools and msgspec raise errors of any class.
         raise NormError(f"not a linked AMD code object: {error}") from None
-
-
-def undefined_symbols(binary: bytes) -> list[str]:
-    """What an ELF object for any processor needs from elsewhere."""
-    elf: Any = ELFFile(io.BytesIO(binary))
-    symbols = (symbol for table in elf.iter_sections("SHT_SYMTAB") for symbol in table.iter_symbols())
-    return [symbol.name for symbol in symbols if symbol.name and symbol["st_shndx"] == "SHN_UNDEF"]
 
 
 def _kernels(elf: Any, binary: bytes) -> dict[str, KernelInfo]:
@@ -41,7 +34,7 @@ def _kernels(elf: Any, binary: bytes) -> dict[str, KernelInfo]:
     packed = [note["n_descdata"] for note in notes if note["n_type"] == _NT_AMDGPU_METADATA]
     if not packed:
         raise ValueError("it has no AMDGPU metadata note")
-    metadata = msgpack.unpackb(packed[0])
+    metadata = msgspec.msgpack.decode(packed[0])
     chip = metadata["amdhsa.target"].partition("--")[2].partition(":")[0]
     symbols = {symbol.name: symbol for symbol in elf.get_section_by_name(".dynsym").iter_symbols()}
 

@@ -3,7 +3,7 @@
 import functools
 import heapq
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from norm_mlir.dialect.errors import NormError
@@ -44,8 +44,11 @@ def hazards_in(kernel: str, listing: Listing, chip: str) -> list[Hazard]:
     return sorted(_Search(kernel, listing).hazards(chip), key=lambda hazard: hazard.instruction.line)
 
 
-def repair(assembly: str, hazards: list[Hazard], chip: str) -> str:
-    """Applies repairs until `assembly`, which has `hazards`, has none. Raises if one has no repair."""
+def checked_assembly(generate: Callable[[list[str]], str], chip: str) -> str:
+    """Returns assembly with no hazard, or raises. `generate` takes the LLVM target features to turn off."""
+    hazards = find_hazards(assembly := generate([]), chip)
+    if features := {each.rule.feature for each in hazards if isinstance(each.rule, Forbidden)} - {""}:
+        hazards = find_hazards(assembly := generate(sorted(features)), chip)
     while hazards:
         lines = assembly.split("\n")
         for hazard in hazards:  # Of several on one line, this mends the last and finds the others again.

@@ -4,7 +4,7 @@ import itertools
 import math
 
 from norm_mlir.dialect.bindings import arith, ir, llvm, memref, rocdl, vector
-from norm_mlir.dialect.rewriting import before, name_of, producer, replace, walk
+from norm_mlir.dialect.rewriting import ERASE, before, name_of, pattern, producer, walk
 from norm_mlir.dialect.values import Value, constant, from_elements, integer, integer_attribute
 from norm_mlir.passes.schedule.record import MAX_ACCESS, Schedule
 from norm_mlir.passes.targets import Target
@@ -19,35 +19,32 @@ _IMMEDIATE_RANGE = 4096
 """The bytes that a buffer instruction's own offset field spans on every chip."""
 
 
-def use_buffers(kernel: ir.OpView, target: Target) -> None:
+@pattern("vector.load", "vector.store")
+def use_buffers(op: ir.OpView, target: Target) -> object:
     """Addresses each row through a buffer descriptor, which has to be the same for all lanes.
 
     The base then stays in scalar registers, and all operands share the lanes' 32-bit offsets. A descriptor
     covers one row, so the 4 GiB that it can span is no limit on a tensor. These are ROCDL ops, because the
     amdgpu dialect's cannot carry a cache hint.
     """
-    for op in walk(kernel, "vector.load", "vector.store"):
-        if (row := producer(op.base, "memref.reinterpret_cast")) is None:
-            continue
-        stores = name_of(op) == "vector.store"
-        type_ = (op.valueToStore if stores else op.result).type
-        lanes, size = type_.shape[0], type_.element_type.width // 8
-        step = math.gcd(lanes, MAX_ACCESS // size)
-        if op.alignment is None or op.alignment.value < min(step * size, _DWORD):
-            continue  # CDNA's buffer instructions ignore the low two bits of a dword's address.
-        hint = integer_attribute(target.streaming_bits if _streams(op) else 0, 32)
-        with before(op):
-            descriptor = _descriptor(row, size, target)
-            places = {start: _offsets(op.indices[0], start, size) for start in range(0, lanes, step)}
-            if stores:
-                for start, place in places.items():
-                    words = _as_words(Value(op.valueToStore).pick(range(start, start + step)))
-                    rocdl.raw_ptr_buffer_store(words, descriptor, *place, aux=hint)
-            else:
-                part = ir.VectorType.get([step], type_.element_type)
-                parts = [_load(part, descriptor, place, hint) for place in places.values()]
-                loaded = from_elements([element for part in parts for element in part.elements()])
-        replace(op, [] if stores else [loaded.ir])
+    stores, row = name_of(op) == "vector.store", producer(op.base, "memref.reinterpret_cast")
+    type_ = (op.valueToStore if stores else op.result).type
+    lanes, size = type_.shape[0], type_.element_type.width // 8
+    step = math.gcd(lanes, MAX_ACCESS // size)
+    # CDNA's buffer instructions ignore the low two bits of a dword's address.
+    if row is None or op.alignment is None or op.alignment.value < min(step * size, _DWORD):
+        return None
+    hint = integer_attribute(target.streaming_bits if _streams(op) else 0, 32)
+    descriptor = _descriptor(row, size, target)
+    places = {start: _offsets(op.indices[0], start, size) for start in range(0, lanes, step)}
+    if stores:
+        for start, place in places.items():
+            words = _as_words(Value(op.valueToStore).pick(range(start, start + step)))
+            rocdl.raw_ptr_buffer_store(words, descriptor, *place, aux=hint)
+        return ERASE
+    part = ir.VectorType.get([step], type_.element_type)
+    parts = [_load(part, descriptor, place, hint) for place in places.values()]
+    return from_elements([element for part in parts for element in part.elements()])
 
 
 def _streams(access: ir.OpView) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import ir, rocdl, ub
-from norm_mlir.dialect.rewriting import before, body_of, producer, replace, walk
+from norm_mlir.dialect.rewriting import body_of, pattern, producer, walk
 from norm_mlir.dialect.types import E4M3, E4M3_FNUZ, Element
 from norm_mlir.dialect.values import (
     Value,
@@ -46,7 +46,7 @@ class ToROCDL(Pass):
     name = "norm-to-rocdl"
 
     def rewrite(self, op: ir.OpView) -> None:
-        for module, target in expect(op, self.name, "gpu.func", "amd"):
+        for module, target in expect(op, self.name, "gpu.func", lambda target: target.vendor == "amd"):
             for kernel in functions_of(module):
                 schedule = Schedule.of(kernel, self.name)
                 if schedule.waves_per_eu:
@@ -82,16 +82,15 @@ def _preload_arguments(module: ir.OpView) -> None:
             kernel.attributes["arg_attrs"] = ir.ArrayAttr.get([in_register] * len(body_of(kernel).arguments))
 
 
-def _clamp_by_median(module: ir.OpView) -> None:
+@pattern("arith.minimumf")
+def _clamp_by_median(op: ir.OpView) -> Value | None:
     """Rewrites a clamp that keeps NaN as `v_med3` and one test for NaN, where LLVM would test twice."""
-    for op in walk(module, "arith.minimumf"):
-        inner = producer(op.lhs, "arith.maximumf")
-        # A bound must be neither NaN nor a zero, whose sign `maxnum` may ignore.
-        if inner is not None and all(abs(number_of(bound) or 0) > 0 for bound in (inner.rhs, op.rhs)):
-            x = Value(inner.lhs)
-            with before(op):
-                clamped = select(x.equals(x), x.maxnum(Value(inner.rhs)).minnum(Value(op.rhs)), x)
-            replace(op, [clamped.ir])
+    inner = producer(op.lhs, "arith.maximumf")
+    # A bound must be neither NaN nor a zero, whose sign `maxnum` may ignore.
+    if inner is None or not all(abs(number_of(bound) or 0) > 0 for bound in (inner.rhs, op.rhs)):
+        return None
+    x = Value(inner.lhs)
+    return select(x.equals(x), x.maxnum(Value(inner.rhs)).minnum(Value(op.rhs)), x)
 
 
 def _dpp(value: Value, control: int) -> Value:

@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import ir
-from norm_mlir.dialect.rewriting import before, body_of, replace, walk
+from norm_mlir.dialect.rewriting import body_of, pattern
 from norm_mlir.dialect.values import Value, index
 from norm_mlir.lowering.backends.cpu import lanes
 from norm_mlir.lowering.backends.to_llvm_dialect import convert_to_llvm, expand_arithmetic
-from norm_mlir.lowering.cpu_prefetch import prefetch_rows
 from norm_mlir.lowering.expand.bf16 import emulate_bf16
 from norm_mlir.lowering.kernel_module import expect, functions_of
 from norm_mlir.lowering.threads.distribute import distribute
-from norm_mlir.lowering.threads.thread_reduce import by_halves, combiner_of, compare_running_maxima
+from norm_mlir.lowering.threads.thread_reduce import by_halves, combiner_of
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.schedule.record import Schedule
 
@@ -26,7 +25,7 @@ class ToLLVM(Pass):
     name = "norm-to-llvm"
 
     def rewrite(self, op: ir.OpView) -> None:
-        for module, _ in expect(op, self.name, "func.func", "cpu"):
+        for module, _ in expect(op, self.name, "func.func", lambda target: not target.is_gpu):
             for function in functions_of(module):
                 _prepare(function, Schedule.of(function, self.name))
             convert_to_llvm(
@@ -43,13 +42,14 @@ def _prepare(kernel: ir.OpView, schedule: Schedule) -> None:
     with ir.InsertionPoint.at_block_begin(body_of(kernel)):
         thread = index(0)  # One thread has the whole row.
     distribute(kernel, schedule, thread)
-    prefetch_rows(kernel, schedule)
-    compare_running_maxima(kernel)
     expand_arithmetic(kernel)
     emulate_bf16(kernel)
     if splits:
         lanes.split_lanes(kernel, schedule.vector_width)
-    for reduction in walk(kernel, "vector.reduction"):  # Upstream would add one element at a time.
-        with before(reduction):
-            total = by_halves(Value(reduction.vector), combiner_of(reduction, "kind").combine)
-        replace(reduction, [total.ir])
+    _reduce_by_halves(kernel)
+
+
+@pattern("vector.reduction")
+def _reduce_by_halves(op: ir.OpView) -> Value:
+    """The upstream conversion would add one element at a time."""
+    return by_halves(Value(op.vector), combiner_of(op, "kind").combine)

@@ -1,39 +1,37 @@
 """Cache hints for NVIDIA. LLVM's back end ignores `nontemporal` and prefetches, so they go in as PTX."""
 
 from norm_mlir.dialect.bindings import ir, llvm
-from norm_mlir.dialect.rewriting import before, name_of, replace, walk
-from norm_mlir.dialect.values import integer, integer_attribute
+from norm_mlir.dialect.rewriting import ERASE, name_of, pattern
+from norm_mlir.dialect.values import Value, integer, integer_attribute
 
 _FORMS = {4: "b32", 8: "v2.b32", 16: "v4.b32"}
 """By bytes. Narrower accesses ran slower with the hint."""
 
 
-def lower_cache_hints(module: ir.OpView) -> None:
+@pattern("llvm.intr.prefetch", "llvm.load", "llvm.store")
+def lower_cache_hints(op: ir.OpView) -> object:
     """Works on the LLVM dialect. An access that no one instruction makes simply goes without its hint."""
-    for op in walk(module, "llvm.intr.prefetch"):
-        with before(op):
-            llvm.inline_asm(None, [op.addr], "prefetch.global.L2 [$0];", "l", has_side_effects=True)
-        op.operation.erase()
-    for op in walk(module, "llvm.load", "llvm.store"):
-        stores = name_of(op) == "llvm.store"
-        type_ = (op.value if stores else op.result).type
-        if op.nontemporal and isinstance(type_, ir.VectorType):
-            size = type_.shape[0] * type_.element_type.width // 8
-            if size in _FORMS and op.alignment.value >= size:
-                with before(op):
-                    results = (_store if stores else _load)(op, ir.VectorType.get([size // 4], integer(32)))
-                replace(op, results)
+    if name_of(op) == "llvm.intr.prefetch":
+        llvm.inline_asm(None, [op.addr], "prefetch.global.L2 [$0];", "l", has_side_effects=True)
+        return ERASE
+    stores = name_of(op) == "llvm.store"
+    type_ = (op.value if stores else op.result).type
+    if op.nontemporal and isinstance(type_, ir.VectorType):
+        size = type_.shape[0] * type_.element_type.width // 8
+        if size in _FORMS and op.alignment.value >= size:
+            return (_store if stores else _load)(op, ir.VectorType.get([size // 4], integer(32)))
+    return None
 
 
-def _store(op: ir.OpView, words: ir.Type) -> list[ir.Value]:
+def _store(op: ir.OpView, words: ir.Type) -> object:
     (count,), data = words.shape, llvm.bitcast(words, op.value)
     parts = [llvm.extractelement(data, _place(position)) for position in range(count)]
     text = f"st.global.cs.{_FORMS[4 * count]} [${count}], {_registers(count)};"
     llvm.inline_asm(None, [*parts, op.addr], text, "r," * count + "l,~{memory}", has_side_effects=True)
-    return []
+    return ERASE
 
 
-def _load(op: ir.OpView, words: ir.Type) -> list[ir.Value]:
+def _load(op: ir.OpView, words: ir.Type) -> Value:
     (count,), word, data = words.shape, words.element_type, llvm.mlir_poison(words)
     result = llvm.StructType.get_literal([word] * count) if count > 1 else word
     text = f"ld.global.cs.{_FORMS[4 * count]} {_registers(count)}, [${count}];"
@@ -41,7 +39,7 @@ def _load(op: ir.OpView, words: ir.Type) -> list[ir.Value]:
     for position in range(count):
         part = llvm.extractvalue(word, parts, [position]) if count > 1 else parts
         data = llvm.insertelement(data, part, _place(position))
-    return [llvm.bitcast(op.result.type, data)]
+    return Value(llvm.bitcast(op.result.type, data))
 
 
 def _place(position: int) -> ir.Value:

@@ -29,7 +29,7 @@ class ToNVVM(Pass):
     name = "norm-to-nvvm"
 
     def rewrite(self, op: ir.OpView) -> None:
-        for module, target in expect(op, self.name, "gpu.func", "nvidia"):
+        for module, target in expect(op, self.name, "gpu.func", lambda target: target.vendor == "nvidia"):
             for kernel in functions_of(module):
                 if blocks := Schedule.of(kernel, self.name).blocks_per_unit:
                     kernel.attributes["nvvm.minctasm"] = integer_attribute(blocks, 32)

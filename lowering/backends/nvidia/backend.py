@@ -1,0 +1,46 @@
+"""The object through which the stages reach the NVIDIA back end."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.lowering.abi import Interface
+from norm_mlir.lowering.backends.base import Backend
+from norm_mlir.lowering.backends.llvm_child import Processor
+from norm_mlir.lowering.backends.nvidia.to_nvvm import ToNVVM
+from norm_mlir.lowering.dump_and_insert.checks import check_arguments, check_block, check_facts
+from norm_mlir.lowering.to_gpu import ToGPU
+from norm_mlir.passes.base import Pass
+
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_HEADER = re.compile(r"^\s*\.(?:version|target|address_size)\s.*", re.MULTILINE)
+
+
+class NVIDIA(Backend):
+    passes: ClassVar[Mapping[str, Pass]] = {"gpu": ToGPU(), "nvvm": ToNVVM()}
+    assembly_ending, binary_ending, comment_mark = ".ptx", ".ptx", "//"
+
+    @property
+    def processor(self) -> Processor:
+        return Processor("nvptx64-nvidia-cuda", self.target.name, self.target.llvm_features)
+
+    def binary(self, assembly: str, llvm_ir: str | None) -> bytes:
+        return assembly.encode()  # The driver takes PTX.
+
+    def join(self, assemblies: Sequence[str]) -> str:
+        headers = [_HEADER.findall(text) for text in assemblies]
+        newest = max(headers, key=lambda lines: list(map(int, re.findall(r"\d+", "".join(lines)))))
+        return "\n".join([*newest, *(_HEADER.sub("", text) for text in assemblies)])
+
+    def check_binary(self, binary: bytes, interface: Interface) -> None:
+        """Only the driver can assemble PTX, so it reports any other fault when the kernel is loaded."""
+        text = _COMMENT.sub("", binary.decode())
+        if not (entry := re.search(rf"\.entry\s+{interface.name}\s*\(([^)]*)\)([^{{]*)\{{", text)):
+            raise NormError(f"it does not define {interface.name}")
+        for chip in re.findall(r"\.target\s+(sm_\d+)", text):
+            check_facts({"target": chip}, interface)
+        widths = re.findall(r"\.param\s[^,]*?\.[a-z](\d+)\b", entry[1])
+        check_arguments([f"i{width}" for width in widths], interface, pointer="i64")
+        bounds = {name: int(size) for name, size in re.findall(r"\.(reqntid|maxntid)\s+(\d+)", entry[2])}
+        check_block(bounds.get("reqntid"), bounds.get("maxntid"), interface)

@@ -1,0 +1,47 @@
+"""The kinds of kernel, to which --norm-schedule, --norm-to-vector and --norm-to-gpu hand their work.
+
+A kind has a program on tensors, a schedule, a calling convention, an emitter, and a way to spread the emitted
+code over threads. The stages, the cache, dumping and inserting, and the manifest work on any kind.
+"""
+
+from typing import Protocol
+
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.diagnostics import IRError
+from norm_mlir.dialect.errors import unknown
+from norm_mlir.lowering.abi import Interface
+from norm_mlir.lowering.rows.kind import Rows
+from norm_mlir.passes.schedule import ScheduleOptions
+from norm_mlir.passes.targets import Target
+
+KIND = "norm.kind"
+"""On a kernel: the name of its kind. Without it, a kernel is of the kind `rows`."""
+
+
+class KernelKind(Protocol):
+    def schedule(self, kernel: ir.OpView, options: ScheduleOptions) -> None:
+        """Attaches a schedule to a kernel on tensors, or checks that the one it has fits `options`."""
+
+    def interface(self, kernel: ir.OpView) -> Interface:
+        """Returns the calling convention of a scheduled kernel on tensors."""
+
+    def emit(self, kernel: ir.OpView) -> ir.OpView:
+        """Builds the kernel's function on memrefs and vectors, at the insertion point."""
+
+    def distribute(self, function: ir.OpView, target: Target) -> ir.OpView:
+        """Builds, from what `emit` made, the `gpu.func` that one thread runs."""
+
+
+KINDS: dict[str, KernelKind] = {"rows": Rows()}
+
+
+def kind_of(kernel: ir.OpView) -> KernelKind:
+    name = str(kernel.attributes.get(KIND, "rows")).strip('"')
+    if name not in KINDS:
+        raise IRError.at(kernel, unknown("kind of kernel", name, KINDS))
+    return KINDS[name]
+
+
+def keep_kind(old: ir.OpView, new: ir.OpView) -> None:
+    if KIND in old.attributes:
+        new.attributes[KIND] = old.attributes[KIND]

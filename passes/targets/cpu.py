@@ -1,0 +1,33 @@
+"""This machine's processor, and its schedule heuristics."""
+
+from llvmlite import binding as llvm
+
+from norm_mlir.passes.targets.records import Heuristics, RowFacts, Target
+
+_PREFETCHED_BYTES = range(1 << 11, 1 << 18)
+"""Of all operands together. The hardware keeps ahead of shorter rows, and two longer ones outgrow the L2."""
+
+
+def _warm_rows(row: RowFacts, threads: int, resident: bool) -> int:
+    """A core's own prefetcher works within a page, so walking four rows at once drew 15% more bandwidth."""
+    moved = row.bytes_read + row.bytes_written
+    if resident or moved not in _PREFETCHED_BYTES:
+        return 0
+    return 1 + max(rows for rows in (1, 2, 4) if rows * moved <= _PREFETCHED_BYTES.stop)
+
+
+_HEURISTICS = Heuristics(
+    max_block=1,
+    max_vector=2048,  # One vector has to hold a whole group.
+    max_warm_rows=17,
+    cache_hints=("none",),
+    line_bytes=64,
+    fewest_slice_rows=64,
+    warm_rows=_warm_rows,
+)
+
+
+def host() -> Target:
+    features = llvm.get_host_cpu_features()
+    lanes = 16 if features.get("avx512f") else 8 if features.get("avx") else 4
+    return Target("cpu", "cpu", _HEURISTICS, lanes, products="host")

@@ -1,0 +1,137 @@
+"""The records that describe a chip, and the shape of a vendor's table of schedule heuristics."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from norm_mlir.dialect.types import Element
+
+MAX_BLOCK = 1024
+HALF_BLOCK = MAX_BLOCK // 2
+"""Two such workgroups share a multiprocessor, so that one loads while the other reduces."""
+BLOCK = 256
+"""The threads in a workgroup of short rows."""
+SIMDS = 4
+"""In a compute unit. On NVIDIA, a multiprocessor's schedulers stand for them in `waves_per_eu`."""
+CACHE_HINTS = ("none", "stream_loads", "stream_stores", "stream", "stream_residual")
+
+
+class RowFacts(NamedTuple):
+    """What a vendor's heuristics may know of a row program, for one row length and vector width."""
+
+    length: int
+    width: int
+    vector_bytes: int
+    most_chunks: int
+    """The most vectors that a thread can hold without spilling."""
+    adds: bool
+    """Whether it reads more than one row from memory, as a residual add does."""
+    quantises: bool
+    centres: bool
+    sums: bool
+    """Whether it sums over rows, as a weight's gradient does."""
+    is_plain_backward: bool
+    """Whether it is at most one whole backward op and an add."""
+    bytes_read: int
+    bytes_written: int
+    column_bytes: int
+    """What a thread loads for one column, weights included."""
+    registers_ahead: int
+    registers_alone: int
+    """What a kernel that sums holds for one vector, with and without loading the next row early."""
+
+    @property
+    def vectors(self) -> int:
+        return self.length // self.width
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether its vectors have under 8 bytes, as those of an odd row do."""
+        return self.vector_bytes < 8
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The most chunks and threads with which a row may stay in registers, if `when` holds for it."""
+
+    chunks: Callable[[RowFacts], int]
+    threads: Callable[[RowFacts], int] | int
+    when: Callable[[RowFacts], bool] = lambda row: True
+    lookahead: bool = False
+
+
+def within(elements: int, budget: int, lookahead: bool) -> Callable[[RowFacts], int]:
+    """Returns the chunks of a summing kernel whose threads hold at most so many elements and registers."""
+    return lambda row: min(
+        max(elements // row.width, 1), budget // (row.registers_ahead if lookahead else row.registers_alone)
+    )
+
+
+NARROW = Limit(lambda row: min(row.most_chunks, 9), HALF_BLOCK, when=lambda row: row.is_narrow)
+"""Narrow vectors ran fastest at about nine to a thread."""
+NARROW_AND_LONG = Limit(lambda row: row.most_chunks, HALF_BLOCK, when=lambda row: row.is_narrow)
+FULLEST = Limit(lambda row: row.most_chunks, MAX_BLOCK)
+
+
+@dataclass(frozen=True)
+class Heuristics:
+    """One vendor's limits on a schedule, and its choices within them."""
+
+    max_block: int = MAX_BLOCK
+    max_vector: int = 64
+    max_warm_rows: int = 0
+    cache_hints: tuple[str, ...] = CACHE_HINTS
+    line_bytes: int = 128
+    fewest_slice_rows: int = 4
+    """With fewer rows in a slice, its partial sums cost more than its parallelism gains."""
+    resident: tuple[Limit, ...] = ()
+    resident_with_sums: tuple[Limit, ...] = ()
+    """In each of these two, the first limit that holds the row is used."""
+    sum_step: Callable[[RowFacts], int] = lambda row: 16
+    """The elements that a thread takes in one step, in a summing kernel whose row is not resident."""
+    sum_waves: Callable[[RowFacts, int, int], int] = lambda row, registers, block: 0
+    """The waves on a SIMD for a summing kernel, given a thread's registers of values and the block's size."""
+    short_row_block: Callable[[int], int] = lambda elements: BLOCK
+    """The size of a workgroup of several rows, given the elements that each thread holds."""
+    warm_rows: Callable[[RowFacts, int, bool], int] = lambda row, threads, resident: 0
+
+
+@dataclass(frozen=True)
+class RegisterFile:
+    """What bounds the waves that one SIMD of an AMD chip holds."""
+
+    registers: int
+    granule: int
+    lds_bytes: int
+    """Of a compute unit, whose SIMDs share them."""
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    vendor: Literal["amd", "nvidia", "cpu"]
+    heuristics: Heuristics = field(repr=False, compare=False)
+    wave: int
+    """The lanes in a wave; on the CPU, the f32 lanes in a SIMD register."""
+    max_waves: int = 0
+    """On one SIMD, or on one of an NVIDIA multiprocessor's schedulers."""
+    products: str = ""
+    """Other names for it, separated by spaces."""
+    register_file: RegisterFile | None = None
+    native_bf16: bool = False
+    """Whether an instruction rounds f32 to bf16, to nearest even and keeping subnormals."""
+    native_codes: tuple[Element, ...] = ()
+    """The minifloats that an instruction converts to."""
+    native_maximum: bool = False
+    """Whether an instruction takes the IEEE 754 maximum of two floats, which is NaN if either is."""
+    llvm_features: str = ""
+    streaming_bits: int = 0
+    """The cache policy that makes an AMD buffer access non-temporal."""
+    streams_by_default: bool = False
+    """Whether rows that are read once are loaded past the cache, unless a tuning file says otherwise."""
+    preloads_arguments: bool = False
+    """Whether a wave can start with the kernel's first arguments in its scalar registers."""
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.vendor != "cpu"
