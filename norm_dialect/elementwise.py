@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from norm_mlir.dialect.bindings import arith, ir
-from norm_mlir.dialect.estimate import Array, Estimate
+from norm_mlir.dialect.reference.interval import Array, Estimate
 from norm_mlir.dialect.rewriting import name_of
 from norm_mlir.dialect.types import ELEMENTS, F32, FLOATS, INTEGERS, Element
 

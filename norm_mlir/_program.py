@@ -16,10 +16,10 @@ from norm_mlir.passes import targets
 from norm_mlir.passes.kernels import is_kernel, require_kernels
 from norm_mlir.passes.schedule.pins import Tuning
 from norm_mlir.passes.schedule.tuning_file import as_tuning
-from norm_mlir.runtime.devices import Machine, default_target
+from norm_mlir.runtime.call_graph import GraphReader, argument_names
 from norm_mlir.runtime.function import Function
-from norm_mlir.runtime.graphs import GraphReader, argument_names
 from norm_mlir.runtime.kernel import Kernel
+from norm_mlir.runtime.machine import Machine, default_target
 
 
 class UnknownFunctionError(NormError, KeyError):

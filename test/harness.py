@@ -11,12 +11,12 @@ import ml_dtypes
 import numpy as np
 
 import norm_mlir
-from norm_mlir._checking import check, random_inputs
+from norm_mlir._measure.checking import check, random_inputs
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.reference import Reference
 from norm_mlir.dialect.types import Tensor
 from norm_mlir.passes.targets import all_targets
-from norm_mlir.runtime.devices import default_target
+from norm_mlir.runtime.machine import default_target
 
 BF16 = ml_dtypes.bfloat16
 CHIPS = tuple(name for name, target in all_targets().items() if target.vendor == "amd")

@@ -1,4 +1,4 @@
-"""Imports point one way, and only two packages import PyTorch."""
+"""Imports point one way, and only three packages import PyTorch."""
 
 import ast
 import subprocess
@@ -16,7 +16,7 @@ LAYERS = {
     "tools": "norm_mlir.tools",
 }
 """From the bottom up: each folder, and the package that it is."""
-WITH_TORCH = (ROOT / "norm_mlir" / "torch", ROOT / "norm_mlir" / "compat")
+WITH_TORCH = tuple(ROOT / "norm_mlir" / folder for folder in ("torch", "compat", "_measure/timed"))
 
 
 def sources(folder):

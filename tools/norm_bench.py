@@ -8,8 +8,8 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-from norm_mlir._bench import report as reports
-from norm_mlir._bench.report import INPUTS, OURS, PEERS, PREALLOCATED, Report
+from norm_mlir._measure import report as reports
+from norm_mlir._measure.report import INPUTS, OURS, PEERS, PREALLOCATED, Report
 from norm_mlir._program import machine_for
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.spelling import read_file
@@ -47,7 +47,7 @@ def _main(arguments: Sequence[str]) -> int:
         raise NormError("only one of --csv and --json can go to standard output")
     if options.plot:
         workload.require("matplotlib", "--plot", "plot")
-        from norm_mlir._bench import plot
+        from norm_mlir._measure import plot
 
         if (format_ := Path(options.plot).suffix[1:].lower()) not in plot.FORMATS:
             raise NormError(f"--plot {options.plot}: {unknown('extension', format_, plot.FORMATS)}")
@@ -83,7 +83,7 @@ def _measured(options: argparse.Namespace, table: TextIO) -> tuple[Report, str]:
     workload.require("torch", "timing", "torch")
     peers, passed = [name for name in PEERS if name in (options.peer or PEERS)], []
     with workload.step("loading PyTorch and the peers, and finding the ceiling"):
-        from norm_mlir.torch._bench.run import Bench
+        from norm_mlir._measure.timed.run import Bench
 
         bench = Bench(target, peers, options.rounds, options.tuning, workload.step)
     print(reports.preamble(bench.report), "", reports.HEADER, sep="\n", file=table, flush=True)

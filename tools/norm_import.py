@@ -14,7 +14,7 @@ from norm_mlir.dialect.rewriting import walk
 from norm_mlir.dialect.spelling import find_float
 from norm_mlir.passes.kernels import is_kernel
 from norm_mlir.passes.raising import raise_sites
-from norm_mlir.passes.raising.report import Report
+from norm_mlir.passes.raising.explain.report import Report
 from norm_mlir.tools import command
 
 _BATCH, _SEQUENCE = 2, 128
@@ -76,16 +76,16 @@ def _read(options: argparse.Namespace) -> tuple[ir.Module, Source]:
 
 def _from_pytorch(options: argparse.Namespace) -> ir.Module:
     try:
-        from norm_mlir.torch import _importer, _load
+        from norm_mlir.torch._import import importer, models
     except ImportError as error:
         raise NormError(f"{options.model} needs PyTorch; install norm-mlir[torch] ({error})") from None
-    with _load.quietly():
+    with models.quietly():
         if not _is_pretrained(options.model):
-            return _importer.import_program(_load.load_program(Path(options.model)))
+            return importer.import_program(models.load_program(Path(options.model)))
         sizes = options.batch or _BATCH, options.sequence or _SEQUENCE
-        example = _load.Example(*sizes, options.dtype and options.dtype.name, bool(options.dynamic))
-        program = _load.export_pretrained(options.model, example, bool(options.trust_remote_code))
-        return _importer.import_program(program)
+        example = models.Example(*sizes, options.dtype and options.dtype.name, bool(options.dynamic))
+        program = models.export_pretrained(options.model, example, bool(options.trust_remote_code))
+        return importer.import_program(program)
 
 
 def _main(arguments: Sequence[str]) -> int:

@@ -8,18 +8,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from norm_mlir._checking import check, random_inputs
+from norm_mlir._measure.checking import check, random_inputs
 from norm_mlir._program import Program, machine_for
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.diagnostics import located_in
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.estimate import Array
 from norm_mlir.dialect.reference import Reference
+from norm_mlir.dialect.reference.interval import Array
 from norm_mlir.dialect.types import Tensor, format_shape
 from norm_mlir.passes.fuse import Fuse
+from norm_mlir.runtime.call_graph import PastLimitError
 from norm_mlir.runtime.function import Function, graph_of
-from norm_mlir.runtime.graphs import PastLimitError
 from norm_mlir.runtime.launches import record_launches
 from norm_mlir.tools import command
 

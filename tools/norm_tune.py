@@ -11,16 +11,16 @@ from typing import TextIO
 from tabulate import tabulate
 from tqdm import tqdm
 
-from norm_mlir._bench.cases import Case
+from norm_mlir._measure.cases import Case
+from norm_mlir._measure.tune.search import Judge, Outcome, search
+from norm_mlir._measure.tune.space import Space, pins_of
 from norm_mlir._program import machine_for
-from norm_mlir._tuning.search import Judge, Outcome, search
-from norm_mlir._tuning.space import Space, pins_of
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.passes.schedule.pins import Entry, Tuning
 from norm_mlir.passes.schedule.record import Schedule
 from norm_mlir.passes.schedule.tuning_file import as_tuning, to_yaml
 from norm_mlir.passes.targets import Target
-from norm_mlir.runtime.devices import default_target
+from norm_mlir.runtime.machine import default_target
 from norm_mlir.tools import command, workload
 
 
@@ -95,12 +95,12 @@ def _is_absent_amd(target: Target) -> bool:
 def _judges(target: Target, rounds: int) -> tuple[Callable[[Case], Judge], str]:
     """What makes the judge of a case, and its method in words."""
     if _is_absent_amd(target):
-        from norm_mlir._tuning.estimate import Estimator
+        from norm_mlir._measure.tune.cost_model import Estimator
 
         return partial(Estimator, target=target), "an estimate from the simulator's counts, not a time"
     workload.require("torch", "timing", "torch")
-    from norm_mlir.torch._bench.timing import Clock
-    from norm_mlir.torch._bench.trials import Trials
+    from norm_mlir._measure.timed.timing import Clock
+    from norm_mlir._measure.timed.trials import Trials
 
     clock = Clock(target)
     return partial(Trials, target=target, clock=clock, rounds=rounds), f"measured on {clock.name}"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.torch._checks import no_tensor
+from norm_mlir.torch._api.checks import no_tensor
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 

@@ -6,7 +6,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from norm_mlir.compat._arguments import require
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.ops import SMALLEST_AMAX
-from norm_mlir.torch._checks import F32_MAX
+from norm_mlir.torch._api.checks import F32_MAX
 
 _read = WeakIdKeyDictionary()
 

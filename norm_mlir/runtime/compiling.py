@@ -8,8 +8,8 @@ from norm_mlir.lowering import environment
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.pins import Tuning
-from norm_mlir.runtime.devices import Machine
 from norm_mlir.runtime.executable import Executable
+from norm_mlir.runtime.machine import Machine
 
 
 @functools.lru_cache(maxsize=512)

@@ -11,10 +11,10 @@ import numpy as np
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.types import Tensor
 from norm_mlir.runtime.arrays import NUMPY, Arrays, Place, View
-from norm_mlir.runtime.devices import Machine
 from norm_mlir.runtime.kernel import Kernel
+from norm_mlir.runtime.machine import Machine
 from norm_mlir.runtime.overlap import check_result
-from norm_mlir.runtime.shapes import Sizes
+from norm_mlir.runtime.signature import Sizes
 from norm_mlir.runtime.staging import Staging
 
 _REMEMBERED_SHAPES = 1024
@@ -224,7 +224,7 @@ def _library_of(arguments: Sequence[Any], names: Sequence[str]) -> Arrays:
 
 @functools.cache
 def _torch_arrays() -> Arrays:
-    from norm_mlir.torch._arrays import TORCH
+    from norm_mlir.torch._execution.arrays import TORCH
 
     return TORCH
 

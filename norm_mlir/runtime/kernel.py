@@ -17,10 +17,10 @@ from norm_mlir.passes.schedule.record import MAX_ACCESS, MAX_ROW_LENGTH
 from norm_mlir.passes.schedule.slices import FEW_SLICES, count_slices
 from norm_mlir.runtime.arrays import Place, View
 from norm_mlir.runtime.compiling import compile_kernel
-from norm_mlir.runtime.devices import Machine
 from norm_mlir.runtime.executable import Executable
+from norm_mlir.runtime.machine import Machine
 from norm_mlir.runtime.pieces import Piece, count_rows, pieces, strides_of
-from norm_mlir.runtime.shapes import KernelShapes, Sizes
+from norm_mlir.runtime.signature import KernelShapes, Sizes
 
 _REMEMBERED_LAYOUTS = 1024
 

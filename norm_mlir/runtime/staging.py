@@ -9,7 +9,7 @@ import numpy as np
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.types import SHUFFLED, Tensor, memory_order
 from norm_mlir.runtime.arrays import HOST, NUMPY, Place, View
-from norm_mlir.runtime.driver import Driver
+from norm_mlir.runtime.devices.driver import Driver
 
 
 class Staging(ExitStack):

@@ -6,14 +6,15 @@ except ModuleNotFoundError as _error:
     _error.add_note("norm_mlir.torch and norm_mlir.compat need PyTorch; install norm-mlir[torch]")
     raise
 
-from norm_mlir.torch import _backends, _batching
-from norm_mlir.torch._functional import layer_norm, quantize, rms_norm
-from norm_mlir.torch._importer import import_model
-from norm_mlir.torch._inductor import InductorPass
+from norm_mlir.torch import _backends
+from norm_mlir.torch._api.functional import layer_norm, quantize, rms_norm
+from norm_mlir.torch._api.rope import qk_norm_rope
+from norm_mlir.torch._compile.inductor import InductorPass
+from norm_mlir.torch._compile.report import LeftToPyTorchWarning
+from norm_mlir.torch._execution import batching as _batching
+from norm_mlir.torch._import.importer import import_model
 from norm_mlir.torch._modules import LayerNorm, RMSNorm
 from norm_mlir.torch._quant import Quant
-from norm_mlir.torch._report import LeftToPyTorchWarning
-from norm_mlir.torch._rope import qk_norm_rope
 
 __all__ = [
     "InductorPass",
@@ -31,6 +32,6 @@ __all__ = [
 _backends.register()
 _batching.register()
 if _distributed.is_available():
-    from norm_mlir.torch import _sharding
+    from norm_mlir.torch._execution import sharding as _sharding
 
     _sharding.register()

@@ -11,12 +11,12 @@ from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-d
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from norm_mlir.dialect.errors import NormError, unknown
-from norm_mlir.torch._before_autograd import rewrite_before_autograd
-from norm_mlir.torch._expansion import name_of
-from norm_mlir.torch._hidden import report_fast_paths, report_skipped_checkpoints
-from norm_mlir.torch._inductor import BackendPass, appended
-from norm_mlir.torch._report import EXPLAIN_OPTION, F32_STATISTICS_OPTION, Report
-from norm_mlir.torch._rewrite import Settings, rewrite
+from norm_mlir.torch._compile.before_autograd import rewrite_before_autograd
+from norm_mlir.torch._compile.hidden_norms import report_fast_paths, report_skipped_checkpoints
+from norm_mlir.torch._compile.inductor import BackendPass, appended
+from norm_mlir.torch._compile.inference import Settings, rewrite
+from norm_mlir.torch._compile.report import EXPLAIN_OPTION, F32_STATISTICS_OPTION, Report
+from norm_mlir.torch._compile.trace_aten import name_of
 
 _HOOK = "post_grad_custom_pre_pass"
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.torch._functional import layer_norm, rms_norm
+from norm_mlir.torch._api.functional import layer_norm, rms_norm
 
 
 class RMSNorm(torch.nn.RMSNorm):

@@ -8,8 +8,8 @@ import torch
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.ops import MX_BLOCK, SMALLEST_AMAX
 from norm_mlir.dialect.types import CODES, COLUMN_MAJOR, SHUFFLED
-from norm_mlir.torch._arrays import DTYPES
-from norm_mlir.torch._checks import check_choice, check_count, check_number
+from norm_mlir.torch._api.checks import check_choice, check_count, check_number
+from norm_mlir.torch._execution.arrays import DTYPES
 
 
 @dataclass(frozen=True)

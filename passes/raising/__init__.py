@@ -25,10 +25,10 @@ from norm_mlir.dialect.rewriting import name_of
 from norm_mlir.passes.base import FunctionPass
 from norm_mlir.passes.raising.build import build
 from norm_mlir.passes.raising.find import F32_STATISTICS, find_in_graph
+from norm_mlir.passes.raising.match.tracing import Unseen
 from norm_mlir.passes.raising.read import read_block
+from norm_mlir.passes.raising.read.aten import TORCH_OPS
 from norm_mlir.passes.raising.sites import Findings, Fusion, NearMiss, Operand, Result, Site, Step
-from norm_mlir.passes.raising.torch_ops import TORCH_OPS
-from norm_mlir.passes.raising.tracing import Unseen
 
 __all__ = [
     "F32_STATISTICS",

@@ -9,8 +9,8 @@ from norm_mlir.dialect.types import tensor_type
 from norm_mlir.passes.raising import shapes
 from norm_mlir.passes.raising.graph import Graph, Kind, Node
 from norm_mlir.passes.raising.read import ANNOTATIONS, SIZE_QUERIES
-from norm_mlir.passes.raising.read_linalg import builtin_tensor
-from norm_mlir.passes.raising.read_torch import torch_tensor
+from norm_mlir.passes.raising.read.linalg import builtin_tensor
+from norm_mlir.passes.raising.read.torch_dialect import torch_tensor
 from norm_mlir.passes.raising.reshaping import FROM_BUILTIN, TO_BUILTIN, create, reshape, transpose
 from norm_mlir.passes.raising.sites import Fusion, Operand, Result
 

@@ -6,17 +6,16 @@ from dataclasses import dataclass, field
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.types import F32, Element, Shape, Tensor, per_row
-from norm_mlir.passes.raising.affine import Affine, left_outside, match_affine
-from norm_mlir.passes.raising.fusions import to_fusions
+from norm_mlir.passes.raising.explain.lookalikes import explain_norm, explain_quantization
 from norm_mlir.passes.raising.graph import STORABLE, Graph, Node
-from norm_mlir.passes.raising.lookalikes import explain_norm, explain_quantization
-from norm_mlir.passes.raising.normalization import Core, match_core
-from norm_mlir.passes.raising.quantization import Quantization, match_quantization
-from norm_mlir.passes.raising.regions import find_regions
-from norm_mlir.passes.raising.residual import Residual, match_residual
-from norm_mlir.passes.raising.sites import Findings, NearMiss, Operand, Result, Site, Step
-from norm_mlir.passes.raising.statistics import Statistic, find_statistics
-from norm_mlir.passes.raising.tracing import (
+from norm_mlir.passes.raising.grow.fusions import to_fusions
+from norm_mlir.passes.raising.grow.regions import find_regions
+from norm_mlir.passes.raising.match.affine import Affine, left_outside, match_affine
+from norm_mlir.passes.raising.match.normalization import Core, match_core
+from norm_mlir.passes.raising.match.quantization import Quantization, match_quantization
+from norm_mlir.passes.raising.match.residual import Residual, match_residual
+from norm_mlir.passes.raising.match.statistics import Statistic, find_statistics
+from norm_mlir.passes.raising.match.tracing import (
     Miss,
     Unseen,
     as_operand,
@@ -28,6 +27,7 @@ from norm_mlir.passes.raising.tracing import (
     require_private,
     require_unrounded,
 )
+from norm_mlir.passes.raising.sites import Findings, NearMiss, Operand, Result, Site, Step
 
 F32_STATISTICS = "f32-statistics"
 """The option, as near misses name it."""

@@ -147,7 +147,7 @@ def test_sums_do_not_depend_on_the_threads(monkeypatch):
     machine, results = harness.Machine("cpu"), []
     text = backward("rmsnorm", "?x1024xf32", "1024xf32")
     for threads in (1, 3):
-        monkeypatch.setattr("norm_mlir.runtime.cpu.host_threads", lambda count=threads: count)
+        monkeypatch.setattr("norm_mlir.runtime.devices.cpu.host_threads", lambda count=threads: count)
         results.append(machine.run(text, *operands(text, 2000)))
         assert sum(launch.kernel.endswith("_rows") for launch in machine.launches) == threads
     assert same_bits(*results)

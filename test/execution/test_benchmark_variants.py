@@ -4,7 +4,7 @@ import pytest
 from harness import VARIANTS as LISTED
 from harness import inputs_for, variant
 
-from norm_mlir._bench.variants import VARIANTS
+from norm_mlir._measure.variants import VARIANTS
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.types import BF16
 

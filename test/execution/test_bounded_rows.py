@@ -10,7 +10,7 @@ import norm_mlir
 from norm_mlir.dialect.context import parse
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
-from norm_mlir.runtime.cpu import CPUExecutable
+from norm_mlir.runtime.devices.cpu import CPUExecutable
 
 
 def bounded(text, machine, longest, shortest=1, multiple=1):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from harness import BF16, VARIANTS, inputs_for, one_op, same_bits, variant
 
-from norm_mlir._bench.variants import VARIANTS as BENCHMARKED
+from norm_mlir._measure.variants import VARIANTS as BENCHMARKED
 from norm_mlir.dialect import types
 
 

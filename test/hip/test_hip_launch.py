@@ -16,9 +16,10 @@ from harness import backward, inputs_for, one_op
 
 import norm_mlir
 from norm_mlir import NormError
-from norm_mlir.runtime import compiling, devices
-from norm_mlir.runtime.hip import HIP
-from norm_mlir.torch import _arrays
+from norm_mlir.runtime import compiling
+from norm_mlir.runtime import machine as devices
+from norm_mlir.runtime.devices.hip import HIP
+from norm_mlir.torch._execution import arrays
 
 VARIANTS = Path(__file__).parents[1].joinpath("inputs", "variants.mlir").read_text().replace("8192", "128")
 MI300 = "gfx942:sramecc+:xnack-"
@@ -90,7 +91,7 @@ def bench(libraries, major, monkeypatch):
         monkeypatch.setenv("STANDIN_HIP_FD", str(gpus.fd))
         monkeypatch.setitem(devices._DRIVERS, "amd", lambda: HIP(bench.library))
         monkeypatch.setattr(devices.Machine, "load", load)
-        monkeypatch.setattr(_arrays, "GPU_VENDOR", "amd")
+        monkeypatch.setattr(arrays, "GPU_VENDOR", "amd")
         monkeypatch.setattr(
             torch._C, "_cuda_getCurrentRawStream", lambda device: bench.streams.get(device, 0), raising=False
         )

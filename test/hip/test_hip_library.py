@@ -12,13 +12,13 @@ import pytest
 import standin_hip
 
 from norm_mlir import NormError
-from norm_mlir.runtime import hip
+from norm_mlir.runtime.devices import hip
 
 VARIANTS = Path(__file__).parents[1] / "inputs" / "variants.mlir"
 
 WITH_THE_REAL_LIBRARY = """
 import ctypes, sys
-from norm_mlir.runtime.hip import find_library
+from norm_mlir.runtime.devices.hip import find_library
 from norm_mlir.tools.norm_run import main
 library = find_library()
 status = library.hipGetDeviceCount(ctypes.byref(ctypes.c_int()))
@@ -133,7 +133,7 @@ def test_the_real_library_has_every_function_and_explains_a_missing_gpu():
 def test_importing_the_aiter_drop_ins_does_not_start_hip():
     program = """
 import torch
-from norm_mlir.runtime import devices
+from norm_mlir.runtime import machine as devices
 asked = []
 torch.version.hip, devices.default_target = "7.1", lambda: asked.append(1) or "gfx942"
 from norm_mlir.compat import aiter

@@ -11,7 +11,7 @@ from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, walk
 from norm_mlir.passes.base import run_upstream
 from norm_mlir.passes.fuse import Fuse
 from norm_mlir.passes.kernels import LAYER_OP_NAMES
-from norm_mlir.torch._arrays import DTYPES
+from norm_mlir.torch._execution.arrays import DTYPES
 
 FORMS = ("raw", "torch", "linalg")
 

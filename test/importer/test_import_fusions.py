@@ -11,7 +11,7 @@ from norm_mlir.dialect.rewriting import name_of, symbol_of, walk
 from norm_mlir.passes.fuse import Fuse
 from norm_mlir.passes.raising import Raise
 from norm_mlir.torch import import_model
-from norm_mlir.torch._importer import export, import_program
+from norm_mlir.torch._import.importer import export, import_program
 
 FREE = ("constant", "prim.", "view", "squeeze", "flatten", "permute", "split", "chunk", "slice", "_assert")
 

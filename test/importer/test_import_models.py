@@ -20,7 +20,7 @@ from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.rewriting import name_of, walk
 from norm_mlir.passes.raising import TORCH_OPS, Raise, find_sites
 from norm_mlir.torch import import_model
-from norm_mlir.torch._importer import export, import_program
+from norm_mlir.torch._import.importer import export, import_program
 
 BF16 = torch.bfloat16
 

@@ -11,7 +11,7 @@ from raised_ir import Function, lowered, norm_ops
 
 from norm_mlir.dialect.context import parse, to_bytecode
 from norm_mlir.tools import norm_import, norm_run
-from norm_mlir.torch._importer import export, import_program
+from norm_mlir.torch._import.importer import export, import_program
 
 LLAMA = {
     "model_type": "llama",

@@ -11,7 +11,7 @@ from raised_ir import FORMS, Function, agreement, execute, lowered, norm_ops
 from norm_mlir.dialect.diagnostics import listening
 from norm_mlir.dialect.rewriting import name_of, walk
 from norm_mlir.passes.raising import Raise
-from norm_mlir.torch._importer import export, import_program
+from norm_mlir.torch._import.importer import export, import_program
 
 N, EPS = 48, 1e-3  # An eps this large changes the bits, and 1/48 is no f32.
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32

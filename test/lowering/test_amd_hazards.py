@@ -10,7 +10,7 @@ import pytest
 from harness import CHIPS, Machine, assert_within_tolerance, inputs_for, variant
 
 from norm_mlir import NormError
-from norm_mlir._bench.variants import VARIANTS
+from norm_mlir._measure.variants import VARIANTS
 from norm_mlir.dialect.context import parse
 from norm_mlir.dialect.types import BF16
 from norm_mlir.lowering.backends import backend_of, llvm_child

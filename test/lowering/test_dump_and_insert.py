@@ -20,7 +20,7 @@ from norm_mlir.dialect.context import parse
 from norm_mlir.lowering.backends.base import Backend
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
-from norm_mlir.runtime.cpu import CPUExecutable
+from norm_mlir.runtime.devices.cpu import CPUExecutable
 from norm_mlir.tools import norm_compile, norm_run
 
 

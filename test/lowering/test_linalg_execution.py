@@ -11,7 +11,7 @@ from harness import backward
 from torch_mlir import runtime
 from torch_mlir.execution_engine import ExecutionEngine
 
-from norm_mlir._checking import check, random_inputs
+from norm_mlir._measure.checking import check, random_inputs
 from norm_mlir.dialect.bindings import PassManager, ir
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.reference import Reference

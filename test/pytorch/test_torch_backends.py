@@ -29,7 +29,7 @@ from zoo import ZOO
 import norm_mlir
 from norm_mlir.runtime import compiling
 from norm_mlir.torch import InductorPass, LeftToPyTorchWarning
-from norm_mlir.torch._inductor import _source_digest
+from norm_mlir.torch._compile.inductor import _source_digest
 
 BF16 = torch.bfloat16
 

@@ -26,9 +26,11 @@ from torch_harness import (
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import norm_mlir
-from norm_mlir.runtime import devices, shapes
+from norm_mlir.runtime import machine as devices
+from norm_mlir.runtime import signature
 from norm_mlir.tools import norm_import
-from norm_mlir.torch import InductorPass, LeftToPyTorchWarning, _buildable, _report, rms_norm
+from norm_mlir.torch import InductorPass, LeftToPyTorchWarning, rms_norm
+from norm_mlir.torch._compile import buildable, report
 
 with_and_without_gradients = pytest.mark.parametrize("trains", [False, True], ids=["inference", "training"])
 with_each_way_in = pytest.mark.parametrize("way", ["norm_eager", "norm", "pass"])
@@ -90,7 +92,7 @@ def test_a_dynamic_row_that_grows_past_the_limit_is_compiled_again(monkeypatch, 
     def norm(x):
         return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
 
-    monkeypatch.setattr(shapes, "MAX_ROW_LENGTH", 100)
+    monkeypatch.setattr(signature, "MAX_ROW_LENGTH", 100)
     compiled = torch.compile(norm, backend=backend, dynamic=True)
     for length, expected in ((64, ["rmsnorm"]), (128, []), (96, ["rmsnorm"])):
         x = randn(3, length).requires_grad_(trains)
@@ -112,7 +114,7 @@ def test_a_number_of_rows_that_depends_on_the_data(trains):
 
 
 def test_a_fault_of_ours_is_not_taken_for_a_limit(monkeypatch):
-    monkeypatch.setattr(shapes.KernelShapes, "check", lambda *_: 1 / 0)
+    monkeypatch.setattr(signature.KernelShapes, "check", lambda *_: 1 / 0)
     with pytest.raises(Exception, match="division by zero"):
         torch.compile(spelt_out, backend="norm_eager")(randn(4, 32), randn(32))
 
@@ -123,8 +125,8 @@ def test_a_fault_of_ours_is_not_taken_for_a_limit(monkeypatch):
 def test_an_unsupported_gpu_warns_once(monkeypatch, chip, way, device, uncached):
     monkeypatch.setattr(devices, "_open", lambda vendor: SimpleNamespace(chip=lambda device: chip))
     if device == "cpu":  # The CPU stands in for that GPU.
-        monkeypatch.setattr(_buildable, "_GPU", "cpu")
-    _report._warn_once.cache_clear()
+        monkeypatch.setattr(buildable, "_GPU", "cpu")
+    report._warn_once.cache_clear()
 
     def model(x, weight):
         y = spelt_out(spelt_out(x, weight), weight)

@@ -8,7 +8,8 @@ from torch_harness import kernels_run, on_each_device, randn
 from torch_oracle import assert_matches, codes_of, mx_quantized, quantized, rms, rope
 
 from norm_mlir import NormError
-from norm_mlir.torch import Quant, _launch, layer_norm, qk_norm_rope, quantize, rms_norm
+from norm_mlir.torch import Quant, layer_norm, qk_norm_rope, quantize, rms_norm
+from norm_mlir.torch._execution import launch
 
 BF16, FP8, FP4 = torch.bfloat16, torch.float8_e4m3fn, torch.float4_e2m1fn_x2
 
@@ -17,7 +18,7 @@ def twice(function, *arguments, **keywords):
     """One launch. The second call must repeat it by the short path, with the same bits and strides."""
     with kernels_run() as kernels, pytest.MonkeyPatch.context() as patch:
         first = function(*arguments, **keywords)
-        patch.setattr(_launch, "_function", None)
+        patch.setattr(launch, "_function", None)
         second = function(*arguments, **keywords)
     assert len(kernels) == 2
     assert_close(second, first, rtol=0, atol=0, check_stride=True)

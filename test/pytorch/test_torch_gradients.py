@@ -217,8 +217,8 @@ def test_a_repeated_step_describes_no_kernel(device, monkeypatch):
         assert_gradients_match(gradients(functools.partial(rms_norm, eps=EPS), tensors), expected)
 
     step()
-    monkeypatch.setattr("norm_mlir.torch._autograd.types_of", None)
-    monkeypatch.setattr("norm_mlir.torch._autograd.request", None)
+    monkeypatch.setattr("norm_mlir.torch._api.autograd.types_of", None)
+    monkeypatch.setattr("norm_mlir.torch._api.autograd.request", None)
     for _ in range(2):
         step()
 

@@ -6,7 +6,7 @@ from torch_harness import count_norms, kernels_run, with_each_backend
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from norm_mlir.tools import norm_run
-from norm_mlir.torch import _launch
+from norm_mlir.torch._execution import launch
 
 pytestmark = [pytest.mark.slow, pytest.mark.hub]
 
@@ -36,10 +36,10 @@ def test_greedy_tokens(name, auto, text, sites, backend, monkeypatch, tmp_path):
         return model.generate(**prompt, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False)
 
     expected = generate(TOKENS)
-    described, function = set(), _launch._function
-    monkeypatch.setattr(_launch, "_replays", {})
-    monkeypatch.setattr(_launch, "_recent", {})
-    monkeypatch.setattr(_launch, "_function", lambda ir, *place: described.add(ir) or function(ir, *place))
+    described, function = set(), launch._function
+    monkeypatch.setattr(launch, "_replays", {})
+    monkeypatch.setattr(launch, "_recent", {})
+    monkeypatch.setattr(launch, "_function", lambda ir, *place: described.add(ir) or function(ir, *place))
     # `generate` calls an encoder by itself, not through the model's `forward`.
     for part in [model, *([model.encoder] if model.config.is_encoder_decoder else [])]:
         part.forward = torch.compile(part.forward, backend=backend, dynamic=True)

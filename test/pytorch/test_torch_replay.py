@@ -9,13 +9,14 @@ import pytest
 import torch
 
 from norm_mlir import NormError, compile
-from norm_mlir._bench.variants import VARIANTS
+from norm_mlir._measure.variants import VARIANTS
 from norm_mlir.dialect.types import F32
 from norm_mlir.runtime.arrays import HOST
 from norm_mlir.runtime.function import Function, graph_of
 from norm_mlir.runtime.launches import record_launches
 from norm_mlir.runtime.pieces import Piece
-from norm_mlir.torch import _replay, rms_norm
+from norm_mlir.torch import rms_norm
+from norm_mlir.torch._execution import replay
 
 KERNEL, STREAM, STRIDE = 7 << 40, 9 << 40, 5 << 40  # None of them survives a cut to 32 bits.
 LAUNCH = ctypes.CFUNCTYPE(
@@ -42,13 +43,13 @@ def gpu(monkeypatch):
     gpu.callback, untyped = launch, ctypes.cast(launch, ctypes.CFUNCTYPE(ctypes.c_int))
     untyped.argtypes = None
     allocators = SimpleNamespace(_empty_strided_cpu=None, _empty_strided_cuda=None)
-    monkeypatch.setattr(_replay, "_allocators", allocators)
+    monkeypatch.setattr(replay, "_allocators", allocators)
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: gpu.current, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: STREAM + device, raising=False)
     interface = SimpleNamespace(schedule=SimpleNamespace(rows_per_block=4))
     executable = SimpleNamespace(interface=interface, block=256, handle={1: KERNEL}.get)
     driver = SimpleNamespace(library={"theLaunch": untyped}, symbols={"launch": "theLaunch"})
-    gpu.replay = _replay.GPUReplay(
+    gpu.replay = replay.GPUReplay(
         executable, Piece(9, (0, 0), (9, STRIDE)), [0, 1], [torch.empty(9, 64)], [torch.empty(9, 64)]
     )
     gpu.replay.bind(executable, driver, 1)
@@ -99,13 +100,13 @@ def test_both_launches_of_a_backward_pass_are_repeated(monkeypatch, rows):
     function = compile(VARIANTS["layernorm_backward"].text(256, F32), "cpu")["layernorm_backward"]
     shapes = (rows, 256), (rows, 256), (rows, 1), (rows, 1), (256,)
     first, second = ([torch.randn(shape) for shape in shapes] for _ in range(2))
-    replay = _replay.replay_of(graph_of(function), first, function(*first), HOST)
+    prepared = replay.replay_of(graph_of(function), first, function(*first), HOST)
     with record_launches() as expected_launches:
         expected = function(*second)
     with record_launches() as launches:
-        assert list(map(torch.equal, replay(second, None), expected)) == [True] * 3
+        assert list(map(torch.equal, prepared(second, None), expected)) == [True] * 3
     assert [(each.kernel, each.rows) for each in launches] == [(e.kernel, e.rows) for e in expected_launches]
-    assert replay(second, expected) is None
+    assert prepared(second, expected) is None
 
 
 @pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages")

@@ -14,7 +14,7 @@ from norm_mlir.dialect.context import parse, session, to_bytecode
 from norm_mlir.dialect.limits import MAX_FILE_BYTES, MAX_KERNEL_OPS, MAX_NESTING, MAX_RANK
 from norm_mlir.dialect.spelling import read_all
 from norm_mlir.passes.fuse.clusters import MAX_OPS
-from norm_mlir.runtime.graphs import MAX_CALL_DEPTH
+from norm_mlir.runtime.call_graph import MAX_CALL_DEPTH
 from norm_mlir.tools import norm_compile, norm_gen, norm_import, norm_opt, norm_run, norm_tune
 
 ROWS = "tensor<?x8xbf16>"
@@ -139,7 +139,7 @@ def test_sizes(refused):
     [(150, 1, MAX_CALL_DEPTH - 1, "calls nest more than"), (40, 2, 3, "more than 100 launches")],
 )
 def test_calls(monkeypatch, depth, each, fits, message):
-    monkeypatch.setattr("norm_mlir.runtime.graphs.MAX_LAUNCHES", 100)
+    monkeypatch.setattr("norm_mlir.runtime.call_graph.MAX_LAUNCHES", 100)
     program = norm_mlir.compile(calls(depth, each), "cpu")
     with pytest.raises(NormError, match=message):
         program[f"f{depth}"]
@@ -152,7 +152,7 @@ def test_calls(monkeypatch, depth, each, fits, message):
 def test_norm_run_fails_if_some_functions_are_past_a_limit(
     command, monkeypatch, tmp_path, depth, each, message
 ):
-    monkeypatch.setattr("norm_mlir.runtime.graphs.MAX_LAUNCHES", 100)
+    monkeypatch.setattr("norm_mlir.runtime.call_graph.MAX_LAUNCHES", 100)
     (file := tmp_path / "in.mlir").write_text(calls(depth, each))
     status, out, err = command(norm_run, file, "--target=cpu", "--rows=1")
     assert status == 1 and message in err and "ok  @f0" in out and "MISMATCH" not in out

@@ -12,15 +12,15 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from norm_mlir import compile, record_launches
-from norm_mlir._bench.cases import Selection, variant_case
-from norm_mlir._bench.report import PEERS, Report, Row, to_csv
-from norm_mlir._bench.variants import VARIANTS
+from norm_mlir._measure.cases import Selection, variant_case
+from norm_mlir._measure.report import PEERS, Report, Row, to_csv
+from norm_mlir._measure.timed import backward_peers, peers, run, timing
+from norm_mlir._measure.timed.operands import Sample, random_operands
+from norm_mlir._measure.variants import VARIANTS
 from norm_mlir.dialect.types import BF16
 from norm_mlir.passes.schedule.pins import Tuning
 from norm_mlir.passes.targets import find_target
 from norm_mlir.tools import norm_bench, workload
-from norm_mlir.torch._bench import backward_peers, peers, run, timing
-from norm_mlir.torch._bench.operands import Sample, random_operands
 
 QUICK = ("--target=cpu", "--rounds=2", "--shape=4x256")
 MODEL = """
@@ -120,7 +120,7 @@ def test_a_backward_pass_is_held_to_the_ceiling_of_its_own_mix():
 
 
 def test_a_sum_that_misses_a_row_outside_the_sample_is_wrong(monkeypatch):
-    monkeypatch.setattr("norm_mlir.torch._bench.operands._SUM_ELEMENTS", 1000)
+    monkeypatch.setattr("norm_mlir._measure.timed.operands._SUM_ELEMENTS", 1000)
     case = variant_case("", VARIANTS["rmsnorm_backward"], (50, 256), BF16)
     operands, function = random_operands(case, torch.device("cpu")), compile(case.text, "cpu")[case.name]
     sample = Sample(case, operands)

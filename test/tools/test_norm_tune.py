@@ -9,17 +9,17 @@ import yaml
 from harness import gpu_target, variant
 
 from norm_mlir import NormError
-from norm_mlir._bench.cases import variant_case
-from norm_mlir._bench.variants import VARIANTS
-from norm_mlir._tuning.estimate import Estimator
-from norm_mlir._tuning.search import search
-from norm_mlir._tuning.space import Space
+from norm_mlir._measure.cases import variant_case
+from norm_mlir._measure.timed import timing
+from norm_mlir._measure.timed.trials import Trials
+from norm_mlir._measure.tune.cost_model import Estimator
+from norm_mlir._measure.tune.search import search
+from norm_mlir._measure.tune.space import Space
+from norm_mlir._measure.variants import VARIANTS
 from norm_mlir.dialect.types import BF16
 from norm_mlir.passes.targets import find_target
 from norm_mlir.runtime.executable import Executable
 from norm_mlir.tools import norm_compile, norm_tune
-from norm_mlir.torch._bench import timing
-from norm_mlir.torch._bench.trials import Trials
 
 ABSENT = find_target("gfx90a" if gpu_target() == "gfx942" else "gfx942")
 

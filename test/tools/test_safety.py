@@ -18,7 +18,7 @@ import norm_mlir
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.rewriting import walk
 from norm_mlir.passes.schedule.tuning_file import as_tuning
-from norm_mlir.runtime import threads
+from norm_mlir.runtime.devices import threads
 from norm_mlir.tools import norm_compile, norm_gen, norm_import, norm_opt, norm_tune
 
 ADD = one_op("fused_add", ["?x?xf32"] * 2, ["?x?xf32"])

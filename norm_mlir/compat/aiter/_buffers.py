@@ -10,8 +10,8 @@ from torch.compiler import is_compiling
 from norm_mlir import NormError
 from norm_mlir.compat.aiter._conventions import adding
 from norm_mlir.runtime.overlap import check_result
-from norm_mlir.torch._arrays import TORCH
-from norm_mlir.torch._dispatcher import may_skip_dispatcher
+from norm_mlir.torch._execution.arrays import TORCH
+from norm_mlir.torch._execution.dispatcher import may_skip_dispatcher
 
 
 def add_and_normalize(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from norm_mlir.dialect.types import E4M3_FNUZ
 from norm_mlir.passes.targets import find_target
-from norm_mlir.runtime.devices import default_target
+from norm_mlir.runtime.machine import default_target
 from norm_mlir.torch import Quant
 
 _AMAX_FLOOR = 1e-10

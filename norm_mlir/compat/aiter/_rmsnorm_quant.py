@@ -10,7 +10,7 @@ from norm_mlir.compat.aiter import _scales, dtypes
 from norm_mlir.compat.aiter._arguments import drop_in, matrix_shape
 from norm_mlir.compat.aiter._conventions import adding, floored, opus, picks_hip, roundings
 from norm_mlir.dialect.sizes import round_up
-from norm_mlir.torch._checks import check_count
+from norm_mlir.torch._api.checks import check_count
 
 
 @drop_in

@@ -7,7 +7,7 @@ import torch
 import norm_mlir.torch as norm
 from norm_mlir.compat._arguments import require
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.torch._functional import partial_rms_norm
+from norm_mlir.torch._api.functional import partial_rms_norm
 
 
 def rms_norm(

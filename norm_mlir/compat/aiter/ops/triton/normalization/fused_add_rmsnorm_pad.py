@@ -7,7 +7,7 @@ from torch import Tensor
 import norm_mlir.torch as norm
 from norm_mlir.compat.aiter._arguments import drop_in, matrix_shape
 from norm_mlir.dialect.sizes import round_up
-from norm_mlir.torch._checks import check_count
+from norm_mlir.torch._api.checks import check_count
 
 
 @drop_in

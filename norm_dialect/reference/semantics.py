@@ -1,0 +1,184 @@
+"""What each op computes, in NumPy: float64, rounded at the same points as a kernel."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from norm_mlir.dialect import ops
+from norm_mlir.dialect.reference.interval import Array, Estimate
+from norm_mlir.dialect.types import Element, Shape
+
+
+def _rmsnorm(
+    x: Estimate,
+    weight: Estimate | None = None,
+    bias: Estimate | None = None,
+    *,
+    eps: float,
+    weight_offset: float = 0.0,
+    round_before_weight: Any = None,
+) -> list[Estimate]:
+    rstd = ((x * x).mean() + Estimate.exact(eps)).rsqrt()
+    y = x * rstd
+    if round_before_weight is not None:
+        y = y.rounded(round_before_weight)
+    if weight is not None:
+        y = y * weight.add_once(Estimate.exact(weight_offset))
+    if bias is not None:
+        y = y + bias
+    return [y, rstd]
+
+
+def _layernorm(x: Estimate, *affine: Estimate, **options: Any) -> list[Estimate]:
+    mean = x.mean()
+    y, rstd = _rmsnorm(x - mean, *affine, **options)
+    return [y, mean, rstd]
+
+
+def _rmsnorm_backward(
+    dy: Estimate,
+    x: Estimate,
+    rstd: Estimate,
+    weight: Estimate | None = None,
+    *,
+    weight_offset: float = 0.0,
+    round_before_weight: Any = None,
+    centred: bool = False,
+) -> list[Estimate]:
+    normalized = x * rstd
+    g = dy if weight is None else dy * weight.add_once(Estimate.exact(weight_offset))
+    dx = ((g - g.mean() if centred else g) - normalized * (g * normalized).mean()) * rstd
+    if weight is None:
+        return [dx]
+    if round_before_weight is not None:
+        normalized = normalized.rounded(round_before_weight)
+    return [dx, *(terms.sum_to(weight.value.shape) for terms in (dy * normalized, dy))]
+
+
+def _layernorm_backward(
+    dy: Estimate, x: Estimate, mean: Estimate, *others: Estimate, **options: Any
+) -> list[Estimate]:
+    return _rmsnorm_backward(dy, x - mean, *others, **options, centred=True)
+
+
+def _fused_add(x: Estimate, residual: Estimate) -> list[Estimate]:
+    return [x.add_once(residual)]
+
+
+def _quant(
+    x: Estimate, smooth: Estimate | None = None, *, group_size: int | None, **options: Any
+) -> list[Estimate]:
+    encoding = {name: options.pop(name) for name in ("limits", "codes", "rounding") if name in options}
+    v = x if smooth is None else x * smooth
+    *leading, length = v.value.shape
+    size = group_size or length
+    groups = v.rearranged(lambda values: values.reshape(*leading, length // size, size))
+    scale, divisor = _scale(groups.amax(), encoding["limits"][1], **options)
+    (q,) = _quant_static(groups, divisor, **encoding)
+    return [
+        q.rearranged(lambda q: q.reshape(*leading, length)),
+        scale.rearranged(lambda scale: scale[..., 0]),
+    ]
+
+
+def _scale(
+    amax: Estimate,
+    qmax: float,
+    *,
+    scale_rule: str | None,
+    amax_min: float = 0.0,
+    amax_max: float = np.inf,
+    scale_min: float = 0.0,
+    zero_scale: float = 1.0,
+    guard: str = "zero",
+) -> tuple[Estimate, Estimate]:
+    """The scale to store, and the one to divide by. They differ where amax is zero, or MX meets infinity."""
+    amax = amax.through(lambda amax: np.clip(amax, amax_min, amax_max))
+    if scale_rule is not None:
+        scale, zero_scale = amax.through(functools.partial(_mx_scale, qmax=qmax, rule=scale_rule)), 2.0**-127
+    else:
+        scale = (amax / Estimate.exact(float(qmax))).through(lambda scale: np.maximum(scale, scale_min))
+    zero = (amax.value < ops.SMALLEST_AMAX) & (not scale_min)
+    zero |= np.isnan(amax.value) & (guard == "zero_or_nan")
+    fallback = np.where((amax.value == 0) & (guard == "none"), np.nan, 1.0)
+    largest = np.inf if scale_rule is None else 2.0**127
+    stored = scale.through(lambda scale: np.where(zero, zero_scale, np.minimum(scale, largest)))
+    return stored, scale.through(lambda scale: np.where(zero, fallback, scale))
+
+
+def _mx_scale(amax: Array, qmax: float, rule: str) -> Array:
+    """The power of two that lines amax's exponent up with qmax's, or the next one where the rule says."""
+    (fraction, exponent), (top_fraction, top_exponent) = np.frexp(amax), np.frexp(qmax)
+    higher = {"round_up": fraction > top_fraction, "even": fraction >= 1.75 / 2, "floor": False}[rule]
+    scale = np.ldexp(1.0, exponent - top_exponent + higher)
+    return np.where(np.isfinite(amax), scale, amax)
+
+
+def _quant_static(
+    x: Estimate,
+    scale: Estimate,
+    *,
+    limits: tuple[float, float],
+    codes: Element,
+    rounding: str = "nearest_even",
+) -> list[Estimate]:
+    def encode(scaled: Array) -> Array:
+        clamped = np.clip(scaled, *limits)
+        if codes.minifloat:
+            return np.where(np.isnan(scaled), np.nan, clamped.astype(codes.dtype).astype(np.float64))
+        # The factor keeps float64's own noise from cutting a whole number, such as amax / scale, to one less.
+        whole: Array = np.rint(clamped) if rounding == "nearest_even" else np.trunc(clamped * (1 + 2.0**-50))
+        return whole
+
+    return [(x / scale).through(encode)]
+
+
+def _rotate(x: Estimate, *, style: str = "half") -> list[Estimate]:
+    partner, sign = _pairs(x.value.shape[-1], style)
+    return [x.rearranged(lambda x: x[..., partner]).through(lambda x: x * sign)]
+
+
+def _rope(x: Estimate, table: Estimate, positions: Estimate, *, style: str = "half") -> list[Estimate]:
+    length, (count, rotary) = x.value.shape[-1], table.value.shape
+    rows = np.clip(positions.value[..., 0], 0, count - 1)
+    angle = np.tile(np.arange(rotary // 2), 2) if style == "half" else np.arange(rotary) // 2
+    cos = table.rearranged(lambda table: table[rows][..., angle])
+    sin = table.rearranged(lambda table: table[rows][..., angle + rotary // 2])
+    head, column = x.rearranged(lambda x: x[..., :rotary]), np.arange(length)
+    turned = (head * cos + _rotate(head, style=style)[0] * sin).rearranged(lambda y: y[..., column % rotary])
+    return [Estimate.of(lambda turned, x: np.choose(column < rotary, [x, turned]), [turned, x])]
+
+
+def _pairs(length: int, style: str) -> tuple[Array, Array]:
+    """Each column's partner, and the sign that the partner takes in a quarter turn."""
+    column = np.arange(length)
+    partner = (column + length // 2) % length if style == "half" else column ^ 1
+    return partner, np.where(partner > column, -1.0, 1.0)
+
+
+def _broadcast(x: Estimate, *, shape: Shape, group_size: int = 1) -> list[Estimate]:
+    """A dynamic size is left for NumPy to broadcast when the value is used."""
+
+    def repeat(values: Array) -> Array:
+        values = np.repeat(values, group_size, -1) if group_size > 1 else values
+        return np.broadcast_to(
+            values, np.broadcast_shapes(values.shape, (*(1,) * (len(shape) - 1), shape[-1] or 1))
+        )
+
+    return [x.rearranged(repeat) if shape else x]
+
+
+SEMANTICS: dict[type, Callable[..., list[Estimate]]] = {
+    ops.RMSNorm: _rmsnorm,
+    ops.LayerNorm: _layernorm,
+    ops.RMSNormBackward: _rmsnorm_backward,
+    ops.LayerNormBackward: _layernorm_backward,
+    ops.FusedAdd: _fused_add,
+    ops.Quant: _quant,
+    ops.QuantStatic: _quant_static,
+    ops.Rope: _rope,
+    ops.Rotate: _rotate,
+    ops.Broadcast: _broadcast,
+}

@@ -1,1 +1,0 @@
-"""What norm-bench measures and how it reports. The timing needs PyTorch, and is in `torch._bench`."""

@@ -1,0 +1,1 @@
+"""Checks, counts, times and tunes kernels, for norm-bench, norm-tune and `--stats`."""

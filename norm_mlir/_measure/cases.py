@@ -1,0 +1,169 @@
+"""A kernel at one shape, and the suites of them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from norm_mlir._measure.checking import input_shapes
+from norm_mlir._measure.likeness import Likeness, likeness
+from norm_mlir._measure.variants import POSITIONS, VARIANTS, Variant
+from norm_mlir.dialect import ops
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.context import parse, session
+from norm_mlir.dialect.diagnostics import Source, located_in
+from norm_mlir.dialect.reference import Reference
+from norm_mlir.dialect.rewriting import body_of, symbol_of
+from norm_mlir.dialect.types import BF16, F16, F32, Element, Tensor, format_shape
+from norm_mlir.passes.fuse import Fuse
+from norm_mlir.passes.kernels import kernels, require_kernels
+
+Size = tuple[int, int]
+"""Rows and columns."""
+
+SUITES = ("standard", "widths", "decode")
+SWEEP_ELEMENTS = 1 << 28
+SITE_SIZE = (4096, 4096)
+"""What the dynamic axes of a model's sites get by default."""
+
+_STANDARD = (
+    ((64, 256), F32),
+    ((128, 1024), F32),
+    ((32, 128), F16),
+    ((64, 2000), F32),
+    ((16, 512), BF16),
+    ((1024, 8192), BF16),
+    ((32768, 8192), BF16),
+)
+_SWEEP_WIDTHS = sorted(
+    [*(1 << bits for bits in range(7, 19)), 160, 768, 2880, 5120, 7168, 12288, 20480, 1001, 4097, 16385]
+)
+_DECODE_ROWS, _DECODE_WIDTHS = (1, 8, 64), (2048, 4096, 8192, 16384)
+_DEFAULT_VARIANTS = {
+    "widths": ("rmsnorm", "rmsnorm_add_dq"),
+    "decode": ("rmsnorm", "rmsnorm_add", "rmsnorm_add_dq"),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    suite: str
+    name: str
+    text: str
+    """One function, called `name`."""
+    types: tuple[Tensor, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    """Of the arguments."""
+    reference: Reference
+    variant: Variant | None
+    """None for a model's site."""
+    likeness: Likeness | None
+    """What the peers run in its place."""
+    sums: tuple[int, ...] = ()
+    """The results that are sums over rows, as dweight is."""
+    sums_by_column: bool = False
+    """Whether a column of those depends on no other column of an argument."""
+
+    @property
+    def x(self) -> int:
+        """The argument that has the kernel's shape."""
+        others = (i for i in range(len(self.shapes)) if i not in self.reference.tables)
+        return max(others, key=lambda i: (math.prod(self.shapes[i]), len(self.shapes[i])))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.shapes[self.x]
+
+    @property
+    def size(self) -> str:
+        """As the user gave it, and so with rope's heads as columns."""
+        return format_shape((self.shape[0], math.prod(self.shape[1:])) if self.variant else self.shape)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def bytes_moved(self) -> int:
+        """The fewest: each argument read once and each result written once. A row picks one of a table's."""
+        total = 0
+        for position, (type_, shape) in enumerate(zip(self.types, self.shapes)):
+            if position in self.reference.tables:
+                shape = (min(shape[0], self.rows), *shape[1:])
+            total += math.prod(shape) * type_.element.size
+        for position, result in enumerate(self.reference.results):
+            rows = self.rows
+            if position in self.sums:
+                sizes = zip(result.shape[-2::-1], self.shape[-2::-1])
+                rows = math.prod(declared or found for declared, found in sizes)
+            columns = result.shape[-1] or self.shape[-1]
+            total += rows * columns * result.element.size // result.element.per_byte
+        return total
+
+
+def _case(suite: str, function: ir.OpView, size: Size, variant: Variant | None = None) -> Case:
+    reference, types = Reference(function), tuple(map(Tensor.of, function.arguments))
+    sized = [
+        replace(type_, shape=(type_.shape[0] or POSITIONS, *type_.shape[1:]))
+        if i in reference.tables
+        else type_
+        for i, type_ in enumerate(types)
+    ]
+    text, shapes = function.get_asm(use_local_scope=True), tuple(input_shapes(sized, *size))
+    alike = Likeness(variant, tuple(range(len(reference.results)))) if variant else likeness(function)
+    *body, terminator = body_of(function).operations
+    totals = [total for op in body if isinstance(op, ops.Backward) for total in op.sums]
+    sums = tuple(position for position, result in enumerate(terminator.operands) if result in totals)
+    reducing = [op for op in body if not isinstance(op, ops.FusedAdd)]
+    return Case(
+        suite, symbol_of(function), text, types, shapes, reference, variant, alike, sums, len(reducing) == 1
+    )
+
+
+def variant_case(suite: str, variant: Variant, size: Size, element: Element) -> Case:
+    with session():
+        module = parse(variant.text(size[1], element))
+        return _case(suite, module.body.operations[0], size, variant)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What the user chose. An empty field leaves the choice to the suite."""
+
+    variants: Sequence[str] = ()
+    sizes: Sequence[Size] = ()
+    widths: Sequence[int] = ()
+    elements: Sequence[Element] = ()
+    sweep_elements: int = SWEEP_ELEMENTS
+
+    def cases(self, suite: str) -> Iterator[Case]:
+        """The suite `shapes` is the chosen sizes. A variant is left out where its groups do not fit."""
+        for size, usual in self._sizes(suite):
+            for element in self.elements or [usual]:
+                for name in self.variants or _DEFAULT_VARIANTS.get(suite, list(VARIANTS)):
+                    if size[1] % VARIANTS[name].column_multiple == 0:
+                        yield variant_case(suite, VARIANTS[name], size, element)
+
+    def _sizes(self, suite: str) -> Sequence[tuple[Size, Element]]:
+        if suite == "standard":
+            return _STANDARD
+        sizes = {
+            "widths": [
+                (max(self.sweep_elements // width, 1), width) for width in self.widths or _SWEEP_WIDTHS
+            ],
+            "decode": [(rows, width) for width in self.widths or _DECODE_WIDTHS for rows in _DECODE_ROWS],
+        }
+        return [(size, BF16) for size in sizes.get(suite, self.sizes)]
+
+
+def site_cases(code: str | bytes, source: Source, sizes: Sequence[Size]) -> list[Case]:
+    """Each distinct kernel of a module. `sizes` fill in its dynamic axes."""
+    with session(), located_in(source):
+        module = parse(code)
+        require_kernels(module.operation)
+        Fuse().run(module.operation)
+        found = [
+            _case("sites", kernel, size)
+            for kernel in kernels(module.operation, Fuse.name)
+            for size in sizes or [SITE_SIZE]
+        ]
+    return list({(case.name, case.shapes): case for case in found if 0 not in case.shape}.values())

@@ -1,0 +1,98 @@
+"""Random inputs for a function, and the check of its results against the reference."""
+
+import functools
+import math
+import operator
+import os
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.reference import Reference
+from norm_mlir.dialect.reference.interval import Array
+from norm_mlir.dialect.reference.storage import unpack
+from norm_mlir.dialect.reference.tolerance import Verdict, judge
+from norm_mlir.dialect.types import I1, INTEGERS, SHUFFLED, Tensor, format_shape
+from norm_mlir.lowering.environment import host_threads
+from norm_mlir.passes.schedule.record import MAX_ROW_LENGTH
+
+_SLICE_ELEMENTS = 1 << 18
+"""The reference takes a large batch in slices of about this size, which bounds its float64 temporaries."""
+
+
+def input_shapes(types: Sequence[Tensor], rows: int, columns: int) -> list[tuple[int, ...]]:
+    """A dynamic last axis gets `columns`. Of the other dynamic axes the innermost gets `rows`, the rest 2."""
+    deepest = max(
+        (type_.shape for type_ in types), key=lambda shape: (len(shape), shape.count(None)), default=()
+    )
+    batch = min((len(deepest) - axis for axis, size in enumerate(deepest[:-1]) if size is None), default=0)
+    defaults = {batch: rows, 1: columns}
+    for shape in (type_.shape for type_ in types if type_.shape[-1:] == deepest[-1:] or not deepest[-1]):
+        # A size that another argument fixes on the same axis comes first.
+        defaults |= {len(shape) - axis: size for axis, size in enumerate(shape) if size and size > 1}
+    return [
+        tuple(defaults.get(len(t.shape) - a, 2) if size is None else size for a, size in enumerate(t.shape))
+        for t in types
+    ]
+
+
+def random_inputs(types: Sequence[Tensor], rows: int, columns: int, seed: int) -> list[Array]:
+    generator = np.random.default_rng(seed)
+    arrays, shapes = [], input_shapes(types, rows, columns)
+    _check_room(shapes)
+    for type_, shape in zip(types, shapes):
+        values: Array = np.asarray(generator.standard_normal(shape, np.float32))
+        if type_.element in INTEGERS:  # Positions, and the operands of integer ops: small, and never zero.
+            values = values > 0 if type_.element is I1 else np.asarray(generator.integers(1, 8, shape))
+        elif all(size == 1 for size in type_.shape):  # Most likely a static scale: make some codes saturate.
+            values = np.asarray((1 + np.abs(values)) / 100)
+        arrays.append(values.astype(type_.element.dtype))
+    return arrays
+
+
+def _check_room(shapes: Sequence[tuple[int, ...]]) -> None:
+    for shape in shapes:
+        if shape and shape[-1] > MAX_ROW_LENGTH:
+            raise NormError(f"a row may have at most {MAX_ROW_LENGTH} columns, not {shape[-1]}")
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if sum(map(math.prod, shapes)) * np.float32().itemsize > memory:
+        largest = format_shape(max((math.prod(shape), shape) for shape in shapes)[1])
+        raise NormError(f"out of memory: inputs of {largest} do not fit this machine's {memory >> 30} GiB")
+
+
+def check(reference: Reference, arguments: Sequence[Array], results: Sequence[Array]) -> list[Verdict]:
+    """A verdict on each result."""
+    if reference.sums_rows:  # Slices of the batch would have other sums.
+        return [
+            judge(unpack(result, type_, len(np.atleast_1d(expected.value))), expected, type_.element)
+            for result, type_, expected in zip(results, reference.results, reference(arguments))
+        ]
+    whole = max(
+        (a for i, a in enumerate(arguments) if i not in reference.tables),
+        key=lambda array: (array.ndim, array.size),
+    )
+    rows = next(
+        (len(a) for a, t in zip(results, reference.results) if a.ndim and t.layout != SHUFFLED), len(whole)
+    )
+    results = [unpack(result, type_, rows) for result, type_ in zip(results, reference.results)]
+    elements = [type_.element for type_ in reference.results]
+
+    def is_batched(array: Array) -> bool:
+        return array.ndim == whole.ndim and len(array) == len(whole)
+
+    def judge_rows(rows: slice | None) -> list[Verdict]:
+        def cut(arrays: Sequence[Array], tables: Collection[int] = ()) -> list[Array]:
+            return [
+                a[rows] if rows and is_batched(a) and i not in tables else a for i, a in enumerate(arrays)
+            ]
+
+        return list(map(judge, cut(results), reference(cut(arguments, reference.tables)), elements))
+
+    if whole.ndim < 2 or whole.size <= _SLICE_ELEMENTS or not all(map(is_batched, results)):
+        return judge_rows(None)
+    step = max(1, _SLICE_ELEMENTS // math.prod(whole.shape[1:]))
+    with ThreadPoolExecutor(host_threads()) as pool:
+        parts = list(pool.map(judge_rows, [slice(row, row + step) for row in range(0, len(whole), step)]))
+    return [functools.reduce(operator.add, verdicts) for verdicts in zip(*parts)]

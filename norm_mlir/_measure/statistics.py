@@ -1,0 +1,104 @@
+"""What an AMD kernel takes of the chip, and what the simulator counts for one row of it."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.reference.interval import Array
+from norm_mlir.dialect.sizes import ceil_div, round_up
+from norm_mlir.dialect.types import PARTIAL_SUMS, Tensor
+from norm_mlir.lowering.abi import Interface
+from norm_mlir.lowering.backends.amd import code_object
+from norm_mlir.lowering.pipeline.stages import Build
+from norm_mlir.passes.targets import Target
+from norm_mlir.passes.targets.records import SIMDS
+from norm_mlir.runtime.arrays import HOST, NUMPY
+from norm_mlir.runtime.devices.simulated import SimulatedExecutable
+from norm_mlir.runtime.pieces import pieces
+
+_ANY_LENGTH = 8192
+"""The row length at which a kernel that takes it as an argument is counted."""
+
+
+@dataclass(frozen=True)
+class Statistics:
+    kernel: str
+    columns: int
+    threads: int
+    vgprs: int
+    sgprs: int
+    lds_bytes: int
+    scratch_bytes: int
+    occupancy: str
+    """Waves on a SIMD, of the most that it holds."""
+    instructions: float
+    """For one row, summed over its waves, waits included. So are the figures below."""
+    bytes_read: float
+    bytes_written: float
+    barriers: float
+
+
+def statistics(build: Build, target: Target) -> list[Statistics]:
+    if target.register_file is None:
+        raise NormError(f"statistics come from the AMD simulator, which cannot run {target.name}")
+    kernels = code_object.read(build.products["binary"])
+    found = []
+    for interface in build.interfaces:
+        metadata, schedule = kernels[interface.name].metadata, interface.schedule
+        vgprs, lds = metadata[".vgpr_count"], metadata[".group_segment_fixed_size"]
+        file, waves = target.register_file, ceil_div(schedule.block, target.wave)
+        by_registers = file.registers // round_up(max(vgprs, 1), file.granule)
+        workgroups = min(min(by_registers, target.max_waves) * SIMDS // waves, file.lds_bytes // max(lds, 1))
+        occupancy = f"{workgroups * waves / SIMDS:g}/{target.max_waves}"
+        bounded = schedule.row_length or schedule.max_length
+        columns = (
+            schedule.lengths[-1]
+            if bounded
+            else _fixed_sizes(interface).get(-1)
+            or round_up(_ANY_LENGTH, math.lcm(*filter(None, interface.output_grains)))
+        )
+        resources = vgprs, metadata[".sgpr_count"], lds, metadata[".private_segment_fixed_size"], occupancy
+        spills = metadata[".private_segment_fixed_size"] > 0  # The simulator has no scratch memory.
+        counts = (
+            (math.nan,) * 4 if spills else _count(replace(build, interfaces=(interface,)), interface, columns)
+        )
+        found.append(Statistics(interface.name, columns, schedule.block, *resources, *counts))
+    return found
+
+
+def _fixed_sizes(interface: Interface) -> dict[int, int]:
+    """By axis from the end: sizes that x may leave open, but that a weight or its gradient gives."""
+    shapes = [interface.inputs[i].shape for i in interface.used if i not in interface.tables]
+    shapes += [output.shape[:-1] for output in interface.outputs if output.layout == PARTIAL_SUMS]
+    return {
+        axis: size for shape in shapes for axis, size in enumerate(shape, -len(shape)) if size and size > 1
+    }
+
+
+def _count(build: Build, interface: Interface, columns: int) -> tuple[float, float, float, float]:
+    """Runs one workgroup on zeros. No kernel branches on its data, and untouched zeros take no memory."""
+    per_block, fixed = interface.schedule.rows_per_block, _fixed_sizes(interface)
+
+    def zeros(type_: Tensor) -> Array:
+        if type_.layout == PARTIAL_SUMS and interface.summed is not None:
+            one_slice = zeros(Tensor(type_.shape[:-1], type_.element))
+            return np.moveaxis(np.zeros((per_block, *one_slice.shape), one_slice.dtype), 0, -1)
+        *leading, last = type_.shape or (1,)
+        axes = enumerate(leading, -len(leading) - 1)
+        shape = (
+            *(fixed.get(a, per_block) if size is None else max(size, 1) for a, size in axes),
+            last or columns,
+        )
+        return np.zeros(type_.stored_shape(shape[: len(type_.shape)]), type_.stored_element.dtype)
+
+    arrays = list(map(zeros, (*interface.inputs, *interface.outputs)))
+    views = [NUMPY.view(array, "") for array in arrays]
+    inputs, outputs = views[: len(interface.inputs)], views[len(interface.inputs) :]
+    piece = pieces(interface, inputs, outputs, interface.max_rows)[0]
+    pointers = interface.pointers(inputs, outputs)
+    values = piece.values([view.address for view in pointers])
+    counts = SimulatedExecutable(build).launch(1, values, pointers, HOST)
+    rows = min(per_block, piece.rows)
+    return counts.instructions / rows, counts.bytes_read / rows, counts.bytes_written / rows, counts.barriers

@@ -1,0 +1,1 @@
+"""Times kernels and their peers on this machine. This needs PyTorch."""

@@ -1,0 +1,143 @@
+"""Random arguments made on the device, and checks of results on a sample of them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from norm_mlir._measure.cases import Case
+from norm_mlir._measure.checking import check
+from norm_mlir._measure.timed.timing import Call
+from norm_mlir._measure.variants import POSITIONS, Variant, key_heads
+from norm_mlir.dialect.reference.interval import Array
+from norm_mlir.dialect.reference.storage import unpack
+from norm_mlir.dialect.types import I1, I64, INTEGERS, SHUFFLED, Element
+from norm_mlir.torch._execution.arrays import DTYPES, ELEMENT_OF
+
+Tensors = Sequence[torch.Tensor]
+Binder = Callable[[Tensors], Call]
+"""Makes the call for one set of arguments. The call leaves those unchanged, and returns our results."""
+
+_SAMPLE_ELEMENTS, _SAMPLE_ROWS = 1 << 16, 16
+_SUM_ELEMENTS = 1 << 19
+_PEER_ERROR = 0.12
+"""The relative error allowed to a peer. vLLM's fnuz codes alone are 7% off, as it scales them to 224."""
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def random_operands(case: Case, device: torch.device) -> list[torch.Tensor]:
+    tensors = []
+    for type_, shape in zip(case.types, case.shapes):
+        tensor = torch.empty(shape, dtype=DTYPES[type_.element], device=device)
+        if type_.element in INTEGERS:
+            tensor.random_(*{I1: (0, 2), I64: (1, POSITIONS)}.get(type_.element, (1, 8)))
+        elif all(size == 1 for size in type_.shape):  # Most likely a static scale.
+            tensor.uniform_(0.02, 0.04)
+        else:
+            tensor.normal_(0.5, 2)  # With mean 0 and variance 1, a kernel that skipped the norm would pass.
+        tensors.append(tensor)
+    if case.variant and case.variant.rope:
+        _keep_lengths(*(tensors[case.variant.roles.index(role)] for role in ("weight", "table")))
+    if case.variant and case.variant.backward:
+        _save_statistics(case.variant, dict(zip(case.variant.roles, tensors)))
+    return tensors
+
+
+def _keep_lengths(weight: torch.Tensor, table: torch.Tensor) -> None:
+    """Or calls in place would shrink some columns to subnormals, which a CPU takes ten times as long over."""
+    keys = key_heads(len(weight))  # Models have one weight for Q's heads and one for K's.
+    queries, key = (torch.where(row < 0, -size, size) for row, size in ((weight[0], 1.5), (weight[-1], 0.75)))
+    weight[:-keys], weight[-keys:] = queries, key
+    angles = table.chunk(2, -1)[0].float()
+    table.copy_(torch.cat([angles.cos(), angles.sin()], -1))
+
+
+def _save_statistics(variant: Variant, given: dict[str, torch.Tensor]) -> None:
+    """As the forward pass would have, since a peer may take its own."""
+    x = given["x"].float()
+    if variant.centred:
+        x = x - given["mean"].copy_(x.mean(-1, keepdim=True))
+    given["rstd"].copy_((x.square().mean(-1, keepdim=True) + variant.eps).rsqrt())
+    given["dy"].add_(given["x"])  # Or dx's term along x would be too small for its absence to show.
+
+
+def packed_qkv(x: torch.Tensor) -> torch.Tensor:
+    """A new tensor of the Q and K heads `x`, with V's behind them."""
+    heads = x.shape[1]
+    return torch.cat([x, x[:, : key_heads(heads)]], 1)
+
+
+def _listed(returned: Any) -> Tensors:
+    return returned if isinstance(returned, tuple | list) else [returned]
+
+
+class _Cut:
+    """Every operand at a few indices of one axis, from the first to the last; whole if there is no axis."""
+
+    def __init__(self, case: Case, operands: Tensors, axis: int | None, elements: int, most: int) -> None:
+        self._axis, self._types = axis, case.reference.results
+        if axis is not None:
+            self._size = case.shape[axis]
+            count = min(max(elements * self._size // math.prod(case.shape), 2), most, self._size)
+            self._picks = torch.from_numpy(np.linspace(0, self._size - 1, count).astype(np.int64))
+        self.arguments = [
+            self._to_numpy(tensor, type_.element, i not in case.reference.tables)
+            for i, (tensor, type_) in enumerate(zip(operands, case.types))
+        ]
+
+    def _to_numpy(self, tensor: torch.Tensor, element: Element, has_rows: bool = True) -> Array:
+        bits, axis = tensor.view(_BITS[tensor.itemsize]), self._axis
+        if has_rows and axis is not None and -axis <= bits.ndim and bits.shape[axis] == self._size:
+            bits = bits.index_select(axis, self._picks.to(bits.device))
+        if tensor.itemsize > 1:  # A peer may keep its statistics in another type than ours.
+            element = ELEMENT_OF[tensor.dtype]
+        array: Array = bits.cpu().numpy().copy().view(element.dtype)
+        return array
+
+    def results(self, returned: Any) -> list[Array]:
+        pairs = zip(_listed(returned), self._types, strict=True)
+        return [self._to_numpy(tensor, type_.stored_element) for tensor, type_ in pairs]
+
+
+class Sample:
+    """Few enough rows that the float64 reference is quick, and for a sum over rows, few enough columns."""
+
+    def __init__(self, case: Case, operands: Tensors) -> None:
+        self._case, self._reference, shape = case, case.reference, case.shape
+        axis = max(range(-len(shape), -1), key=shape.__getitem__, default=None)
+        if any(result.layout == SHUFFLED for result in case.reference.results):
+            axis = None
+        by_row = [position for position in range(len(case.reference.results)) if position not in case.sums]
+        self._cuts = {_Cut(case, operands, axis, _SAMPLE_ELEMENTS, _SAMPLE_ROWS): by_row}
+        """The results that each cut can judge."""
+        if case.sums:
+            columns = _Cut(case, operands, -1 if case.sums_by_column else None, _SUM_ELEMENTS, shape[-1])
+            self._cuts[columns] = list(case.sums)
+
+    def fault(self, returned: Any) -> str:
+        """How results break our own tolerance; empty if they do not."""
+        for cut, positions in self._cuts.items():
+            verdicts = check(self._reference, cut.arguments, cut.results(returned))
+            for position in positions:
+                if not verdicts[position].passed:
+                    return f"result {position} is wrong: {verdicts[position]}"
+        return ""
+
+    def gross_fault(self, returned: Any) -> str:
+        """The same for a peer, which rounds in its own way, and has the results of the case's likeness."""
+        if (likeness := self._case.likeness) and not self._case.sums:
+            returned = [_listed(returned)[i].reshape(*self._case.shape[:-1], -1) for i in likeness.order]
+        for cut, positions in self._cuts.items():
+            results, estimates = cut.results(returned), self._reference(cut.arguments)
+            for position in positions:
+                stored, expected = results[position], estimates[position].value
+                found = unpack(stored, self._reference.results[position], len(stored)).astype(np.float64)
+                error, size = (
+                    np.linalg.norm(found.reshape(expected.shape) - expected),
+                    np.linalg.norm(expected),
+                )
+                if not error <= _PEER_ERROR * size:
+                    return f"result {position} is wrong by {error / size if size else math.inf:.0%}"
+        return ""

@@ -1,0 +1,201 @@
+"""Checks and times one case after another."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+
+from norm_mlir._measure.cases import Case
+from norm_mlir._measure.report import COPY, INPUTS, OURS, PREALLOCATED, Report, Row
+from norm_mlir._measure.timed.blame import Blame, reason
+from norm_mlir._measure.timed.ceiling import copy_of, streaming_rates
+from norm_mlir._measure.timed.operands import Binder, Sample, Tensors, random_operands
+from norm_mlir._measure.timed.peers import LOADERS, ON_CPU, Peer, in_place_on_qkv
+from norm_mlir._measure.timed.timing import Call, Clock, Timer
+from norm_mlir._measure.variants import Variant
+from norm_mlir._program import compile
+from norm_mlir.dialect.context import parse
+from norm_mlir.dialect.sizes import ceil_div
+from norm_mlir.dialect.types import PARTIAL_SUMS
+from norm_mlir.lowering.pipeline.stages import build
+from norm_mlir.passes.schedule import ScheduleOptions
+from norm_mlir.passes.schedule.pins import Tuning
+from norm_mlir.passes.targets import Target
+from norm_mlir.runtime.function import graph_of
+from norm_mlir.runtime.machine import default_target
+from norm_mlir.torch._api.functional import layer_norm, rms_norm
+from norm_mlir.torch._execution.arrays import DTYPES
+from norm_mlir.torch._execution.launch import launch
+
+_COMPILES = 3
+
+
+class Bench:
+    def __init__(
+        self,
+        target: Target,
+        peers: Sequence[str],
+        rounds: int,
+        tuning: Tuning,
+        step: Callable[[str], AbstractContextManager[None]],
+    ) -> None:
+        """`step` is entered, with a description, around each part of a case that can take long."""
+        self._target, self._rounds, self._tuning, self._step = target, rounds, tuning, step
+        self.culprit: str | None = None
+        """The contender that broke the device, after which no case can run."""
+        self._clock = clock = Clock(target)
+        self._peers: dict[str, Peer] = {}
+        absent = {}
+        for name in peers:
+            if not (clock.is_gpu or name in ON_CPU):
+                absent[name] = "it needs a GPU"
+                continue
+            try:
+                self._peers[name] = LOADERS[name]()
+            except Exception as error:  # Importing a library built for other hardware can raise anything.
+                absent[name] = reason(error)
+        machine = (
+            f"{clock.name}, target {target.name}, torch {torch.__version__}{', tuned' * bool(tuning.entries)}"
+        )
+        streaming = {}
+        if clock.is_gpu:
+            try:
+                streaming = streaming_rates(clock, rounds, with_triton=True)
+            except Exception as error:  # Triton may be installed and yet lack a C compiler.
+                absent["Triton's streaming kernels"] = reason(error)
+            streaming = streaming or streaming_rates(clock, rounds, with_triton=False)
+        self.report = Report(machine, {name: stream.gb_per_s for name, stream in streaming.items()}, absent)
+        self.report.streaming_by_mix = {mix: rate for rate, mix in sorted(streaming.values())}
+
+    def measure(self, case: Case) -> list[Row]:
+        """A row for each contender that has this kernel. They join the report."""
+        row = partial(Row, case.suite, case.name, case.size, case.types[case.x].element.name)
+        blame, title = Blame(self._clock), f"{case.name} {case.size}"
+        timers, firsts = self._prepare(case, blame, title)
+        with self._step(f"timing {title}"):
+            device = blame.times(timers, self._rounds)
+            timers = {name: self._clock.wall_timer(firsts[name], time) for name, (time, _) in device.items()}
+            wall = blame.times(timers, self._rounds)
+        rates = {
+            name: case.bytes_moved / time / 1e3
+            for name, (time, _) in device.items()
+            if name not in blame.failures
+        }
+        ceiling = max(self.report.streaming.values(), default=rates.get(COPY, float("nan")))
+        if case.variant and case.variant.backward:  # It reads dy, x and maybe dtotal, and writes dx.
+            ceiling = self.report.streaming_by_mix.get(f"{2 + case.variant.add}:1", ceiling)
+        rows = []
+        for name, rate in rates.items():
+            speed_up = rates[OURS] / rate if OURS in rates and name != OURS else None
+            wall_us, wall_spread = wall.get(name, (None, None))
+            times = (*device[name], wall_us, wall_spread)
+            workspace = self._workspace_percent(case) if name == OURS and case.sums else None
+            rows.append(row(name, *times, rate, 100 * rate / ceiling, speed_up, workspace_percent=workspace))
+        rows += [row(name, failure=failure) for name, failure in blame.failures.items()]
+        self.report.rows += rows
+        self.culprit = blame.culprit
+        return rows
+
+    def _prepare(self, case: Case, blame: Blame, title: str) -> tuple[dict[str, Timer], dict[str, Call]]:
+        """The device timer and one call of each contender whose results are right."""
+        clock, moved = self._clock, case.bytes_moved
+        timers: dict[str, Timer] = {}
+        firsts: dict[str, Call] = {}
+        contenders = {}
+        with self._step(f"making the inputs of {title}"), blame.on(INPUTS):
+            sets = [random_operands(case, clock.device) for _ in range(clock.sets(moved))]
+            contenders = self._contenders(case, Sample(case, sets[0]))
+        for name, (prepare, fault) in contenders.items():
+            if blame.culprit:
+                break
+            with self._step(f"compiling and checking {name} for {title}"), blame.on(name):
+                if bind := prepare():
+                    calls = list(map(bind, sets))
+                    if found := fault(calls[0]()):
+                        blame.failures[name] = found
+                    else:
+                        timers[name], firsts[name] = clock.device_timer(calls, moved), calls[0]
+        return timers, firsts
+
+    def _contenders(
+        self, case: Case, sample: Sample
+    ) -> dict[str, tuple[Callable[[], Binder | None], Callable[[Any], str]]]:
+        """How to prepare each, and how to check it."""
+        found: dict[str, tuple[Callable[[], Binder | None], Callable[[Any], str]]] = {
+            OURS: (partial(self._ours, case), sample.fault)
+        }
+        if not self._clock.is_gpu:  # There, the page faults of a fresh result can outweigh the kernel.
+            if not (case.variant and case.variant.rope):
+                found[PREALLOCATED] = (
+                    lambda: partial(_preallocated, self._ours(case, takes_out=True)),
+                    sample.fault,
+                )
+            found[COPY] = lambda: lambda _: copy_of(case.bytes_moved), lambda _: ""
+        for name, peer in self._peers.items():
+            found[name] = partial(_peer, peer, case), sample.gross_fault
+        return found
+
+    def _ours(self, case: Case, takes_out: bool = False) -> Binder:
+        """Through `rms_norm` or `layer_norm`, or their autograd node's launch, as a user's call would go."""
+        variant, target = case.variant, self._target.name
+        is_usual = not self._tuning.entries and target in ("cpu", default_target())
+        if (
+            variant
+            and is_usual
+            and not (variant.group or variant.rope or variant.post_norm or variant.backward)
+        ):
+            return partial(_functional, variant)
+        if variant and is_usual and variant.backward and not takes_out:
+            return lambda operands: partial(launch, case.text, operands)
+        function = compile(case.text, target, tuning=self._tuning)[case.name]
+        if variant and variant.rope:
+            return partial(in_place_on_qkv, lambda x, *others: function(x, *others, out=x))
+        return lambda operands: partial(function, *operands)
+
+    def _workspace_percent(self, case: Case) -> float:
+        graph = graph_of(compile(case.text, self._target.name, tuning=self._tuning)[case.name])
+        sizes = [
+            (type_.layout, math.prod(shape) * type_.element.size)
+            for type_, shape in zip(graph.types, graph.shapes(case.shapes))
+        ]
+        return 100 * sum(size for layout, size in sizes if layout == PARTIAL_SUMS) / sizes[case.x][1]
+
+    def time_compiler(self, cases: Sequence[Case]) -> None:
+        """From IR text to a binary, for a few of the cases that have run."""
+        seconds = []
+        for case in cases[:: ceil_div(len(cases), _COMPILES)]:
+            start = time.perf_counter()
+            build(parse(case.text), ScheduleOptions(self._target.name, row_length=case.shape[-1]))
+            seconds.append(time.perf_counter() - start)
+        self.report.compile_seconds = statistics.median(seconds)
+
+
+def _peer(peer: Peer, case: Case) -> Binder | None:
+    if not (case.likeness and (bind := peer(case.likeness.variant))):
+        return None
+    if case.variant:
+        return bind
+    streamed = 1 + case.likeness.variant.add
+    return lambda given: bind([*(t.reshape(case.rows, -1) for t in given[:streamed]), *given[streamed:]])
+
+
+def _functional(variant: Variant, operands: Tensors) -> Call:
+    keywords: dict[str, Any] = dict(zip(variant.roles, operands))
+    if variant.codes:
+        keywords["quant"] = DTYPES[variant.codes]
+    if variant.statistics:
+        keywords["return_stats"] = True
+    x, weight = keywords.pop("x"), keywords.pop("weight")
+    if variant.centred:
+        return partial(layer_norm, x, weight, eps=variant.eps, **keywords)
+    return partial(rms_norm, x, weight, variant.eps, **keywords)
+
+
+def _preallocated(bind: Callable[[Tensors], Callable[..., Any]], operands: Tensors) -> Call:
+    call = bind(operands)
+    return partial(call, out=call())

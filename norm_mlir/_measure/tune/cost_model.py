@@ -1,0 +1,95 @@
+"""Ranks the schedules of an AMD chip that is not here, by what the simulator counts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from norm_mlir._measure.cases import Case
+from norm_mlir._measure.checking import check, random_inputs
+from norm_mlir._measure.statistics import statistics
+from norm_mlir._measure.tune.space import pinning
+from norm_mlir._measure.tune.spills import refuse_spills
+from norm_mlir.dialect.context import parse
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.lowering.pipeline.stages import build
+from norm_mlir.passes.schedule import ScheduleOptions
+from norm_mlir.passes.schedule.record import Schedule
+from norm_mlir.passes.targets import Target
+from norm_mlir.runtime.arrays import HOST, NUMPY
+from norm_mlir.runtime.executable import Executable
+from norm_mlir.runtime.machine import Machine
+from norm_mlir.runtime.pieces import pieces
+from norm_mlir.runtime.signature import result_shape
+
+_CHECKED_ELEMENTS, _CHECKED_ROWS = 20_000, 70
+# A chip of roughly MI300X's proportions. Only the order of the scores matters.
+_COMPUTE_UNITS = 256
+_BYTES_PER_INSTRUCTION = 8
+"""What memory delivers to a compute unit in the time that it issues one instruction."""
+_LONE_WAVE_SLOWDOWN = 4
+"""A wave has only one of a compute unit's SIMDs."""
+
+
+class Estimator:
+    is_estimate = True
+    unit = "points"
+
+    def __init__(self, case: Case, target: Target) -> None:
+        self._case, self._machine = case, Machine(target, simulate=True)
+        self._scores: dict[Schedule, float] = {}
+        self._shape = _first_rows(case.shape)
+        types = [
+            replace(type_, shape=shape if i in case.reference.tables else _within(shape, self._shape))
+            for i, (type_, shape) in enumerate(zip(case.types, case.shapes))
+        ]
+        self._arguments = random_inputs(types, rows=0, columns=0, seed=0)
+
+    def admit(self, schedule: Schedule) -> None:
+        target = self._machine.target
+        options = ScheduleOptions(target.name, row_length=schedule.row_length, tuning=pinning(schedule))
+        built = build(parse(self._case.text), options)
+        executable = self._machine.load(built)
+        refuse_spills(executable, self._machine)
+        self._check(executable)
+        (counts,) = statistics(built, target)
+        resident, most = map(float, counts.occupancy.split("/"))
+        if not resident:
+            raise NormError("a workgroup does not fit a compute unit")
+        row = counts.instructions + (counts.bytes_read + counts.bytes_written) / _BYTES_PER_INSTRUCTION
+        # With less than half its waves, a chip is taken to wait for memory in proportion.
+        throughput = row * max(1, most / 2 / resident) * self._case.rows / _COMPUTE_UNITS
+        latency = _LONE_WAVE_SLOWDOWN * counts.instructions * target.wave / schedule.threads_per_row
+        self._scores[schedule] = throughput + latency
+
+    def _check(self, executable: Executable) -> None:
+        interface = executable.interface
+        results = [
+            NUMPY.empty(result_shape(t, grain, self._shape), t.stored_element, HOST, t.layout)
+            for t, grain in zip(interface.outputs, interface.output_grains)
+        ]
+        for result in results:  # Fresh memory may hold the last candidate's right answer.
+            result.view(f"i{result.itemsize}")[...] = -1
+        inputs, outputs = (
+            [NUMPY.view(array, "") for array in arrays] for arrays in (self._arguments, results)
+        )
+        launches = pieces(interface, inputs, outputs, interface.max_rows)
+        executable.run(launches, interface.pointers(inputs, outputs), HOST)
+        for position, verdict in enumerate(check(self._case.reference, self._arguments, results)):
+            if not verdict.passed:
+                raise NormError(f"result {position} is wrong: {verdict}")
+
+    def costs(self, schedules: Sequence[Schedule]) -> list[float]:
+        return [self._scores[schedule] for schedule in schedules]
+
+
+def _first_rows(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A few rows from the start, whose indices are the same as in the whole tensor."""
+    wanted = min(max(_CHECKED_ELEMENTS // shape[-1], 2), _CHECKED_ROWS)
+    leading = [
+        min(size, max(wanted // math.prod(shape[axis + 1 : -1]), 1)) for axis, size in enumerate(shape[:-1])
+    ]
+    return (*leading, shape[-1])
+
+
+def _within(shape: tuple[int, ...], whole: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(min, shape, whole[len(whole) - len(shape) :]))

@@ -1,0 +1,72 @@
+"""Coordinate descent from the default schedule."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from norm_mlir._measure.tune.space import Space
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.passes.schedule.record import Schedule
+
+_LEAST_GAIN = 0.003
+"""A smaller one is noise."""
+
+
+class Judge(Protocol):
+    is_estimate: bool
+    unit: str
+
+    def admit(self, schedule: Schedule) -> None:
+        """Compiles and checks a candidate. Raises `NormError` with the reason if it is wrong or spills."""
+
+    def costs(self, schedules: Sequence[Schedule]) -> list[float]:
+        """Of admitted candidates, taken side by side."""
+
+
+class Outcome(NamedTuple):
+    best: Schedule
+    cost: float
+    default_cost: float | None
+    """None if the default itself was discarded."""
+    tried: int
+
+
+Observer = Callable[[Schedule, float | str], None]
+"""Hears each candidate's cost, or why it was discarded."""
+
+
+def search(space: Space, judge: Judge, budget: int, observe: Observer) -> Outcome:
+    """Compiles at most `budget` candidates, the default included."""
+    admitted: dict[Schedule, bool] = {}
+
+    def admit(schedule: Schedule) -> bool:
+        try:
+            judge.admit(schedule)
+            admitted[schedule] = True
+        except NormError as error:
+            admitted[schedule] = False
+            observe(schedule, str(error))
+        return admitted[schedule]
+
+    def winner(holder: Schedule, challengers: Sequence[Schedule]) -> tuple[Schedule, dict[Schedule, float]]:
+        rivals = [schedule for schedule in dict.fromkeys([holder, *challengers]) if admitted[schedule]]
+        costs = dict(zip(rivals, judge.costs(rivals)))
+        return min(costs, key=lambda s: costs[s] * (1 - _LEAST_GAIN * (s == holder))), costs
+
+    best, start = space.default, None
+    if admit(best):
+        observe(best, judge.costs([best])[0])
+    while best != start:
+        start = best
+        for coordinate in space.coordinates(sees_caches=not judge.is_estimate):
+            untried = [
+                schedule for schedule in space.neighbours(best, coordinate) if schedule not in admitted
+            ]
+            if challengers := list(filter(admit, untried[: budget - len(admitted)])):
+                best, costs = winner(best, challengers)
+                for schedule in challengers:
+                    observe(schedule, costs[schedule])
+    if not admitted[best]:
+        raise NormError(f"all {len(admitted)} schedules that were tried are wrong or spill")
+    # The least of many noisy times is too low, so the best must beat the default once more.
+    best, costs = winner(space.default, [best])
+    return Outcome(best, costs[best], costs.get(space.default), len(admitted))

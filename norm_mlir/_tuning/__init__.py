@@ -1,1 +1,0 @@
-"""The search behind norm-tune. Timing a candidate needs PyTorch, and is in `torch._bench`."""

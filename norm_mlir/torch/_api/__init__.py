@@ -1,0 +1,1 @@
+"""The public functions and modules, with their checks and their gradients."""

@@ -1,0 +1,196 @@
+"""A norm with its residual add, as autograd sees it: one kernel forward, and one backward."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.torch._api.gradients import backward_variant
+from norm_mlir.torch._api.request import request, types_of
+from norm_mlir.torch._api.variant import Options
+from norm_mlir.torch._execution.call import call
+from norm_mlir.torch._execution.custom_ops import KERNEL, LIBRARY, implement_with_autograd
+from norm_mlir.torch._execution.dispatcher import may_skip_dispatcher
+from norm_mlir.torch._execution.launch import Tensors, allocate, launch_and_remember, repeat, repeat_recent
+
+Gradients = tuple[torch.Tensor | None, ...]
+
+
+def _remember(ctx: Any, inputs: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
+    """Saves what the backward kernel reads."""
+    x, residual, weight, _, options = inputs
+    statistics = results[1 if residual is None else 2 :]
+    ctx.options, ctx.dtypes = options, (x.dtype, None if residual is None else residual.dtype)
+    if residual is not None and (options.round_sum or results[1].dtype == torch.float32):
+        x, residual = results[1], None  # Otherwise the sum that the norm saw is stored nowhere.
+    ctx.save_for_backward(x, residual, weight, *statistics)
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, run: Callable[..., Tensors], dy: Any, others: Sequence[Any]) -> Gradients:
+    """Returns a gradient for each of a norm's arguments. `run` launches the backward kernel."""
+    needed, options = ctx.needs_input_grad, ctx.options
+    dtotal = None if ctx.dtypes[1] is None else others[0]
+    if dy is None:
+        return dtotal if needed[0] else None, dtotal if needed[1] else None, None, None, None
+    x, residual, weight, *mean, rstd = ctx.saved_tensors
+    dtypes = [dtype if is_needed else None for dtype, is_needed in zip(ctx.dtypes, needed)]
+    dx_dtypes = tuple(dict.fromkeys(dtype for dtype in dtypes if dtype))
+    sums = tuple(role for role, is_needed in zip(("weight", "bias"), needed[2:]) if is_needed)
+    roles = {
+        "x": x,
+        "residual": residual,
+        "dy": dy,
+        "dtotal": dtotal if dx_dtypes else None,
+        "mean": mean[0] if mean else None,
+        "rstd": rstd,
+        "weight": weight,
+    }
+    given = {role: tensor for role, tensor in roles.items() if tensor is not None}
+    results = run(given, options.weight_offset, options.round_before_weight, dx_dtypes, sums)
+    found = dict(zip((*dx_dtypes, *sums), results))
+    return *map(found.get, (*dtypes, "weight", "bias")), None
+
+
+def _refuse_tangents(ctx: Any, *tangents: Any) -> Any:
+    raise NormError("an argument has a tangent, which kernels do not carry forward")
+
+
+class _Norm(torch.autograd.Function):
+    """Returns y, the sum if there is a residual, and the statistics. Weight and bias have one type."""
+
+    jvp = staticmethod(_refuse_tangents)
+
+    @staticmethod
+    def forward(ctx: Any, x: Any, residual: Any, weight: Any, bias: Any, options: Options) -> Any:
+        results = call(request, options, (x, residual, weight, bias), None)
+        _remember(ctx, (x, residual, weight, bias, options), results)
+        trains_sum = residual is not None and any(ctx.needs_input_grad[:2])
+        ctx.mark_non_differentiable(*results[2 if trains_sum else 1 :])
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor | None, *others: torch.Tensor | None) -> Gradients:
+        if torch.is_grad_enabled():
+            raise NormError("create_graph is True, but a norm's kernels give no second derivative")
+        return _gradients(ctx, _run, dy, others)
+
+
+class _TransformedNorm(torch.autograd.Function):
+    """`_Norm` in the form that `torch.func` needs, in which each call costs the host more time."""
+
+    generate_vmap_rule = True
+    jvp = staticmethod(_refuse_tangents)
+
+    @staticmethod
+    def forward(x: Any, residual: Any, weight: Any, bias: Any, options: Callable[[], Options]) -> Any:
+        """The options are behind a call, because a transform would take a tuple apart."""
+        return call(request, options(), (x, residual, weight, bias), None)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        _remember(ctx, (*inputs[:-1], inputs[-1]()), output)
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor | None, *others: torch.Tensor | None) -> Gradients:
+        def run(given: Mapping[str, torch.Tensor], *settings: Any) -> Any:
+            return _LastDerivative.apply(_text(types_of(given), *settings), *given.values())  # type: ignore[no-untyped-call]
+
+        return _gradients(ctx, run, dy, others)
+
+
+class _LastDerivative(torch.autograd.Function):
+    """A backward kernel under `torch.func`, which records a graph whether or not anyone differentiates it."""
+
+    generate_vmap_rule = True
+    jvp = staticmethod(_refuse_tangents)
+
+    @staticmethod
+    def forward(text: str, *inputs: torch.Tensor) -> Any:
+        return tuple(KERNEL(text, list(inputs), []))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise NormError("a norm's gradient is differentiated, but its kernels give no second derivative")
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _text(*arguments: Any) -> str:
+    return backward_variant(*arguments)
+
+
+def _run(given: Mapping[str, torch.Tensor], *settings: Any) -> Tensors:
+    """`settings` are those of `backward_variant`. A repeated call does not describe its kernel again."""
+    inputs, label = list(given.values()), (*given, settings)
+    if is_compiling() or inputs[0].is_meta or not may_skip_dispatcher(inputs):
+        return list(KERNEL(_text(types_of(given), *settings), inputs, []))
+    if results := repeat_recent(label, inputs) or repeat(label, inputs, None):
+        return results
+    text = _text(types_of(given), *settings)
+    return launch_and_remember(label, text, inputs, None, allocate(text, inputs))
+
+
+def differentiable(x: Any, residual: Any, weight: Any, bias: Any, options: Options) -> Sequence[torch.Tensor]:
+    """`options` asks for the statistics, and for nothing that the op below has no argument for."""
+    if bias is not None and not are_alike(weight, bias):
+        request(options, (x, residual, weight, bias), trains=True)
+        # dweight and dbias have one type. Autograd narrows and sums these small tensors afterwards.
+        weight = torch.ones_like(bias) if weight is None else weight
+        weight, bias = torch.broadcast_tensors(weight.float(), bias.float())  # type: ignore[no-untyped-call]
+    results: Sequence[torch.Tensor]
+    if torch._C._are_functorch_transforms_active():
+        results = _TransformedNorm.apply(x, residual, weight, bias, lambda: options)  # type: ignore[no-untyped-call]
+        first_statistic = 1 if residual is None else 2
+        return (*results[:first_statistic], *(each.detach() for each in results[first_statistic:]))
+    results = _Norm.apply(x, residual, weight, bias, options)  # type: ignore[no-untyped-call]
+    return results
+
+
+def are_alike(weight: Any, bias: Any) -> bool:
+    are_tensors = isinstance(weight, torch.Tensor) and isinstance(bias, torch.Tensor)
+    return are_tensors and (weight.dtype, weight.shape) == (bias.dtype, bias.shape)
+
+
+def _norm(x: Any, residual: Any, weight: Any, bias: Any, *options: Any) -> Tensors:
+    return list(differentiable(x, residual, weight, bias, _chosen(*options)))
+
+
+def _chosen(*options: Any) -> Options:
+    *leading, dtype = options
+    return Options(*leading)._replace(dtype=dtype, return_stats=True)
+
+
+def kernels_of(
+    x: Any, residual: Any, weight: Any, bias: Any, *options: Any
+) -> Iterator[tuple[str, list[Any]]]:
+    """Yields the forward and the backward kernel of a call of `NORM`, each with the shapes of its inputs."""
+    chosen, tensors = _chosen(*options), (x, residual, weight, bias)
+    yield request(chosen, tensors, trains=True).text, [each.shape for each in tensors if each is not None]
+    per_row = (*x.shape[:-1], 1)
+    rows = types_of({"x": x, "dy": x})
+    statistics = [
+        (role, (*rows[0][1][:-1], 1), torch.float32) for role in ("mean", "rstd")[chosen.norm == "rmsnorm" :]
+    ]
+    weights = {} if weight is None else {"weight": weight}
+    # A number of rows that depends on the data cannot be compared with the most that a sum takes.
+    sums = () if has_free_unbacked_symbols(x.shape) else tuple(weights)
+    text = backward_variant((*rows, *statistics, *types_of(weights)), 0.0, None, (x.dtype,), sums)
+    yield text, [x.shape, x.shape, *[per_row] * len(statistics), *(each.shape for each in weights.values())]
+
+
+# Dynamo keeps this op whole, and AOTAutograd then traces it into two calls of `norm_mlir::kernel`.
+LIBRARY.define(
+    "norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, str kind, float? eps, "
+    "ScalarType? residual_dtype, bool round_sum, float weight_offset, ScalarType? round_before_weight, "
+    "ScalarType? dtype) -> Tensor[]",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+implement_with_autograd("norm", _norm)
+NORM: Any = torch.ops.norm_mlir.norm.default

@@ -1,0 +1,131 @@
+"""`rms_norm`, `layer_norm` and `quantize`, and a variant for the drop-ins."""
+
+from typing import Any, Literal
+
+import torch
+
+from norm_mlir.torch._api.request import request
+from norm_mlir.torch._api.training import train
+from norm_mlir.torch._api.variant import Options
+from norm_mlir.torch._execution.call import Out, call
+from norm_mlir.torch._execution.constants import constant
+from norm_mlir.torch._quant import Quant
+
+
+def rms_norm(
+    x: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    eps: float | None = None,
+    *,
+    bias: torch.Tensor | None = None,
+    x_bias: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+    residual_dtype: torch.dtype | None = None,
+    round_sum: bool = True,
+    weight_offset: float = 0.0,
+    round_before_weight: torch.dtype | None = None,
+    gate: torch.Tensor | None = None,
+    gate_first: bool = False,
+    activation: Literal["silu"] | None = None,
+    dtype: torch.dtype | None = None,
+    quant: torch.dtype | Quant | None = None,
+    smooth: torch.Tensor | None = None,
+    scale: torch.Tensor | None = None,
+    return_unquantized: bool | Literal["smoothed"] = False,
+    return_stats: bool = False,
+    out: Out = None,
+) -> Any:
+    """`x * rsqrt(mean(x * x) + eps) * (weight + weight_offset) + bias` over the last axis, in one kernel.
+
+    The results are y, or with `quant` the codes and, unless `scale` is given, the scales; then with
+    `return_unquantized` y; then with `residual` the sum; then with `return_stats` rstd. One is returned bare,
+    several as a tuple. A call without `quant` and `out` has gradients.
+
+    Args:
+        eps: None means f32's epsilon, as in PyTorch.
+        x_bias: Is added to x's columns first, in f32.
+        residual: Is added next.
+        residual_dtype: The sum's type. By default, that of `x + residual`.
+        round_sum: Whether the norm sees the sum as it is returned, or else in f32.
+        round_before_weight: The type to round the normalised value to before the weight, as Llama does.
+        gate: `silu(gate)` multiplies the norm's result, or with `gate_first` its input.
+        activation: Is applied to the norm's result, before a gate.
+        dtype: The type that y is rounded to. By default x's, but then `quant` sees y unrounded.
+        quant: The format to quantise y to with a scale for each row, or a `Quant`.
+        smooth: Multiplies y's columns before they are quantised.
+        scale: One f32 value to quantise by, in place of computed scales.
+        return_unquantized: With `"smoothed"`, gives `y * smooth` in y's place.
+        out: A tensor, or None, for each result. It may be x or `residual`.
+    """
+    # The fields of `Options`, as a bare tuple because the host's time is most of a small call's cost.
+    options = (
+        "rmsnorm", eps, residual_dtype, round_sum, weight_offset, round_before_weight,
+        gate_first, activation, dtype, return_unquantized, return_stats, quant,
+    )  # fmt: skip
+    return call(request, options, (x, residual, weight, bias, smooth, scale, x_bias, gate), out, train)
+
+
+def layer_norm(
+    x: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    x_bias: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+    residual_dtype: torch.dtype | None = None,
+    round_sum: bool = True,
+    weight_offset: float = 0.0,
+    round_before_weight: torch.dtype | None = None,
+    gate: torch.Tensor | None = None,
+    gate_first: bool = False,
+    activation: Literal["silu"] | None = None,
+    dtype: torch.dtype | None = None,
+    quant: torch.dtype | Quant | None = None,
+    smooth: torch.Tensor | None = None,
+    scale: torch.Tensor | None = None,
+    return_unquantized: bool | Literal["smoothed"] = False,
+    return_stats: bool = False,
+    out: Out = None,
+) -> Any:
+    """Subtracts each row's mean, and then does what `rms_norm` does. `return_stats` gives mean and rstd."""
+    options = (
+        "layernorm", eps, residual_dtype, round_sum, weight_offset, round_before_weight,
+        gate_first, activation, dtype, return_unquantized, return_stats, quant,
+    )  # fmt: skip
+    return call(request, options, (x, residual, weight, bias, smooth, scale, x_bias, gate), out, train)
+
+
+def quantize(
+    x: torch.Tensor,
+    quant: torch.dtype | Quant,
+    *,
+    gate: torch.Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    smooth: torch.Tensor | None = None,
+    scale: torch.Tensor | None = None,
+    out: Out = None,
+) -> Any:
+    """The codes of x, or of `x * silu(gate)`, and their scales. The keywords are those of `rms_norm`."""
+    options = Options(None, dtype=dtype, quant=quant)
+    return call(request, options, (x, None, None, None, smooth, scale, None, gate), out)
+
+
+def partial_rms_norm(
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    eps: float,
+    *,
+    columns: int,
+    residual: torch.Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """`rms_norm` by the statistics of the first `columns` alone. `options` may only set the roundings."""
+    counted = constant(x, _counted, x.shape[-1], columns)
+    tensors = (x, residual, weight, None, None, None, None, None, counted)
+    return call(request, Options("rmsnorm", eps, **options), tensors, None)
+
+
+def _counted(device: torch.device, length: int, columns: int) -> torch.Tensor:
+    gain: float = (length / columns) ** 0.5
+    return (torch.arange(length, device=device) < columns).float() * gain

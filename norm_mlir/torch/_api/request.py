@@ -1,0 +1,113 @@
+"""Checks the arguments of `rms_norm`, `layer_norm` and `quantize`, and says which kernel they ask for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.torch._api.builder import Input
+from norm_mlir.torch._api.checks import (
+    F32_EPSILON,
+    F32_MAX,
+    FLOAT_DTYPES,
+    check_choice,
+    check_number,
+    check_tensor,
+)
+from norm_mlir.torch._api.variant import Options, variant
+from norm_mlir.torch._execution.call import Request
+from norm_mlir.torch._quant import settings_of
+
+ROLES = ("x", "residual", "weight", "bias", "smooth", "scale", "x_bias", "gate", "counted")
+_ROWS = ("x", "residual", "gate", "dy", "dtotal", "mean", "rstd")
+
+
+def request(values: tuple[Any, ...], tensors: tuple[Any, ...], trains: bool = False) -> Request:
+    """Dynamo traces this. It guards on what the kernel depends on, and so on no leading size."""
+    options = Options(*values)
+    given = {role: tensor for role, tensor in zip(ROLES, tensors) if tensor is not None or role == "x"}
+    for role, tensor in given.items():
+        check_tensor(role, tensor, given["x"], trains)
+        check_choice(f"{role}'s dtype", tensor.dtype, (torch.float32,) if role == "scale" else FLOAT_DTYPES)
+        _check_shape(role, tensor.shape, given["x"].shape)
+    _check_options(options, given)
+    length = specialized(given["x"].shape[-1])
+    quantizes = options.quant is not None or options.norm is None
+    settings = settings_of(options.quant, length, "scale" in given) if quantizes else {}
+    alignment = specialized(settings.pop("scale_alignment", 1))
+    quant = tuple([(name, specialized(value)) for name, value in settings.items()])
+    eps = F32_EPSILON if options.eps is None else options.eps
+    constants = (options.norm, *[specialized(value) for value in (eps, *values[2:-1])], quant)
+    return Request(_constant_variant(constants, types_of(given)), alignment)
+
+
+def types_of(given: Mapping[str, torch.Tensor]) -> tuple[Input, ...]:
+    """Leading sizes are left open, but for those that broadcast."""
+    types = []
+    for role, tensor in given.items():
+        leading = [1 if role not in _ROWS and size == 1 else None for size in tensor.shape[:-1]]
+        shape = (1,) * tensor.ndim if role == "scale" else (*leading, specialized(tensor.shape[-1]))
+        types.append((role, shape, tensor.dtype))
+    return tuple(types)
+
+
+def specialized(value: Any) -> Any:
+    return guard_scalar(value) if isinstance(value, int | float | torch.SymInt | torch.SymFloat) else value
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _constant_variant(options: tuple[Any, ...], types: tuple[Any, ...]) -> str:
+    return variant(Options(*options), types)
+
+
+def _check_options(options: Options, given: Mapping[str, torch.Tensor]) -> None:
+    if options.eps is not None:
+        check_number("eps", options.eps, 0)
+    check_number("weight_offset", options.weight_offset, -F32_MAX)
+    check_choice("activation", options.activation, (None, "silu"))
+    for name in ("round_before_weight", "dtype", "residual_dtype"):
+        if (dtype := getattr(options, name)) is not None:
+            check_choice(name, dtype, FLOAT_DTYPES)
+    for name in ("round_sum", "gate_first", "return_stats"):
+        check_choice(name, getattr(options, name), (False, True))
+    check_choice("return_unquantized", options.return_unquantized, (False, True, "smoothed"))
+    for name, is_set, role in (
+        ("weight_offset", options.weight_offset != 0, "weight"),
+        ("residual_dtype", options.residual_dtype is not None, "residual"),
+        ("gate_first", options.gate_first, "gate"),
+        ("return_unquantized", options.return_unquantized == "smoothed", "smooth"),
+    ):
+        if is_set and role not in given:
+            raise NormError(f"{name} is {getattr(options, name)}, but {role} is None")
+    if options.return_unquantized and options.quant is None:
+        raise NormError("return_unquantized is True, but quant is None")
+    for role in ("smooth", "scale"):
+        if role in given and options.quant is None:
+            raise NormError(f"{role} is given, but quant is None")
+    if "smooth" in given and "scale" in given:
+        raise NormError("smooth and scale are both given, but a static scale takes no smoothing")
+
+
+def _check_shape(role: str, shape: torch.Size, whole: torch.Size) -> None:
+    if role == "x":
+        if not shape or shape[-1] == 0:
+            raise NormError(f"x must have a last axis of at least one element, but has shape {tuple(shape)}")
+    elif role in _ROWS:
+        if shape != whole:
+            raise NormError(f"{role} must have x's shape {tuple(whole)}, but has {tuple(shape)}")
+    elif role == "scale":
+        if shape.numel() != 1 or len(shape) > len(whole):
+            raise NormError(
+                f"scale must hold one value and have at most x's rank, but has shape {tuple(shape)}"
+            )
+    elif not (
+        0 < len(shape) <= len(whole)
+        and shape[-1] == whole[-1]
+        and all(size == 1 or size == other for size, other in zip(shape[::-1], whole[::-1]))
+    ):
+        raise NormError(
+            f"{role} must have x's row length and broadcast to x's shape {tuple(whole)}, "
+            f"but has {tuple(shape)}"
+        )

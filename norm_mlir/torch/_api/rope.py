@@ -1,0 +1,125 @@
+"""`qk_norm_rope`."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from norm_mlir.dialect import ops
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.types import F32
+from norm_mlir.torch._api.builder import Builder, Input
+from norm_mlir.torch._api.checks import (
+    F32_MAX,
+    FLOAT_DTYPES,
+    check_choice,
+    check_count,
+    check_number,
+    check_tensor,
+)
+from norm_mlir.torch._execution.arrays import ELEMENT_OF
+from norm_mlir.torch._execution.call import Request, call
+from norm_mlir.torch._execution.constants import constant
+
+
+def qk_norm_rope(
+    x: torch.Tensor,
+    q_heads: int,
+    q_weight: torch.Tensor,
+    k_weight: torch.Tensor,
+    table: torch.Tensor,
+    positions: torch.Tensor,
+    eps: float,
+    *,
+    interleaved: bool = False,
+    weight_offset: float = 0.0,
+    round_before_rope: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+) -> Any:
+    """RMSNorm of each head of the queries and keys, and then rotary embedding, in one kernel.
+
+    Args:
+        x: `(..., heads, head size)`: `q_heads` heads of queries, and then the keys. It may be a slice of QKV.
+        table: For each position, R / 2 cosines and then R / 2 sines. Columns of x from R on are not turned.
+        positions: `(...)`, int32 or int64. One outside the table takes its nearest row.
+        interleaved: Pairs column 2i with 2i + 1, and not i with i + R / 2.
+        round_before_rope: The type to round the norm's result to. By default it stays in f32.
+        out: It may be x.
+    """
+    check_tensor("x", x, x)
+    check_tensor("positions", positions, x)
+    check_count("q_heads", q_heads, 0)
+    if x.ndim < 2 or q_heads > x.shape[-2]:
+        raise NormError(
+            f"x must end in {q_heads} or more heads and the head size, but has shape {tuple(x.shape)}"
+        )
+    is_query = constant(x, _query_mask, x.shape[-2], q_heads)
+    tensors = (x, q_weight, k_weight, table, positions[..., None, None], is_query)
+    return call(_request, (eps, weight_offset, interleaved, round_before_rope), tensors, out)
+
+
+def _query_mask(device: torch.device, heads: int, q_heads: int) -> torch.Tensor:
+    return torch.arange(heads, device=device)[:, None] < q_heads
+
+
+def _request(options: tuple[Any, ...], tensors: tuple[Any, ...]) -> Request:
+    eps, weight_offset, interleaved, round_before_rope = options
+    x, q_weight, k_weight, table, positions, _ = tensors
+    check_number("eps", eps, 0)
+    check_number("weight_offset", weight_offset, -F32_MAX)
+    check_choice("interleaved", interleaved, (False, True))
+    check_choice("round_before_rope", round_before_rope, (None, *FLOAT_DTYPES))
+    check_choice("positions' dtype", positions.dtype, (torch.int32, torch.int64))
+    for name, tensor in (("x", x), ("q_weight", q_weight), ("k_weight", k_weight), ("table", table)):
+        check_tensor(name, tensor, x)
+        check_choice(f"{name}'s dtype", tensor.dtype, FLOAT_DTYPES)
+    length = guard_scalar(x.shape[-1])
+    for name, shape, expected in (
+        ("q_weight", q_weight.shape, (length,)),
+        ("k_weight", k_weight.shape, (length,)),
+        ("positions", positions.shape[:-2], tuple(x.shape[:-2])),
+    ):
+        if shape != expected:
+            raise NormError(f"{name} must have shape {expected} to match x, but has {tuple(shape)}")
+    if table.ndim != 2 or not table.shape[0] or table.shape[1] % 2 or not 0 < table.shape[1] <= length:
+        raise NormError(
+            f"table must have rows of an even length from 2 to {length}, but has shape {tuple(table.shape)}"
+        )
+    tokens = (None,) * (x.ndim - 2)
+    inputs = (
+        ("x", (*tokens, None, length), x.dtype),
+        ("q_weight", (length,), q_weight.dtype),
+        ("k_weight", (length,), k_weight.dtype),
+        ("table", (None, guard_scalar(table.shape[1])), table.dtype),
+        ("positions", (*tokens, 1, 1), positions.dtype),
+        ("is_query", (None, 1), torch.bool),
+    )
+    constants = (guard_scalar(eps), guard_scalar(weight_offset), interleaved, round_before_rope)
+    return Request(_constant_kernel(inputs, constants))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _constant_kernel(inputs: tuple[Input, ...], options: tuple[Any, ...]) -> str:
+    return _kernel(inputs, *options)
+
+
+@functools.lru_cache(maxsize=1024)
+def _kernel(
+    inputs: tuple[Input, ...],
+    eps: float,
+    weight_offset: float,
+    interleaved: bool,
+    rounded: torch.dtype | None,
+) -> str:
+    kernel = Builder(inputs)
+    x, q_weight, k_weight, table, positions, is_query = kernel.given.values()
+    weight = kernel.apply(
+        "arith.select", kernel.spread(is_query), *map(kernel.converted, (q_weight, k_weight))
+    )
+    element = ELEMENT_OF[rounded] if rounded else F32
+    y = kernel.apply(ops.RMSNorm, x, weight, element=element, eps=eps, weight_offset=weight_offset or None)
+    style = "interleaved" if interleaved else "half"
+    return kernel.text(
+        [kernel.apply(ops.Rope, y, table, positions, element=kernel.types[x].element, style=style)]
+    )

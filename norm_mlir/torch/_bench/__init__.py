@@ -1,1 +1,0 @@
-"""Times our kernels and their peers on PyTorch's tensors."""

@@ -1,0 +1,1 @@
+"""Finds norms in the graphs of `torch.compile`, and puts kernel calls in their place."""

@@ -1,0 +1,120 @@
+"""Edits to an ATen graph, or to Dynamo's, that keep each node's fake value, which Inductor needs."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import maybe_get_fake_mode
+
+from norm_mlir.dialect.types import Shape
+from norm_mlir.passes.raising import shapes
+from norm_mlir.torch._compile.shadow import ASSERTION
+from norm_mlir.torch._compile.symbolic_sizes import static
+
+_aten, _prims = torch.ops.aten, torch.ops.prims
+
+
+class Editor:
+    """Adds nodes in front of `anchor`."""
+
+    def __init__(self, anchor: fx.Node) -> None:
+        self._anchor = anchor
+        self._key = _key_of(anchor)
+        self._mode: Any = maybe_get_fake_mode(value_of(anchor))
+        self.made: list[fx.Node] = []
+
+    def call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        values, named = fx.map_arg((args, kwargs), value_of)
+        with self._mode, enable_python_dispatcher():
+            value = target(*values, **named)
+        with self._anchor.graph.inserting_before(self._anchor):
+            node = self._anchor.graph.call_function(target, args, kwargs)
+        node.meta[self._key] = value
+        self.made.append(node)
+        if "stack_trace" in self._anchor.meta:
+            node.meta["stack_trace"] = self._anchor.meta["stack_trace"]
+        return node
+
+    def reshape(self, node: fx.Node, shape: Shape) -> fx.Node:
+        """Each dynamic size of `shape` is the one that `node` has on that axis."""
+        if shape_of(node) == shape:
+            return node
+        sizes = [self.call(_aten.sym_size.int, node, i) if n is None else n for i, n in enumerate(shape)]
+        return self.call(_aten.reshape.default, node, sizes)
+
+    def permute(self, node: fx.Node, axes: Sequence[int]) -> fx.Node:
+        """No axes at all leave `node` as it is."""
+        return self.call(_aten.permute.default, node, list(axes)) if axes else node
+
+    def convert(self, node: fx.Node, dtype: torch.dtype, device: torch.device) -> fx.Node:
+        if value_of(node).dtype != dtype:
+            node = self.call(_prims.convert_element_type.default, node, dtype)
+        if value_of(node).device != device:
+            node = self.call(_prims.device_put.default, node, device)
+        return node
+
+    def reorder(self, node: fx.Node, order: Sequence[int]) -> fx.Node:
+        """`node`, or a copy of it, with its axes in `order` in memory."""
+        long = [axis for axis, size in enumerate(shape_of(node)) if size != 1]
+        if [axis for axis in order_of(node) if axis in long] == [axis for axis in order if axis in long]:
+            return node
+        copy = self.call(
+            _aten.clone.default, self.permute(node, order), memory_format=torch.contiguous_format
+        )
+        return self.permute(copy, shapes.inverse(order))
+
+
+def value_of(node: fx.Node) -> Any:
+    return node.meta[_key_of(node)]
+
+
+def _key_of(node: fx.Node) -> str:
+    """Dynamo has a name of its own for a node's fake value."""
+    return "val" if "val" in node.meta else "example_value"
+
+
+def shape_of(node: fx.Node) -> Shape:
+    return tuple(size if isinstance(size, int) else None for size in map(static, value_of(node).shape))
+
+
+def order_of(node: fx.Node) -> list[int]:
+    """The axes from the outermost in memory. One that has one element or stride 0 keeps its place."""
+    strides = [_typical(stride) for stride in value_of(node).stride()]
+    moving = [axis for axis, size in enumerate(shape_of(node)) if size != 1 and strides[axis]]
+    by_stride = iter(sorted(moving, key=lambda axis: -strides[axis]))
+    return [next(by_stride) if axis in moving else axis for axis in range(len(strides))]
+
+
+def _typical(stride: Any) -> int:
+    """The stride as traced, which unlike a comparison adds no guard."""
+    if isinstance(stride, int):
+        return stride
+    if stride.node.hint is not None:
+        return int(stride.node.hint)
+    return int(stride.node.expr.subs(dict.fromkeys(stride.node.expr.free_symbols, 1024)))
+
+
+def hoist(sources: Iterable[fx.Node], replaced: Collection[fx.Node]) -> bool:
+    """Moves what `sources` need in front of all of `replaced`, unless it is one of those or has an effect."""
+    first, pending = min(replaced), list(sources)
+    late: set[fx.Node] = set()
+    while pending:
+        node = pending.pop()
+        if node < first or node in late:
+            continue
+        if node in replaced or node.is_impure():
+            return False
+        late.add(node)
+        pending += node.all_input_nodes
+    for node in sorted(late):
+        first.prepend(node)
+    return True
+
+
+def erase_unused(pure: Iterable[fx.Node]) -> None:
+    for node in sorted(pure, reverse=True):
+        if all(user.target is ASSERTION for user in node.users):
+            for each in (*node.users, node):
+                node.graph.erase_node(each)

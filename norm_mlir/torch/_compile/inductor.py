@@ -1,0 +1,103 @@
+"""The pass for Inductor, and the way in which its generated code calls our kernels."""
+
+import functools
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from torch import fx
+from torch._inductor import custom_graph_pass
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+from norm_mlir.lowering.pipeline.fingerprint import fingerprint
+from norm_mlir.torch._compile.editing import order_of
+from norm_mlir.torch._compile.inference import Settings, rewrite
+from norm_mlir.torch._execution.custom_ops import KERNEL
+
+
+class InductorPass(CustomGraphPass):
+    """Replaces a graph's norms by our kernels. Give it to Inductor as `post_grad_custom_pre_pass`.
+
+    `f32_statistics` also takes the norms that round their statistics to 16 bits, and computes them in f32.
+    `explain` prints each graph's kernels, and what was left to PyTorch, as `NORM_EXPLAIN=1` does.
+    """
+
+    _reported: Collection[str | None] | None = None
+
+    def __init__(self, *, f32_statistics: bool = False, explain: bool = False) -> None:
+        self._settings = Settings(f32_statistics, explain)
+
+    def __call__(self, graph: fx.Graph) -> None:
+        _register_lowering()
+        rewrite(graph, self._settings, self._reported)
+
+    def uuid(self) -> Any:
+        """None turns off Inductor's and AOTAutograd's caches, since a hit would skip the explanation."""
+        if self._settings.explains:
+            return None
+        return f"norm-mlir {_source_digest()} f32_statistics={self._settings.f32_statistics}"
+
+
+class BackendPass(InductorPass):
+    """The pass as the backend "norm" adds it, once it has seen the graph before autograd."""
+
+    def __init__(self, settings: Settings, reported: Collection[str | None]) -> None:
+        self._settings, self._reported = settings, reported
+
+
+def appended(hook: Any, ours: InductorPass) -> Any:
+    """The value for `post_grad_custom_pre_pass` that runs a user's `hook`, if any, and then `ours`."""
+    if not hook:
+        return ours
+    if hasattr(custom_graph_pass, "get_custom_graph_passes"):  # This PyTorch takes a list.
+        return [*custom_graph_pass.get_custom_graph_passes(hook), ours]
+    return _Both(hook, ours)
+
+
+class _Both(CustomGraphPass):
+    def __init__(self, hook: Any, ours: InductorPass) -> None:
+        self._hook, self._ours = hook, ours
+
+    def __call__(self, graph: fx.Graph) -> None:
+        self._hook(graph)
+        self._ours(graph)
+
+    def uuid(self) -> Any:
+        """None turns the cache off, as a hook without an identity does by itself."""
+        theirs = self._hook.uuid() if isinstance(self._hook, CustomGraphPass) else None
+        return (theirs, ours) if theirs and (ours := self._ours.uuid()) else None
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Covers what decides the rewritten graph. Machine code is made later, from the op's arguments."""
+    return fingerprint(Path(__file__).parents[2], ("torch", "passes", "dialect", "runtime")).hex()
+
+
+@functools.cache
+def _register_lowering() -> None:
+    """Has the generated code skip the dispatcher, which would cost as much as the launch itself."""
+    from torch._inductor import ir, lowering
+    from torch._inductor.virtualized import V
+
+    fallback = lowering.fallback_handler(KERNEL, add_to_fallback_set=False)  # type: ignore[no-untyped-call]
+
+    def laid_out(buffer: Any, traced: Any) -> Any:
+        """What the op's layout tag asks for, which PyTorch 2.11 does not apply inside a list."""
+        order = order_of(traced)
+        return ir.ExternKernel.require_stride_order(buffer, [order[::-1].index(a) for a in sorted(order)])
+
+    def lower(text: str, inputs: list[Any], order: list[int]) -> Any:
+        traced: Any = V.graph.current_node.args[1]
+        inputs = list(map(laid_out, inputs, traced))
+        first = len(V.graph.operations)
+        results = fallback(text, inputs, order)
+        for operation in V.graph.operations[first:]:
+            if isinstance(operation, ir.FallbackKernel) and operation.op_overload is KERNEL:
+                operation.python_kernel_name = f"torch.ops.{KERNEL}.undispatched"
+            elif isinstance(operation, ir.MultiOutput):
+                # The fake op and the real one allocate by the same code, so checks would only cost time.
+                operation.skip_size_stride_alignment_checks = True
+        return results
+
+    lowering.register_lowering(KERNEL, type_promotion_kind=None)(lower)

@@ -1,0 +1,65 @@
+"""The custom ops `norm_mlir::kernel` and `norm_mlir::kernel_out`.
+
+Their arguments describe the kernel fully, so a graph from a cache or a file needs only this module's import.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.torch._execution.arrays import refuse_gradient
+from norm_mlir.torch._execution.launch import Tensors, allocate, launch
+
+# `torch.library.custom_op` would wrap each call in several more layers of Python.
+LIBRARY: Any = torch.library.Library("norm_mlir", "DEF")  # type: ignore[no-untyped-call]
+# Any strides give the right result, but a compiler that moved the row's axis would cause a copy.
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
+LIBRARY.define("kernel(str ir, Tensor[] inputs, int[] order) -> Tensor[]", tags=_TAGS)
+LIBRARY.define("kernel_out(str ir, Tensor[] inputs, Tensor(a!)[] outs) -> ()", tags=_TAGS)
+
+KERNEL: Any = torch.ops.norm_mlir.kernel.default
+KERNEL_OUT: Any = torch.ops.norm_mlir.kernel_out.default
+
+
+def implement_with_autograd(name: str, function: Callable[..., Any]) -> None:
+    """Implements an op of `LIBRARY` by a function that applies an `autograd.Function`."""
+    LIBRARY.impl(name, function, "CompositeImplicitAutograd")
+    # Under torch.func, the function has to be applied before the transform takes the call apart.
+    LIBRARY.impl(name, function, "FuncTorchDynamicLayerFrontMode")
+
+
+def _kernel_out(ir: str, inputs: Tensors, outs: Tensors) -> None:
+    if not outs:
+        raise NormError("outs must have a tensor for each result, but is empty")
+    launch(ir, inputs, (), outs)
+
+
+def _fake_kernel_out(ir: str, inputs: Tensors, outs: Tensors) -> None:
+    return None
+
+
+def _without_gradients(op: Any) -> Callable[..., Any]:
+    """The op's autograd kernel. PyTorch's default one would drop a gradient with only a warning."""
+
+    def call(ir: str, inputs: Tensors, last: Sequence[Any]) -> Any:
+        for name, tensors in (("inputs", inputs), ("outs", last if op is KERNEL_OUT else ())):
+            for position, tensor in enumerate(tensors):
+                refuse_gradient(f"{name}[{position}]", tensor)
+                if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
+                    raise NormError(f"{name}[{position}] has a tangent, which kernels do not carry forward")
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(ir, inputs, last)
+
+    return call
+
+
+for _op, _real, _fake in ((KERNEL, launch, allocate), (KERNEL_OUT, _kernel_out, _fake_kernel_out)):
+    LIBRARY.impl(_op, _real, "CompositeExplicitAutograd")
+    LIBRARY.impl(_op, _without_gradients(_op), "Autograd")
+    torch.library.register_fake(_op, _fake, lib=LIBRARY)
+
+# Inductor's generated code calls this in the op's place: it has no name of ours in scope but the op's.
+KERNEL.undispatched = launch

@@ -1,0 +1,1 @@
+"""Turns a whole PyTorch model into torch-dialect IR."""

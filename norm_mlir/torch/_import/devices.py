@@ -1,0 +1,44 @@
+"""Records in the IR on which device an op runs, where that decides how PyTorch rounds a scalar."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from norm_mlir.dialect.bindings import fx_importer, ir
+from norm_mlir.dialect.rewriting import producer
+from norm_mlir.dialect.values import integer_attribute
+from norm_mlir.passes.raising.read.promotion import DEVICE, HOST_OPERAND
+
+_aten = torch.ops.aten
+_ARITHMETIC = (_aten.add, _aten.sub, _aten.rsub, _aten.mul, _aten.div, _aten.addcmul, _aten.pow)
+
+
+def node_importer() -> Any:
+    """Returns a subclass of torch-mlir's `GraphNodeImporter` that marks those ops."""
+
+    class Marking(fx_importer().GraphNodeImporter):  # type: ignore[misc]
+        def bind_node_value(self, node: fx.Node, value: ir.Value, result_index: int = 0) -> None:
+            super().bind_node_value(node, value, result_index)
+            if getattr(node.target, "overloadpacket", None) in (*_ARITHMETIC, _aten.std) and (
+                op := producer(value)
+            ):
+                _mark(node, op)
+
+    return Marking
+
+
+def _mark(node: fx.Node, op: ir.OpView) -> None:
+    result: Any = node.meta.get("val")
+    if not isinstance(result, torch.Tensor) or result.device.type not in ("cpu", "cuda"):
+        return
+    operands = [each.meta.get("val") if isinstance(each, fx.Node) else each for each in node.args]
+    has_scalar = node.kwargs or any(not getattr(each, "ndim", 0) for each in operands)
+    is_narrow = result.dtype in (torch.float16, torch.bfloat16)
+    is_deviation = getattr(node.target, "overloadpacket", None) is _aten.std
+    if not is_deviation and not (has_scalar and (is_narrow or result.is_cuda)):
+        return
+    op.attributes[DEVICE] = ir.StringAttr.get(result.device.type)
+    for position, operand in enumerate(operands):
+        if isinstance(operand, torch.Tensor) and operand.device.type != result.device.type:
+            op.attributes[HOST_OPERAND] = integer_attribute(position)

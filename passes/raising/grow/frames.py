@@ -1,0 +1,86 @@
+"""How the model's tensors lie against a kernel's rows, across views and transposes."""
+
+from collections.abc import Container
+from dataclasses import dataclass, replace
+
+from norm_mlir.dialect.types import Shape, Tensor, with_rank
+from norm_mlir.passes.raising import shapes
+from norm_mlir.passes.raising.graph import REACH, STORABLE, Kind, Node, holds
+from norm_mlir.passes.raising.match.columns import along_rows
+from norm_mlir.passes.raising.match.tracing import as_operand, copies
+from norm_mlir.passes.raising.sites import Operand, Order
+
+
+def is_copy(node: Node) -> bool:
+    """Whether `node` has the very numbers of another of the model's tensors."""
+    if node.kind not in (Kind.VIEW, Kind.TRANSPOSE, Kind.CAST):
+        return False
+    source = node.operands[0]
+    return source.value is not None and node.element in STORABLE and holds(node.element, source.element)
+
+
+def unexpanded(node: Node) -> Node:
+    source = copies(node, [Kind.BROADCAST])
+    return next((copy.operands[0] for copy in reversed(source) if copy.kind is Kind.BROADCAST), node)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A shape of the model that has an element for each element of the kernel's `rows`."""
+
+    rows: Shape
+    shape: Shape
+    order: Order = ()
+
+    @property
+    def is_valid(self) -> bool:
+        if self.order:
+            return self.shape == shapes.permuted(self.rows, self.order)
+        return shapes.regroups(self.shape, self.rows)
+
+    def of(self, node: Node) -> "Frame | None":
+        """The frame of a node that differs from this shape by leading ones at most."""
+        frame = replace(self, shape=node.shape)
+        return frame if shapes.trimmed(node.shape) == shapes.trimmed(self.shape) and frame.is_valid else None
+
+    def across(self, copy: Node, forwards: bool) -> "Frame | None":
+        """From the frame of a copy's operand to the copy's own, or back."""
+        order = self.order
+        if copy.kind is Kind.TRANSPOSE:
+            if not order and self.shape != self.rows:
+                return None
+            axes = copy.picks if forwards else shapes.inverse(copy.picks)
+            order = tuple(order[axis] if order else axis for axis in axes)
+        elif order and copy.shape != copy.operands[0].shape:
+            return None
+        shape = copy.shape if forwards else copy.operands[0].shape
+        frame = Frame(self.rows, shape, () if list(order) == sorted(order) else order)
+        return frame if frame.is_valid else None
+
+    def trace(self, node: Node, stops: Container[Node]) -> tuple[Node, "Frame"]:
+        """What `node`, which has this frame, is a copy of."""
+        frame = self
+        for _ in range(REACH):
+            if node in stops or not is_copy(node) or not (before := frame.across(node, forwards=False)):
+                break
+            node, frame = node.operands[0], before
+        return node, frame
+
+    def place(self, node: Node) -> Shape | None:
+        """The shape that broadcasts to the kernel's rows as `node` does to this shape."""
+        sizes = with_rank(node.shape, len(self.shape))
+        if self.of(node):
+            return self.rows
+        if self.order:
+            return shapes.permuted(sizes, shapes.inverse(self.order))
+        if shapes.trimmed(self.shape) == shapes.trimmed(self.rows):
+            return node.shape[-len(self.rows) :]
+        return (1,) if shapes.count(sizes) == 1 else along_rows(sizes, self.shape, self.rows)
+
+    def read(self, node: Node) -> Operand | None:
+        """`node` as an input of the kernel."""
+        shape = self.place(node)
+        found = None if shape is None else as_operand(node, shapes.permuted(shape, self.order))
+        if shape is None or found is None:
+            return None
+        return Operand(found.source, Tensor(shape, found.type.element), self.order)

@@ -1,0 +1,147 @@
+"""Lists the ops of each region's kernel, with every rounding of the model as an op of its own."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from norm_mlir.dialect import ops
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.building import OpKind
+from norm_mlir.dialect.types import F32, Element, Shape, Tensor
+from norm_mlir.passes.raising.graph import STORABLE, Kind, Node, rounded
+from norm_mlir.passes.raising.grow.arithmetic import spell
+from norm_mlir.passes.raising.grow.frames import Frame, unexpanded
+from norm_mlir.passes.raising.grow.regions import Input, Member, Region, is_inner
+from norm_mlir.passes.raising.match.tracing import covered_ops
+from norm_mlir.passes.raising.sites import Fusion, Operand, Result, Step
+
+
+def to_fusions(regions: Sequence[Region]) -> tuple[Fusion, ...]:
+    read = {each.operand.source for region in regions for each in region.inputs if each.node}
+    taken = {node for region in regions for node in region.nodes}
+    return tuple(_Lister(region, taken).fusion(read) for region in regions)
+
+
+class _Lister:
+    def __init__(self, region: Region, taken: Collection[Node]) -> None:
+        self._region, self._taken = region, taken
+        self._steps: list[Step] = []
+        self._values: dict[Node, Operand] = {}
+        self._anchor: ir.OpView = None
+
+    def fusion(self, read: Collection[object]) -> Fusion:
+        """`read` holds the values that kernels take as inputs."""
+        region, needed = self._region, set[ir.Value]()
+        members = sorted(region.members, key=lambda member: member.position)
+        for member in members:
+            (self._add_step if member.step else self._add_op)(member)
+            needed.update(node.value for node in member.outputs if node.value in read or region.escapes(node))
+        stored = [each for step in self._steps for each in step.results if needed.intersection(each.replaces)]
+        live, steps = set(stored), []
+        for step in reversed(self._steps):
+            if live.intersection(step.results):
+                live.update(each.source for each in step.operands if isinstance(each.source, Result))
+                steps.append(step)
+        return Fusion(tuple(steps[::-1]), tuple(stored), tuple(each.step for each in members if each.step))
+
+    def _add_step(self, member: Member) -> None:
+        step = member.step
+        assert step is not None
+        self._anchor = step.anchor
+        self._steps.append(replace(step, operands=tuple(map(self._step_operand, member.inputs))))
+        self._values[member.outputs[0]] = Operand(step.results[0], step.results[0].type)
+
+    def _step_operand(self, each: Input) -> Operand:
+        node, type_, rows = each.node, each.operand.type, self._region.rows
+        if held := self._region.holding(node, each.frame):
+            return self._converted(self._values[held], type_.element)
+        frame = Frame(rows, rows)
+        if (
+            node
+            and not each.frame
+            and frame.place(node) == type_.shape == node.shape
+            and self._is_cheap(node, frame)
+        ):
+            return self._converted(self._compute(node, frame, {}), type_.element)
+        return each.operand
+
+    def _add_op(self, member: Member) -> None:
+        (root,), frame = member.outputs, member.frame
+        assert frame is not None
+        self._anchor, first = root.op, len(self._steps)
+        value = self._compute(root, frame, {})
+        if len(self._steps) > first:  # Otherwise it is a cast that changes nothing.
+            result = Result(value.type, (root.value,), self._region.escapes(root), frame.order)
+            covers = covered_ops(member.nodes, [each.operand for each in member.inputs])
+            self._steps[-1] = replace(self._steps[-1], results=(result,), covers=covers)
+            value = Operand(result, result.type)
+        self._values[root] = value
+
+    def _is_cheap(self, node: Node, frame: Frame) -> bool:
+        """Whether `node` is like `1 + scale`: a small tensor for us alone, from one that is no larger."""
+        if node.kind not in (Kind.ADD, Kind.SUB, Kind.MUL) or node in self._taken or frame.of(node):
+            return False
+        source, _ = node.with_constant() or (None, None)
+        is_private = len(node.users) == 1 and not node.readers
+        if source is None or not is_private or (source.shape, source.element) != (node.shape, node.element):
+            return False
+        return bool(spell(node) and frame.read(source))
+
+    def _value(self, node: Node, frame: Frame, inner: dict[Node, Operand]) -> Operand:
+        node = unexpanded(node)
+        if held := self._region.holding(node, frame.of(node)):
+            return self._values[held]
+        if node not in inner:
+            is_computed = is_inner(node) or self._is_cheap(node, frame)
+            found = self._compute(node, frame, inner) if is_computed else frame.read(node)
+            assert found is not None
+            inner[node] = found
+        return inner[node]
+
+    def _compute(self, node: Node, frame: Frame, inner: dict[Node, Operand]) -> Operand:
+        spelling, shape, element = spell(node), frame.place(node), STORABLE[node.element]
+        assert spelling is not None and shape is not None
+        terms = [
+            (self._value(each, frame, inner) if each.number is None else each.number)
+            if isinstance(each, Node)
+            else each
+            for each in spelling.operands
+        ]
+        # An op in 16 bits computes in f32 too, but takes only operands that 16 bits hold.
+        fits = all(
+            each.type.element is element if isinstance(each, Operand) else rounded(each, node.element) == each
+            for each in terms
+        )
+        working = element if fits else F32
+        operands = [self._spread(each, shape, working) for each in terms]
+        if spelling.op is None:
+            return self._converted(operands[0], element)
+        result = self._add(spelling.op, operands, Tensor(shape, working), spelling.attributes)
+        return self._converted(result, element)
+
+    def _spread(self, term: Operand | float, shape: Shape, element: Element) -> Operand:
+        if not isinstance(term, Operand):
+            return self._add(
+                "arith.constant", [], Tensor(shape, element), {"value": rounded(term, element.name)}
+            )
+        if term.type.shape != shape:
+            term = self._add(ops.Broadcast, [term], Tensor(shape, term.type.element), {})
+        return self._converted(term, element)
+
+    def _converted(self, operand: Operand, element: Element) -> Operand:
+        shape = operand.type.shape
+        if operand.type.element not in (element, F32):
+            operand = self._add("arith.extf", [operand], Tensor(shape, F32), {})
+        if operand.type.element is not element:
+            operand = self._add("arith.truncf", [operand], Tensor(shape, element), {})
+        return operand
+
+    def _add(
+        self,
+        op: OpKind,
+        operands: Sequence[Operand],
+        type_: Tensor,
+        attributes: Mapping[str, float | str],
+    ) -> Operand:
+        result, anchor = Result(type_, (), used=False), self._anchor
+        self._steps.append(Step(op, tuple(operands), (result,), attributes, (), anchor, anchor.location))
+        return Operand(result, type_)

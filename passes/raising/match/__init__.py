@@ -1,0 +1,1 @@
+"""The rules that recognise a norm, its weight and bias, its residual add and its quantiser."""
