@@ -14,7 +14,7 @@ from norm_mlir.dialect.rewriting import walk
 from norm_mlir.dialect.spelling import find_float
 from norm_mlir.passes.kernels import is_kernel
 from norm_mlir.passes.raising import raise_sites
-from norm_mlir.passes.raising.explain.report import Report
+from norm_mlir.passes.raising.explain.report import ImportReport
 from norm_mlir.tools import command
 
 _BATCH, _SEQUENCE = 2, 128
@@ -96,7 +96,7 @@ def _main(arguments: Sequence[str]) -> int:
         functions = walk(module.operation, "func.func")
         for kernel in filter(is_kernel, functions):
             raise IRError.at(kernel, "this IR is past --norm-fuse, so there is nothing to import")
-        report = Report(source)
+        report = ImportReport(source)
         for function in functions:
             raise_sites(function, options.f32_statistics, report.add)
         verify(module.operation)

@@ -1,19 +1,14 @@
-"""--norm-raise, and the matcher behind it.
+"""The --norm-raise pass, which finds norms in torch or linalg IR and replaces them with norm ops.
 
-Torch and linalg ops are read into one vocabulary (`graph`), and the matcher works on that alone: `statistics`
-brings per-row values to one form, `normalization` finds a norm's core, and `affine`, `residual` and
-`quantization` what lies round it. `find` makes `sites` of them, `regions` adds their elementwise
-neighbours, `fusions` lists each kernel's ops, and `build` creates those. `facts` says what may be assumed
-of a value, and `lookalikes` and `refusals` explain the norms and quantisers that match nothing.
+`read` translates each block into a small dataflow graph (`graph`), on which all the rest works. `match`
+recognises norms, weights, residual adds and quantisers, and `find` assembles them into sites: a site is one
+norm with its add and its quantisers. `grow` adds elementwise neighbours, `build` creates the ops, and
+`explain` reports what was raised and why something similar was not.
 
-For those who rewrite another form of the program, such as an FX graph:
-
-- `find_sites(function)` gives the `Findings` of a `func.func`, and changes nothing. Each `Fusion` is a
-  list of `Step`s, one for each op: its operands, its attributes, its results with the values that they
-  replace, and the ops that it covers. Call it inside `context.session()`.
-- `TORCH_OPS` names the ops that the matcher can read, as the torch dialect does after `torch.`:
-  `aten.add.Tensor`, and `aten.rsqrt` for a default overload. It takes any cast among them to stay on one
-  device, and learns of a dependence through ops that are left out of `function` only from `unseen`.
+To rewrite another form of the program, such as an FX graph, call `find_sites` inside `context.session()`.
+`TORCH_OPS` names the ops that it can read, as the torch dialect does after `torch.`: `aten.add.Tensor`, or
+`aten.rsqrt` for a default overload. It assumes that no cast changes the device, and learns of dependences
+through ops that were left out of the function only from `unseen`.
 """
 
 from collections.abc import Callable, Iterator
@@ -71,7 +66,7 @@ class Raise(FunctionPass):
 
 
 def raise_sites(function: ir.OpView, f32_statistics: bool, observe: Callable[[Findings], None]) -> None:
-    """`observe` sees each block's findings while the ops that they cover still exist."""
+    """Raises every site in `function`. `observe` gets each block's findings before the block changes."""
     for block in _blocks(function):
         graph = read_block(block)
         observe(findings := find_in_graph(graph, f32_statistics))
@@ -82,7 +77,7 @@ def raise_sites(function: ir.OpView, f32_statistics: bool, observe: Callable[[Fi
 def find_sites(
     function: ir.OpView, *, f32_statistics: bool = False, unseen: Unseen | None = None
 ) -> Findings:
-    """What `Raise` would do to `function`, block by block in order."""
+    """Returns what `Raise` would do to `function`, block by block, and changes nothing."""
     found = [find_in_graph(read_block(block), f32_statistics, unseen) for block in _blocks(function)]
     return Findings(
         tuple(site for each in found for site in each.sites),

@@ -7,7 +7,7 @@ from norm_mlir.dialect.building import build_op
 from norm_mlir.dialect.rewriting import name_of, producer, users
 from norm_mlir.dialect.types import tensor_type
 from norm_mlir.passes.raising import shapes
-from norm_mlir.passes.raising.graph import Graph, Kind, Node
+from norm_mlir.passes.raising.graph import Kind, Node, NodeGraph
 from norm_mlir.passes.raising.read import ANNOTATIONS, SIZE_QUERIES
 from norm_mlir.passes.raising.read.linalg import builtin_tensor
 from norm_mlir.passes.raising.read.torch_dialect import torch_tensor
@@ -17,10 +17,10 @@ from norm_mlir.passes.raising.sites import Fusion, Operand, Result
 _MOVES_AXES = (Kind.RESHAPE, Kind.BROADCAST, Kind.TRANSPOSE)
 _INTEGERS = ("torch.constant.int", "arith.constant")
 _SUPPORT = ("torch.constant.", "torch.prim.ListConstruct", "arith.constant", "tensor.empty")
-"""Prefixes of the pure ops, outside any graph, that raising can leave with no user."""
+"""Name prefixes of the pure ops that are in no graph, and that raising can leave without a user."""
 
 
-def build(fusions: Sequence[Fusion], block: ir.Block, graph: Graph) -> None:
+def build(fusions: Sequence[Fusion], block: ir.Block, graph: NodeGraph) -> None:
     steps = [step for fusion in fusions for step in fusion.steps]
     _redirect_size_queries(graph, {op.operation for step in steps for op in step.covers})
     # An op's hash follows its operands, so no set of ops can be asked once they start to change.
@@ -38,7 +38,7 @@ def build(fusions: Sequence[Fusion], block: ir.Block, graph: Graph) -> None:
 
 
 def _build(fusion: Fusion) -> dict[ir.Value, ir.Value]:
-    """Gives what is to replace each of the model's values."""
+    """Builds a fusion's ops, and returns the replacement for each value of the model that it computes."""
     built: dict[Result, ir.Value] = {}
     inputs: dict[Operand, ir.Value] = {}  # A kernel would read two conversions of one tensor twice.
     replacements: dict[ir.Value, ir.Value] = {}
@@ -57,8 +57,8 @@ def _build(fusion: Fusion) -> dict[ir.Value, ir.Value]:
     return replacements
 
 
-def _redirect_size_queries(graph: Graph, covered: set[ir.Operation]) -> None:
-    """Asks a site's input for a dynamic size. Asking an intermediate would keep the old ops alive."""
+def _redirect_size_queries(graph: NodeGraph, covered: set[ir.Operation]) -> None:
+    """Points size queries on a site's intermediates at its input, so that the old ops become dead."""
     for node in graph.nodes:
         if node.value is None or None not in node.shape or node.op.operation not in covered:
             continue
@@ -94,7 +94,7 @@ def _operand(operand: Operand, built: dict[Result, ir.Value]) -> ir.Value:
 
 
 def _like(old: ir.Value, value: ir.Value) -> ir.Value:
-    """`value` in the type of `old`."""
+    """Returns `value` reshaped and converted to the type of `old`."""
     found = torch_tensor(old.type) or builtin_tensor(old.type)
     assert found is not None
     value = reshape(value, found[0])
@@ -104,7 +104,7 @@ def _like(old: ir.Value, value: ir.Value) -> ir.Value:
 
 
 def _fold_round_trips(value: ir.Value) -> None:
-    """Lets a norm op read another's result directly: --norm-fuse follows only such edges."""
+    """Removes casts to a torch tensor and back, as --norm-fuse follows only direct edges between ops."""
     if cast := producer(value, FROM_BUILTIN):
         for user in users(value):
             if name_of(user) == TO_BUILTIN and user.result.type == cast.operands[0].type:

@@ -1,4 +1,4 @@
-"""Puts the matches together into sites."""
+"""Runs the matchers over a graph, and assembles their matches into sites, fusions and near misses."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.types import F32, Element, Shape, Tensor, per_row
 from norm_mlir.passes.raising.explain.lookalikes import explain_norm, explain_quantization
-from norm_mlir.passes.raising.graph import STORABLE, Graph, Node
+from norm_mlir.passes.raising.graph import STORABLE, Node, NodeGraph
 from norm_mlir.passes.raising.grow.fusions import to_fusions
 from norm_mlir.passes.raising.grow.regions import find_regions
 from norm_mlir.passes.raising.match.affine import Affine, left_outside, match_affine
 from norm_mlir.passes.raising.match.normalization import Core, match_core
-from norm_mlir.passes.raising.match.quantization import Quantization, match_quantization
+from norm_mlir.passes.raising.match.quantization import QuantMatch, match_quantization
 from norm_mlir.passes.raising.match.residual import Residual, match_residual
 from norm_mlir.passes.raising.match.statistics import Statistic, find_statistics
 from norm_mlir.passes.raising.match.tracing import (
@@ -30,7 +30,7 @@ from norm_mlir.passes.raising.match.tracing import (
 from norm_mlir.passes.raising.sites import Findings, NearMiss, Operand, Result, Site, Step
 
 F32_STATISTICS = "f32-statistics"
-"""The option, as near misses name it."""
+"""The spelling of the `f32_statistics` option in near-miss messages."""
 
 _SINGULAR = "it needs a gradient, and squares a square root, whose gradient is NaN where the statistic is 0"
 
@@ -38,13 +38,13 @@ _Saved = tuple[Node | None, ...]
 
 
 @dataclass
-class _Norm:
+class _NormMatch:
     core: Core
     affine: Affine
     x: Operand
     saved: _Saved
     """The nodes for the op's statistics, if the model uses those of an op such as `native_layer_norm`."""
-    quantizations: list[Quantization] = field(default_factory=list)
+    quantizations: list[QuantMatch] = field(default_factory=list)
 
     @property
     def nodes(self) -> set[Node]:
@@ -55,7 +55,7 @@ class _Norm:
         return [operand for operand in (self.affine.weight, self.affine.bias) if operand]
 
 
-def find_in_graph(graph: Graph, f32_statistics: bool, unseen: Unseen | None = None) -> Findings:
+def find_in_graph(graph: NodeGraph, f32_statistics: bool, unseen: Unseen | None = None) -> Findings:
     misses = [NearMiss(*refused) for refused in graph.refused]
 
     @contextmanager
@@ -67,7 +67,7 @@ def find_in_graph(graph: Graph, f32_statistics: bool, unseen: Unseen | None = No
 
     live = [node for node in graph.nodes if node.users or node.readers]
     statistics = find_statistics(live)
-    norms: dict[Node, _Norm] = {}
+    norms: dict[Node, _NormMatch] = {}
     explained: set[Node] = set()
     for node in live:
         said = len(misses)
@@ -106,7 +106,7 @@ def find_in_graph(graph: Graph, f32_statistics: bool, unseen: Unseen | None = No
     return Findings(sites, to_fusions(regions), tuple(misses))
 
 
-def _norms(core: Core, f32_statistics: bool) -> list[_Norm]:
+def _norms(core: Core, f32_statistics: bool) -> list[_NormMatch]:
     affines = match_affine(core)
     if (x := as_operand(core.x, core.shape)) is None:
         is_stored = origin(core.x).element in STORABLE and core.x.value is not None
@@ -118,7 +118,7 @@ def _norms(core: Core, f32_statistics: bool) -> list[_Norm]:
     require_private((node for node in core.inner if not (is_saved and node in saved)), site)
     if not f32_statistics:  # Last, so that the option is offered only where it would help.
         require_unrounded(core.inner, "its statistics", f" (the option {F32_STATISTICS} allows f32 instead)")
-    return [_Norm(core, affine, x, saved if is_saved else ()) for affine in affines]
+    return [_NormMatch(core, affine, x, saved if is_saved else ()) for affine in affines]
 
 
 def _saved(statistic: Statistic, core: Core) -> Node | None:
@@ -126,10 +126,10 @@ def _saved(statistic: Statistic, core: Core) -> Node | None:
     return node if node.op is core.product.op and node.value is not None and node.element == "f32" else None
 
 
-def _add_steps(norms: Sequence[_Norm]) -> dict[Node, tuple[Step, Operand]]:
-    """The add in front of each norm that has one, and the norm's x then, by the norm's result."""
+def _add_steps(norms: Sequence[_NormMatch]) -> dict[Node, tuple[Step, Operand]]:
+    """Maps the result of each norm that follows a residual add to the add's step and the norm's input."""
     taken = {node for norm in norms for node in norm.affine.nodes}
-    adds: dict[Node, tuple[Residual, list[_Norm]]] = {}
+    adds: dict[Node, tuple[Residual, list[_NormMatch]]] = {}
     indirect: set[Node] = set()
     for norm in norms:
         residual = match_residual(norm.core.x, norm.core.shape, taken)
@@ -148,7 +148,7 @@ def _add_steps(norms: Sequence[_Norm]) -> dict[Node, tuple[Step, Operand]]:
     }
 
 
-def _sites(norms: Sequence[_Norm]) -> Iterator[Site]:
+def _sites(norms: Sequence[_NormMatch]) -> Iterator[Site]:
     add_steps = _add_steps(norms)
     for norm in norms:
         add, x = add_steps.get(norm.affine.last, (None, norm.x))
@@ -167,7 +167,7 @@ def _result(nodes: Sequence[Node], shape: Shape, element: Element, site: Collect
     return Result(Tensor(shape, element), values, any(is_used(node, site) for node in nodes))
 
 
-def _add_step(residual: Residual, norms: Sequence[_Norm]) -> Step:
+def _add_step(residual: Residual, norms: Sequence[_NormMatch]) -> Step:
     total, site = residual.total, {node for norm in norms for node in norm.nodes}
     result = _result([total], norms[0].core.shape, STORABLE[total.element], site)
     covers, location = covered_ops(residual.nodes, residual.operands), residual.add.op.location
@@ -176,7 +176,7 @@ def _add_step(residual: Residual, norms: Sequence[_Norm]) -> Step:
     )
 
 
-def _norm_step(norm: _Norm, x: Operand) -> Step:
+def _norm_step(norm: _NormMatch, x: Operand) -> Step:
     core, affine, y = norm.core, norm.affine, norm.affine.last
     site = norm.nodes.union(*(quantization.nodes for quantization in norm.quantizations))
     results = [_result([y], core.shape, STORABLE[y.element], site)]
@@ -193,7 +193,7 @@ def _norm_step(norm: _Norm, x: Operand) -> Step:
     return Step(op, operands, tuple(results), attributes, covers, y.op, location, frozenset(norm.nodes))
 
 
-def _quant_step(quantization: Quantization, x: Operand) -> Step:
+def _quant_step(quantization: QuantMatch, x: Operand) -> Step:
     codes, scales, site = quantization.codes, quantization.scales, set(quantization.nodes)
     results = [_result([codes], x.type.shape, quantization.format, site)]
     if scales is not None:

@@ -1,4 +1,4 @@
-"""The small vocabulary that torch and linalg ops are read into, and that the matcher works on.
+"""The dataflow graph that the matcher works on. Torch and linalg ops are both read into its few node kinds.
 
 A node computes its result exactly from its operands, which broadcast as in NumPy, and rounds it once to
 its own element type. So the model's rounding points are the nodes whose element type has 16 bits.
@@ -29,12 +29,12 @@ REACH = 32
 
 
 class Kind(enum.StrEnum):
-    """One whose value names an op of arith or math is read from that op, and joins a kernel as it."""
+    """The operation of a node. A kind whose value names an arith or math op is read from and built as it."""
 
     INPUT = enum.auto()
     CONSTANT = enum.auto()
     CAST = enum.auto()
-    """To the same element type, it is a copy."""
+    """A conversion of the element type. A cast to the same type is a copy."""
     VIEW = enum.auto()
     """A reshape that keeps every dynamic size where it is, and so can be rebuilt from the types alone."""
     RESHAPE = enum.auto()
@@ -48,22 +48,22 @@ class Kind(enum.StrEnum):
     MIN = "arith.minimumf"
     ABS = "math.absf"
     ROUND = "math.roundeven"
-    """To the nearest integer, ties to even."""
+    """Rounds to the nearest integer, with ties to even."""
     EXP = "math.exp"
     LOG = "math.log"
     TANH = "math.tanh"
     ERF = "math.erf"
     TRANSPOSE = enum.auto()
-    """It leaves the last axis where it is."""
+    """Permutes the leading axes, and leaves the last one in place."""
     SLICE = enum.auto()
-    """Of the last axis."""
+    """Slices the last axis."""
     ROTATE = enum.auto()
-    """As `norm.rotate`."""
+    """Swaps and negates pairs of columns, as `norm.rotate` does."""
     LESS = enum.auto()
     EQUAL = enum.auto()
     SELECT = enum.auto()
     SUM = enum.auto()
-    """This and the other reductions keep their axes, at size 1."""
+    """Sums over `axes`. Like the other reductions, it keeps them at size 1."""
     MEAN = enum.auto()
     AMAX = enum.auto()
     OTHER = enum.auto()
@@ -87,7 +87,7 @@ _FOLDS: dict[Kind, Callable[..., float]] = {
 
 
 class Unreadable(Exception):
-    """The op being read means something that the vocabulary cannot say. The message may say what."""
+    """Raised when no node kind can express the op being read. The message, if any, gives the reason."""
 
 
 @dataclass(eq=False, repr=False)
@@ -107,16 +107,16 @@ class Node:
     written: float | None = None
     """A constant as the model wrote it, if PyTorch rounds it to 16 bits."""
     is_loose: bool = False
-    """Whether it differs from the op of its kind on a special value, and so cannot join a kernel as that."""
+    """Whether it differs from its kind's MLIR op on NaN or infinity, and so cannot be built as that op."""
     holds_for_nan: bool = False
     """Whether a comparison is true if an operand is NaN."""
     measures: "Node | None" = None
-    """The tensor whose last axis has this size."""
+    """For a dynamic size, the tensor whose last axis it measures."""
     value: ir.Value | None = None
-    """None for a step inside an op, which nothing else can read."""
+    """The IR value that the node stands for, or None for an intermediate inside one op."""
     users: list["Node"] = field(default_factory=list)
     readers: list[ir.OpView] = field(default_factory=list)
-    """The ops outside the vocabulary that use the value."""
+    """The ops that use the value and are not part of the graph."""
 
     @property
     def rounds(self) -> bool:
@@ -130,12 +130,12 @@ class Node:
         return self.element in NARROW or self.element in WIDE
 
     def other(self, operand: "Node") -> "Node":
-        """The second operand of a binary node, given one."""
+        """Returns the operand of a binary node that is not `operand`."""
         first, second = self.operands
         return second if first is operand else first
 
     def with_constant(self) -> tuple["Node", float] | None:
-        """The operands of a commutative binary node, if one of them is a constant."""
+        """Returns (other operand, constant) if one operand of this commutative binary node is a constant."""
         for variable, constant in (self.operands, self.operands[::-1]):
             if constant.number is not None:
                 return variable, constant.number
@@ -143,7 +143,7 @@ class Node:
 
 
 def holds(element: str, other: str) -> bool:
-    """Whether every value of the type `other` is also one of `element`."""
+    """Returns whether every value of the type `other` is also one of `element`."""
     return element == other or (element in WIDE and other in NARROW) or (element, other) == ("f64", "f32")
 
 
@@ -154,7 +154,7 @@ def rounded(number: float, element: str) -> float:
         return float(np.float64(number).astype(ELEMENTS[element].dtype))
 
 
-class Graph:
+class NodeGraph:
     """The nodes of one block, each after its operands."""
 
     def __init__(self) -> None:
@@ -176,7 +176,7 @@ class Graph:
         return node
 
     def apply(self, kind: Kind, element: str, *operands: Node | float) -> Node:
-        """An elementwise node."""
+        """Adds an elementwise node. A select between two compared values becomes a minimum or a maximum."""
         nodes = tuple(each if isinstance(each, Node) else self.constant(each) for each in operands)
         if choice := _extremum(*nodes) if kind is Kind.SELECT else None:
             kind, nodes = choice, nodes[1:]
@@ -185,7 +185,7 @@ class Graph:
         return result
 
     def power(self, element: str, base: Node | float, exponent: Node | float) -> Node:
-        """C's `pow`, which unlike a square root has a result for minus infinity."""
+        """Adds a node for C's `pow`, which unlike a square root has a result for minus infinity."""
         result = self.apply(Kind.POW, element, base, exponent)
         result.is_loose = bool(result.operands) and (result.operands[1].number or 0) % 1 != 0
         return result
@@ -199,7 +199,7 @@ class Graph:
         return self.apply(Kind.CAST, element, node)
 
     def reshape(self, node: Node, shape: Shape, keeps_axes: bool = False) -> Node:
-        """`keeps_axes` vouches for the order of dynamic sizes: ?x? to ?x? may well swap them."""
+        """Adds a reshape. `keeps_axes` promises that dynamic sizes keep their order; ?x? to ?x? may not."""
         plain = shapes.regroups(node.shape, shape) and (keeps_axes or shape.count(None) < 2)
         if plain and node.kind is Kind.VIEW:
             turned = node.operands[0]
@@ -246,7 +246,7 @@ class Graph:
 
 
 def _extremum(condition: Node, chosen: Node, otherwise: Node) -> Kind | None:
-    """The meaning of a choice between two values by their order, which is how linalg spells a clamp.
+    """Returns MIN or MAX if a select picks the smaller or the larger value, which is how linalg clamps.
 
     torch-mlir's clamp is true for a NaN. Any other choice must pass a NaN on, as a clamp does.
     """

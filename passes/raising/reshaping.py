@@ -14,7 +14,7 @@ def create(name: str, type_: ir.Type, *operands: ir.Value, **attributes: ir.Attr
 
 
 def reshape(value: ir.Value, shape: Shape) -> ir.Value:
-    """Joins the axes after those that the two shapes share, and splits them anew."""
+    """Reshapes `value` by collapsing the axes after those that the shapes share, then expanding them."""
     current = shape_of(value.type)
     shared = 0
     while shared < min(len(current), len(shape)) - 1 and current[shared] == shape[shared]:
@@ -24,7 +24,7 @@ def reshape(value: ir.Value, shape: Shape) -> ir.Value:
 
 
 def transpose(value: ir.Value, axes: tuple[int, ...]) -> ir.Value:
-    """As a torch op, which is a view. Only those are read as transposes, so the module has others."""
+    """Permutes `value` with a torch op, which is a view. Only torch IR yields transposes to rebuild."""
     if not axes:
         return value
     shape, element = shape_of(value.type), value.type.element_type
@@ -63,6 +63,6 @@ def _expand(value: ir.Value, shape: Shape) -> ir.Value:
 
 
 def _groups(low: int, high: int) -> ir.Attribute:
-    """Each axis of the lower rank stands for one of the higher, and the last for all the rest."""
+    """Returns a reassociation that pairs axes one to one, and gives the last low axis all the rest."""
     groups = [range(axis, high if axis == low - 1 else axis + 1) for axis in range(low)]
     return ir.ArrayAttr.get([ir.ArrayAttr.get([integer_attribute(axis) for axis in g]) for g in groups])

@@ -1,4 +1,4 @@
-"""Questions about shapes. A dynamic size never broadcasts, as in torch-mlir's own lowerings."""
+"""Shape arithmetic for the matcher. A dynamic size never broadcasts, as in torch-mlir's own lowerings."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -7,13 +7,13 @@ from norm_mlir.dialect.types import Shape, with_rank
 
 
 def count(shape: Shape) -> int | None:
-    """The number of elements, if it is static."""
+    """Returns the number of elements, if it is static."""
     sizes = [size for size in shape if size is not None]
     return math.prod(sizes) if len(sizes) == len(shape) else None
 
 
 def trimmed(shape: Shape) -> Shape:
-    """`shape` without its leading ones, which mean nothing to broadcasting."""
+    """Returns `shape` without its leading ones, which mean nothing to broadcasting."""
     while shape and shape[0] == 1:
         shape = shape[1:]
     return shape
@@ -28,7 +28,7 @@ def broadcast(*shapes: Shape) -> Shape:
 
 
 def permuted(shape: Shape, axes: Sequence[int]) -> Shape:
-    """No axes at all leave `shape` as it is."""
+    """Returns `shape` with its axes in the order `axes`, or unchanged if `axes` is empty."""
     return tuple(shape[axis] for axis in axes) if axes else shape
 
 
@@ -41,13 +41,13 @@ def reduced(shape: Shape, axes: Collection[int]) -> Shape:
 
 
 def regroups(shape: Shape, other: Shape) -> bool:
-    """Whether the two differ only in how they group the static axes that follow the last dynamic one."""
+    """Returns whether the shapes differ only in how they group the static axes after the last dynamic one."""
     split = max((axis + 1 for axis, size in enumerate(shape) if size is None), default=0)
     return shape[:split] == other[:split] and count(shape[split:]) == count(other[split:])
 
 
 def row_start(shape: Shape, length: int | None) -> int | None:
-    """The axis from which the trailing axes make rows of `length`. A dynamic row is one axis."""
+    """Returns the first of the trailing axes that make rows of `length`. A dynamic row is one axis."""
     for axis in reversed(range(len(shape))):
         if count(shape[axis:]) == length:
             return axis
@@ -55,7 +55,7 @@ def row_start(shape: Shape, length: int | None) -> int | None:
 
 
 def as_rows(shape: Shape, per_row: Shape, length: int | None) -> Shape | None:
-    """`shape` with each row as one axis, if `per_row` broadcasts exactly one value to each of its rows."""
+    """Returns `shape` with each row as one axis, if `per_row` broadcasts exactly one value to each row."""
     start = row_start(shape, length)
     if start is None or trimmed(per_row) != trimmed(reduced(shape, range(start, len(shape)))):
         return None

@@ -1,4 +1,4 @@
-"""What the matcher finds, as plain records."""
+"""The records in which the matcher returns its findings: the ops to build, and what they replace."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,13 +28,13 @@ class Operand:
     source: ir.Value | Result | float
     """A value of the model, the result of an earlier step of the site, or a number to fill it with."""
     type: Tensor
-    """What the op takes. A value of another shape must be reshaped, and a narrower one widened."""
+    """The type that the op takes. A source of another shape is reshaped, and a narrower one widened."""
     order: Order = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One op to be built."""
+    """One op to build, with the model's ops that it replaces."""
 
     op: OpKind
     operands: tuple[Operand, ...]
@@ -43,7 +43,7 @@ class Step:
     covers: tuple[ir.OpView, ...]
     """The ops whose work it does, in order. A cast or an add among them may be needed by others too."""
     anchor: ir.OpView
-    """Where it goes: in front of this op every operand exists, and nothing has used a result."""
+    """The op to insert in front of. There, every operand exists and nothing has used a result yet."""
     location: ir.Location
     nodes: frozenset[Node] = frozenset()
 
@@ -66,10 +66,10 @@ class Site:
 
 @dataclass(frozen=True)
 class Fusion:
-    """One kernel: steps of sites, or a quantiser with no norm, and the elementwise work round them."""
+    """The ops of one kernel: sites, or a quantiser with no norm, and their elementwise neighbours."""
 
     steps: tuple[Step, ...]
-    """In the model's order. They read no result of another fusion, only the value that it replaces."""
+    """The ops in the model's order. They read another fusion's result through the value it replaces."""
     stored: tuple[Result, ...]
     parts: tuple[Step, ...]
     """The norms, adds and quantisers as they were found, each of which can also run alone."""
@@ -81,7 +81,7 @@ class Fusion:
 
 @dataclass(frozen=True)
 class NearMiss:
-    """Something much like a norm or its quantisation, which is left as it is."""
+    """An op in code that resembles a norm or a quantiser but was not raised, and the reason."""
 
     op: ir.OpView
     message: str

@@ -1,4 +1,4 @@
-"""Explains the norms and quantisers that the matcher does not even come close to raising.
+"""Explains why code that only loosely resembles a norm or a quantiser was not raised.
 
 These tests are loose, as they only decide whether to say something. Each reason states what was seen.
 """
@@ -18,7 +18,7 @@ _ENCODES = (*_MOVES, Kind.MAX, Kind.MIN, Kind.ROUND)
 
 
 def statistic_of(factor: Node, values: Node) -> list[Node]:
-    """Returns the nodes that compute `factor` from reductions, while they are smaller than `values`."""
+    """Returns the nodes that compute `factor` from reductions, going back only through smaller tensors."""
     full = shapes.trimmed(values.shape)
 
     def is_step(node: Node) -> bool:
@@ -28,7 +28,7 @@ def statistic_of(factor: Node, values: Node) -> list[Node]:
 
 
 def explain_norm(node: Node, statistics: Statistics, explained: Container[Node]) -> None:
-    """Raises `Miss` if `node` divides a tensor by its own size, unless that reduction is `explained`."""
+    """Raises `Miss` if `node` divides a tensor by its own magnitude, unless that is already `explained`."""
     if node.kind not in (Kind.MUL, Kind.DIV) or node in statistics:
         return
     for factor in node.operands[node.kind is Kind.DIV :]:
@@ -56,7 +56,7 @@ def explain_norm(node: Node, statistics: Statistics, explained: Container[Node])
 
 
 def _measures(reduction: Node, values: Node) -> bool:
-    """Whether `reduction` adds up squares or magnitudes of something that `values` also come from."""
+    """Returns whether `reduction` sums squares or magnitudes of a tensor that `values` also derive from."""
     terms = ancestors(reduction.operands[0], lambda node: not node.axes, limit=12)
     if not any(node.kind in (Kind.ABS, Kind.POW, Kind.MUL) and _is_even(node) for node in terms[:6]):
         return False
@@ -79,7 +79,7 @@ def _inverts(node: Node) -> bool:
 
 
 def _unknown_step(steps: list[Node], reduction: Node, statistics: Statistics, what: str) -> Miss:
-    """Names the first of `steps` that takes `reduction` out of the form of a `Statistic`."""
+    """Returns a `Miss` that names the first step after `reduction` that no `Statistic` can express."""
     follows = {reduction}
     for step in steps:
         if not follows.isdisjoint(step.operands):

@@ -1,4 +1,4 @@
-"""Says why an op that is a whole norm or quantiser by its name was not read into the vocabulary."""
+"""Explains why a single op that is a whole norm or quantiser, such as `aten.group_norm`, was not raised."""
 
 import re
 
@@ -20,7 +20,7 @@ _BATCH_NORMS = {
     "_native_batch_norm_legit_functional": 5,
     "_native_batch_norm_legit.no_stats": 3,
 }
-"""With the position of `training`. Without it they take no statistics, and are a product and a sum."""
+"""The position of each batch norm's `training` operand. In inference they compute no statistics."""
 _REASONS = {
     **{f"aten.{name}": f"{_NORM}: {_BY_CHANNEL}" for name in ("group_norm", "native_group_norm")},
     **{f"aten.{name}": f"{_NORM}: {_BY_CHANNEL}" for name in ("instance_norm", *_BATCH_NORMS)},
@@ -39,7 +39,7 @@ _REASONS = {
 }
 
 REFUSED_OPS = frozenset(_REASONS) - {"aten.batch_norm", "aten._native_batch_norm_legit"}
-"""Those that have no effect. The two that are left out update their running statistics in place."""
+"""The refused ops that are pure. The two that are left out update their running statistics in place."""
 
 
 def refusal(op: ir.OpView, name: str, reason: str) -> str | None:

@@ -1,4 +1,4 @@
-"""What `norm-import` says about the sites of a module."""
+"""Formats the report that `norm-import` prints: sites, kernels, memory traffic and near misses."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -18,7 +18,7 @@ from norm_mlir.passes.raising.match.tracing import label
 from norm_mlir.passes.raising.sites import Findings, Site, Step
 
 
-class Report:
+class ImportReport:
     def __init__(self, source: Source) -> None:
         self._source, self._is_dynamic = source, False
         self._added = self._quantised = self._unnormed = self._as_written = self._pulled_bytes = 0
@@ -26,7 +26,7 @@ class Report:
         self._pulled, self._misses = Counter[str](), Counter[str]()
 
     def add(self, findings: Findings) -> None:
-        """Before the sites are raised, while the ops that they cover exist."""
+        """Counts a block's findings. Call it before they are raised, while the ops that they cover exist."""
         sites, fusions, source = findings.sites, findings.fusions, self._source
         steps = [step for fusion in fusions for step in fusion.steps]
         in_sites = {step for site in sites for step in site.steps}
@@ -100,7 +100,7 @@ def _with_operands(step: Step) -> str:
 
 
 def _contents(kernel: ir.OpView) -> list[str]:
-    """Its ops, and which of their results it stores."""
+    """Describes a kernel in two table cells: its chain of ops, and the results that it stores."""
     stored = list(body_of(kernel).operations)[-1].operands
     roles = [getattr(value.owner.opview, "result_roles", ["result"])[value.result_number] for value in stored]
     work = [op for op in walk(kernel) if name_of(op) in LAYER_OP_NAMES or is_elementwise(op)]
@@ -111,7 +111,7 @@ def _contents(kernel: ir.OpView) -> list[str]:
 
 
 def _short_name(op: ir.OpView) -> str:
-    """`mul` for `torch.aten.mul.Tensor`."""
+    """Returns an op's name without dialect or overload, such as `mul` for `torch.aten.mul.Tensor`."""
     name = label(op)
     return name.split(".")[2] if name.startswith("torch.") else name
 

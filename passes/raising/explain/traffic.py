@@ -1,4 +1,4 @@
-"""The bytes that an op moves, if it reads each operand once and writes each result once."""
+"""Estimates an op's memory traffic, assuming that it reads each operand and writes each result once."""
 
 import math
 
@@ -9,7 +9,7 @@ from norm_mlir.passes.raising.read.linalg import builtin_tensor
 from norm_mlir.passes.raising.read.torch_dialect import torch_tensor
 
 DYNAMIC_SIZE = 32
-"""What a dynamic size counts as."""
+"""The size that the estimate assumes for a dynamic dimension."""
 
 # Parts of op names.
 _VIEWS = ("view", "shape", "squeeze", "flatten", "expand", "broadcast_to", "tensor.cast")

@@ -1,4 +1,4 @@
-"""How the model's tensors lie against a kernel's rows, across views and transposes."""
+"""Relates the shapes of the model's tensors to a kernel's shape, across views and transposes."""
 
 from collections.abc import Container
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from norm_mlir.passes.raising.sites import Operand, Order
 
 
 def is_copy(node: Node) -> bool:
-    """Whether `node` has the very numbers of another of the model's tensors."""
+    """Returns whether `node` is a view, transpose or lossless cast of another of the model's tensors."""
     if node.kind not in (Kind.VIEW, Kind.TRANSPOSE, Kind.CAST):
         return False
     source = node.operands[0]
@@ -26,7 +26,7 @@ def unexpanded(node: Node) -> Node:
 
 @dataclass(frozen=True)
 class Frame:
-    """A shape of the model that has an element for each element of the kernel's `rows`."""
+    """The layout of a model tensor that is a reshape or a transpose of the kernel's shape, `rows`."""
 
     rows: Shape
     shape: Shape
@@ -39,12 +39,12 @@ class Frame:
         return shapes.regroups(self.shape, self.rows)
 
     def of(self, node: Node) -> "Frame | None":
-        """The frame of a node that differs from this shape by leading ones at most."""
+        """Returns the frame of `node` if its shape differs from this one by leading ones at most."""
         frame = replace(self, shape=node.shape)
         return frame if shapes.trimmed(node.shape) == shapes.trimmed(self.shape) and frame.is_valid else None
 
     def across(self, copy: Node, forwards: bool) -> "Frame | None":
-        """From the frame of a copy's operand to the copy's own, or back."""
+        """Carries this frame from the operand of `copy` to its result, or back if not `forwards`."""
         order = self.order
         if copy.kind is Kind.TRANSPOSE:
             if not order and self.shape != self.rows:
@@ -58,7 +58,7 @@ class Frame:
         return frame if frame.is_valid else None
 
     def trace(self, node: Node, stops: Container[Node]) -> tuple[Node, "Frame"]:
-        """What `node`, which has this frame, is a copy of."""
+        """Follows `node`, which has this frame, back through copies, and returns the source and its frame."""
         frame = self
         for _ in range(REACH):
             if node in stops or not is_copy(node) or not (before := frame.across(node, forwards=False)):
@@ -67,7 +67,7 @@ class Frame:
         return node, frame
 
     def place(self, node: Node) -> Shape | None:
-        """The shape that broadcasts to the kernel's rows as `node` does to this shape."""
+        """Returns the shape that broadcasts to the kernel's rows as `node` does to this shape."""
         sizes = with_rank(node.shape, len(self.shape))
         if self.of(node):
             return self.rows
@@ -78,7 +78,7 @@ class Frame:
         return (1,) if shapes.count(sizes) == 1 else along_rows(sizes, self.shape, self.rows)
 
     def read(self, node: Node) -> Operand | None:
-        """`node` as an input of the kernel."""
+        """Returns `node` as an input of the kernel, or None if the kernel cannot read it."""
         shape = self.place(node)
         found = None if shape is None else as_operand(node, shapes.permuted(shape, self.order))
         if shape is None or found is None:

@@ -1,4 +1,4 @@
-"""Lists the ops of each region's kernel, with every rounding of the model as an op of its own."""
+"""Turns each region into the list of ops to build, with an explicit cast wherever the model rounds."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.building import OpKind
 from norm_mlir.dialect.types import F32, Element, Shape, Tensor
 from norm_mlir.passes.raising.graph import STORABLE, Kind, Node, rounded
-from norm_mlir.passes.raising.grow.arithmetic import spell
+from norm_mlir.passes.raising.grow.arithmetic import kernel_op
 from norm_mlir.passes.raising.grow.frames import Frame, unexpanded
 from norm_mlir.passes.raising.grow.regions import Input, Member, Region, is_inner
 from norm_mlir.passes.raising.match.tracing import covered_ops
@@ -29,7 +29,7 @@ class _Lister:
         self._anchor: ir.OpView = None
 
     def fusion(self, read: Collection[object]) -> Fusion:
-        """`read` holds the values that kernels take as inputs."""
+        """Returns the region's fusion. `read` holds the values that any kernel takes as an input."""
         region, needed = self._region, set[ir.Value]()
         members = sorted(region.members, key=lambda member: member.position)
         for member in members:
@@ -77,14 +77,14 @@ class _Lister:
         self._values[root] = value
 
     def _is_cheap(self, node: Node, frame: Frame) -> bool:
-        """Whether `node` is like `1 + scale`: a small tensor for us alone, from one that is no larger."""
+        """Returns whether `node` is like `1 + scale`: a small tensor with one user, cheap to compute here."""
         if node.kind not in (Kind.ADD, Kind.SUB, Kind.MUL) or node in self._taken or frame.of(node):
             return False
         source, _ = node.with_constant() or (None, None)
         is_private = len(node.users) == 1 and not node.readers
         if source is None or not is_private or (source.shape, source.element) != (node.shape, node.element):
             return False
-        return bool(spell(node) and frame.read(source))
+        return bool(kernel_op(node) and frame.read(source))
 
     def _value(self, node: Node, frame: Frame, inner: dict[Node, Operand]) -> Operand:
         node = unexpanded(node)
@@ -98,13 +98,13 @@ class _Lister:
         return inner[node]
 
     def _compute(self, node: Node, frame: Frame, inner: dict[Node, Operand]) -> Operand:
-        spelling, shape, element = spell(node), frame.place(node), STORABLE[node.element]
-        assert spelling is not None and shape is not None
+        found_op, shape, element = kernel_op(node), frame.place(node), STORABLE[node.element]
+        assert found_op is not None and shape is not None
         terms = [
             (self._value(each, frame, inner) if each.number is None else each.number)
             if isinstance(each, Node)
             else each
-            for each in spelling.operands
+            for each in found_op.operands
         ]
         # An op in 16 bits computes in f32 too, but takes only operands that 16 bits hold.
         fits = all(
@@ -113,9 +113,9 @@ class _Lister:
         )
         working = element if fits else F32
         operands = [self._spread(each, shape, working) for each in terms]
-        if spelling.op is None:
+        if found_op.op is None:
             return self._converted(operands[0], element)
-        result = self._add(spelling.op, operands, Tensor(shape, working), spelling.attributes)
+        result = self._add(found_op.op, operands, Tensor(shape, working), found_op.attributes)
         return self._converted(result, element)
 
     def _spread(self, term: Operand | float, shape: Shape, element: Element) -> Operand:

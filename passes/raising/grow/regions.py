@@ -12,37 +12,37 @@ from dataclasses import dataclass, field
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.types import Shape
 from norm_mlir.passes.fuse.clusters import MAX_NORM_OPS
-from norm_mlir.passes.raising.graph import RESHAPES, Graph, Kind, Node
-from norm_mlir.passes.raising.grow.arithmetic import spell
+from norm_mlir.passes.raising.graph import RESHAPES, Kind, Node, NodeGraph
+from norm_mlir.passes.raising.grow.arithmetic import kernel_op
 from norm_mlir.passes.raising.grow.frames import Frame, is_copy, unexpanded
 from norm_mlir.passes.raising.match.tracing import Unseen, depends_on, in_order
 from norm_mlir.passes.raising.sites import Operand, Result, Step
 
 _MAX_NODES = 40
-"""Pulled into one kernel. Each may become several ops, and --norm-fuse cuts a cluster at its `MAX_OPS`."""
+"""The most nodes pulled into a kernel. Each may become several ops, and --norm-fuse stops at `MAX_OPS`."""
 _MAX_STREAMS = 8
-"""Inputs of the kernel's shape, which its threads hold in registers."""
+"""The most full-size inputs that a kernel may have, since its threads hold them in registers."""
 
 
 @dataclass(frozen=True, eq=False)
 class Input:
     operand: Operand
     node: Node | None
-    """None for a number."""
+    """The node that is read, or None for a number."""
     frame: Frame | None
-    """That of `node`, if it has the kernel's shape."""
+    """The frame of `node`, if it has as many elements as the kernel's shape."""
 
 
 @dataclass(frozen=True, eq=False)
 class Member:
-    """A step of a site, or one of the model's elementwise ops."""
+    """One op of a region: a step of a site, or one of the model's elementwise ops."""
 
     step: Step | None
     nodes: frozenset[Node]
     inputs: tuple[Input, ...]
     outputs: tuple[Node, ...]
     frame: Frame | None
-    """That of the first output, if the kernel can go on computing with it."""
+    """The frame of the first output, if the kernel can go on computing with that."""
 
     @property
     def position(self) -> int:
@@ -61,7 +61,7 @@ class Region:
         self.nodes = {node for member in self.members for node in member.nodes}
 
     def holding(self, node: Node | None, frame: Frame | None) -> Node | None:
-        """The value of the kernel that `node` is a copy of."""
+        """Returns the node inside the region that `node` is a copy of, if there is one."""
         if node is None or frame is None:
             return None
         node, frame = frame.trace(node, self.held)
@@ -73,7 +73,7 @@ class Region:
         return [each for each in every if not self.holding(each.node, each.frame)]
 
     def escapes(self, node: Node) -> bool:
-        """Whether anything outside reads `node`."""
+        """Returns whether anything outside reads `node`."""
         return any(each.readers for each in self._copies(node)) or self.feeds_work_outside(node)
 
     def feeds_work_outside(self, node: Node) -> bool:
@@ -91,7 +91,7 @@ def _moves(node: Node) -> bool:
     return is_copy(node) or node.kind in RESHAPES
 
 
-def find_regions(steps: Sequence[Step], graph: Graph, unseen: Unseen | None) -> list[Region]:
+def find_regions(steps: Sequence[Step], graph: NodeGraph, unseen: Unseen | None) -> list[Region]:
     grower = _Grower(unseen)
     members = [_of_step(step, graph) for step in steps]
     for member in members:
@@ -109,7 +109,7 @@ def find_regions(steps: Sequence[Step], graph: Graph, unseen: Unseen | None) -> 
     return list(dict.fromkeys(grower.region_of[member] for member in members))
 
 
-def _of_step(step: Step, graph: Graph) -> Member:
+def _of_step(step: Step, graph: NodeGraph) -> Member:
     rows, inputs = step.operands[0].type.shape, []
     for position, operand in enumerate(step.operands):
         source = operand.source.replaces[0] if isinstance(operand.source, Result) else operand.source
@@ -123,7 +123,7 @@ def _of_step(step: Step, graph: Graph) -> Member:
 
 
 def _of_op(root: Node, frame: Frame) -> Member | None:
-    """The op that ends in `root`. It joins whole or not at all, since nothing else can read its steps."""
+    """Returns the model's op that ends in `root` as a member, or None unless all its nodes can join."""
     nodes: set[Node] = set()
     inputs: dict[Node, Input] = {}
     pending = [root]
@@ -132,7 +132,7 @@ def _of_op(root: Node, frame: Frame) -> Member | None:
             continue
         if node is root or is_inner(node):
             is_turned = node.kind is Kind.ROTATE and (node is not root or node.shape[-1] != frame.rows[-1])
-            if spell(node) is None or is_turned or frame.place(node) is None:
+            if kernel_op(node) is None or is_turned or frame.place(node) is None:
                 return None
             nodes.add(node)
             pending += map(unexpanded, node.operands)
@@ -146,7 +146,7 @@ def _of_op(root: Node, frame: Frame) -> Member | None:
 
 
 def is_inner(node: Node) -> bool:
-    """Whether `node` is arithmetic inside one of the model's ops."""
+    """Returns whether `node` is arithmetic inside one of the model's ops."""
     return node.value is None and node.number is None and not _moves(node)
 
 
@@ -199,7 +199,7 @@ class _Grower:
                 yield Region(region.rows, [member])
 
     def _readers(self, node: Node, frame: Frame) -> Iterator[tuple[Node, Frame]]:
-        """The results of the ops that read `node` or a copy of it."""
+        """Yields the result and the frame of each op that reads `node` or a copy of it."""
         pending, seen = [(node, frame)], {node}
         while pending and len(seen) < 4 * _MAX_NODES:
             node, frame = pending.pop()
@@ -214,7 +214,7 @@ class _Grower:
                         yield user, after
 
     def _trimmed(self, region: Region) -> Region:
-        """`region`, without the work after its sites if that saves no traffic."""
+        """Returns `region` without the ops that follow its sites, if fusing those saves no traffic."""
         kept: list[Member] = []
         needed: set[Node | None] = set()
         for member in sorted(region.members, key=lambda member: -member.position):

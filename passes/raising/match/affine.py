@@ -1,4 +1,4 @@
-"""Follows normalised rows through their weight and bias, for as long as one op keeps every rounding."""
+"""Matches the weight and bias after a norm's core, as far as one norm op can round as the model does."""
 
 from dataclasses import dataclass, replace
 
@@ -15,7 +15,7 @@ from norm_mlir.passes.raising.sites import Operand
 
 @dataclass(frozen=True)
 class Affine:
-    """What has been done to the normalised rows on the way to the last of `nodes`."""
+    """The scaling, weight, bias and rounding applied to the normalised rows up to the last of `nodes`."""
 
     nodes: tuple[Node, ...]
     scale: float
@@ -24,7 +24,7 @@ class Affine:
     round_before_weight: str | None = None
     weight: Operand | None = None
     weight_shape: Shape = ()
-    """As the model has it."""
+    """The weight's shape in the model, before any view."""
     weight_offset: float | None = None
     bias: Operand | None = None
 
@@ -39,12 +39,12 @@ class Affine:
         return self.last.value is not None and has_type and is_close(self.scale, 1)
 
     def then(self, node: Node) -> "Affine":
-        """After the arithmetic of `node`."""
+        """Returns this match extended by the arithmetic node `node`."""
         return replace(self, nodes=(*self.nodes, node), rounding=node.element if node.rounds else None)
 
 
 def match_affine(core: Core) -> list[Affine]:
-    """The longest norm that `core` starts; several, where the compiler has merged norms with one input."""
+    """Returns the longest norm that `core` starts, or several if the model's norms share one core."""
     start = Affine((), core.scale)
     weighted = _weighted(start, core.product, core.weight, core) if core.weight else start.then(core.product)
     if weighted is None:
@@ -63,7 +63,7 @@ def match_affine(core: Core) -> list[Affine]:
 
 
 def left_outside(affine: Affine, core: Core) -> Miss | None:
-    """Why what follows the norm, though it looks like its weight or its bias, is not part of it."""
+    """Explains why a product or sum after the norm that resembles a weight or a bias was not matched."""
     last = affine.last
     if len(last.users) != 1 or (user := last.users[0]).kind not in (Kind.MUL, Kind.ADD):
         return None

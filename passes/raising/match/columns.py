@@ -1,4 +1,4 @@
-"""Tells a weight, a bias or a smoothing scale from any other broadcast."""
+"""Recognises operands with one value for each column: weights, biases and smoothing scales."""
 
 from dataclasses import dataclass
 
@@ -13,13 +13,13 @@ from norm_mlir.passes.raising.sites import Operand
 class Columns:
     operand: Operand
     node: Node
-    """What the operand is a copy of."""
+    """The node that the operand was found from, before any broadcast."""
     declared: Shape
-    """Its shape before any view."""
+    """The operand's shape in the model, before any view."""
 
 
 def columns(node: Node, shape: Shape, rows: Shape) -> Columns | None:
-    """`node` as one value for each column, if that is how it broadcasts to `shape`, a reshape of `rows`."""
+    """Matches `node` if it broadcasts one value to each column of `shape`, which is a reshape of `rows`."""
     for copy in copies(node, [Kind.BROADCAST]):
         if copy.kind is Kind.BROADCAST:
             node = copy.operands[0]
@@ -37,7 +37,7 @@ def columns(node: Node, shape: Shape, rows: Shape) -> Columns | None:
 
 
 def along_rows(sizes: Shape, shape: Shape, rows: Shape) -> Shape | None:
-    """The shape that broadcasts to `rows` as `sizes` does to `shape`, if it spans whole rows."""
+    """Returns the shape that broadcasts to `rows` as `sizes` does to `shape`, if it spans whole rows."""
     start = shapes.row_start(shape, rows[-1])
     if start is not None and shape[:start] == rows[:-1]:
         return (*sizes[:start], rows[-1]) if sizes[start:] == shape[start:] else None

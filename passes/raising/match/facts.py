@@ -1,4 +1,4 @@
-"""What holds of a node for every input. The matcher may drop an op only on the strength of these facts."""
+"""Proves properties of a node that hold for every input. The matcher needs one to drop any op."""
 
 import math
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ def is_finite(number: float) -> bool:
 
 
 def is_square(node: Node) -> bool:
-    """Whether each element of `node` is the square of one number."""
+    """Returns whether each element of `node` is the square of one number."""
     if node.kind is Kind.MUL:
         first, second = node.operands
         return first.shape == second.shape and origin(first) is origin(second)
@@ -48,7 +48,7 @@ def never_negative(nodes: Iterable[Node]) -> set[Node]:
 
 
 def is_row_length(size: Node, reduction: Node) -> bool:
-    """Whether `size` is the dynamic number of elements that `reduction` takes for each result."""
+    """Returns whether `size` is the dynamic number of elements that `reduction` takes for each result."""
     terms = reduction.operands[0]
     while size.kind is Kind.CAST and not size.rounds and size.is_float:
         size = size.operands[0]

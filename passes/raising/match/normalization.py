@@ -21,15 +21,17 @@ from norm_mlir.passes.raising.match.tracing import (
 
 @dataclass(frozen=True)
 class Core:
+    """A matched norm without its weight and bias: `x`, centred if there is a `mean`, times `rstd`."""
+
     x: Node
     product: Node
-    """The normalised rows, times `scale` and `weight`."""
+    """The node that holds the normalised rows, multiplied by `scale` and `weight`."""
     shape: Shape
-    """The product's, with each row as one axis."""
+    """The shape of `product`, with each row flattened to one axis."""
     rstd: Statistic
     mean: Statistic | None
     weight: Node | None
-    """A factor that the model multiplies in before both x and rstd are."""
+    """A weight that the model applies early, as in `(x * weight) * rstd` or `x * (weight * rstd)`."""
     inner: tuple[Node, ...]
     """The nodes between x and the product."""
 
@@ -40,7 +42,7 @@ class Core:
 
 @dataclass(frozen=True)
 class _Rows:
-    """x, or x less its mean."""
+    """The rows being normalised: `x`, minus `mean` if there is one."""
 
     x: Node
     mean: Statistic | None = None
@@ -61,7 +63,7 @@ class Squares:
 
 
 def match_core(node: Node, statistics: Statistics) -> Core | None:
-    """The norm in which `node` applies the statistic. Raises `Miss` for one that no norm op computes."""
+    """Matches a norm in which `node` applies the rstd. Raises `Miss` for one that no norm op computes."""
     if node.kind not in (Kind.MUL, Kind.DIV) or node in statistics:
         return None
     for factor in node.operands[node.kind is Kind.DIV :]:
@@ -101,7 +103,7 @@ def _core(
 
 
 def _inside_variance(squares: Squares, centred: _Rows, statistics: Statistics) -> set[Node]:
-    """The nodes that may be f64, as they are inside `torch.var`: those of a variance, up to its result."""
+    """Returns the nodes that compute a variance, which may be f64 as they are inside `torch.var`."""
     if not centred.mean or squares.statistic.less:
         return set()
     plain = [
@@ -126,7 +128,7 @@ def _check(core: Core) -> None:
 
 
 def _products(node: Node, other: Node) -> list[tuple[Node, Node | None, Node, tuple[Node, ...]]]:
-    """The ways to take `other` times rstd: as (x, weight, whole product, nodes in between)."""
+    """Lists each reading of `other * rstd` as a tuple (x, weight, whole product, nodes in between)."""
     ways: list[tuple[Node, Node | None, Node, tuple[Node, ...]]] = [(other, None, node, ())]
     if (path := conversions(other, ()))[-1].kind is Kind.MUL:  # (x * weight) * rstd
         ways += [(x, path[-1].other(x), node, tuple(path)) for x in path[-1].operands]
@@ -155,7 +157,7 @@ def _is_mean(statistic: Statistic) -> bool:
 
 
 def squared_rows(statistic: Statistic, statistics: Statistics) -> list[Squares]:
-    """The ways to take `statistic` as one of squares: `|x| ** 2` squares both x and `|x|`."""
+    """Lists the readings of `statistic` as a mean of squares: `|x| ** 2` squares both x and `|x|`."""
     if statistic.reduction.kind is Kind.AMAX:
         return []
     path = conversions(statistic.reduction.operands[0])

@@ -26,31 +26,31 @@ from norm_mlir.passes.raising.match.tracing import (
 from norm_mlir.passes.raising.sites import Operand
 
 FORMATS = {element.name: element for element in CODES if element.per_byte == 1}
-"""PyTorch has no cast to a packed format."""
+"""The code types that can be matched. PyTorch has no cast to a packed format."""
 _GROUPS = (2, 4, 8, 16, 32, 64, 128, 256)
-"""The sizes that every target can schedule, whatever the row length."""
+"""The group sizes that every target can schedule, whatever the row length."""
 
 
 @dataclass(frozen=True)
-class Quantization:
+class QuantMatch:
     source: Node
-    """What is quantised: a norm's result, or any other tensor."""
+    """The tensor that is quantised, which is often a norm's result."""
     rows: Shape
     codes: Node
     format: Element
     operands: tuple[Operand, ...]
-    """Those after x: a smoothing scale, or the given scale."""
+    """The operands after x: a smoothing scale, or the given scale."""
     attributes: Mapping[str, float | str]
     nodes: tuple[Node, ...]
     scales: tuple[Node, ...] | None = None
     """The nodes that hold the scales, or None if the scale is given."""
     groups: int = 1
-    """In each row."""
+    """The number of scales in each row."""
 
 
 @dataclass
 class _Rounding:
-    """What lies between the scaled values and the codes."""
+    """The clamps, roundings and casts between the scaled values and the codes."""
 
     scaled: Node
     nodes: list[Node] = field(default_factory=list)
@@ -59,10 +59,8 @@ class _Rounding:
     is_nearest: bool = False
 
 
-def match_quantization(
-    codes: Node, statistics: Statistics, norms: Mapping[Node, Shape]
-) -> Quantization | None:
-    """The quantisation that ends in `codes`. `norms` gives the rows of each norm's result."""
+def match_quantization(codes: Node, statistics: Statistics, norms: Mapping[Node, Shape]) -> QuantMatch | None:
+    """Matches a quantisation that ends in `codes`. `norms` maps each norm's result to its shape."""
     if codes.kind is not Kind.CAST or codes.element not in FORMATS or codes.value is None:
         return None
     rounding = _rounding(codes)
@@ -78,7 +76,7 @@ def match_quantization(
         if not rows or not shapes.regroups(codes.shape, rows):
             continue
         nodes = [*nodes, *rounding.nodes, codes]
-        start = Quantization(source, rows, codes, FORMATS[codes.element], smooth, {}, tuple(nodes))
+        start = QuantMatch(source, rows, codes, FORMATS[codes.element], smooth, {}, tuple(nodes))
         try:
             _check_rounding(start, rounding)
             if amax:
@@ -93,7 +91,7 @@ def match_quantization(
 
 
 def _rows_without_norm(values: Node, amax: Statistic | None) -> Shape | None:
-    """The shape in which the model made `values`, before it viewed them as groups, if that will do."""
+    """Returns the shape that `values` had before it was viewed as groups, if a kernel can quantise that."""
     if amax is None:
         sizes: Shape | None = ()
     else:
@@ -112,7 +110,7 @@ def _count_groups(length: int | None, size: int | None) -> int | None:
     return length // size if length and size and size in _GROUPS and length % size == 0 else None
 
 
-def _check_rounding(start: Quantization, rounding: _Rounding) -> None:
+def _check_rounding(start: QuantMatch, rounding: _Rounding) -> None:
     if start.format is I8 and not rounding.is_nearest:
         raise Miss(start.codes, "it truncates towards zero instead of rounding to the nearest integer")
     if start.format is not I8 and (rounding.is_nearest or not all(n.is_float for n in rounding.nodes)):
@@ -142,7 +140,7 @@ def _rounding(codes: Node) -> _Rounding:
 def _smoothed(
     values: Node, norms: Mapping[Node, Shape], may_smooth: bool
 ) -> tuple[Node, tuple[Operand, ...], list[Node]] | None:
-    """The norm result that `values` is, or is a smoothed form of; the smoothing; and the nodes that do it."""
+    """Matches `values` as a norm's result, perhaps smoothed. Returns (result, smoothing scale, nodes)."""
     if source := _norm_result(values, norms):
         return source, (), []
     path = conversions(values)
@@ -163,8 +161,8 @@ def _norm_result(node: Node, norms: Collection[Node]) -> Node | None:
 
 
 def _dynamic(
-    start: Quantization, values: Node, factor: Statistic, rounding: _Rounding, statistics: Statistics
-) -> Quantization | None:
+    start: QuantMatch, values: Node, factor: Statistic, rounding: _Rounding, statistics: Statistics
+) -> QuantMatch | None:
     path = conversions(factor.reduction.operands[0])
     if path[-1].kind is not Kind.ABS or origin(path[-1].operands[0]) is not origin(values):
         return None
@@ -204,7 +202,7 @@ def _dynamic(
 
 
 def _bounds(scale: Statistic, qmax: int, scaled: Node) -> dict[str, float]:
-    """The attributes for the floor and the ceiling of amax."""
+    """Returns the attributes for the floor and the ceiling of amax."""
     bounds = {}
     if scale.floor > 0:
         name = "scale_min" if scale.floor_is_scaled else "amax_min"
@@ -220,7 +218,7 @@ def _bounds(scale: Statistic, qmax: int, scaled: Node) -> dict[str, float]:
 
 
 def _guard(divisor: Statistic, stored: Statistic | None, format_: Element) -> dict[str, float | str]:
-    """The attributes for a row of zeros, given the scale that divides and the one that the model keeps."""
+    """Returns the attributes for a row of zeros, given the scale that divides and the one that is stored."""
     attributes: dict[str, float | str] = {}
     if divisor.floor > 0:
         return attributes
@@ -234,7 +232,7 @@ def _guard(divisor: Statistic, stored: Statistic | None, format_: Element) -> di
 
 
 def _scales(scale: Statistic, shape: Shape, nodes: set[Node], statistics: Statistics) -> list[Node]:
-    """The nodes that the model keeps and that all equal one scale of norm.quant, on special rows too.
+    """Returns the nodes in use outside that equal the scale of norm.quant, on zero and NaN rows too.
 
     Adds to `nodes` those that lead to one of them, as `amax / 127` does beside `127 / amax`.
     """
@@ -260,7 +258,7 @@ def _scales(scale: Statistic, shape: Shape, nodes: set[Node], statistics: Statis
 
 
 def _is_scale(other: Statistic, scale: Statistic) -> bool:
-    """Whether `other` is `scale`, except perhaps for a row of zeros."""
+    """Returns whether `other` is `scale`, except perhaps for a row of zeros."""
     if (other.power, other.offset, other.flaw, other.less) != (1, 0, None, None):
         return False
     pairs = ((other.scale, scale.scale), (other.floor, scale.floor), (other.ceiling, scale.ceiling))
@@ -268,7 +266,7 @@ def _is_scale(other: Statistic, scale: Statistic) -> bool:
     return is_guarded_alike and all(is_close(*pair) for pair in pairs)
 
 
-def _static(start: Quantization, factor: Node, rounding: _Rounding) -> Quantization:
+def _static(start: QuantMatch, factor: Node, rounding: _Rounding) -> QuantMatch:
     nodes, scaled = set(start.nodes), rounding.scaled
     if factor.number is not None:
         if not SMALLEST_AMAX < abs(factor.number) < 1 / SMALLEST_AMAX:
@@ -289,8 +287,8 @@ def _static(start: Quantization, factor: Node, rounding: _Rounding) -> Quantizat
     )
 
 
-def _saturation(start: Quantization, rounding: _Rounding) -> dict[str, float]:
-    """The attributes that make the op saturate where the model clamps."""
+def _saturation(start: QuantMatch, rounding: _Rounding) -> dict[str, float]:
+    """Returns the attributes that make the op saturate where the model clamps."""
     least, greatest = rounding.least, rounding.greatest
     if (least, greatest) == _limits(start):
         return {}
@@ -315,6 +313,6 @@ def _reciprocal_of(node: Node) -> Node | None:
     return node.operands[0] if node.kind is Kind.POW and node.operands[1].number == -1 else None
 
 
-def _limits(quantization: Quantization) -> tuple[float, float]:
+def _limits(quantization: QuantMatch) -> tuple[float, float]:
     assert quantization.format.limits is not None
     return quantization.format.limits

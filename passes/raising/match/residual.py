@@ -17,13 +17,13 @@ class Residual:
     """The sum as the norm sees it: `add`, or a cast that rounds it."""
     operands: tuple[Operand, ...]
     nodes: tuple[Node, ...]
-    """Those from `add` to `total`."""
+    """The nodes from `add` to `total`."""
     is_direct: bool = True
     """False if the model keeps the f32 sum, which is then `total`, and rounds a copy of it for the norm."""
 
 
 def match_residual(x: Node, shape: Shape, taken: Collection[Node]) -> Residual | None:
-    """The add of two tensors of one shape that gives `x`, unless another site has `taken` it as its bias."""
+    """Matches `x` as the sum of two tensors of one shape, unless a norm has `taken` that add as its bias."""
     add = total = copies(x, [Kind.VIEW])[-1]
     nodes = [total]
     if total.kind is Kind.CAST:

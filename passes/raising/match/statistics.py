@@ -1,4 +1,4 @@
-"""Algebra on per-row values, so that every spelling of an rstd or of a scale has one form."""
+"""Reduces per-row arithmetic to one canonical form, however a model writes its rstd or its scale."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,20 +15,20 @@ _CLAMPS = "it clamps its statistic instead of adding an epsilon"
 
 
 def is_close(number: float, other: float) -> bool:
-    """Equal but for the rounding of a constant, such as 1/N, to f32."""
+    """Returns whether two numbers are equal up to the rounding of a constant, such as 1/N, to f32."""
     return math.isclose(number, other, rel_tol=2.0**-22)
 
 
 @dataclass(frozen=True)
 class Statistic:
-    """`scale * (clamp(r, floor, ceiling) + offset) ** power`, where r is each row's mean or maximum."""
+    """The value `scale * (clamp(r, floor, ceiling) + offset) ** power`, with r a row's mean or maximum."""
 
     reduction: Node
     shape: Shape
     """The shape of its distinct values, before any broadcast."""
     nodes: tuple[Node, ...]
     may_be_negative: bool
-    """Whether r may."""
+    """Whether r may be negative."""
     is_sum: bool = False
     """Whether r is the sum of a dynamic number of terms, which no constant turns into a mean."""
     scale: float = 1.0
@@ -45,9 +45,9 @@ class Statistic:
     is_singular: bool = False
     """Whether the model squares a root of r, which makes autograd's gradient NaN where r is 0."""
     less: "Statistic | None" = None
-    """A mean whose square is taken from r: the one-pass spelling of a variance."""
+    """A mean whose square is subtracted from r, as in the one-pass variance `E[x*x] - E[x]**2`."""
     flaw: tuple[Node, str] | None = None
-    """A step that the formula leaves out. It is carried along to explain a near miss."""
+    """A node that the formula cannot express, and the reason. It is kept to explain a near miss."""
 
     @property
     def length(self) -> int | None:
@@ -69,7 +69,7 @@ class Statistic:
         return self.may_be_negative or self.offset < 0 or self.ceiling < 0
 
     def of_terms_times(self, factor: float) -> "Statistic":
-        """The same value, restated for an r that is `factor` times smaller."""
+        """Returns the same value, restated for an r that is `factor` times smaller."""
         less = self.less and self.less.times(factor**-0.5)
         return replace(self, offset=self.offset / factor, less=less).times(factor**self.power)
 
@@ -126,7 +126,7 @@ class Statistic:
             raise Miss(self.nodes[-1], "it replaces a statistic of 0 instead of adding an epsilon")
 
     def rows_of(self, node: Node) -> Shape:
-        """The shape of `node` with each row as one axis. Raises `Miss` unless these are its rows' values."""
+        """Returns the shape of `node` with each row as one axis. Raises `Miss` if it has other rows."""
         self.require_rows()
         whole, axes = self.reduction.operands[0].shape, self.reduction.axes
         if self.length is None and (len(axes) > 1 or whole != node.shape):
@@ -262,14 +262,14 @@ def _less_square(statistic: Statistic, square: Statistic) -> Statistic | None:
 
 
 def _reduces_rows(reduction: Node) -> bool:
-    """Whether only axes of size 1 follow the first one that `reduction` shortens."""
+    """Returns whether only axes of size 1 follow the first one that `reduction` shortens."""
     whole = reduction.operands[0].shape
     first = min((axis for axis in reduction.axes if whole[axis] != 1), default=len(whole))
     return all(size == 1 for size in reduction.shape[first:]) and (first < len(whole) or whole[-1] == 1)
 
 
 def _guarded(node: Node, found: Statistics) -> Statistic | None:
-    """`where(s == 0, c, s)` or `where(s > 0, s, c)`, which keep a row of zeros from dividing by zero."""
+    """Matches `where(s == 0, c, s)` or `where(s > 0, s, c)`, which avoid dividing a zero row by zero."""
     condition, chosen, otherwise = node.operands
     if condition.kind not in (Kind.EQUAL, Kind.LESS) or not (compared := condition.with_constant()):
         return None

@@ -1,4 +1,4 @@
-"""Follows a value back through the nodes that change only its type or its shape."""
+"""NodeGraph queries that the matchers share: tracing through casts and views, and checking users and rounding."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 
@@ -10,11 +10,11 @@ from norm_mlir.passes.raising.graph import REACH, RESHAPES, STORABLE, Kind, Node
 from norm_mlir.passes.raising.sites import Operand, Result
 
 Unseen = Mapping[ir.Value, Collection[ir.Value]]
-"""For an argument of a function, the function's values that ops left out of it compute the argument from."""
+"""Maps a function's argument to the values of that function from which omitted ops compute it."""
 
 
 class Miss(Exception):
-    """Why something that is nearly a site is none."""
+    """Raised with the reason why code that nearly matches a norm or a quantiser cannot be raised."""
 
     def __init__(self, node: Node, reason: str) -> None:
         super().__init__(reason)
@@ -22,13 +22,13 @@ class Miss(Exception):
 
 
 def label(op: ir.OpView) -> str:
-    """The op's name for a message. One that stands for another, as `torch.operator` does, names that."""
+    """Returns an op's name for a message. For a wrapper such as `torch.operator`, it is the wrapped name."""
     is_named = name_of(op) in ("torch.operator", "func.return") and "name" in op.attributes
     return str(op.attributes["name"].value) if is_named else name_of(op)
 
 
 def ancestors(node: Node, through: Callable[[Node], bool], limit: int = REACH) -> list[Node]:
-    """`node` and what it is computed from by nodes that `through` accepts, nearest first."""
+    """Returns `node` and its inputs, nearest first, going on through each node that `through` accepts."""
     found = [node]
     for each in found:
         if len(found) < limit and through(each):
@@ -37,7 +37,7 @@ def ancestors(node: Node, through: Callable[[Node], bool], limit: int = REACH) -
 
 
 def conversions(node: Node, kinds: Collection[Kind] = RESHAPES) -> list[Node]:
-    """`node` and what it is made from by float casts, which may round, and by nodes of these kinds."""
+    """Returns the chain from `node` back through float casts, which may round, and nodes of `kinds`."""
     path = [node]
     while len(path) < REACH and (
         node.kind in kinds or (node.kind is Kind.CAST and node.is_float and node.operands[0].is_float)
@@ -47,7 +47,7 @@ def conversions(node: Node, kinds: Collection[Kind] = RESHAPES) -> list[Node]:
 
 
 def copies(node: Node, kinds: Collection[Kind] = RESHAPES) -> list[Node]:
-    """The part of `conversions` that changes no element, such as bf16 to f32, and even back again."""
+    """Returns the start of `conversions` that changes no element, such as bf16 to f32 and back again."""
     path = conversions(node, kinds)
     exact = [
         end
@@ -58,12 +58,12 @@ def copies(node: Node, kinds: Collection[Kind] = RESHAPES) -> list[Node]:
 
 
 def origin(node: Node) -> Node:
-    """Two nodes with one origin hold the same numbers in the same order."""
+    """Returns the earliest node of which `node` is an exact copy, with the same element order."""
     return copies(node)[-1]
 
 
 def as_operand(node: Node, shape: Shape) -> Operand | None:
-    """The value to read for `node` in `shape`: the narrowest copy, and one of that shape if possible."""
+    """Returns the narrowest copy of `node` as an operand of `shape`, preferring one that has that shape."""
     candidates = [
         copy
         for copy in reversed(copies(node, [Kind.VIEW]))
@@ -74,7 +74,7 @@ def as_operand(node: Node, shape: Shape) -> Operand | None:
 
 
 def depends_on(operands: Iterable[Operand], makers: Iterable[Node], unseen: Unseen | None = None) -> bool:
-    """Whether an operand may be computed from one of `makers`. One kernel cannot then do both."""
+    """Returns whether an operand may depend on one of `makers`, so that one kernel cannot do both."""
     ordered = in_order(makers)
     first, made = ordered[0].op, {node.op for node in ordered}
     pending = [operand.source for operand in operands if isinstance(operand.source, ir.Value)]
@@ -91,7 +91,7 @@ def depends_on(operands: Iterable[Operand], makers: Iterable[Node], unseen: Unse
 
 
 def is_used(node: Node, site: Collection[Node]) -> bool:
-    """Whether anything outside `site` reads `node` or a copy of it."""
+    """Returns whether anything outside `site` reads `node` or a copy of it."""
     pending = [node]
     while pending:
         copy = pending.pop()
@@ -127,7 +127,7 @@ def in_order(nodes: Iterable[Node]) -> list[Node]:
 
 
 def covered_ops(nodes: Collection[Node], operands: Collection[Operand]) -> tuple[ir.OpView, ...]:
-    """The ops of `nodes`, and of the casts on the way to them from `operands`."""
+    """Returns the ops of `nodes`, and of the casts on the way to them from `operands`."""
     sources = [operand.source for operand in operands if isinstance(operand.source, ir.Value)]
     sources += [
         value for each in operands if isinstance(each.source, Result) for value in each.source.replaces

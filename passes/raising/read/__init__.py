@@ -3,7 +3,7 @@
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.rewriting import name_of, users
 from norm_mlir.passes.raising.explain.refusals import refusal
-from norm_mlir.passes.raising.graph import Graph, Unreadable
+from norm_mlir.passes.raising.graph import NodeGraph, Unreadable
 from norm_mlir.passes.raising.match.tracing import label
 from norm_mlir.passes.raising.read import linalg, torch_dialect
 
@@ -12,8 +12,8 @@ ANNOTATIONS = ("torch.aten._assert_tensor_metadata", "torch.bind_symbolic_shape"
 SIZE_QUERIES = ("tensor.dim", "torch.aten.size.int")
 
 
-def read_block(block: ir.Block) -> Graph:
-    graph = Graph()
+def read_block(block: ir.Block) -> NodeGraph:
+    graph = NodeGraph()
     for op in block.operations:
         graph.op, name, reason = op, label(op), ""
         try:
@@ -28,7 +28,7 @@ def read_block(block: ir.Block) -> Graph:
     return graph
 
 
-def _find_users(graph: Graph) -> None:
+def _find_users(graph: NodeGraph) -> None:
     for node in reversed(graph.nodes):
         if node.value is not None and node.operands:
             node.readers = [op for op in users(node.value) if _is_foreign(op, graph)]
@@ -37,7 +37,7 @@ def _find_users(graph: Graph) -> None:
                 operand.users.append(node)
 
 
-def _is_foreign(op: ir.OpView, graph: Graph) -> bool:
+def _is_foreign(op: ir.OpView, graph: NodeGraph) -> bool:
     """Whether `op` reads the elements of its operands in a way that `graph` does not show."""
     if name_of(op) == "torch.prim.ListConstruct":
         return any(_is_foreign(user, graph) for user in users(op.result))

@@ -1,4 +1,4 @@
-"""What each torch op means, in the vocabulary. A reader takes the op, and then its arguments."""
+"""Translates each ATen op into graph nodes. A reader takes a node builder and then the op's arguments."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from norm_mlir.passes.raising import shapes
 from norm_mlir.passes.raising.explain.refusals import REFUSED_OPS
 from norm_mlir.passes.raising.graph import NARROW, SCALAR, WIDE, Kind, Node, Unreadable
 from norm_mlir.passes.raising.read import rearranging
-from norm_mlir.passes.raising.read.promotion import Op
+from norm_mlir.passes.raising.read.promotion import AtenOp
 
 _F32_EPSILON = 2.0**-23
 
@@ -24,16 +24,16 @@ def _elementwise(kind: Kind, *constants: float) -> _Reader:
     return lambda op, *operands: op.whole(kind, *operands, *constants)
 
 
-def _add(op: Op, x: Node, y: Node | float, alpha: float) -> Node:
+def _add(op: AtenOp, x: Node, y: Node | float, alpha: float) -> Node:
     return op.last(Kind.ADD, op.promoted(x, Kind.ADD), op.times_alpha(y, alpha))
 
 
-def _sub(op: Op, x: Node | float, y: Node | float, alpha: float) -> Node:
+def _sub(op: AtenOp, x: Node | float, y: Node | float, alpha: float) -> Node:
     return op.last(Kind.SUB, op.promoted(x, Kind.SUB), op.times_alpha(y, alpha))
 
 
-def _addcmul(op: Op, x: Node, y: Node, z: Node, value: float) -> Node:
-    """Every device keeps `value` in f32. The CPU multiplies by it first, and a GPU last."""
+def _addcmul(op: AtenOp, x: Node, y: Node, z: Node, value: float) -> Node:
+    """Reads `addcmul`. `value` stays in f32; the CPU multiplies by it first, and a GPU last."""
     first, second = op.promoted(y), op.promoted(z, Kind.ADD, 1)
     if value == 1:
         product = op.inner(Kind.MUL, first, second)
@@ -44,39 +44,39 @@ def _addcmul(op: Op, x: Node, y: Node, z: Node, value: float) -> Node:
     return op.last(Kind.ADD, op.promoted(x), product)
 
 
-def _pow(op: Op, x: Node, exponent: Node | float) -> Node:
-    """PyTorch takes a root for the number 0.5, except that its CPU kernel for f16 calls `pow`."""
+def _pow(op: AtenOp, x: Node, exponent: Node | float) -> Node:
+    """Reads `pow`. PyTorch takes a root for the number 0.5, except that its f16 CPU kernel calls `pow`."""
     if isinstance(exponent, Node) or (op.device, op.element) == ("cpu", "f16"):
         return op.graph.power(op.element, op.promoted(x), op.promoted(exponent))
     return op.whole(Kind.POW, x, exponent)
 
 
-def _div(op: Op, x: Node, y: Node | float, rounding: str | None = None) -> Node:
+def _div(op: AtenOp, x: Node, y: Node | float, rounding: str | None = None) -> Node:
     if rounding is not None:
         return _other(op, x, y)
     return op.quotient(x, y)
 
 
-def _clamp(op: Op, x: Node, least: Node | float | None, greatest: Node | float | None) -> Node:
+def _clamp(op: AtenOp, x: Node, least: Node | float | None, greatest: Node | float | None) -> Node:
     x = x if least is None else op.whole(Kind.MAX, x, least)
     return x if greatest is None else op.whole(Kind.MIN, x, greatest)
 
 
-def _round(op: Op, x: Node, decimals: int = 0) -> Node:
+def _round(op: AtenOp, x: Node, decimals: int = 0) -> Node:
     return op.whole(Kind.ROUND, x) if decimals == 0 else _other(op, x)
 
 
-def _other(op: Op, *arguments: object) -> Node:
+def _other(op: AtenOp, *arguments: object) -> Node:
     tensors = [each for each in arguments if isinstance(each, Node)]
     return op.last(Kind.OTHER, *tensors)
 
 
-def _over_logistic(op: Op, numerator: Node | float, x: Node) -> Node:
+def _over_logistic(op: AtenOp, numerator: Node | float, x: Node) -> Node:
     exponential = op.inner(Kind.EXP, op.inner(Kind.MUL, x, -1))
     return op.last(Kind.DIV, numerator, op.inner(Kind.ADD, exponential, 1))
 
 
-def _gelu(op: Op, x: Node, approximation: str) -> Node:
+def _gelu(op: AtenOp, x: Node, approximation: str) -> Node:
     if approximation == "tanh":
         cube = op.inner(Kind.MUL, op.inner(Kind.MUL, x, x), x)
         cubic = op.inner(Kind.ADD, x, op.inner(Kind.MUL, cube, 0.044715))
@@ -86,25 +86,25 @@ def _gelu(op: Op, x: Node, approximation: str) -> Node:
     return op.last(Kind.MUL, op.inner(Kind.MUL, x, 0.5), op.inner(Kind.ADD, step, 1))
 
 
-def _cast(op: Op, x: Node, *_: object) -> Node:
+def _cast(op: AtenOp, x: Node, *_: object) -> Node:
     return op.graph.cast(x, op.element)
 
 
-def _dropout(op: Op, x: Node, probability: float, training: bool) -> Node:
+def _dropout(op: AtenOp, x: Node, probability: float, training: bool) -> Node:
     if training is not False and probability != 0:
         raise Unreadable
     return _cast(op, x)
 
 
 def _reduction(kind: Kind) -> _Reader:
-    def read(op: Op, x: Node, axes: Sequence[int] | None = None, *_: object) -> Node:
+    def read(op: AtenOp, x: Node, axes: Sequence[int] | None = None, *_: object) -> Node:
         return op.reduce(kind, x, axes)
 
     return read
 
 
 def _moments(
-    op: Op, x: Node, axes: Sequence[int] | None, correction: float | None, element: str = ""
+    op: AtenOp, x: Node, axes: Sequence[int] | None, correction: float | None, element: str = ""
 ) -> tuple[Node, Node]:
     mean = op.reduce(Kind.MEAN, x, axes)
     variance = op.reduce(Kind.MEAN, op.inner(Kind.POW, op.inner(Kind.SUB, x, mean), 2), axes, element)
@@ -117,17 +117,21 @@ def _moments(
     return variance, mean
 
 
-def _var_mean(op: Op, x: Node, axes: Sequence[int] | None, correction: float | None, _: bool) -> list[Node]:
+def _var_mean(
+    op: AtenOp, x: Node, axes: Sequence[int] | None, correction: float | None, _: bool
+) -> list[Node]:
     return [*_moments(op, x, axes, correction)]
 
 
-def _std(op: Op, x: Node, axes: Sequence[int] | None, correction: float | None, _: bool) -> Node:
-    """The CPU takes the root in f64, so it is finite where the variance would overflow f32."""
+def _std(op: AtenOp, x: Node, axes: Sequence[int] | None, correction: float | None, _: bool) -> Node:
+    """Reads `std`. The CPU takes the root in f64, so it is finite where the variance would overflow f32."""
     variance, _mean = _moments(op, x, axes, correction, "f64" if op.device == "cpu" else "")
     return op.graph.apply(Kind.POW, variance.element, variance, 0.5)
 
 
-def _vector_norm(op: Op, x: Node, order: float | str | None, axes: Sequence[int] | None, *_: object) -> Node:
+def _vector_norm(
+    op: AtenOp, x: Node, order: float | str | None, axes: Sequence[int] | None, *_: object
+) -> Node:
     if order == math.inf:
         return op.reduce(Kind.AMAX, op.inner(Kind.ABS, x), axes)
     if not 0 < (power := _number(order)) < math.inf:
@@ -136,7 +140,7 @@ def _vector_norm(op: Op, x: Node, order: float | str | None, axes: Sequence[int]
     return op.inner(Kind.POW, op.reduce(Kind.SUM, terms, axes), 1 / power)
 
 
-def _linalg_norm(op: Op, x: Node, order: float | None, axes: Sequence[int] | None, *_: object) -> Node:
+def _linalg_norm(op: AtenOp, x: Node, order: float | None, axes: Sequence[int] | None, *_: object) -> Node:
     if not isinstance(axes, list) or len(axes) != 1:  # Over two axes it is a matrix norm.
         raise Unreadable
     return _vector_norm(op, x, 2 if order is None else order, axes)
@@ -149,7 +153,7 @@ def _row_axes(normalized_shape: object) -> range:
 
 
 def _normalize(
-    op: Op, x: Node, variance: Node, eps: float, weight: Node | None, bias: Node | None
+    op: AtenOp, x: Node, variance: Node, eps: float, weight: Node | None, bias: Node | None
 ) -> tuple[Node, Node]:
     if isinstance(eps, Node):
         raise Unreadable("its epsilon is not a constant")
@@ -160,7 +164,7 @@ def _normalize(
 
 
 def _layer_norm(
-    op: Op, x: Node, normalized_shape: list[int], weight: Node | None, bias: Node | None, eps: float
+    op: AtenOp, x: Node, normalized_shape: list[int], weight: Node | None, bias: Node | None, eps: float
 ) -> list[Node]:
     variance, mean = _moments(op, x, _row_axes(normalized_shape), 0)
     y, rstd = _normalize(op, op.inner(Kind.SUB, x, mean), variance, eps, weight, bias)
@@ -168,7 +172,7 @@ def _layer_norm(
 
 
 def _rms_norm(
-    op: Op, x: Node, normalized_shape: list[int], weight: Node | None, eps: float | None
+    op: AtenOp, x: Node, normalized_shape: list[int], weight: Node | None, eps: float | None
 ) -> Sequence[Node]:
     square = op.reduce(Kind.MEAN, op.inner(Kind.POW, x, 2), _row_axes(normalized_shape))
     # PyTorch's default is f32's epsilon for 16-bit inputs too.
@@ -179,12 +183,12 @@ def _compare(kind: Kind, swap: bool = False) -> _Reader:
     return lambda op, x, y: op.last(kind, *((y, x) if swap else (x, y)))
 
 
-def _select(op: Op, condition: Node, chosen: Node | float, otherwise: Node | float) -> Node:
+def _select(op: AtenOp, condition: Node, chosen: Node | float, otherwise: Node | float) -> Node:
     return op.last(Kind.SELECT, condition, op.promoted(chosen), op.promoted(otherwise))
 
 
-def _index_put(op: Op, x: Node, indices: object, values: Node, accumulate: bool) -> Node:
-    """`x[mask] = constant`."""
+def _index_put(op: AtenOp, x: Node, indices: object, values: Node, accumulate: bool) -> Node:
+    """Reads `x[mask] = constant` as a select."""
     mask = indices[0] if isinstance(indices, list) and len(indices) == 1 else None
     if not isinstance(mask, Node) or (mask.shape, mask.element) != (x.shape, "i1"):
         raise Unreadable
@@ -193,7 +197,7 @@ def _index_put(op: Op, x: Node, indices: object, values: Node, accumulate: bool)
     return _select(op, mask, values.number, x)
 
 
-def _filled(op: Op, number: object) -> Node:
+def _filled(op: AtenOp, number: object) -> Node:
     is_exact = isinstance(number, int) and 0 <= number <= (1 if op.element == "i1" else 127)
     if op.element not in (*NARROW, *WIDE, "i32", "i64") and not is_exact:
         raise Unreadable

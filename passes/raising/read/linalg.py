@@ -1,9 +1,9 @@
-"""Reads torch-mlir's linalg-on-tensors output into the vocabulary: one node for each op in a body."""
+"""Reads torch-mlir's linalg-on-tensors output into the graph, with one node for each op in a body."""
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.rewriting import body_of, name_of, producer
 from norm_mlir.dialect.types import Shape, shape_of
-from norm_mlir.passes.raising.graph import ARITHMETIC, Graph, Kind, Node, Unreadable
+from norm_mlir.passes.raising.graph import ARITHMETIC, Kind, Node, NodeGraph, Unreadable
 
 _SCALAR_OPS: dict[str, tuple[Kind, tuple[float, ...]]] = {
     **{kind.value: (kind, ()) for kind in ARITHMETIC},
@@ -18,11 +18,11 @@ _SCALAR_OPS: dict[str, tuple[Kind, tuple[float, ...]]] = {
     "math.rsqrt": (Kind.POW, (-0.5,)),
 }
 _COMPARISONS = {1: "eq", 2: "gt", 4: "lt", 8: "eq", 9: "gt", 11: "lt"}
-"""By `arith.cmpf` predicate."""
+"""The relation that each `arith.cmpf` predicate tests, ordered or not."""
 _FIRST_UNORDERED = 8
 _INTEGERS_EQUAL = 0
 _REDUCTIONS = {Kind.ADD: (Kind.SUM, 0.0), Kind.MAX: (Kind.AMAX, float("-inf"))}
-"""By combiner: the reduction, and the value that it must start from."""
+"""Maps a combiner to its reduction and to the initial value that the reduction must have."""
 
 
 def builtin_tensor(type_: ir.Type) -> tuple[Shape, str] | None:
@@ -31,8 +31,8 @@ def builtin_tensor(type_: ir.Type) -> tuple[Shape, str] | None:
     return shape_of(type_), str(type_.element_type)
 
 
-def read(graph: Graph, op: ir.OpView, name: str) -> bool:
-    """Adds the nodes of `op`, if it is a linalg or tensor op that the vocabulary can express."""
+def read(graph: NodeGraph, op: ir.OpView, name: str) -> bool:
+    """Adds the nodes of a linalg or tensor op to the graph. Returns False if it is not one that is read."""
     if name == "linalg.generic":
         _Generic(graph, op).read()
     elif name in ("tensor.expand_shape", "tensor.collapse_shape", "tensor.cast"):
@@ -57,7 +57,7 @@ def _type(value: ir.Value) -> tuple[Shape, str]:
     return type_
 
 
-def _node(graph: Graph, value: ir.Value) -> Node:
+def _node(graph: NodeGraph, value: ir.Value) -> Node:
     if node := graph.by_value.get(value):
         return node
     shape, element = _type(value)
@@ -74,7 +74,7 @@ def _node(graph: Graph, value: ir.Value) -> Node:
 class _Generic:
     """Reads one `linalg.generic`. Its nodes have the loops as their axes."""
 
-    def __init__(self, graph: Graph, op: ir.OpView) -> None:
+    def __init__(self, graph: NodeGraph, op: ir.OpView) -> None:
         self.graph, self.op, self.body = graph, op, body_of(op)
         self.inputs = len(op.operands) - len(op.results)
         kinds = [str(kind) for kind in op.attributes["iterator_types"]]
@@ -149,7 +149,7 @@ class _Generic:
         return self.graph.apply(kind, element, *map(self._scalar, op.operands), *constants)
 
     def _along(self, tensor: ir.Value, loops: list[int | None]) -> Node:
-        """A tensor that is read whole and in order, with its axes lined up with the loops."""
+        """Returns the node for a tensor that is read whole and in order, with one axis for each loop."""
         node, rank = _node(self.graph, tensor), len(self.sizes)
         named = [loop for loop in loops if loop is not None]
         spans = tuple(1 if loop is None else self.sizes[loop] for loop in loops)
@@ -163,7 +163,7 @@ class _Generic:
 
 
 def _loop_of(index: ir.Value) -> int | None:
-    """The same for an index in a body. torch-mlir broadcasts a dynamic size as `size == 1 ? 0 : index`."""
+    """Returns the loop that `index` counts, or None for 0. It sees through `size == 1 ? 0 : index`."""
     choice = producer(index, "arith.select")
     test = choice and producer(choice.operands[0], "arith.cmpi")
     if choice and test and test.attributes["predicate"].value == _INTEGERS_EQUAL:
@@ -183,7 +183,7 @@ def _integer(value: ir.Value) -> int | None:
 
 
 def _loops(indexing: ir.AffineMap) -> list[int | None]:
-    """The loop that runs along each axis; None where the index is 0."""
+    """Returns the loop that runs along each axis of an indexing map, or None where the index is 0."""
     loops: list[int | None] = []
     for index in indexing.results:
         if isinstance(index, ir.AffineDimExpr):

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 
 from norm_mlir.dialect.types import Shape
 from norm_mlir.passes.raising import shapes
-from norm_mlir.passes.raising.graph import NARROW, SCALAR, Graph, Kind, Node, Unreadable, holds, rounded
+from norm_mlir.passes.raising.graph import NARROW, SCALAR, Kind, Node, NodeGraph, Unreadable, holds, rounded
 
 DEVICE = "norm.device"
 """The attribute of a torch op that names the type of its device, `cpu` or `cuda`."""
@@ -25,11 +25,11 @@ HOST_OPERAND = "norm.host_operand"
 _SUMS_AND_PRODUCTS = (Kind.ADD, Kind.SUB, Kind.MUL)
 
 
-class Op:
-    """The op being read: its first result's type, and builders that follow PyTorch's type promotion."""
+class AtenOp:
+    """Adds the nodes of one ATen op with a result of `shape` and `element`, promoting as PyTorch does."""
 
     def __init__(
-        self, graph: Graph, shape: Shape, element: str, device: str | None, on_host: Node | None
+        self, graph: NodeGraph, shape: Shape, element: str, device: str | None, on_host: Node | None
     ) -> None:
         self.graph, self.shape, self.element = graph, shape, element
         self.device, self._on_host = device, on_host
@@ -54,7 +54,7 @@ class Op:
         return constant
 
     def _keeps(self, operand: Node | float, kind: Kind | None, position: int) -> bool:
-        """Whether PyTorch's kernel takes `operand` in f32 although the op's type has 16 bits."""
+        """Returns whether PyTorch's kernel takes `operand` in f32 although the op's type has 16 bits."""
         is_factor = kind in (Kind.MUL, Kind.DIV) and position == 1
         if self.device == "cpu":
             return is_factor and (not isinstance(operand, Node) or shapes.count(operand.shape) == 1)

@@ -4,7 +4,7 @@ from typing import Any
 
 from norm_mlir.dialect.types import Shape
 from norm_mlir.passes.raising import shapes
-from norm_mlir.passes.raising.graph import Graph, Kind, Node, Unreadable
+from norm_mlir.passes.raising.graph import Kind, Node, NodeGraph, Unreadable
 
 
 def _axis(axis: object, rank: int) -> int:
@@ -13,7 +13,7 @@ def _axis(axis: object, rank: int) -> int:
     return axis % rank
 
 
-def permute(graph: Graph, x: Node, axes: object) -> Node:
+def permute(graph: NodeGraph, x: Node, axes: object) -> Node:
     rank = len(x.shape)
     order = [_axis(axis, rank) for axis in axes] if isinstance(axes, list) else []
     if not order or sorted(order[:-1]) != list(range(rank - 1)) or order[-1] != rank - 1:
@@ -21,14 +21,14 @@ def permute(graph: Graph, x: Node, axes: object) -> Node:
     return graph.pick(Kind.TRANSPOSE, x, order, shapes.permuted(x.shape, order))
 
 
-def swap(graph: Graph, x: Node, first: object, second: object) -> Node:
+def swap(graph: NodeGraph, x: Node, first: object, second: object) -> Node:
     axes = list(range(len(x.shape)))
     i, j = _axis(first, len(axes)), _axis(second, len(axes))
     axes[i], axes[j] = j, i
     return permute(graph, x, axes)
 
 
-def slice_(graph: Graph, x: Node, axis: object, start: Any, stop: Any, step: Any) -> Node:
+def slice_(graph: NodeGraph, x: Node, axis: object, start: Any, stop: Any, step: Any) -> Node:
     is_constant = all(isinstance(bound, int | None) for bound in (start, stop, step)) and step != 0
     if _axis(axis, len(x.shape)) != len(x.shape) - 1 or x.shape[-1] is None or not is_constant:
         raise Unreadable
@@ -36,8 +36,8 @@ def slice_(graph: Graph, x: Node, axis: object, start: Any, stop: Any, step: Any
     return graph.pick(Kind.SLICE, x, columns, (*x.shape[:-1], len(columns)))
 
 
-def join(graph: Graph, parts: object, axis: object, shape: Shape) -> Node:
-    """Minus the second of each pair of columns, and then the first: side by side, or stacked."""
+def join(graph: NodeGraph, parts: object, axis: object, shape: Shape) -> Node:
+    """Reads a `cat` or `stack` of (-second, first) of each pair of columns as a rotation."""
     if not isinstance(parts, list) or len(parts) != 2 or _axis(axis, len(shape)) != len(shape) - 1:
         raise Unreadable
     negated, first = map(_squeezed, parts)
@@ -57,6 +57,6 @@ def join(graph: Graph, parts: object, axis: object, shape: Shape) -> Node:
 
 
 def _squeezed(part: Node) -> Node:
-    """PyTorch expands a stack to a concatenation of unsqueezed parts."""
+    """Undoes the unsqueeze that PyTorch adds to each part when it turns a stack into a concatenation."""
     is_unsqueezed = part.kind is Kind.VIEW and part.shape == (*part.operands[0].shape, 1)
     return part.operands[0] if is_unsqueezed else part

@@ -1,4 +1,4 @@
-"""Reads torch-dialect ops, raw or lowered to torch-mlir's backend contract, into the vocabulary."""
+"""Reads torch-dialect ops into the graph, whether raw or lowered to torch-mlir's backend contract."""
 
 import functools
 import re
@@ -7,9 +7,9 @@ from typing import Any
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.rewriting import name_of, producer
 from norm_mlir.dialect.types import Shape
-from norm_mlir.passes.raising.graph import SCALAR, Graph, Node, Unreadable
+from norm_mlir.passes.raising.graph import SCALAR, Node, NodeGraph, Unreadable
 from norm_mlir.passes.raising.read.aten import READERS
-from norm_mlir.passes.raising.read.promotion import DEVICE, HOST_OPERAND, Op
+from norm_mlir.passes.raising.read.promotion import DEVICE, HOST_OPERAND, AtenOp
 
 _UNTYPED = (
     "a tensor's rank or element type is unknown, or it has no value semantics; "
@@ -18,7 +18,7 @@ _UNTYPED = (
 
 
 def torch_tensor(type_: ir.Type) -> tuple[Shape, str] | None:
-    """The shape and element type of a ranked `!torch.vtensor`."""
+    """Returns the shape and element type of a ranked `!torch.vtensor`."""
     return _parse(str(type_))
 
 
@@ -30,8 +30,8 @@ def _parse(text: str) -> tuple[Shape, str] | None:
     return sizes, found[2].removeprefix("s")
 
 
-def read(graph: Graph, op: ir.OpView, name: str) -> bool:
-    """Adds the nodes of `op`, if it is a torch op that the vocabulary can express."""
+def read(graph: NodeGraph, op: ir.OpView, name: str) -> bool:
+    """Adds the nodes of a torch op to the graph. Returns False if it is not one that is read."""
     if name == "torch.vtensor.literal":
         return _read_literal(graph, op)
     if name not in READERS or not op.results:
@@ -42,7 +42,7 @@ def read(graph: Graph, op: ir.OpView, name: str) -> bool:
     arguments = [_argument(graph, operand) for operand in op.operands]
     device, host = (getattr(op.attributes.get(key), "value", None) for key in (DEVICE, HOST_OPERAND))
     on_host = next((each for position, each in enumerate(arguments) if position == host), None)
-    arguments.insert(0, Op(graph, *types[0], device, on_host))
+    arguments.insert(0, AtenOp(graph, *types[0], device, on_host))
     try:
         found = READERS[name](*arguments)
     except (TypeError, AttributeError):
@@ -58,7 +58,7 @@ def read(graph: Graph, op: ir.OpView, name: str) -> bool:
     return True
 
 
-def _read_literal(graph: Graph, op: ir.OpView) -> bool:
+def _read_literal(graph: NodeGraph, op: ir.OpView) -> bool:
     elements, type_ = op.attributes["value"], torch_tensor(op.result.type)
     if type_ is None or not isinstance(elements, ir.DenseElementsAttr) or not elements.is_splat:
         return False
@@ -68,8 +68,8 @@ def _read_literal(graph: Graph, op: ir.OpView) -> bool:
     return True
 
 
-def _argument(graph: Graph, value: ir.Value) -> Any:
-    """A constant as Python has it, and anything else as a node."""
+def _argument(graph: NodeGraph, value: ir.Value) -> Any:
+    """Returns a torch constant or list as a Python value, and anything else as a node."""
     if node := graph.by_value.get(value):
         return node
     if type_ := torch_tensor(value.type):
