@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import filterfalse
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.types import F32, Element, Shape, Tensor, per_row
@@ -69,11 +70,20 @@ def find_in_graph(graph: NodeGraph, f32_statistics: bool, unseen: Unseen | None 
     statistics = find_statistics(live)
     norms: dict[Node, _NormMatch] = {}
     explained: set[Node] = set()
-    for node in live:
+    returned: set[Node | None] = set()
+
+    def reads_returned(node: Node) -> bool:
+        """Returns whether `node` uses a statistic that a matched norm returns, which is no second norm."""
+        read = (statistics[each] for each in node.operands if each in statistics)
+        return any(returned.intersection(each.nodes) for each in read)
+
+    for node in filterfalse(reads_returned, live):
         said = len(misses)
         with explaining("norm"):
             if core := match_core(node, statistics):
-                norms.update((norm.affine.last, norm) for norm in _norms(core, f32_statistics))
+                for norm in _norms(core, f32_statistics):
+                    norms[norm.affine.last] = norm
+                    returned.update(norm.saved)
                 explained.add(core.rstd.reduction)
         if len(misses) > said:
             explained.update(statistics[each].reduction for each in node.operands if each in statistics)
@@ -101,7 +111,7 @@ def find_in_graph(graph: NodeGraph, f32_statistics: bool, unseen: Unseen | None 
     fused = {node for region in regions for node in region.nodes}
     for norm in norms.values():
         miss = None if norm.quantizations else left_outside(norm.affine, norm.core)
-        if miss and miss.node not in fused:
+        if miss and miss.node not in fused and not reads_returned(miss.node):
             misses.append(NearMiss(miss.node.op, f"left outside the norm: {miss}"))
     return Findings(sites, to_fusions(regions), tuple(misses))
 

@@ -289,6 +289,7 @@ LEFT = {
     "l2_by_sum": (lambda x: x * torch.rsqrt((x * x).sum(-1, True) + EPS), "by 1, not by the row length 32"),
     "l1": (lambda x: x / x.norm(1, -1, keepdim=True), "neither the mean square"),
     "unknown_step": (lambda x: x / mean(x * x).sqrt().tanh(), "passes through torch.aten.tanh"),
+    "huge_epsilon": (lambda x: x * torch.rsqrt(mean(x * x) + 1e39), "epsilon, 1e+39, is not a finite f32"),
     "two_tensors": (lambda x: x * torch.rsqrt(mean((x + 1) ** 2)), "are two tensors"),
     "used_elsewhere": (lambda x: (x * (r := mean(x * x).rsqrt()), r.cos()), "elsewhere in the model"),
     "torchao_int8": (from_both_ends, "takes its scale from a minimum"),
@@ -311,6 +312,17 @@ def test_what_is_left_gets_its_reason(name, backend):
         assert kernels == ["layernorm"]
     else:
         assert (kernels, [reason in each for each in reasons]) == ([], [True]), reasons
+
+
+def test_a_use_of_a_raised_norms_statistics_is_no_near_miss():
+    def restored(x):
+        y, centre, rstd = torch.native_layer_norm(x, (N,), None, None, EPS)
+        return y * rstd + centre
+
+    x = randn(4, N)
+    found, kernels, reasons = compiled(restored, "norm_eager", x)
+    assert (kernels, reasons) == (["layernorm"], [])
+    assert_close(found, restored(x))
 
 
 @pytest.mark.parametrize("name", ["channels_first", "group_norm", "instance_norm"])

@@ -205,7 +205,8 @@ def _with_constant(
     if (kind, number) in ((Kind.MAX, -math.inf), (Kind.MIN, math.inf), (Kind.ADD, 0)):
         return statistic
     if not facts.is_finite(number):
-        return None
+        reason = f"its epsilon, {number:g}, is not a finite f32"
+        return statistic.flawed(node, reason) if kind is Kind.ADD else None
     match kind:
         case Kind.MUL:
             return statistic.times(number)
