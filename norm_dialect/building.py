@@ -4,18 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from norm_mlir.dialect.bindings import func, ir
-from norm_mlir.dialect.ops import Broadcast, NormOp
-from norm_mlir.dialect.types import Tensor
+from norm_mlir.dialect.ops import LAYER_OPS, Broadcast, NormOp
+from norm_mlir.dialect.types import F32, Element, Shape, Tensor
 from norm_mlir.dialect.values import constant, integer_attribute
 
 OpKind = type[NormOp] | str
-"""An op of arith or math goes by its name. `arith.constant` repeats its `value` to its result's shape."""
+"""A norm op's class, or an arith or math op's name. `arith.constant` fills a tensor with its `value`."""
 
 
 def build_op(
     kind: OpKind, operands: Sequence[ir.Value], results: Sequence[Tensor], attributes: Mapping[str, Any]
 ) -> list[ir.Value]:
-    """At the insertion point. The attributes of an arith or math op are whole numbers, as a predicate is."""
+    """Builds an op at the insertion point. The attributes of an arith or math op must be integers."""
     types = [result.type for result in results]
     if not isinstance(kind, str):
         return list(kind.create(operands, types, **attributes))
@@ -26,13 +26,55 @@ def build_op(
 
 
 def build_function(
-    module: ir.Module, name: str, inputs: Sequence[Tensor], body: Callable[[list[ir.Value]], list[ir.Value]]
+    module: ir.Module,
+    name: str | None,
+    inputs: Sequence[Tensor],
+    body: Callable[[list[ir.Value]], list[ir.Value]],
 ) -> ir.OpView:
-    """Appends a function to `module`. `body` builds its results from its arguments."""
+    """Appends a function to `module`. `body` builds its results from its arguments.
+
+    Without a `name`, the function is named after its norm ops, such as `add_rmsnorm_quant`.
+    """
     types = [type_.type for type_ in inputs]
-    function = func.FuncOp(name, (types, []), ip=ir.InsertionPoint(module.body))
+    function = func.FuncOp(name or "", (types, []), ip=ir.InsertionPoint(module.body))
     with ir.InsertionPoint(function.add_entry_block()):
         func.ReturnOp(results := body(list(function.arguments)))
     signature = ir.FunctionType.get(types, [result.type for result in results])
     function.attributes["function_type"] = ir.TypeAttr.get(signature)
+    if name is None:
+        names = [op.OPERATION_NAME for op in function.entry_block.operations if isinstance(op, LAYER_OPS)]
+        words = (each.removeprefix("norm.").removeprefix("fused_") for each in names)
+        function.attributes["sym_name"] = ir.StringAttr.get("_".join(words))
     return function
+
+
+class RowBuilder:
+    """Builds ops whose one result has a given shape, at the insertion point."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+
+    def apply(self, kind: OpKind, *operands: ir.Value, element: Element = F32, **attributes: Any) -> ir.Value:
+        return build_op(kind, operands, [Tensor(self.shape, element)], attributes)[0]
+
+    def spread(self, value: ir.Value) -> ir.Value:
+        """Broadcasts `value` to the shape."""
+        type_ = Tensor.of(value)
+        return value if type_.shape == self.shape else self.apply(Broadcast, value, element=type_.element)
+
+    def converted(self, value: ir.Value, element: Element = F32) -> ir.Value:
+        """Broadcasts `value` to the shape, and widens or rounds it to `element`."""
+        value = self.spread(value)
+        if Tensor.of(value).element is element:
+            return value
+        if element is F32:
+            return self.apply("arith.extf", value)
+        return self.apply("arith.truncf", self.converted(value), element=element)
+
+    def ones(self) -> ir.Value:
+        return self.apply("arith.constant", value=1.0)
+
+    def silu(self, value: ir.Value) -> ir.Value:
+        value = self.converted(value)
+        exponential = self.apply("math.exp", self.apply("arith.negf", value))
+        return self.apply("arith.divf", value, self.apply("arith.addf", exponential, self.ones()))

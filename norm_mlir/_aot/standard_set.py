@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from norm_mlir._aot.functions import Function, read_kernel
-from norm_mlir.dialect import ops
-from norm_mlir.dialect.bindings import func, ir
+from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import session
 from norm_mlir.dialect.errors import NormError, unknown
+from norm_mlir.dialect.layer import Layer, Quantizer, build_layer
 from norm_mlir.dialect.rewriting import before, walk
 from norm_mlir.dialect.spelling import find_float
 from norm_mlir.dialect.types import E4M3, E4M3_FNUZ, ELEMENTS, F32, Element, Tensor
@@ -31,7 +31,8 @@ TRAITS: Choices = {
 RECEIPTS: dict[int, Choices] = {0: {}, 1: {"type": ("bf16",), "stats": ("no",)}}
 
 _MLIR_NAMES = {"fp16": "f16", "int8": "i8"}
-_ROWS, _COLUMNS, _PER_ROW = (None, None), (None,), (None, 1)
+_ROWS, _COLUMNS = (None, None), (None,)
+_RESULTS = ("y", "sum", "scale", "mean", "rstd")
 _ANY_EPS = 2.0**-140
 """Stands for the argument until the norm is decomposed. As it is subnormal, no pass assumes more."""
 
@@ -97,22 +98,22 @@ def _element(name: str, target: Target) -> Element:
 
 def _function(variant: _Variant, target: Target) -> Function:
     element, y_element = _element(variant.type, target), _element(variant.codes or variant.type, target)
-    rows, columns, per_row = Tensor(_ROWS, element), Tensor(_COLUMNS, element), Tensor(_PER_ROW, F32)
-    centred = variant.api == "layernorm"
+    rows, columns = Tensor(_ROWS, element), Tensor(_COLUMNS, element)
     inputs = _present(
         x=rows,
         residual=variant.add != "none" and rows,
         weight=columns,
-        bias=centred and columns,
+        bias=variant.api == "layernorm" and columns,
         smooth=variant.quant == "smooth" and Tensor(_COLUMNS, F32),
         epsilon=Tensor((), F32),
     )
-    outputs = _present(
-        y=Tensor(_ROWS, y_element),
-        sum=variant.add == "pre" and rows,
-        scale=variant.quant != "none" and per_row,
-        mean=variant.stats and centred and per_row,
-        rstd=variant.stats and per_row,
+    layer = Layer(
+        variant.api,
+        _ANY_EPS,
+        round_sum=variant.add == "pre",  # If the sum is stored, the norm sees the stored value.
+        quant=Quantizer(y_element) if variant.codes else None,
+        return_sum=variant.add == "pre",
+        return_stats=variant.stats,
     )
     traits = {
         "op": variant.api,
@@ -123,8 +124,8 @@ def _function(variant: _Variant, target: Target) -> Function:
     }
     with session():
         module = ir.Module.create()
-        with ir.InsertionPoint(module.body):
-            kernel = _row_program(variant.stem, inputs, outputs)
+        kernel, outputs = build_layer(module, layer, inputs, variant.stem, _RESULTS)
+        _make_row_program(kernel, outputs)
         bytecode, buckets = read_kernel(kernel, target)
     constants = tuple((field, f"NORM_{value.upper()}") for field, value in traits.items())
     return Function((variant.stem,), variant.stem, bytecode, buckets, constants, (*inputs, *outputs))
@@ -134,29 +135,13 @@ def _present(**tensors: Tensor | bool) -> dict[str, Tensor]:
     return {role: tensor for role, tensor in tensors.items() if isinstance(tensor, Tensor)}
 
 
-def _row_program(name: str, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> ir.OpView:
-    types = {role: tensor.type for role, tensor in (inputs | outputs).items()}
-    wide, saved = Tensor(_ROWS, F32).type, [role for role in ("mean", "rstd") if role in outputs]
-    kernel = func.FuncOp(name, ([types[role] for role in inputs], [types[role] for role in outputs]))
+def _make_row_program(kernel: ir.OpView, outputs: list[str]) -> None:
+    """Decomposes a layer into a kernel whose statistics are optional and whose last argument is epsilon."""
     kernel.attributes[KERNEL] = ir.UnitAttr.get()
-    marks = [{OPTIONAL: ir.UnitAttr.get()} if role in saved else {} for role in outputs]
+    marks = [{OPTIONAL: ir.UnitAttr.get()} if role in ("mean", "rstd") else {} for role in outputs]
     kernel.attributes["res_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, marks)))
-    with ir.InsertionPoint(kernel.add_entry_block()):
-        values = dict(zip(inputs, kernel.arguments))
-        x = values["x"]
-        if "residual" in inputs:  # The norm sees a sum that is stored as it is stored.
-            x = values["sum"] = ops.FusedAdd.create([x, values["residual"]], [types.get("sum", wide)])[0]
-        results = [wide if "scale" in outputs else types["y"], *(types[role] for role in saved)]
-        norm = ops.LayerNorm if "bias" in inputs else ops.RMSNorm
-        operands = [x, values["weight"], values.get("bias")]
-        values |= zip(("y", *saved), norm.create(operands, results, eps=_ANY_EPS))
-        if "scale" in outputs:
-            operands = [values["y"], values.get("smooth")]
-            values |= zip(("y", "scale"), ops.Quant.create(operands, [types["y"], types["scale"]]))
-        func.ReturnOp([values[role] for role in outputs])
     Decompose().run(kernel)
     (rsqrt,) = walk(kernel, "math.rsqrt")
     total = rsqrt.operands[0].owner
     with before(total):
-        total.operands[1] = Value(values["epsilon"]).broadcast(total.result.type).ir
-    return kernel
+        total.operands[1] = Value(kernel.arguments[-1]).broadcast(total.result.type).ir

@@ -1,26 +1,11 @@
 """The kernels that the benchmark, the tuner and the tests all take from one list."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import ir
-from norm_mlir.dialect.building import build_function
 from norm_mlir.dialect.context import session
-from norm_mlir.dialect.types import (
-    E2M1,
-    E4M3,
-    E4M3_FNUZ,
-    E5M2,
-    E5M2_FNUZ,
-    E8M0,
-    F32,
-    I8,
-    I64,
-    Element,
-    Shape,
-    Tensor,
-)
+from norm_mlir.dialect.layer import Layer, Quantizer, build_layer
+from norm_mlir.dialect.types import E2M1, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, F32, I8, I64, Element, Tensor
 
 HEAD = 128
 """The columns of one attention head."""
@@ -89,52 +74,20 @@ class Variant:
             "table": Tensor((POSITIONS, HEAD), element),
             "positions": Tensor((None, 1, 1), I64),
         }
-
-        def body(arguments: list[ir.Value]) -> list[ir.Value]:
-            build = self._backward if self.backward else self._forward
-            return build(dict(zip(self.roles, arguments)), types["x"].shape, element)
-
+        layer = Layer(
+            "layernorm" if self.centred else "rmsnorm",
+            self.eps,
+            round_sum=self.stores_sum,
+            quant=Quantizer(self.codes, self.mx, group_size=self.group or None) if self.codes else None,
+            rope="half" if self.rope else None,
+            return_sum=self.stores_sum,
+            return_stats=self.statistics,
+            dx_dtypes=[element],
+            sums=["weight", "bias"] if self.centred else ["weight"],
+        )
         with session():
-            build_function(module := ir.Module.create(), self.name, [types[r] for r in self.roles], body)
+            build_layer(module := ir.Module.create(), layer, {r: types[r] for r in self.roles}, self.name)
             return str(module)
-
-    def _backward(self, given: dict[str, Any], shape: Shape, element: Element) -> list[Any]:
-        dx, *sums = (ops.LayerNormBackward if self.centred else ops.RMSNormBackward).create(
-            [value for role, value in given.items() if role != "dtotal"],
-            [Tensor(shape, F32 if self.add else element).type, *[given["weight"].type] * (1 + self.centred)],
-        )
-        if self.add:
-            (dx,) = ops.FusedAdd.create([dx, given["dtotal"]], [given["x"].type])
-        return [dx, *sums]
-
-    def _forward(self, given: dict[str, Any], shape: Shape, element: Element) -> list[Any]:
-        narrow, wide, per_row = (
-            t.type for t in (Tensor(shape, element), Tensor(shape, F32), Tensor((None, 1), F32))
-        )
-        x = given["x"]
-        if self.add:
-            (x,) = ops.FusedAdd.create([x, given["residual"]], [narrow if self.stores_sum else wide])
-        y, *saved = (ops.LayerNorm if self.centred else ops.RMSNorm).create(
-            [x, given["weight"], given.get("bias")],
-            [
-                wide if self.codes or self.rope else narrow,
-                *[per_row] * (self.statistics * (1 + self.centred)),
-            ],
-            eps=self.eps,
-        )
-        results = [y]
-        if self.rope:
-            results = ops.Rope.create([y, given["table"], given["positions"]], [narrow], style="half")
-        elif self.codes and self.static:
-            results = ops.QuantStatic.create([y, given["scale"]], [Tensor(shape, self.codes).type])
-        elif self.codes:
-            scales = Tensor(
-                (None, (shape[-1] or 0) // self.group if self.group else 1), E8M0 if self.mx else F32
-            )
-            results = ops.Quant.create(
-                [y, given.get("smooth")], [Tensor(shape, self.codes).type, scales.type]
-            )
-        return [*results, *[x] * self.stores_sum, *saved]
 
 
 def key_heads(heads: int) -> int:

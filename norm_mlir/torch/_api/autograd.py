@@ -8,11 +8,10 @@ from torch.compiler import is_compiling
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.torch._api.gradients import backward_variant
-from norm_mlir.torch._api.request import request, types_of
-from norm_mlir.torch._api.variant import Options
+from norm_mlir.torch._api.request import Options, request, types_of
 from norm_mlir.torch._execution.call import call
 from norm_mlir.torch._execution.custom_ops import KERNEL, LIBRARY, implement_with_autograd
+from norm_mlir.torch._execution.description import describe_layer
 from norm_mlir.torch._execution.dispatcher import may_skip_dispatcher
 from norm_mlir.torch._execution.launch import Tensors, allocate, launch_and_remember, repeat, repeat_recent
 
@@ -50,7 +49,14 @@ def _gradients(ctx: Any, run: Callable[..., Tensors], dy: Any, others: Sequence[
         "weight": weight,
     }
     given = {role: tensor for role, tensor in roles.items() if tensor is not None}
-    results = run(given, options.weight_offset, options.round_before_weight, dx_dtypes, sums)
+    layer = {
+        "norm": options.norm,
+        "weight_offset": options.weight_offset,
+        "round_before_weight": options.round_before_weight,
+        "dx_dtypes": dx_dtypes,
+        "sums": sums,
+    }
+    results = run(given, layer)
     found = dict(zip((*dx_dtypes, *sums), results))
     return *map(found.get, (*dtypes, "weight", "bias")), None
 
@@ -96,8 +102,8 @@ class _TransformedNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor | None, *others: torch.Tensor | None) -> Gradients:
-        def run(given: Mapping[str, torch.Tensor], *settings: Any) -> Any:
-            return _LastDerivative.apply(_text(types_of(given), *settings), *given.values())  # type: ignore[no-untyped-call]
+        def run(given: Mapping[str, torch.Tensor], layer: Mapping[str, Any]) -> Any:
+            return _LastDerivative.apply(describe_layer(types_of(given), **layer), *given.values())  # type: ignore[no-untyped-call]
 
         return _gradients(ctx, run, dy, others)
 
@@ -121,19 +127,14 @@ class _LastDerivative(torch.autograd.Function):
         raise NormError("a norm's gradient is differentiated, but its kernels give no second derivative")
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _text(*arguments: Any) -> str:
-    return backward_variant(*arguments)
-
-
-def _run(given: Mapping[str, torch.Tensor], *settings: Any) -> Tensors:
-    """`settings` are those of `backward_variant`. A repeated call does not describe its kernel again."""
-    inputs, label = list(given.values()), (*given, settings)
+def _run(given: Mapping[str, torch.Tensor], layer: Mapping[str, Any]) -> Tensors:
+    """Launches the backward kernel that has the options `layer`. A repeated call skips building its IR."""
+    inputs, label = list(given.values()), (*given, *layer.values())
     if is_compiling() or inputs[0].is_meta or not may_skip_dispatcher(inputs):
-        return list(KERNEL(_text(types_of(given), *settings), inputs, []))
+        return list(KERNEL(describe_layer(types_of(given), **layer), inputs, []))
     if results := repeat_recent(label, inputs) or repeat(label, inputs, None):
         return results
-    text = _text(types_of(given), *settings)
+    text = describe_layer(types_of(given), **layer)
     return launch_and_remember(label, text, inputs, None, allocate(text, inputs))
 
 
@@ -181,7 +182,8 @@ def kernels_of(
     weights = {} if weight is None else {"weight": weight}
     # A number of rows that depends on the data cannot be compared with the most that a sum takes.
     sums = () if has_free_unbacked_symbols(x.shape) else tuple(weights)
-    text = backward_variant((*rows, *statistics, *types_of(weights)), 0.0, None, (x.dtype,), sums)
+    inputs = (*rows, *statistics, *types_of(weights))
+    text = describe_layer(inputs, norm=chosen.norm, dx_dtypes=(x.dtype,), sums=sums)
     yield text, [x.shape, x.shape, *[per_row] * len(statistics), *(each.shape for each in weights.values())]
 
 

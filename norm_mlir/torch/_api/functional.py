@@ -4,9 +4,8 @@ from typing import Any, Literal
 
 import torch
 
-from norm_mlir.torch._api.request import request
+from norm_mlir.torch._api.request import Options, request
 from norm_mlir.torch._api.training import train
-from norm_mlir.torch._api.variant import Options
 from norm_mlir.torch._execution.call import Out, call
 from norm_mlir.torch._execution.constants import constant
 from norm_mlir.torch._quant import Quant

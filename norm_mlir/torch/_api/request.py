@@ -1,13 +1,12 @@
 """Checks the arguments of `rms_norm`, `layer_norm` and `quantize`, and says which kernel they ask for."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.torch._api.builder import Input
 from norm_mlir.torch._api.checks import (
     F32_EPSILON,
     F32_MAX,
@@ -16,16 +15,36 @@ from norm_mlir.torch._api.checks import (
     check_number,
     check_tensor,
 )
-from norm_mlir.torch._api.variant import Options, variant
 from norm_mlir.torch._execution.call import Request
+from norm_mlir.torch._execution.description import Input, describe_layer
 from norm_mlir.torch._quant import settings_of
 
 ROLES = ("x", "residual", "weight", "bias", "smooth", "scale", "x_bias", "gate", "counted")
 _ROWS = ("x", "residual", "gate", "dy", "dtotal", "mean", "rstd")
 
 
+class Options(NamedTuple):
+    """The options as the caller gave them, unchecked. Each has the name of a field of `Layer`."""
+
+    norm: str | None
+    eps: float | None = None
+    residual_dtype: torch.dtype | None = None
+    round_sum: bool = True
+    weight_offset: float = 0.0
+    round_before_weight: torch.dtype | None = None
+    gate_first: bool = False
+    activation: str | None = None
+    dtype: torch.dtype | None = None
+    return_unquantized: bool | str = False
+    return_stats: bool = False
+    quant: Any = None
+
+
 def request(values: tuple[Any, ...], tensors: tuple[Any, ...], trains: bool = False) -> Request:
-    """Dynamo traces this. It guards on what the kernel depends on, and so on no leading size."""
+    """Checks a call and returns its kernel. `values` are the fields of `Options`, and `tensors` follow ROLES.
+
+    Dynamo traces this, and guards only on what the kernel depends on, which includes no leading size.
+    """
     options = Options(*values)
     given = {role: tensor for role, tensor in zip(ROLES, tensors) if tensor is not None or role == "x"}
     for role, tensor in given.items():
@@ -39,12 +58,13 @@ def request(values: tuple[Any, ...], tensors: tuple[Any, ...], trains: bool = Fa
     alignment = specialized(settings.pop("scale_alignment", 1))
     quant = tuple([(name, specialized(value)) for name, value in settings.items()])
     eps = F32_EPSILON if options.eps is None else options.eps
-    constants = (options.norm, *[specialized(value) for value in (eps, *values[2:-1])], quant)
-    return Request(_constant_variant(constants, types_of(given)), alignment)
+    named = {name: specialized(value) for name, value in zip(Options._fields, values)}
+    named.update(eps=specialized(eps), quant=quant)
+    return Request(describe_layer(types_of(given), **named), alignment)
 
 
 def types_of(given: Mapping[str, torch.Tensor]) -> tuple[Input, ...]:
-    """Leading sizes are left open, but for those that broadcast."""
+    """Returns each tensor's type. Leading sizes are dynamic, except those of 1 that broadcast."""
     types = []
     for role, tensor in given.items():
         leading = [1 if role not in _ROWS and size == 1 else None for size in tensor.shape[:-1]]
@@ -54,12 +74,8 @@ def types_of(given: Mapping[str, torch.Tensor]) -> tuple[Input, ...]:
 
 
 def specialized(value: Any) -> Any:
+    """Makes a number that Dynamo holds as a symbol into a constant, with a guard on its value."""
     return guard_scalar(value) if isinstance(value, int | float | torch.SymInt | torch.SymFloat) else value
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _constant_variant(options: tuple[Any, ...], types: tuple[Any, ...]) -> str:
-    return variant(Options(*options), types)
 
 
 def _check_options(options: Options, given: Mapping[str, torch.Tensor]) -> None:

@@ -1,15 +1,11 @@
 """`qk_norm_rope`."""
 
-import functools
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from norm_mlir.dialect import ops
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.types import F32
-from norm_mlir.torch._api.builder import Builder, Input
 from norm_mlir.torch._api.checks import (
     F32_MAX,
     FLOAT_DTYPES,
@@ -18,9 +14,9 @@ from norm_mlir.torch._api.checks import (
     check_number,
     check_tensor,
 )
-from norm_mlir.torch._execution.arrays import ELEMENT_OF
 from norm_mlir.torch._execution.call import Request, call
 from norm_mlir.torch._execution.constants import constant
+from norm_mlir.torch._execution.description import describe_layer
 
 
 def qk_norm_rope(
@@ -95,31 +91,12 @@ def _request(options: tuple[Any, ...], tensors: tuple[Any, ...]) -> Request:
         ("positions", (*tokens, 1, 1), positions.dtype),
         ("is_query", (None, 1), torch.bool),
     )
-    constants = (guard_scalar(eps), guard_scalar(weight_offset), interleaved, round_before_rope)
-    return Request(_constant_kernel(inputs, constants))
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _constant_kernel(inputs: tuple[Input, ...], options: tuple[Any, ...]) -> str:
-    return _kernel(inputs, *options)
-
-
-@functools.lru_cache(maxsize=1024)
-def _kernel(
-    inputs: tuple[Input, ...],
-    eps: float,
-    weight_offset: float,
-    interleaved: bool,
-    rounded: torch.dtype | None,
-) -> str:
-    kernel = Builder(inputs)
-    x, q_weight, k_weight, table, positions, is_query = kernel.given.values()
-    weight = kernel.apply(
-        "arith.select", kernel.spread(is_query), *map(kernel.converted, (q_weight, k_weight))
+    text = describe_layer(
+        inputs,
+        norm="rmsnorm",
+        eps=guard_scalar(eps),
+        weight_offset=guard_scalar(weight_offset),
+        dtype=round_before_rope,
+        rope="interleaved" if interleaved else "half",
     )
-    element = ELEMENT_OF[rounded] if rounded else F32
-    y = kernel.apply(ops.RMSNorm, x, weight, element=element, eps=eps, weight_offset=weight_offset or None)
-    style = "interleaved" if interleaved else "half"
-    return kernel.text(
-        [kernel.apply(ops.Rope, y, table, positions, element=kernel.types[x].element, style=style)]
-    )
+    return Request(text)

@@ -13,8 +13,7 @@ from torch.nn.functional import silu
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.torch._api.autograd import NORM, are_alike, differentiable
 from norm_mlir.torch._api.checks import check_choice
-from norm_mlir.torch._api.request import ROLES, request, specialized
-from norm_mlir.torch._api.variant import Options
+from norm_mlir.torch._api.request import ROLES, Options, request, specialized
 from norm_mlir.torch._execution.call import call
 from norm_mlir.torch._execution.custom_ops import LIBRARY, implement_with_autograd
 from norm_mlir.torch._execution.dispatcher import needs_gradient

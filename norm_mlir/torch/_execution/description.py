@@ -1,20 +1,27 @@
-"""A kernel as one line of IR, which is how it travels through PyTorch's graphs and caches."""
+"""Writes and reads a kernel as one line of IR, the form in which PyTorch's graphs and caches hold it."""
 
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+import torch
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.building import OpKind, build_function, build_op
 from norm_mlir.dialect.context import parse, session, verify
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.layer import Layer, Quantizer, build_layer
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of
-from norm_mlir.dialect.types import Tensor, is_supported
+from norm_mlir.dialect.types import Shape, Tensor, is_supported
+from norm_mlir.torch._execution.arrays import ELEMENT_OF
+
+Input = tuple[str, Shape, torch.dtype]
+"""An argument's role and type, in plain values that Dynamo treats as constants."""
 
 
 class Op(NamedTuple):
-    """Values are numbered in order of definition: the inputs, then each op's results."""
+    """An op for `describe`. Values are numbered in order: first the inputs, then each op's results."""
 
     kind: OpKind
     operands: Sequence[int]
@@ -31,9 +38,7 @@ class Signature(NamedTuple):
 
 
 def describe(inputs: Sequence[Tensor], body: Sequence[Op], returned: Sequence[int]) -> str:
-    """A function named after its norm ops, such as `add_rmsnorm_quant`."""
-    names = [op.kind.OPERATION_NAME for op in body if op.kind in ops.LAYER_OPS]
-    name = "_".join(name.removeprefix("norm.").removeprefix("fused_") for name in names)
+    """Returns the text of a function, which is named after its norm ops."""
 
     def build(values: list[ir.Value]) -> list[ir.Value]:
         for op in body:
@@ -41,9 +46,33 @@ def describe(inputs: Sequence[Tensor], body: Sequence[Op], returned: Sequence[in
         return [values[value] for value in returned]
 
     with session():
-        function = build_function(module := ir.Module.create(), name, inputs, build)
+        function = build_function(module := ir.Module.create(), None, inputs, build)
         verify(module.operation)
         return one_line(function)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def describe_layer(inputs: tuple[Input, ...], **options: Any) -> str:
+    """Returns the text of a `Layer` with these options. Dynamo calls this once, and does not trace it.
+
+    The options hold PyTorch's dtypes in place of elements, and `quant` is pairs of a name and a value.
+    """
+    return _describe_layer(inputs, **options)
+
+
+@functools.lru_cache(maxsize=1024)
+def _describe_layer(inputs: tuple[Input, ...], quant: tuple[Any, ...] = (), **options: Any) -> str:
+    quantizer = Quantizer(**dict(_with_elements(quant))) if quant else None
+    layer = Layer(quant=quantizer, **{name: _with_elements(value) for name, value in options.items()})
+    types = {role: Tensor(shape, ELEMENT_OF[dtype]) for role, shape, dtype in inputs}
+    with session():
+        function, _ = build_layer(module := ir.Module.create(), layer, types)
+        verify(module.operation)
+        return one_line(function)
+
+
+def _with_elements(value: Any) -> Any:
+    return tuple(map(_with_elements, value)) if isinstance(value, tuple) else ELEMENT_OF.get(value, value)
 
 
 def one_line(function: ir.OpView) -> str:
