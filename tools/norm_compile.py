@@ -82,7 +82,7 @@ def _main(arguments: Sequence[str]) -> int:
 
 
 def _table(built: Build, target: str) -> str:
-    from norm_mlir._measure.statistics import Statistics, statistics  # It loads the simulator.
+    from norm_mlir._measure.kernel_statistics import Statistics, statistics  # It loads the simulator.
 
     rows = map(dataclasses.astuple, statistics(built, targets.find_target(target)))
     headers = [field.name.replace("_", " ") for field in dataclasses.fields(Statistics)]

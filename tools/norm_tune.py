@@ -99,8 +99,8 @@ def _judges(target: Target, rounds: int) -> tuple[Callable[[Case], Judge], str]:
 
         return partial(Estimator, target=target), "an estimate from the simulator's counts, not a time"
     workload.require("torch", "timing", "torch")
+    from norm_mlir._measure.timed.timed_judge import Trials
     from norm_mlir._measure.timed.timing import Clock
-    from norm_mlir._measure.timed.trials import Trials
 
     clock = Clock(target)
     return partial(Trials, target=target, clock=clock, rounds=rounds), f"measured on {clock.name}"

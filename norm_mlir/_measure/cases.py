@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from norm_mlir._measure.checking import input_shapes
-from norm_mlir._measure.likeness import Likeness, likeness
+from norm_mlir._measure.matching import Likeness, likeness
 from norm_mlir._measure.variants import POSITIONS, VARIANTS, Variant
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import ir

@@ -14,7 +14,7 @@ import numpy as np
 from random_programs import random_case
 
 from norm_mlir import _simulator
-from norm_mlir._measure.statistics import statistics
+from norm_mlir._measure.kernel_statistics import statistics
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.lowering.backends.amd import code_object

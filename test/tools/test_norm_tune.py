@@ -11,7 +11,7 @@ from harness import gpu_target, variant
 from norm_mlir import NormError
 from norm_mlir._measure.cases import variant_case
 from norm_mlir._measure.timed import timing
-from norm_mlir._measure.timed.trials import Trials
+from norm_mlir._measure.timed.timed_judge import Trials
 from norm_mlir._measure.tune.cost_model import Estimator
 from norm_mlir._measure.tune.search import search
 from norm_mlir._measure.tune.space import Space

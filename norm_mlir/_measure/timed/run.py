@@ -12,8 +12,8 @@ import torch
 
 from norm_mlir._measure.cases import Case
 from norm_mlir._measure.report import COPY, INPUTS, OURS, PREALLOCATED, Report, Row
-from norm_mlir._measure.timed.blame import Blame, reason
 from norm_mlir._measure.timed.ceiling import copy_of, streaming_rates
+from norm_mlir._measure.timed.failures import Blame, reason
 from norm_mlir._measure.timed.operands import Binder, Sample, Tensors, random_operands
 from norm_mlir._measure.timed.peers import LOADERS, ON_CPU, Peer, in_place_on_qkv
 from norm_mlir._measure.timed.timing import Call, Clock, Timer

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from norm_mlir._measure.cases import Case
 from norm_mlir._measure.checking import check, random_inputs
-from norm_mlir._measure.statistics import statistics
+from norm_mlir._measure.kernel_statistics import statistics
 from norm_mlir._measure.tune.space import pinning
 from norm_mlir._measure.tune.spills import refuse_spills
 from norm_mlir.dialect.context import parse
