@@ -15,7 +15,7 @@ from norm_mlir.torch._compile.before_autograd import rewrite_before_autograd
 from norm_mlir.torch._compile.hidden_norms import report_fast_paths, report_skipped_checkpoints
 from norm_mlir.torch._compile.inductor import BackendPass, appended
 from norm_mlir.torch._compile.inference import Settings, rewrite
-from norm_mlir.torch._compile.report import EXPLAIN_OPTION, F32_STATISTICS_OPTION, Report
+from norm_mlir.torch._compile.report import EXPLAIN_OPTION, F32_STATISTICS_OPTION, GraphReport
 from norm_mlir.torch._compile.trace_aten import name_of
 
 _HOOK = "post_grad_custom_pre_pass"
@@ -24,7 +24,7 @@ _OPTIONS = (F32_STATISTICS_OPTION, EXPLAIN_OPTION)
 
 _ROOTS = ("rsqrt", "rsqrt_", "sqrt", "sqrt_", "pow", "pow_")
 _STEPS_TO_ROOT = 4
-"""How far in front of a root a float may be a norm's constant, as in `rsqrt((sum * c + eps).float())`."""
+"""The most nodes between a norm's constant and its root, as in `rsqrt((sum * c + eps).float())`."""
 
 
 def with_inductor(
@@ -34,7 +34,7 @@ def with_inductor(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """`mode` and `options` are Inductor's, with `norm.f32_statistics` and `norm.explain` besides."""
+    """Compiles with Inductor and our pass. `options` adds `norm.f32_statistics` and `norm.explain`."""
     from torch._inductor import config, list_mode_options
 
     settings, chosen = _options(options, [*config.get_config_copy()])
@@ -53,6 +53,7 @@ def with_eager(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Any:
+    """Replaces norms with our kernels, and runs the rest of the graph in eager PyTorch."""
     if mode:
         raise NormError(f"mode is '{mode}', but only the backend 'norm' has modes")
     settings, _ = _options(options, [])
@@ -73,7 +74,7 @@ def with_eager(
 
 
 def register() -> None:
-    """For a source tree that is not installed. Dynamo refuses a name that an entry point also has."""
+    """Registers both backends by name, unless an installed package's entry points already have."""
     known = torch.compiler.list_backends()
     for name, backend in (("norm", with_inductor), ("norm_eager", with_eager)):
         if name not in known:
@@ -90,8 +91,8 @@ def _options(options: Mapping[str, Any] | None, others: Sequence[str]) -> tuple[
 
 
 def _prepare(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> set[str | None]:
-    """Does what cannot wait for the functional graph. Returns the stack traces of what it reports as left."""
-    report = Report("before autograd", settings.explains)
+    """Rewrites Dynamo's graph before autograd, and returns the stack traces of the norms that it left."""
+    report = GraphReport("before autograd", settings.explains)
     report.check_devices(list(inputs))
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
@@ -106,7 +107,7 @@ def _prepare(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) 
 
 
 def _guard_on_epsilons(module: fx.GraphModule) -> None:
-    """With dynamic shapes Dynamo turns floats into inputs, but a kernel's epsilon is a constant."""
+    """Turns symbolic floats near a root into guarded constants, as a kernel's epsilon must be one."""
     for node in list(module.graph.nodes):
         value = node.meta.get("example_value")
         if isinstance(value, torch.SymFloat) and value.node.has_hint() and _is_near_root(node):

@@ -1,4 +1,4 @@
-"""Puts `norm_mlir::norm` in the place of each norm of Dynamo's graph that needs a gradient.
+"""Replaces each norm in Dynamo's graph that needs a gradient with the differentiable op `norm_mlir::norm`.
 
 The other norms wait for the functional graph, where they fuse with more of their neighbours.
 """
@@ -19,7 +19,7 @@ from norm_mlir.passes.raising import Operand, Result, Site, Step, find_sites, sh
 from norm_mlir.torch._api.autograd import NORM, kernels_of
 from norm_mlir.torch._compile.buildable import reason_of, require_buildable
 from norm_mlir.torch._compile.editing import Editor, erase_unused, hoist, order_of, shape_of, value_of
-from norm_mlir.torch._compile.report import Report
+from norm_mlir.torch._compile.report import GraphReport
 from norm_mlir.torch._compile.shadow import Shadow
 from norm_mlir.torch._compile.splice import covered_nodes
 from norm_mlir.torch._compile.trace_aten import Expansion, name_of
@@ -32,10 +32,10 @@ _COPIES = (_CLONE, _aten.view.default, _aten._unsafe_view.default, _aten.alias.d
 
 
 class _Left(Exception):
-    """Why a norm stays as the model wrote it."""
+    """Raised with the reason why a norm is left to PyTorch."""
 
 
-def rewrite_before_autograd(module: fx.GraphModule, f32_statistics: bool, report: Report) -> None:
+def rewrite_before_autograd(module: fx.GraphModule, f32_statistics: bool, report: GraphReport) -> None:
     """Rewrites `module`, and the graphs inside it."""
     seen: set[fx.GraphModule] = set()
     obstacle = _obstacle(module)
@@ -50,10 +50,9 @@ def rewrite_before_autograd(module: fx.GraphModule, f32_statistics: bool, report
 
 
 def _obstacle(module: fx.GraphModule) -> str | None:
-    """Returns why no norm of the graph can train in our kernels, if it asks for more than a gradient."""
-    for node in (
-        node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes
-    ):
+    """Returns why our kernels cannot train this graph, if it asks for more than a first derivative."""
+    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    for node in (node for graph in graphs for node in graph.nodes):
         if name_of(node).endswith("enter_dual_level"):
             return "its graph uses forward-mode differentiation, which our kernels lack"
         if name_of(node) == "grad" and node.kwargs.get("create_graph"):
@@ -62,15 +61,15 @@ def _obstacle(module: fx.GraphModule) -> str | None:
 
 
 def _has_history(node: fx.Node) -> bool:
-    """Under `no_grad` a parameter still needs a gradient, but nothing has a history."""
+    """Returns whether autograd records `node`. `requires_grad` would also be true under `no_grad`."""
     return any(getattr(each, "grad_fn", None) for each in tree_leaves(node.meta.get("example_value")))
 
 
-def _rewrite(expansion: Expansion, f32_statistics: bool, obstacle: str | None, report: Report) -> None:
+def _rewrite(expansion: Expansion, f32_statistics: bool, obstacle: str | None, report: GraphReport) -> None:
     with session() as context:
         shadow = Shadow(expansion.graph, context)
         findings = find_sites(shadow.function, f32_statistics=f32_statistics, unseen=shadow.unseen)
-        splicer = _Splicer(expansion, shadow)
+        splicer = _TrainingSplicer(expansion, shadow)
         for miss in findings.near_misses:
             if miss.message.startswith("norm") and (node := shadow.node(miss.op)) in expansion.trained:
                 report.add_left(node, miss.message, [*node.all_input_nodes, *node.users])
@@ -88,14 +87,14 @@ def _rewrite(expansion: Expansion, f32_statistics: bool, obstacle: str | None, r
     erase_unused(expansion.expanded)
 
 
-class _Splicer:
+class _TrainingSplicer:
     def __init__(self, expansion: Expansion, shadow: Shadow) -> None:
         self._expansion, self._shadow = expansion, shadow
         self._successors: dict[fx.Node, fx.Node] = {}
         self._harmless = set(expansion.harmless)
 
     def splice(self, site: Site) -> list[Step]:
-        """Returns the steps that the op has replaced."""
+        """Replaces the site's norm, with its add if possible, and returns the steps that were replaced."""
         first, norm = site.steps[0], site.norm
         if norm.operands[0].source is first.results[0]:
             with suppress(_Left):  # The add then stays outside.
@@ -127,9 +126,8 @@ class _Splicer:
         except NormError as error:
             erase_unused(editor.made)
             raise _Left(reason_of(error)) from None
-        # Later views, and the caller, rely on the strides and the placements that were traced.
         successors = {
-            old: editor.reorder(editor.reshape(_unchanging(editor, new, old), shape_of(old)), order_of(old))
+            old: editor.like(_unchanging(editor, new, old), old)
             for old, new in zip(replaced.values(), values)
         }
         if any(_placements(old) != _placements(new) for old, new in successors.items()):
@@ -166,7 +164,7 @@ class _Splicer:
     def _check(
         self, inputs: Sequence[fx.Node], replaced: Sequence[fx.Node], statistics: Sequence[fx.Node]
     ) -> None:
-        """The op reads all its inputs at once, where the first of its results was."""
+        """Raises `_Left` unless one op, placed at the first result, can safely read all the inputs."""
         y, *total = replaced
         if any(value_of(node).device != value_of(y).device for node in inputs):
             raise _Left("its operands are on several devices")
@@ -209,11 +207,8 @@ def _call(
     """
     x, residual, *parameters = arguments
     axes = order_of(x)
-    if (
-        axes == sorted(axes)
-        or axes[-1] != len(axes) - 1
-        or any(len(shape_of(p)) > 1 for p in parameters if p)
-    ):
+    has_wide_parameter = any(len(shape_of(each)) > 1 for each in parameters if each)
+    if axes == sorted(axes) or axes[-1] != len(axes) - 1 or has_wide_parameter:
         axes = []
     options: Any = norm.attributes
     given: Any = (
@@ -235,17 +230,17 @@ def _call(
 
 
 def _is_watched(node: fx.Node) -> bool:
-    """The kernel's gradient goes straight to its operands, past the sum and any view or copy between."""
+    """Returns whether a hook or `autograd.grad` wants the gradient of `node`, which a kernel skips."""
     return any(word in name_of(user) for user in node.users for word in ("hook", "grad"))
 
 
 def _is_ever_written(node: fx.Node) -> bool:
-    """Dynamo has run the whole graph on these fake tensors."""
+    """Returns whether any op of the graph mutates `node`, going by its fake tensor's version."""
     return bool(getattr(value_of(node), "_version", 0))
 
 
 def _unchanging(editor: Editor, node: fx.Node, original: fx.Node | None = None) -> fx.Node:
-    """Keeps what autograd saves apart from a tensor that the model writes. Inductor removes the copy."""
+    """Clones `node` if the model mutates it, to protect what autograd saves. Inductor drops the clone."""
     return editor.call(_CLONE, node) if _is_ever_written(original or node) else node
 
 

@@ -1,4 +1,4 @@
-"""Edits to an ATen graph, or to Dynamo's, that keep each node's fake value, which Inductor needs."""
+"""Edits ATen and Dynamo FX graphs, giving each new node the fake value that Inductor needs."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -38,14 +38,14 @@ class Editor:
         return node
 
     def reshape(self, node: fx.Node, shape: Shape) -> fx.Node:
-        """Each dynamic size of `shape` is the one that `node` has on that axis."""
+        """Reshapes `node`. Each dynamic size in `shape` stands for the size that `node` has on that axis."""
         if shape_of(node) == shape:
             return node
         sizes = [self.call(_aten.sym_size.int, node, i) if n is None else n for i, n in enumerate(shape)]
         return self.call(_aten.reshape.default, node, sizes)
 
     def permute(self, node: fx.Node, axes: Sequence[int]) -> fx.Node:
-        """No axes at all leave `node` as it is."""
+        """Permutes `node`, or returns it unchanged if `axes` is empty."""
         return self.call(_aten.permute.default, node, list(axes)) if axes else node
 
     def convert(self, node: fx.Node, dtype: torch.dtype, device: torch.device) -> fx.Node:
@@ -56,7 +56,7 @@ class Editor:
         return node
 
     def reorder(self, node: fx.Node, order: Sequence[int]) -> fx.Node:
-        """`node`, or a copy of it, with its axes in `order` in memory."""
+        """Returns `node`, or a copy of it if necessary, with its axes laid out in `order` in memory."""
         long = [axis for axis, size in enumerate(shape_of(node)) if size != 1]
         if [axis for axis in order_of(node) if axis in long] == [axis for axis in order if axis in long]:
             return node
@@ -65,13 +65,17 @@ class Editor:
         )
         return self.permute(copy, shapes.inverse(order))
 
+    def like(self, node: fx.Node, old: fx.Node) -> fx.Node:
+        """Gives `node` the shape and strides of `old`, on which later views and the caller rely."""
+        return self.reorder(self.reshape(node, shape_of(old)), order_of(old))
+
 
 def value_of(node: fx.Node) -> Any:
     return node.meta[_key_of(node)]
 
 
 def _key_of(node: fx.Node) -> str:
-    """Dynamo has a name of its own for a node's fake value."""
+    """Returns the `meta` key of a node's fake value, which differs between ATen and Dynamo graphs."""
     return "val" if "val" in node.meta else "example_value"
 
 
@@ -80,7 +84,7 @@ def shape_of(node: fx.Node) -> Shape:
 
 
 def order_of(node: fx.Node) -> list[int]:
-    """The axes from the outermost in memory. One that has one element or stride 0 keeps its place."""
+    """Returns the axes from outermost to innermost in memory. Size-1 and stride-0 axes keep their place."""
     strides = [_typical(stride) for stride in value_of(node).stride()]
     moving = [axis for axis, size in enumerate(shape_of(node)) if size != 1 and strides[axis]]
     by_stride = iter(sorted(moving, key=lambda axis: -strides[axis]))
@@ -88,7 +92,7 @@ def order_of(node: fx.Node) -> list[int]:
 
 
 def _typical(stride: Any) -> int:
-    """The stride as traced, which unlike a comparison adds no guard."""
+    """Returns a stride's value in the traced example. Comparing symbolic strides would add a guard."""
     if isinstance(stride, int):
         return stride
     if stride.node.hint is not None:
@@ -97,7 +101,7 @@ def _typical(stride: Any) -> int:
 
 
 def hoist(sources: Iterable[fx.Node], replaced: Collection[fx.Node]) -> bool:
-    """Moves what `sources` need in front of all of `replaced`, unless it is one of those or has an effect."""
+    """Moves `sources` and their inputs above `replaced`. Returns False if one is replaced or impure."""
     first, pending = min(replaced), list(sources)
     late: set[fx.Node] = set()
     while pending:

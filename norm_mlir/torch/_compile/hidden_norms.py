@@ -5,7 +5,7 @@ import re
 from torch import fx
 from torch._dynamo import utils
 
-from norm_mlir.torch._compile.report import Report
+from norm_mlir.torch._compile.report import GraphReport
 
 _FAST_PATH = (
     "2 norms not raised: they are inside PyTorch's fast path for nn.TransformerEncoderLayer, which is "
@@ -20,14 +20,14 @@ _SIDE_EFFECT = (
 _reported_breaks: list[object] = []
 
 
-def report_fast_paths(graph: fx.Graph, report: Report) -> None:
+def report_fast_paths(graph: fx.Graph, report: GraphReport) -> None:
     """Reports each encoder layer that is a single op, in Dynamo's graph or in an ATen one."""
     for node in graph.nodes:
         if node.op == "call_function" and "_transformer_encoder_layer_fwd" in str(node.target):
             report.add_left(node, _FAST_PATH)
 
 
-def report_skipped_checkpoints(report: Report) -> None:
+def report_skipped_checkpoints(report: GraphReport) -> None:
     """Reports the checkpoints that Dynamo has given up on since the last call.
 
     They run in eager PyTorch, and no backend sees their code. Dynamo's own records are the only trace.

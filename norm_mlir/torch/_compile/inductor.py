@@ -1,4 +1,4 @@
-"""The pass for Inductor, and the way in which its generated code calls our kernels."""
+"""The Inductor pass that inserts our kernels, and the lowering by which generated code calls them."""
 
 import functools
 from collections.abc import Collection
@@ -32,7 +32,7 @@ class InductorPass(CustomGraphPass):
         rewrite(graph, self._settings, self._reported)
 
     def uuid(self) -> Any:
-        """None turns off Inductor's and AOTAutograd's caches, since a hit would skip the explanation."""
+        """Returns the pass's cache key, or None when explaining, since a cache hit would print nothing."""
         if self._settings.explains:
             return None
         return f"norm-mlir {_source_digest()} f32_statistics={self._settings.f32_statistics}"
@@ -46,7 +46,7 @@ class BackendPass(InductorPass):
 
 
 def appended(hook: Any, ours: InductorPass) -> Any:
-    """The value for `post_grad_custom_pre_pass` that runs a user's `hook`, if any, and then `ours`."""
+    """Returns a `post_grad_custom_pre_pass` that runs a user's `hook`, if any, and then `ours`."""
     if not hook:
         return ours
     if hasattr(custom_graph_pass, "get_custom_graph_passes"):  # This PyTorch takes a list.
@@ -63,27 +63,27 @@ class _Both(CustomGraphPass):
         self._ours(graph)
 
     def uuid(self) -> Any:
-        """None turns the cache off, as a hook without an identity does by itself."""
+        """Returns both passes' cache keys, or None, which turns the cache off, if either has none."""
         theirs = self._hook.uuid() if isinstance(self._hook, CustomGraphPass) else None
         return (theirs, ours) if theirs and (ours := self._ours.uuid()) else None
 
 
 @functools.cache
 def _source_digest() -> str:
-    """Covers what decides the rewritten graph. Machine code is made later, from the op's arguments."""
+    """Hashes the source that decides the rewritten graph. Machine code is made later, at the call."""
     return fingerprint(Path(__file__).parents[2], ("torch", "passes", "dialect", "runtime")).hex()
 
 
 @functools.cache
 def _register_lowering() -> None:
-    """Has the generated code skip the dispatcher, which would cost as much as the launch itself."""
+    """Makes Inductor's code call our op past the dispatcher, which costs as much as a launch."""
     from torch._inductor import ir, lowering
     from torch._inductor.virtualized import V
 
     fallback = lowering.fallback_handler(KERNEL, add_to_fallback_set=False)  # type: ignore[no-untyped-call]
 
     def laid_out(buffer: Any, traced: Any) -> Any:
-        """What the op's layout tag asks for, which PyTorch 2.11 does not apply inside a list."""
+        """Gives `buffer` its traced stride order. PyTorch 2.11 ignores layout tags for tensors in a list."""
         order = order_of(traced)
         return ir.ExternKernel.require_stride_order(buffer, [order[::-1].index(a) for a in sorted(order)])
 

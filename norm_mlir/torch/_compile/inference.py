@@ -11,7 +11,7 @@ from norm_mlir.dialect.context import session
 from norm_mlir.lowering import environment
 from norm_mlir.passes.raising import find_sites
 from norm_mlir.torch._compile.hidden_norms import report_fast_paths
-from norm_mlir.torch._compile.report import Report
+from norm_mlir.torch._compile.report import GraphReport
 from norm_mlir.torch._compile.shadow import Shadow
 from norm_mlir.torch._compile.splice import covered_nodes, splice
 from norm_mlir.torch._execution.custom_ops import KERNEL, KERNEL_OUT
@@ -51,7 +51,7 @@ def rewrite(graph: fx.Graph, settings: Settings, reported: Collection[str | None
     if any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder")):
         return  # A backward graph holds only gradients, and copies of what its forward graph has reported.
     training = _needing_gradients(graph)
-    report = Report("forward pass after autograd" if training else "inference", settings.explains)
+    report = GraphReport("forward pass after autograd" if training else "inference", settings.explains)
     for node in graph.nodes:
         if node.target in (KERNEL, KERNEL_OUT):
             report.add_kernel(signature(node.args[0]).name, node, [])
@@ -83,11 +83,8 @@ def _left_among(
     findings = find_sites(shadow.function, f32_statistics=settings.f32_statistics)
     for step in (step for fusion in findings.fusions for step in fusion.parts):
         if step.is_a((ops.Normalization, ops.Quantization)) and (node := shadow.node(step.anchor)) in nodes:
-            yield (
-                node,
-                covered_nodes([step], shadow),
-                too_late if step.is_a(ops.Normalization) else _QUANTISER,
-            )
+            reason = too_late if step.is_a(ops.Normalization) else _QUANTISER
+            yield node, covered_nodes([step], shadow), reason
     for miss in findings.near_misses:
         if miss.message.startswith(("norm", "quant")) and (node := shadow.node(miss.op)) in nodes:
             reason = miss.message

@@ -26,11 +26,11 @@ class LeftToPyTorchWarning(UserWarning):
     """A norm, or something much like one, does not run in our kernels."""
 
 
-class Report:
+class GraphReport:
     """Collects the kernels that one rewrite of a graph makes, and the norms and quantisers that it leaves."""
 
     def __init__(self, phase: str, explain: bool) -> None:
-        """`phase` says which form of the graph is rewritten."""
+        """Starts a report on the form of the graph that `phase` names, such as "inference"."""
         self._phase, self._explain = phase, explain
         self._kernels = Counter[str]()
         self._left = Counter[str]()

@@ -1,4 +1,4 @@
-"""Shows an FX graph to the matcher.
+"""Imports the part of an FX graph that the matcher can read into MLIR, and maps values back to nodes.
 
 torch-mlir cannot import every graph that `torch.compile` makes. So only the ops that the matcher can read
 are copied into a shadow graph, which takes whatever else they read and returns whatever else reads them.
@@ -25,7 +25,7 @@ _READ_NO_ELEMENTS = (ASSERTION, _aten.sym_size.int, _aten.sym_stride.int, _aten.
 
 
 class Shadow:
-    """Use it inside `context.session()`."""
+    """The readable ops of an FX graph as the MLIR `function`. Use it inside `context.session()`."""
 
     def __init__(self, graph: fx.Graph, context: ir.Context, left_out: Container[fx.Node] = ()) -> None:
         self.copied: dict[fx.Node, None] = {}
@@ -53,14 +53,14 @@ class Shadow:
         self.unseen = self._find_unseen(graph)
 
     def tensors(self, value: ir.Value) -> list[fx.Node]:
-        """The nodes that are `value`: none for a result that is never taken from its tuple."""
+        """Returns the FX nodes that hold `value`. A result that is never taken from its tuple has none."""
         return [node for node in self._nodes[value] if isinstance(node.meta["val"], torch.Tensor)]
 
     def node(self, op: ir.OpView) -> fx.Node:
         return self._nodes[op.results[0]][0]
 
     def _find_unseen(self, graph: fx.Graph) -> Unseen:
-        """Without this, a kernel would pull in an op whose other operand is a product of its own result."""
+        """Finds the dependences through ops that were not copied, so that fusion makes no cycle."""
         values: dict[fx.Node, set[ir.Value]] = defaultdict(set)
         for value in self._nodes:
             for node in self.tensors(value):

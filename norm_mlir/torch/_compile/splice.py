@@ -1,4 +1,4 @@
-"""Puts a kernel call in the place of the steps that the matcher found."""
+"""Replaces each fusion that the matcher found in an ATen graph with a call of one kernel."""
 
 import operator
 from collections.abc import Collection, Mapping, Sequence
@@ -14,7 +14,7 @@ from norm_mlir.dialect.types import Shape, Tensor
 from norm_mlir.passes.raising import Fusion, Operand, Result, Step, shapes
 from norm_mlir.torch._compile.buildable import reason_of, require_buildable
 from norm_mlir.torch._compile.editing import Editor, erase_unused, hoist, order_of, shape_of, value_of
-from norm_mlir.torch._compile.report import Report
+from norm_mlir.torch._compile.report import GraphReport
 from norm_mlir.torch._compile.shadow import Shadow
 from norm_mlir.torch._execution.arrays import DTYPES
 from norm_mlir.torch._execution.custom_ops import KERNEL
@@ -25,12 +25,12 @@ _LATE_OPERAND = "an operand is computed after it, and cannot be moved in front"
 
 class _Input(NamedTuple):
     source: fx.Node | float
-    """A number is one to fill it with."""
+    """The node to read, or a number to fill the input with."""
     type: Tensor
     order: Sequence[int]
 
 
-def splice(fusions: Sequence[Fusion], shadow: Shadow, report: Report) -> None:
+def splice(fusions: Sequence[Fusion], shadow: Shadow, report: GraphReport) -> None:
     splicer = _Splicer(shadow, report)
     for fusion in fusions:
         splicer.splice(fusion)
@@ -45,12 +45,12 @@ def covered_nodes(steps: Sequence[Step], shadow: Shadow) -> list[fx.Node]:
 
 
 class _Splicer:
-    def __init__(self, shadow: Shadow, report: Report) -> None:
+    def __init__(self, shadow: Shadow, report: GraphReport) -> None:
         self._shadow, self._report = shadow, report
         self._successors: dict[fx.Node, fx.Node] = {}
 
     def splice(self, fusion: Fusion) -> None:
-        """Makes one kernel if it can, then one without the neighbours, and then one for each part."""
+        """Tries one kernel for the fusion, then one without the neighbours, then one for each part."""
         if not (refusal := self._fuse(fusion.steps, fusion.stored, fusion.rows)):
             return
         used = [result for step in fusion.parts for result in step.results if result.used]
@@ -99,20 +99,16 @@ class _Splicer:
         self._report.add_kernel(
             signature(text).name, self._shadow.node(anchor), covered_nodes(steps, self._shadow)
         )
-        successors: dict[fx.Node, fx.Node] = {}
         for position, (result, nodes) in enumerate(needed.items()):
             value = editor.permute(editor.call(operator.getitem, call, position), result.order)
-            # Later views, and the caller, rely on the strides that were traced and on what shares memory.
+            # Nodes that had separate memory get separate copies, since the caller may write to one.
             copies: dict[torch.UntypedStorage, fx.Node] = {}
             for node in nodes:
                 if (memory := node.meta["val"].untyped_storage()) not in copies:
                     copies[memory] = editor.call(torch.ops.aten.clone.default, value) if copies else value
-                successors[node] = editor.reorder(
-                    editor.reshape(copies[memory], shape_of(node)), order_of(node)
-                )
-        for old, new in successors.items():
-            old.replace_all_uses_with(new)
-        self._successors |= successors
+                self._successors[node] = editor.like(copies[memory], node)
+        for node in replaced:
+            node.replace_all_uses_with(self._successors[node])
         return None
 
     def _nodes(self, result: Result) -> list[fx.Node]:
@@ -129,12 +125,12 @@ class _Splicer:
 
 
 def _any_rows(shape: Shape) -> Shape:
-    """`shape` with its leading axes dynamic, so that one kernel serves every batch and sequence length."""
+    """Makes the leading axes dynamic, so that one kernel serves every batch and sequence length."""
     return (*[None] * (len(shape) - 1), *shape[-1:])
 
 
 def _any_columns(shape: Shape) -> Shape:
-    """The same for a weight or a scale, whose axes of one element broadcast."""
+    """Makes the leading axes of a weight or a scale dynamic, except those of size 1, which broadcast."""
     return (*(1 if size == 1 else None for size in shape[:-1]), *shape[-1:])
 
 
@@ -160,7 +156,7 @@ def _argument(editor: Editor, argument: _Input, device: torch.device) -> fx.Node
 
 
 def _order(needed: Mapping[Result, Sequence[fx.Node]], rows: Shape) -> list[int]:
-    """The layout that spares the results a copy, as after a transposed x. Empty for a contiguous one."""
+    """Returns the axis order in which the results need no copy, or [] if that is the contiguous one."""
     orders = (
         [result.order[axis] if result.order else axis for axis in order_of(node)]
         for result, nodes in needed.items()

@@ -1,4 +1,4 @@
-"""What PyTorch knows about symbolic sizes, and torch-mlir's types cannot say."""
+"""Rewrites FX graphs to keep facts about symbolic sizes that torch-mlir's types would lose."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _REACH = 8
 
 
 def static(size: Any) -> Any:
-    """`size` as an int, if it can have only one value."""
+    """Returns a symbolic size as an int if it can have only one value, and otherwise unchanged."""
     return int(size.node.expr) if isinstance(size, torch.SymInt) and size.node.expr.is_number else size
 
 

@@ -1,4 +1,4 @@
-"""Shows Dynamo's graph, which autograd has not yet seen, as the ATen ops that the matcher reads.
+"""Traces Dynamo's graph, before autograd, into the ATen ops that the matcher reads.
 
 That graph calls PyTorch's Python API, and may mutate tensors, switch modes and cut gradients. So a node is
 expanded only if it does none of these, and every other one stands for itself.
@@ -36,11 +36,13 @@ def needs_gradient(node: fx.Node) -> bool:
 
 
 class Expansion:
+    """The ATen `graph` for a Dynamo graph, with the correspondence between their nodes."""
+
     def __init__(self, module: fx.GraphModule, enter: Callable[[fx.GraphModule], None]) -> None:
-        """Calls `enter` on each nested graph, such as a checkpoint's, with the modes that it runs in."""
+        """Traces `module`, and calls `enter` on each nested graph under the modes that it runs in."""
         self.graph = fx.Graph()
         self.sources: dict[fx.Node, fx.Node] = {}
-        """Dynamo's first node for each ATen node that is not a step inside one."""
+        """Maps each ATen node that is the result of a Dynamo node to the first such node."""
         self.trained: set[fx.Node] = set()
         """The ATen nodes that need a gradient."""
         self.expanded: set[fx.Node] = set()
@@ -129,7 +131,7 @@ def _may_expand(node: fx.Node) -> bool:
 
 
 def _opaque(*inputs: Any) -> None:
-    """The target of a node that is not expanded. The graph is only read, never run."""
+    """Stands as the target of a node that is not expanded. The graph is only read, never run."""
 
 
 def _is_fake(value: Any) -> bool:
@@ -137,7 +139,7 @@ def _is_fake(value: Any) -> bool:
 
 
 def _stand_in(example: Any) -> torch.Tensor | None:
-    """A plain tensor like `example`. Of the subclasses, only DTensor has a rule for our kernels."""
+    """Returns a plain fake tensor like `example`, or None for a subclass other than DTensor."""
     if not (_is_fake(example) or type(example).__name__ == "DTensor") or example.layout != torch.strided:
         return None
     mode: Any = maybe_get_fake_mode(example)
@@ -150,7 +152,7 @@ def _stand_in(example: Any) -> torch.Tensor | None:
 
 @contextmanager
 def _modes_restored() -> Iterator[None]:
-    """A graph may end with autocast or the gradient mode switched."""
+    """Restores autocast and the gradient mode afterwards, since a graph may leave them switched."""
     with ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
         for device in ("cpu", "cuda"):
@@ -160,7 +162,7 @@ def _modes_restored() -> Iterator[None]:
 
 
 class _Unreadable(Exception):
-    pass
+    """Raised when a call runs an op that the matcher cannot read, or mutates a visible tensor."""
 
 
 class _Recorder(TorchDispatchMode):
@@ -173,7 +175,7 @@ class _Recorder(TorchDispatchMode):
         self._graph, self._known, self._is_private = graph, known, is_private
         self.made: list[fx.Node] = []
         self.nodes: dict[int, fx.Node] = {}
-        """By the identity of the tensor, which the node keeps alive."""
+        """Maps the `id` of each new tensor to its node, which keeps the tensor alive."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -203,14 +205,11 @@ class _Recorder(TorchDispatchMode):
         return value
 
     def _out_of_place(self, func: Any, args: Any) -> Any:
-        """Only for a temporary that nothing else can see, as in `x.mean().add_(eps)`."""
+        """Returns the functional form of an in-place op on a temporary, as in `x.mean().add_(eps)`."""
         written = self._node(args[0])
         is_temporary = (written in self.made or self._is_private(written)) and not written.users
-        if (
-            not is_temporary
-            or getattr(written.target, "is_view", True)
-            or torch.Tag.pointwise not in func.tags
-        ):
+        is_view = getattr(written.target, "is_view", True)
+        if not is_temporary or is_view or torch.Tag.pointwise not in func.tags:
             raise _Unreadable
         if any(each.dtype != args[0].dtype for each in args if isinstance(each, torch.Tensor)):
             raise _Unreadable

@@ -11,7 +11,7 @@ from norm_mlir.dialect.values import integer_attribute
 from norm_mlir.passes.raising.read.promotion import DEVICE, HOST_OPERAND
 
 _aten = torch.ops.aten
-_ARITHMETIC = (_aten.add, _aten.sub, _aten.rsub, _aten.mul, _aten.div, _aten.addcmul, _aten.pow)
+_MARKED = (_aten.add, _aten.sub, _aten.rsub, _aten.mul, _aten.div, _aten.addcmul, _aten.pow, _aten.std)
 
 
 def node_importer() -> Any:
@@ -20,9 +20,7 @@ def node_importer() -> Any:
     class Marking(fx_importer().GraphNodeImporter):  # type: ignore[misc]
         def bind_node_value(self, node: fx.Node, value: ir.Value, result_index: int = 0) -> None:
             super().bind_node_value(node, value, result_index)
-            if getattr(node.target, "overloadpacket", None) in (*_ARITHMETIC, _aten.std) and (
-                op := producer(value)
-            ):
+            if getattr(node.target, "overloadpacket", None) in _MARKED and (op := producer(value)):
                 _mark(node, op)
 
     return Marking

@@ -1,4 +1,4 @@
-"""From a PyTorch model to torch-dialect IR, through `torch.export` and torch-mlir's FX importer."""
+"""Imports a PyTorch model as torch-dialect IR, through `torch.export` and torch-mlir's FX importer."""
 
 import os
 import warnings
@@ -25,7 +25,7 @@ def import_model(
     dynamic_shapes: Any = None,
     f32_statistics: bool = False,
 ) -> ir.Module:
-    """The model as an MLIR module with its norms raised, and not yet fused.
+    """Returns the model as an MLIR module with its norms raised, and not yet fused.
 
     The function `main` takes the parameters, the buffers and then the inputs, so the model may be on the
     `meta` device. `dynamic_shapes` is `torch.export`'s. `f32_statistics` also raises the norms that round
@@ -55,7 +55,7 @@ def export(
 
 
 def import_program(program: torch.export.ExportedProgram) -> ir.Module:
-    """Raw torch-dialect IR. torch-mlir's own lowerings would move the program's roundings."""
+    """Imports `program` as raw torch-dialect IR. torch-mlir's lowerings would move its roundings."""
     with failing_as("PyTorch cannot make the program functional"):
         program = program.run_decompositions(_missing_from_the_dialect(program.graph))
         _inline_scalars(program)
@@ -69,7 +69,7 @@ def import_program(program: torch.export.ExportedProgram) -> ir.Module:
 
 
 def _missing_from_the_dialect(graph: torch.fx.Graph) -> dict[Any, Callable[..., Any]]:
-    """Expands ops such as `aten.diff` as PyTorch itself does, since torch-mlir could not lower them later."""
+    """Returns PyTorch's decompositions of the ops that the torch dialect lacks, such as `aten.diff`."""
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     targets = {node.target for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)}
     with session() as context:
@@ -93,7 +93,7 @@ def _hide_pytorch_frames(graph: torch.fx.Graph) -> None:
 
 
 def _inline_scalars(program: torch.export.ExportedProgram) -> None:
-    """Export makes an argument of a `torch.tensor(1e-6)` in the code, where no pass could see its value."""
+    """Turns one-element constants such as `torch.tensor(1e-6)` from arguments back into visible values."""
     graph, lifted = program.graph, program.graph_signature.inputs_to_lifted_tensor_constants
     for node in graph.find_nodes(op="placeholder"):
         tensor = program.constants.get(lifted.get(node.name, ""))

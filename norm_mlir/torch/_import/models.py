@@ -1,4 +1,4 @@
-"""Exported programs from the things that `norm-import` is given: a `.pt2` file or a Hugging Face model."""
+"""Loads what `norm-import` is given, a `.pt2` file or a Hugging Face model, as an exported program."""
 
 import inspect
 import io
@@ -20,7 +20,7 @@ from norm_mlir.torch._import.importer import export, failing_as
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _IMAGE_SIZE = 224
-"""For a config that names none."""
+"""The side of an example image, if the config gives none."""
 _SAMPLES = 16_000
 """One second of audio, at the rate that speech models use."""
 
@@ -32,13 +32,13 @@ class Example:
     batch: int
     sequence: int
     dtype: str | None = None
-    """The config's own, if None."""
+    """The type of the model's weights, or None for the config's own."""
     dynamic: bool = False
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """A model may print into the IR, and PyTorch dumps graphs and tracebacks before it raises an error."""
+    """Hides output and logs: a model may print into the IR, and PyTorch dumps graphs before it raises."""
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -95,7 +95,7 @@ def _is_registered(name: str) -> bool:
 
 
 def _check_sums(file: BinaryIO) -> None:
-    """PyTorch does not, and one wrong byte can make another program. Weights are large and not used."""
+    """Checks the CRCs of a `.pt2` archive, which PyTorch does not. It skips the large, unused weights."""
     with zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
             if member.CRC and "/data/weights/" not in member.filename:  # Sums can be turned off.
@@ -106,7 +106,7 @@ def _check_sums(file: BinaryIO) -> None:
 
 
 def export_pretrained(name: str, example: Example, trust_remote_code: bool) -> torch.export.ExportedProgram:
-    """Reads only the config of the model or folder `name`."""
+    """Exports the Hugging Face model or folder `name` from its config alone, without its weights."""
     try:
         import transformers
     except ImportError:
@@ -139,7 +139,7 @@ def export_config(
 def instantiate(
     config: Any, example: Example, trust_remote_code: bool = False
 ) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
-    """The model, with weights that take no memory, and its one argument."""
+    """Builds the model with fake weights that take no memory, and returns it with its example inputs."""
     dtype = _DTYPES[example.dtype] if example.dtype else config.dtype or torch.float32
     with failing_as(f"cannot build a '{config.model_type}' model"):
         with torch.device("meta"):
@@ -169,7 +169,7 @@ def _build(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
 
 
 def _fake_on_cpu(model: torch.nn.Module) -> None:
-    """Tensors left on `meta` would clash with any that the model's code makes on the CPU."""
+    """Swaps `meta` tensors for fake CPU ones, which mix with those that the model's code makes."""
     fakes: dict[torch.Tensor, torch.Tensor] = {}
     with FakeTensorMode(allow_non_fake_inputs=True):
         for part in model.modules():
@@ -204,9 +204,7 @@ def _inputs(model: Any, example: Example, dtype: torch.dtype) -> dict[str, torch
     names = [main] if isinstance(main, str) else list(main)
     if config.is_encoder_decoder and "decoder_input_ids" in parameters:
         names.append("decoder_input_ids")
-    if hasattr(model, "get_text_features") and hasattr(
-        model, "get_image_features"
-    ):  # Two towers, as CLIP has.
+    if hasattr(model, "get_text_features") and hasattr(model, "get_image_features"):  # As CLIP has.
         names += ["input_ids", "pixel_values"]
     inputs = {}
     for name in names:

@@ -1,4 +1,4 @@
-"""NodeGraph queries that the matchers share: tracing through casts and views, and checking users and rounding."""
+"""Graph queries that the matchers share: tracing through casts and views, and checks of users."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 
