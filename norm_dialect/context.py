@@ -10,7 +10,7 @@ from dataclasses import replace
 from norm_mlir.dialect.bindings import PassManager, ir, torch_dialect
 from norm_mlir.dialect.diagnostics import UNNAMED, Diagnostic, IRError, mlir_errors
 from norm_mlir.dialect.errors import unknown
-from norm_mlir.dialect.locking import LOCK
+from norm_mlir.dialect.lock import LOCK
 from norm_mlir.dialect.ops import NormDialect
 
 BYTECODE_MAGIC = b"ML\xefR"

@@ -9,7 +9,7 @@ import numpy as np
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.limits import MAX_RANK
-from norm_mlir.dialect.locking import LOCK
+from norm_mlir.dialect.lock import LOCK
 from norm_mlir.dialect.sizes import round_up
 
 Shape = tuple[int | None, ...]

@@ -9,8 +9,8 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse, session, to_bytecode
 from norm_mlir.dialect.diagnostics import IRError, Source, located_in
 from norm_mlir.dialect.errors import NormError, unknown
-from norm_mlir.dialect.reading import admit
 from norm_mlir.dialect.rewriting import name_of, symbol_of, walk
+from norm_mlir.dialect.untrusted_ir import admit
 from norm_mlir.lowering.pipeline.stages import outline
 from norm_mlir.passes import targets
 from norm_mlir.passes.kernels import is_kernel, require_kernels

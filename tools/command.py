@@ -12,8 +12,8 @@ import norm_mlir
 from norm_mlir._interrupts import INTERRUPTED
 from norm_mlir.dialect.diagnostics import IRError, Source
 from norm_mlir.dialect.errors import NormError, unknown
-from norm_mlir.dialect.reading import admit
-from norm_mlir.dialect.spelling import read_all, read_file
+from norm_mlir.dialect.untrusted_ir import admit
+from norm_mlir.dialect.user_input import read_all, read_file
 from norm_mlir.lowering.dump_and_insert import unmatched
 from norm_mlir.lowering.pipeline.files import replace_file
 from norm_mlir.passes.schedule.pins import Tuning

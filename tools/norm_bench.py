@@ -12,7 +12,7 @@ from norm_mlir._measure import report as reports
 from norm_mlir._measure.report import INPUTS, OURS, PEERS, PREALLOCATED, Report
 from norm_mlir._program import machine_for
 from norm_mlir.dialect.errors import NormError, unknown
-from norm_mlir.dialect.spelling import read_file
+from norm_mlir.dialect.user_input import read_file
 from norm_mlir.tools import command, workload
 
 

@@ -11,7 +11,7 @@ from norm_mlir.dialect.context import parse, session, verify
 from norm_mlir.dialect.diagnostics import IRError, Source, located_in
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.rewriting import walk
-from norm_mlir.dialect.spelling import find_float
+from norm_mlir.dialect.user_input import find_float
 from norm_mlir.passes.kernels import is_kernel
 from norm_mlir.passes.raising import raise_sites
 from norm_mlir.passes.raising.explain.report import ImportReport

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from norm_mlir._measure.cases import SITE_SIZE, SUITES, SWEEP_ELEMENTS, Case, Selection, Size, site_cases
 from norm_mlir._measure.variants import VARIANTS
 from norm_mlir.dialect.errors import NormError, unknown
-from norm_mlir.dialect.spelling import find_float, rows_and_columns
+from norm_mlir.dialect.user_input import find_float, rows_and_columns
 from norm_mlir.passes.schedule.record import MAX_ROW_LENGTH
 from norm_mlir.tools import command
 

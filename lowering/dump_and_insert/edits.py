@@ -9,7 +9,7 @@ from pathlib import Path
 
 from norm_mlir.dialect.diagnostics import IRError, Source, located_in
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.spelling import decode, read_file
+from norm_mlir.dialect.user_input import decode, read_file
 from norm_mlir.lowering import environment
 from norm_mlir.lowering.backends import backend_of
 from norm_mlir.lowering.backends.base import Backend

@@ -10,8 +10,8 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.reading import admit
 from norm_mlir.dialect.rewriting import symbol_of, walk
+from norm_mlir.dialect.untrusted_ir import admit
 from norm_mlir.lowering.abi import Interface
 from norm_mlir.lowering.backends import llvm_child, llvm_ir
 from norm_mlir.lowering.backends.base import run_llvm

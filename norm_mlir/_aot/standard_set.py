@@ -10,8 +10,8 @@ from norm_mlir.dialect.context import session
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.layer import Layer, Quantizer, build_layer
 from norm_mlir.dialect.rewriting import before, walk
-from norm_mlir.dialect.spelling import find_float
 from norm_mlir.dialect.types import E4M3, E4M3_FNUZ, ELEMENTS, F32, Element, Tensor
+from norm_mlir.dialect.user_input import find_float
 from norm_mlir.dialect.values import Value
 from norm_mlir.passes.decompose import Decompose
 from norm_mlir.passes.kernels import KERNEL

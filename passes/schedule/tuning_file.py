@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import yaml
 
 from norm_mlir.dialect.errors import NormError, unknown
-from norm_mlir.dialect.spelling import decode, read_file, rows_and_columns
+from norm_mlir.dialect.user_input import decode, read_file, rows_and_columns
 from norm_mlir.passes.schedule.pins import PINNABLE, Entry, Tuning
 from norm_mlir.passes.schedule.record import Schedule
 from norm_mlir.passes.targets import find_target

@@ -12,7 +12,7 @@ import norm_mlir
 from norm_mlir import NormError
 from norm_mlir.dialect.context import parse, session, to_bytecode
 from norm_mlir.dialect.limits import MAX_FILE_BYTES, MAX_KERNEL_OPS, MAX_NESTING, MAX_RANK
-from norm_mlir.dialect.spelling import read_all
+from norm_mlir.dialect.user_input import read_all
 from norm_mlir.passes.fuse.clusters import MAX_OPS
 from norm_mlir.runtime.call_graph import MAX_CALL_DEPTH
 from norm_mlir.tools import norm_compile, norm_gen, norm_import, norm_opt, norm_run, norm_tune
@@ -181,7 +181,7 @@ def test_bytecode_that_nests_too_deeply(refused):
 
 
 def test_bytecode_that_crashes_the_reader(refused, monkeypatch):
-    monkeypatch.setattr("norm_mlir.dialect.reading.parse", lambda code: os.abort())
+    monkeypatch.setattr("norm_mlir.dialect.untrusted_ir.parse", lambda code: os.abort())
     refused(bytecode(PLAIN), "this bytecode is damaged", [(norm_opt,)])
 
 

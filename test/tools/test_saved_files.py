@@ -10,7 +10,7 @@ import norm_mlir
 from norm_mlir import NormError
 from norm_mlir._aot.standard_set import choices
 from norm_mlir.dialect.context import session
-from norm_mlir.dialect.spelling import find_float, rows_and_columns
+from norm_mlir.dialect.user_input import find_float, rows_and_columns
 from norm_mlir.passes.targets import all_targets, find_target
 from norm_mlir.tools import norm_compile, norm_gen, norm_import, norm_opt, norm_run, norm_tune
 from norm_mlir.tools.opt import pipeline, registry

@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import binding as llvm
 from llvmlite import ir
 
-from norm_mlir.dialect.locking import LOCK
+from norm_mlir.dialect.lock import LOCK
 from norm_mlir.lowering.backends.cpu.backend import HOST
 from norm_mlir.lowering.environment import host_threads
 
