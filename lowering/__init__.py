@@ -1,1 +1,1 @@
-"""From a scheduled row program to machine code."""
+"""Lowers scheduled row programs to machine code."""

@@ -1,4 +1,4 @@
-"""--norm-schedule"""
+"""The --norm-schedule pass, which attaches a schedule to each kernel."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The environment variables. An empty one counts as unset."""
+"""Reads the environment variables that configure the compiler. An empty one counts as unset."""
 
 import os
 import re
@@ -8,9 +8,9 @@ from norm_mlir.dialect.errors import NormError
 
 DUMP_DIR, OVERRIDE_DIR = "NORM_DUMP_DIR", "NORM_OVERRIDE_DIR"
 INSERT = {"llvm": "AMD_INSERT_LLVM_IR", "asm": "AMD_INSERT_AMDGCN"}
-"""By the stage that each replaces."""
+"""The variable that names a file to insert, for each stage that can be replaced that way."""
 LEDGER = "_NORM_INSERTION_LEDGER"
-"""Set by a command for its own worker processes."""
+"""Names the file in which a command's worker processes record which inserted files matched a kernel."""
 
 _CACHE_SIZE = "256M"
 _SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
@@ -20,7 +20,7 @@ _SHIFTS = {"": 0, "K": 10, "M": 20, "G": 30}
 
 
 def host_threads() -> int:
-    """`NORM_NUM_THREADS`, or else the cores that this process may use."""
+    """Returns `NORM_NUM_THREADS`, or else the cores that this process may use."""
     text = os.environ.get("NORM_NUM_THREADS")
     if not text:
         return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -30,12 +30,12 @@ def host_threads() -> int:
 
 
 def tuning_file() -> str:
-    """`NORM_TUNING_FILE`: the schedules for the kernels that `norm_mlir.torch` compiles. It may be empty."""
+    """Returns `NORM_TUNING_FILE`, the tuning file for the kernels of `norm_mlir.torch`, or ""."""
     return os.environ.get("NORM_TUNING_FILE", "")
 
 
 def explain() -> bool:
-    """`NORM_EXPLAIN`: whether to print what becomes of each graph that `torch.compile` gives us."""
+    """Returns whether `NORM_EXPLAIN` asks for a report on each graph from `torch.compile`."""
     text = os.environ.get("NORM_EXPLAIN", "")
     if text.lower() not in _SWITCHES:
         raise NormError(f"NORM_EXPLAIN must be 1 or 0, but is '{text}'")
@@ -48,12 +48,12 @@ def path(variable: str) -> Path | None:
 
 
 def inspection() -> dict[str, Path]:
-    """Those of the variables for dumping and inserting that are set."""
+    """Returns the variables for dumping and inserting that are set, with their paths."""
     return {name: found for name in (DUMP_DIR, OVERRIDE_DIR, *INSERT.values()) if (found := path(name))}
 
 
 def cache_dir() -> Path | None:
-    """`NORM_CACHE_DIR`, or else our folder among the user's caches. None for a user with no home."""
+    """Returns `NORM_CACHE_DIR`, or else our folder in the user's cache, or None if there is no home."""
     if chosen := path("NORM_CACHE_DIR"):
         return chosen
     # The XDG specification has a relative path ignored.
@@ -62,7 +62,7 @@ def cache_dir() -> Path | None:
 
 
 def cache_size() -> int:
-    """`NORM_CACHE_SIZE`, in bytes."""
+    """Returns `NORM_CACHE_SIZE`, in bytes."""
     text = os.environ.get("NORM_CACHE_SIZE") or _CACHE_SIZE
     if not (match := re.fullmatch(r"\s*([0-9]{1,18})\s*(?:([KMG])I?)?B?\s*", text.upper())):
         raise NormError(f"NORM_CACHE_SIZE must be a number of bytes, such as 0, 500M or 2G, but is '{text}'")

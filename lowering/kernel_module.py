@@ -1,4 +1,4 @@
-"""The nested module that holds the kernels from --norm-to-vector on."""
+"""Finds and checks the nested module that holds the kernels from --norm-to-vector on."""
 
 from collections.abc import Callable, Iterator
 

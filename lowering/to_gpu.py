@@ -1,4 +1,4 @@
-"""--norm-to-gpu"""
+"""The --norm-to-gpu pass, which turns vector kernels into `gpu.func` ops that one thread runs."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""--norm-to-vector"""
+"""The --norm-to-vector pass, which emits each scheduled kernel as loops in the vector dialect."""
 
 from dataclasses import dataclass
 

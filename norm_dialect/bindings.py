@@ -1,4 +1,4 @@
-"""The one place that names the distribution of MLIR's Python bindings."""
+"""Re-exports MLIR's Python bindings, so that no other module names the package that ships them."""
 
 import sys
 from types import ModuleType
@@ -50,7 +50,7 @@ for _name in ("torch_mlir.dialects.norm", "torch_mlir.dialects.torch_c"):
 
 
 def fx_importer() -> Any:
-    """torch-mlir's `fx_importer` module. It imports PyTorch, so it is loaded only on demand."""
+    """Returns torch-mlir's `fx_importer` module, which is loaded on demand as it imports PyTorch."""
     from torch_mlir.extras import fx_importer
 
     return fx_importer

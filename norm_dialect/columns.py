@@ -34,7 +34,7 @@ def _evaluate(expression: ir.AffineExpr, column: Any) -> Any:
 
 
 def stays_within(columns: ir.AffineMap, length: int, source_length: int) -> bool:
-    """Whether kernels can evaluate the map, and it takes a row of `length` into one of `source_length`."""
+    """Returns whether kernels can evaluate the map, and it maps `length` columns into `source_length`."""
     try:
         read = apply(columns, np.arange(length))
     except (KeyError, ValueError):
@@ -43,7 +43,9 @@ def stays_within(columns: ir.AffineMap, length: int, source_length: int) -> bool
 
 
 def window(read: Any, width: int) -> tuple[list[int], int] | None:
-    """How vectors of `width` columns can do the reads `read` by one load and one fixed shuffle, if they can.
+    """Checks whether each vector of `width` columns can get the columns `read` by a load and a shuffle.
+
+    Returns that shuffle, which all vectors share, and a number that divides every load's first column.
 
     Gives that shuffle of the loaded elements, and a number that divides every load's first column.
     """

@@ -1,4 +1,4 @@
-"""The process's MLIR context, and the way into and out of it."""
+"""The process's one MLIR context, with functions to parse, verify and serialise IR in it."""
 
 import functools
 import io
@@ -21,7 +21,7 @@ _BARE_OP = re.compile(r'"(?:[^"\\\n]|\\.)*+"|//.*|(?<![\w.$@%^#!-])(?P<name>norm
 
 @contextmanager
 def session() -> Iterator[ir.Context]:
-    """Makes the shared context current. All work on IR goes inside; threads take turns."""
+    """Makes the shared context current and holds the lock. All work on IR must happen inside."""
     with LOCK, _context() as context, ir.Location.unknown():
         yield context
 

@@ -19,7 +19,7 @@ _QUOTED = 400
 
 @dataclass(frozen=True)
 class Source:
-    """The text behind the locations whose file is `UNNAMED`."""
+    """The name and text of the input, which locations with the file name `UNNAMED` refer to."""
 
     name: str = "<input>"
     text: str = ""
@@ -44,7 +44,7 @@ class Diagnostic:
         return Diagnostic(severity, message, place.filename, place.start_line, place.start_col, tuple(notes))
 
     def render(self, source: Source) -> str:
-        """`file:line:col: error: message`, then the source line and a caret."""
+        """Formats the diagnostic as `file:line:col: error: message`, then the source line and a caret."""
         file = source.name if self.file in (None, UNNAMED) else self.file
         place = f"{file}:{self.line}:{self.column}" if self.line else file
         lines = [f"{place}: {self.severity}: {self.message}"]
@@ -73,7 +73,7 @@ class IRError(NormError):
 
 
 def file_location(location: ir.Location) -> ir.FileLineColLoc | None:
-    """The first file position inside a location of any kind."""
+    """Returns the first file position inside a location of any kind."""
     if isinstance(location, ir.FileLineColLoc):
         return location
     if isinstance(location, ir.NameLoc):

@@ -28,7 +28,7 @@ ERROR_BOUNDS = {
 """The relative error of each op that is not correctly rounded in f32."""
 
 _REORDERED = ("arith.addf", "arith.subf", "arith.mulf", "arith.divf", "math.fma")
-"""Passes may reorder these in f32, so there each brings the noise of a rounding."""
+"""The ops that passes may reorder in f32, so that the reference allows each a rounding error."""
 
 _FLOAT_OPS: dict[str, _Function] = {
     "arith.addf": np.add,
@@ -108,7 +108,7 @@ def is_elementwise(op: ir.OpView) -> bool:
 
 
 def is_constant(op: ir.OpView) -> bool:
-    """Whether `op` is a scalar constant of one of our types, or a tensor that repeats one."""
+    """Returns whether `op` is a scalar constant of one of our types, or a tensor that repeats one."""
     if name_of(op) != "arith.constant" or _element(op.result) is None:
         return False
     return not isinstance(op.result.type, ir.ShapedType) or bool(getattr(op.value, "is_splat", False))

@@ -9,7 +9,7 @@ class NormError(Exception):
 
 
 def unknown(what: str, name: str, known: Iterable[str], also: Iterable[str] = ()) -> str:
-    """The message for a name that is not among `known`, with the nearest of those and `also`, or else all."""
+    """Returns the message for an unknown name, with the closest of `known` and `also`, or else a list."""
     names = list(known)
     folded = {each.lower(): each for each in (*also, *names)}
     if nearest := difflib.get_close_matches(name.lower(), folded, n=1, cutoff=0.75):

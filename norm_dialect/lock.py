@@ -1,4 +1,4 @@
-"""The lock that threads take turns at: for work on IR, and whatever else a fork must not cut short."""
+"""The process-wide lock, which serialises work on IR and anything else that a fork must not interrupt."""
 
 import os
 import threading

@@ -13,7 +13,7 @@ ERASE = object()
 
 
 def name_of(op: ir.OpView) -> str:
-    """The op's name, such as `func.func`. On some op classes `op.name` is the symbol's name instead."""
+    """Returns the op's name, such as `func.func`. On some op classes `op.name` is the symbol instead."""
     return str(op.operation.name)
 
 
@@ -26,7 +26,7 @@ def body_of(op: ir.OpView) -> ir.Block:
 
 
 def walk(op: ir.OpView, *names: str) -> list[ir.OpView]:
-    """The ops in `op`, itself included, each before those nested in it; all, or those with these names."""
+    """Lists `op` and the ops nested in it in pre-order. Given `names`, it lists only those ops."""
     found: list[ir.OpView] = []
 
     def visit(nested: ir.Operation) -> ir.WalkResult:
@@ -44,7 +44,7 @@ def walk(op: ir.OpView, *names: str) -> list[ir.OpView]:
 
 
 def producer(value: ir.Value, *names: str) -> ir.OpView | None:
-    """The op that defines `value`, if there is one and, given `names`, it has one of them."""
+    """Returns the op that defines `value`, or None if there is none or it has none of the given `names`."""
     owner = value.owner
     if isinstance(owner, ir.Block) or (names and name_of(owner) not in names):
         return None
@@ -63,7 +63,7 @@ def before(op: ir.OpView) -> Iterator[None]:
 
 
 def clone_with(op: ir.OpView, operands: Sequence[ir.Value]) -> ir.OpView:
-    """A copy of `op` at the insertion point, on other operands. Its results keep their types."""
+    """Clones `op` at the insertion point with other operands. Its results keep their types."""
     copy = op.operation.clone()
     for position, operand in enumerate(operands):
         copy.operands[position] = operand

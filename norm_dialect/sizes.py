@@ -1,4 +1,4 @@
-"""Rounding up whole numbers. The first two also serve PyTorch's symbolic sizes, and add no guard."""
+"""Integer rounding. `ceil_div` and `round_up` also take PyTorch's symbolic sizes, and add no guard."""
 
 
 def ceil_div(size: int, step: int) -> int:

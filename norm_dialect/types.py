@@ -90,7 +90,7 @@ E5M2_FNUZ = _minifloat("f8E5M2FNUZ", "float8_e5m2fnuz", 57344, Minifloat(8, 2, 1
 E2M1 = _minifloat("f4E2M1FN", "float4_e2m1fn", 6, Minifloat(4, 1, 1))
 E8M0 = Element("f8E8M0FNU", "float8_e8m0fnu", 1)
 BYTE = Element("ui8", "uint8", 1)
-"""What holds two 4-bit codes in memory, the even one in the low nibble. No op takes it."""
+"""The storage type of two 4-bit codes, with the even one in the low nibble. No op takes it."""
 
 FLOATS = (F32, F16, BF16)
 INTEGERS = (I1, I8, I16, I32, I64)
@@ -116,7 +116,7 @@ class Tensor:
 
     @staticmethod
     def of(value: ir.Value) -> "Tensor":
-        """The type of a value that a verifier has accepted."""
+        """Returns the type of a value that a verifier has accepted."""
         type_ = value.type
         layout = None if type_.encoding is None else type_.encoding.value
         return Tensor(shape_of(type_), ELEMENTS[str(type_.element_type)], layout)
@@ -130,7 +130,7 @@ class Tensor:
         return BYTE if self.element.per_byte > 1 else self.element
 
     def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The shape of the array that holds a tensor of this type and of `shape`."""
+        """Returns the shape of the array that holds a tensor of this type and of `shape`."""
         if self.layout == SHUFFLED:
             return tuple(map(round_up, shape, SHUFFLE_PADDING))
         return (*shape[:-1], shape[-1] // self.element.per_byte) if shape else ()
@@ -141,7 +141,7 @@ class Tensor:
 
 
 def is_supported(type_: ir.Type) -> bool:
-    """Whether `type_` is a tensor of a rank, an element type and a layout that we take."""
+    """Returns whether `type_` is a tensor of a rank, an element type and a layout that we take."""
     return (
         isinstance(type_, ir.RankedTensorType)
         and type_.rank <= MAX_RANK
@@ -161,24 +161,24 @@ def tensor_type(shape: Shape, element: ir.Type, layout: str | None = None) -> ir
 
 
 def per_row(shape: Shape) -> Shape:
-    """The shape of one value for each row of `shape`."""
+    """Returns the shape of one value for each row of `shape`."""
     return (*shape[:-1], 1)
 
 
 def with_rank(shape: Shape, rank: int) -> Shape:
-    """`shape` with the leading axes of size 1 that broadcasting gives it."""
+    """Returns `shape` with the leading axes of size 1 that broadcasting gives it."""
     return (1,) * (rank - len(shape)) + shape
 
 
 def broadcasts_to(shape: Shape, whole: Shape) -> bool:
-    """NumPy's rule, one way. A dynamic size is checked at the call, and never broadcasts."""
+    """Returns whether `shape` broadcasts to `whole`. Dynamic sizes pass, and are checked at the call."""
     return len(shape) <= len(whole) and all(
         size in (1, other, None) or other is None for size, other in zip(reversed(shape), reversed(whole))
     )
 
 
 def memory_order(rank: int, layout: str | None) -> list[int]:
-    """The axes of a packed tensor, from the outermost in memory."""
+    """Returns the axes of a packed tensor, from the outermost in memory."""
     return [rank - 1, *range(rank - 1)] if rank and layout in LAST_AXIS_OUTERMOST else list(range(rank))
 
 

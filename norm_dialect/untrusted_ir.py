@@ -1,4 +1,4 @@
-"""Takes IR from a user: as it was saved, and only if MLIR can parse it without ending the process."""
+"""Decodes IR from a user, and refuses any that would crash or hang MLIR's parser or printer."""
 
 import contextlib
 import faulthandler
@@ -21,7 +21,7 @@ _OTHER_KINDS = {
     r"PK\x03\x04": "a zip archive; norm-import turns a .pt2 file into IR",
     r'\s*\{\s*"': "JSON",
 }
-"""By how they begin."""
+"""Files that are often given in place of MLIR: a pattern for how each begins, and what to call it."""
 
 _SOUND = "sound"
 _SPARE_SECONDS, _BYTES_A_SECOND = 5, 1 << 18
@@ -40,7 +40,7 @@ _ESCAPE = re.compile(rb"\\(?:([0-9a-fA-F]{2})|.)")
 
 
 def admit(code: str | bytes, name: str = Source.name) -> tuple[str | bytes, Source]:
-    """The text or bytecode for `parse`, and the source for errors to quote."""
+    """Checks a user's IR, and returns the text or bytecode to `parse` and the source for errors to quote."""
     if isinstance(code, bytes) and code.startswith(BYTECODE_MAGIC):
         if (verdict := _try_in_child(code)) != _SOUND:
             raise _refusal(verdict or "this bytecode is damaged, or nests too deeply to be read", name)
@@ -61,7 +61,7 @@ def _refusal(message: str, name: str) -> IRError:
 
 
 def _try_in_child(bytecode: bytes) -> str:
-    """MLIR's reader trusts its input, so one wrong byte can crash it. Gives nothing if that happened."""
+    """Parses bytecode in a fork, as a wrong byte can crash MLIR. Returns its verdict, or "" if it died."""
     with session():
         inlet, outlet = os.pipe()
         if not (child := os.fork()):
@@ -109,7 +109,7 @@ def _verdict(bytecode: bytes) -> str:
 
 
 def _check_limits(text: str) -> None:
-    """An alias counts as what it stands for."""
+    """Refuses text that nests too deeply, expands too far through aliases, or has non-UTF-8 strings."""
     aliases: dict[str, tuple[int, int]] = {}
     defining, start = "", 0
     depth = deepest = added = 0

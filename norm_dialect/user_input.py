@@ -1,4 +1,4 @@
-"""Reads files, types and shapes as people save and type them."""
+"""Reads and decodes a user's files, and parses the type names and shapes given in flags."""
 
 import json
 import os
@@ -19,7 +19,7 @@ _FLOATS = {
 
 
 def read_file(path: str | os.PathLike[str], name: str = "", limit: int = MAX_FILE_BYTES) -> bytes:
-    """Errors call it `name`, or else by its path."""
+    """Reads a file of at most `limit` bytes. Errors refer to it as `name`, or else by its path."""
     try:
         with open(path, "rb") as file:
             return read_all(file, name or str(path), limit)
@@ -28,7 +28,7 @@ def read_file(path: str | os.PathLike[str], name: str = "", limit: int = MAX_FIL
 
 
 def read_all(file: BinaryIO, name: str, limit: int = MAX_FILE_BYTES) -> bytes:
-    """A file over the limit is not read at all, and a pipe only that far."""
+    """Reads an open file or pipe to its end, and raises as soon as it is known to exceed `limit` bytes."""
     chunks, size = list[bytes](), 0
     if file.seekable():
         start = file.tell()
@@ -43,25 +43,25 @@ def read_all(file: BinaryIO, name: str, limit: int = MAX_FILE_BYTES) -> bytes:
 
 
 def decode(data: bytes) -> str:
-    """A byte of some other encoding is harmless in a comment, and anywhere else a parser points at it."""
+    """Decodes UTF-8, UTF-16 or UTF-32. Other bytes are replaced, so a comment may be in any encoding."""
     return plain(data.decode(json.detect_encoding(data), errors="replace"))
 
 
 def plain(text: str) -> str:
-    """Without byte-order marks, which joining files leaves on any line, and with Unix line ends."""
+    """Converts line ends to Unix ones, and removes byte-order marks from the start of any line."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
 
 
 def find_float(name: str) -> Element:
-    """From `f16`, `FP16`, `half` or `torch.float16`."""
+    """Returns the float type for a name such as `f16`, `FP16`, `half` or `torch.float16`."""
     if (key := re.sub(r"^(torch|np|numpy)\.", "", name.strip().lower())) not in _FLOATS:
         raise NormError(unknown("type", name, _FLOATS))
     return _FLOATS[key]
 
 
 def rows_and_columns(text: str) -> tuple[int | None, int | None]:
-    """From `32768x8192`, `32768,8192` or `(32768, 8192)`. A `?` gives None."""
+    """Parses a shape such as `32768x8192`, `32768,8192` or `(32768, 8192)`. A `?` gives None."""
     if not (match := re.fullmatch(rf"[(\[]?{_SIZE}[xX,*\N{{MULTIPLICATION SIGN}}]{_SIZE}[)\]]?", text)):
         raise NormError(f"a shape must be rows and columns above 0, such as 32768x8192, but is '{text}'")
     rows, columns = (None if size == "?" else int(size) for size in match.groups())

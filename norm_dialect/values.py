@@ -33,7 +33,7 @@ def element_of(type_: ir.Type) -> ir.Type:
 
 
 def with_element(type_: ir.Type, element: ir.Type) -> ir.Type:
-    """A scalar, vector, tensor or memref type of `type_`'s shape."""
+    """Returns the scalar, vector, tensor or memref type `type_` with another element type."""
     if isinstance(type_, ir.MemRefType):
         return ir.MemRefType.get(type_.shape, element, type_.layout, type_.memory_space)
     if isinstance(type_, ir.VectorType):
@@ -110,14 +110,14 @@ class Value:
         return Value(math.absf(self.ir))
 
     def apply(self, builder: Any, element: ir.Type) -> "Value":
-        """The result of a cast such as `arith.bitcast`, keeping the shape."""
+        """Applies a cast builder such as `arith.bitcast`, to get `element` in the same shape."""
         return Value(builder(with_element(self.type, element), self.ir))
 
     def bitcast(self, element: ir.Type) -> "Value":
         return self.apply(arith.bitcast, element)
 
     def as_lanes(self, lanes: int) -> "Value":
-        """The bits of a vector, as one of `lanes` integers."""
+        """Reinterprets the bits of a vector as a vector of `lanes` integers."""
         type_ = ir.VectorType.get([lanes], integer(self.element.width * self.lanes // lanes))
         return Value(vector.bitcast(type_, self.ir))
 
@@ -136,7 +136,7 @@ class Value:
         return Value(Broadcast.create([self.ir], [type_])[0])
 
     def pick(self, positions: Sequence[int]) -> "Value":
-        """A vector of the elements at `positions`."""
+        """Returns a vector of the elements at `positions`."""
         return Value(vector.shuffle(self.ir, self.ir, list(positions)))
 
     def elements(self) -> list["Value"]:
@@ -185,7 +185,7 @@ def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
 
 
 def _unify(*operands: Operand) -> list[ir.Value]:
-    """Operands of one shape: the first vector's, or that of the first tensor with the longest row."""
+    """Broadcasts the operands to one shape: the first vector's, or the first full-row tensor's."""
     types = [operand.type for operand in operands if isinstance(operand, Value)]
     like = max(types, key=_extent)
     return [
@@ -206,7 +206,7 @@ def loop(
     state: Sequence[Value],
     body: Callable[[Value, list[Value]], Sequence[Value]],
 ) -> list[Value]:
-    """An `scf.for` whose `body` maps the position and the state to the next state."""
+    """Builds an `scf.for` whose `body` maps the position and the state to the next state."""
     stride = step if isinstance(step, Value) else index(step)
     op = scf.ForOp(start.ir, stop.ir, stride.ir, [value.ir for value in state])
     with ir.InsertionPoint(op.body):
@@ -228,7 +228,7 @@ def either(
     if_true: Callable[[], Sequence[ir.Value]],
     if_false: Callable[[], Sequence[ir.Value]],
 ) -> list[ir.Value]:
-    """An `scf.if` with both branches."""
+    """Builds an `scf.if` with both branches, and returns its results."""
     op = scf.IfOp(condition.ir, list(types), has_else=True)
     for block, branch in ((op.then_block, if_true), (op.else_block, if_false)):
         with ir.InsertionPoint(block):

@@ -1,4 +1,4 @@
-"""What a pass is, and how one is run."""
+"""The base classes of our Python passes, their option parsing, and helpers that run MLIR's own passes."""
 
 import dataclasses
 import typing
@@ -17,7 +17,7 @@ _MOST_DIGITS = 20
 
 @dataclass(frozen=True)
 class Pass:
-    """A subclass's fields are its options, and the first line of its docstring is its summary."""
+    """A pass on MLIR. A subclass's fields are its options, and its docstring's first line is its summary."""
 
     name: ClassVar[str]
     anchors: ClassVar[tuple[str, ...]] = ("builtin.module",)
@@ -50,7 +50,7 @@ class Pass:
 
     @classmethod
     def with_options(cls, options: Mapping[str, str]) -> Self:
-        """The pass for options as the command line spells them."""
+        """Creates the pass from options as the command line spells them."""
         fields = {field.name.replace("_", "-"): field.name for field in dataclasses.fields(cls)}
         hints = typing.get_type_hints(cls)
         for key in options:

@@ -23,7 +23,7 @@ def is_kernel(op: ir.OpView) -> bool:
 
 
 def add_kernel(inputs: Sequence[ir.Value], results: Sequence[ir.Value]) -> ir.OpView:
-    """An empty kernel at the insertion point, for the types of these values. `name_kernel` must follow."""
+    """Creates an empty kernel with the types of these values. The caller must then call `name_kernel`."""
     signature = [value.type for value in inputs], [value.type for value in results]
     kernel = func.FuncOp("kernel", signature, visibility="private")
     kernel.attributes[KERNEL] = ir.UnitAttr.get()
@@ -32,13 +32,13 @@ def add_kernel(inputs: Sequence[ir.Value], results: Sequence[ir.Value]) -> ir.Op
 
 
 def name_kernel(kernel: ir.OpView, name: str, symbols: ir.SymbolTable) -> None:
-    """The name becomes a symbol in assembly, so it is made an identifier, and one that is free."""
+    """Gives a kernel a free name based on `name`. It is an identifier, as assembly symbols must be."""
     ir.SymbolTable.set_symbol_name(kernel, free_identifier(name, symbols.__contains__))
     symbols.insert(kernel)
 
 
 def free_identifier(name: str, is_taken: Callable[[str], bool], longest: int | None = None) -> str:
-    """Made of any text. `longest` does not count the number that it may need."""
+    """Turns any text into an unused identifier, of `longest` characters plus a number if one is needed."""
     stem = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)[:longest]
     candidates = (f"{stem}_{number}" if number else stem for number in itertools.count())
     return next(itertools.filterfalse(is_taken, candidates))
@@ -60,7 +60,7 @@ def require_decomposed(kernel: ir.OpView, pass_name: str) -> None:
 
 
 def kernels(root: ir.OpView, pass_name: str) -> Iterator[ir.OpView]:
-    """The kernels in `root` that are still on tensors. Anything fused too little or lowered is an error."""
+    """Yields the kernels in `root`. Raises if a norm op is outside a kernel, or a kernel is lowered."""
     for function in walk(root, "func.func"):
         if not is_kernel(function):
             for op in walk(function, *LAYER_OP_NAMES):

@@ -1,4 +1,4 @@
-"""--norm-merge-reductions"""
+"""The --norm-merge-reductions pass, which lets dependent reductions share one pass over the row."""
 
 import functools
 import operator
@@ -17,7 +17,7 @@ from norm_mlir.passes.row_program import RowProgram
 
 @dataclass(frozen=True)
 class MergeReductions(KernelPass):
-    """Free each reduction from the one before it, so that both share a pass and a barrier.
+    """Make consecutive reductions independent, so that they share a pass and a barrier.
 
     Needs a row program, and leaves one. The patterns look only through f32 arithmetic, so a rounding or a
     bias between two reductions keeps them apart.
@@ -34,7 +34,7 @@ class MergeReductions(KernelPass):
 
 @pattern("norm.reduce")
 def _variance(op: ops.Reduce) -> Value | None:
-    """mean((x - c) * (x - c)) becomes variance(x, c), which reads x before c is known."""
+    """Rewrites mean((x - c) * (x - c)) as variance(x, c), which can read x before c is known."""
     square = producer(op.operands[0], "arith.mulf")
     if op.option("kind") != "mean" or square is None or square.lhs != square.rhs:
         return None
@@ -46,7 +46,7 @@ def _variance(op: ops.Reduce) -> Value | None:
 
 @pattern("norm.reduce")
 def _amax_before_rstd(op: ops.Reduce) -> Value | None:
-    """amax(x * rstd * w) becomes amax(x * w) * rstd."""
+    """Rewrites amax(x * rstd * w) as amax(x * w) * rstd, which does not wait for rstd."""
     if op.option("kind") != "amax":
         return None
     x, factors = op.operands[0], list[ir.Value]()
@@ -77,7 +77,7 @@ def _amax_before_rstd(op: ops.Reduce) -> Value | None:
 
 
 def _row_value(value: ir.Value) -> ir.Value | None:
-    """The one value for each row that `value` repeats, if it does."""
+    """Returns the source of `value` if it is a broadcast of one value for each row."""
     broadcast = producer(value, "norm.broadcast")
     if broadcast is None or not isinstance(broadcast.operands[0].type, ir.RankedTensorType):
         return None

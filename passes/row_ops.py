@@ -1,4 +1,4 @@
-"""Builds the parts of a row program that `Value` has no operator for."""
+"""Builders for the reductions and broadcasts of a row program, and the attributes that mark its ops."""
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import ir

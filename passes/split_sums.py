@@ -1,4 +1,4 @@
-"""--norm-split-sums"""
+"""The --norm-split-sums pass, which splits a sum over rows into partial sums and a finishing kernel."""
 
 from dataclasses import dataclass
 

@@ -21,7 +21,7 @@ from norm_mlir.passes.schedule.tuning_file import as_tuning
 
 
 class Parser(argparse.ArgumentParser):
-    """Follows mlir-opt: a long flag takes one dash or two, and a bad flag exits 1."""
+    """An argument parser that follows mlir-opt: a long flag takes one dash or two, and a bad one exits 1."""
 
     def __init__(self, prog: str, description: str, **options: Any) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
@@ -60,7 +60,7 @@ def add_tuning_flag(parser: Parser) -> None:
 
 
 def run(name: str, body: Callable[[Sequence[str]], int], arguments: Sequence[str] | None = None) -> int:
-    """Runs a command's `body` on its arguments, and gives the exit status. Bad input is no traceback."""
+    """Runs a command's `body` and returns its exit status. Bad input prints an error, not a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A user's names may lie outside the locale's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -82,7 +82,7 @@ def run(name: str, body: Callable[[Sequence[str]], int], arguments: Sequence[str
 
 
 def read_input(path: str) -> tuple[str | bytes, Source]:
-    """The text or bytecode in a file, or on standard input for `-`, and the source for errors to quote."""
+    """Reads IR from a file, or standard input for `-`. Returns it with the source for errors to quote."""
     if path == "-":
         return admit(read_all(sys.stdin.buffer, "<stdin>"), "<stdin>")
     return admit(read_file(path), path)

@@ -1,4 +1,4 @@
-"""norm-compile: from norm IR to any later stage."""
+"""The norm-compile command, which compiles norm IR to a binary or to any stage on the way."""
 
 import dataclasses
 import sys

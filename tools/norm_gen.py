@@ -1,4 +1,4 @@
-"""norm-gen: a C library of kernels, which needs no Python at run time."""
+"""The norm-gen command, which generates a C library of kernels that needs no Python at run time."""
 
 import argparse
 import os

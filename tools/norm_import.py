@@ -1,4 +1,4 @@
-"""norm-import: from a model to IR with norm ops."""
+"""The norm-import command, which turns a model into IR with norm ops and reports what it found."""
 
 import argparse
 import re

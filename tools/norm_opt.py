@@ -1,4 +1,4 @@
-"""norm-opt: the pass driver."""
+"""The norm-opt command, which runs passes on MLIR as mlir-opt does."""
 
 import sys
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""norm-run: runs each function and checks it against the reference."""
+"""The norm-run command, which runs each function of a module and checks it against the reference."""
 
 import argparse
 import functools

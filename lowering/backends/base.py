@@ -1,4 +1,4 @@
-"""What every back end does with LLVM, and what each one has to supply."""
+"""The base class of the back ends, with the LLVM steps that they share."""
 
 import os
 import re
@@ -18,7 +18,7 @@ from norm_mlir.passes.targets import Target
 
 
 class Backend:
-    """All that one vendor needs after --norm-to-vector. Its schedule heuristics are `target.heuristics`."""
+    """One vendor's path from --norm-to-vector to a binary. Its heuristics are in `target.heuristics`."""
 
     passes: ClassVar[Mapping[str, Pass]]
     """The last passes in order, each under the name of the stage that it leaves."""
@@ -26,7 +26,7 @@ class Backend:
     binary_ending: ClassVar[str]
     comment_mark: ClassVar[str]
     insertions: ClassVar[Mapping[str, str]] = {}
-    """By stage: the environment variable that names a file to use in its place."""
+    """Maps a stage to the environment variable that names a file to use in its place."""
 
     def __init__(self, target: Target) -> None:
         self.target = target

@@ -1,4 +1,4 @@
-"""Tasks for LLVM, from bytes to bytes.
+"""LLVM tasks that take and return bytes, so that they can run in a child process.
 
 LLVM's fatal errors end the process, so a task on a user's file runs this file as a script. It imports nothing
 of ours, and so starts in a tenth of a second.
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from llvmlite import binding as llvm
 
 _ELF_IDENTITY = slice(16, 20)
-"""The kind of file, and the processor."""
+"""The bytes of an ELF header that give the file's type and its processor."""
 
 
 class Processor(NamedTuple):

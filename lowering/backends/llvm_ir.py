@@ -1,4 +1,4 @@
-"""From the LLVM dialect to LLVM IR text that llvmlite's LLVM can read."""
+"""Translates the LLVM dialect to LLVM IR text that llvmlite's older LLVM can read."""
 
 import re
 import struct
@@ -14,7 +14,7 @@ _LLVM_DIALECTS = ("llvm.", "rocdl.", "nvvm.")
 
 
 def translate(module: ir.OpView) -> str:
-    """The LLVM IR of a kernel module."""
+    """Returns the LLVM IR of a kernel module."""
     for op in walk(module)[1:]:
         if not name_of(op).startswith(_LLVM_DIALECTS):  # The translation would crash on it.
             raise IRError.at(op, f"'{name_of(op)}' has no lowering to LLVM IR")
@@ -23,7 +23,7 @@ def translate(module: ir.OpView) -> str:
 
 
 _FLOAT_TYPES = {"half": F16, "bfloat": BF16, "float": F32, "double": F32}
-"""What a decimal literal of each LLVM type is rounded to. Our f64 constants are all f32 values."""
+"""The type to which a decimal literal of each LLVM type is rounded. Our f64 constants are f32 values."""
 
 _TOKEN = re.compile(
     r'"[^"]*"|(?<![\w.%@$!-])(?:(?P<type>half|bfloat|float|double)|f0x(?P<bits>[0-9A-F]+)'

@@ -1,4 +1,4 @@
-"""What the last pass of every target does: --norm-to-rocdl, --norm-to-nvvm and --norm-to-llvm."""
+"""The steps that --norm-to-rocdl, --norm-to-nvvm and --norm-to-llvm share."""
 
 from collections.abc import Callable, Collection
 

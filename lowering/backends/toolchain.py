@@ -18,7 +18,7 @@ _BASE_SECONDS, _BYTES_PER_SECOND = 2, 20_000
 
 
 def assemble(text: str, chip: str) -> bytes:
-    """The linked `.hsaco` of `text`.
+    """Assembles and links `text` into an `.hsaco` code object.
 
     The code object is always built from the text, never beside it, so what people read and what the
     simulator runs is what ships.
@@ -34,7 +34,7 @@ def object_file(text: str, triple: str, chip: str) -> bytes:
 
 
 def _run(arguments: list[str], data: bytes, failure: str) -> bytes:
-    """Through pipes, so that a full disk is no obstacle and a killed process leaves no files."""
+    """Runs a Zig tool through pipes, so that it needs no disk space and leaves no files if killed."""
     command = [str(Path(ziglang.__file__).with_name("zig")), *arguments, "-o", "-"]
     seconds = _BASE_SECONDS + len(data) // _BYTES_PER_SECOND
     with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as process:

@@ -12,13 +12,13 @@ from norm_mlir.lowering.pipeline.files import replace_file
 Product = str | bytes
 
 DIGESTS = "SHA256SUMS"
-"""Tells an untouched file from an edited one, even where today's compiler would make something else."""
+"""The file of a dump's checksums, which shows what was edited even after the compiler has changed."""
 _LONGEST_NAME = 100
 
 
 @dataclass(frozen=True)
 class DumpFolder:
-    """Where the stages of one kernel or module lie in a dump."""
+    """The name of the folder that holds the dumped stages of one kernel or module."""
 
     stem: str
     kind: str
@@ -27,7 +27,7 @@ class DumpFolder:
 
     @staticmethod
     def of(name: str, kind: str, text: str) -> "DumpFolder":
-        """`text` tells it from others of that name. The name may be anything, since it is the user's."""
+        """Names a folder after any user's `name`, with a digest of `text` to tell namesakes apart."""
         stem = re.sub(r"\W", "_", name, flags=re.ASCII)[:_LONGEST_NAME] or "_"
         return DumpFolder(stem, kind, digest(text)[:8])
 
@@ -45,7 +45,7 @@ def _as_bytes(product: Product) -> bytes:
 
 
 def write(place: DumpFolder, products: Mapping[str, Product], inserted: bool) -> None:
-    """`products` are by the ending of their files.
+    """Writes `products`, keyed by file ending, into the dump folder if `NORM_DUMP_DIR` is set.
 
     What comes of an insertion has a folder of its own, so that a dump never overwrites the edit.
     """

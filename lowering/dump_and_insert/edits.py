@@ -46,9 +46,9 @@ class Edit:
 
 
 def _overrides(place: DumpFolder, made: Mapping[str, tuple[str, Product]]) -> list[Edit] | None:
-    """The edited files under `NORM_OVERRIDE_DIR`, or None if it has no files for `place`.
+    """Returns the edited files under `NORM_OVERRIDE_DIR`, or None if it has no files for `place`.
 
-    `made` has each stage's file ending, and what the compiler makes of it.
+    `made` maps each stage to its file ending and to the compiler's own product.
     """
     if (root := environment.path(environment.OVERRIDE_DIR)) is None:
         return None

@@ -17,7 +17,7 @@ from norm_mlir.passes.kernels import is_kernel, kernels
 def inspect_stages(
     job: Compilation, stages: Sequence[Stage], of_kernel: Sequence[Stage], wanted: set[str]
 ) -> list[Stage]:
-    """Dumps and inserts, kernel by kernel. Gives those of `stages` that the module has yet to go through."""
+    """Runs `stages` with dumps and insertions, and returns those that the module has yet to go through."""
     left = [stage for stage in stages if stage in of_kernel]
     for stage in stages[: len(stages) - len(left)]:
         inspect_module(job, stage)

@@ -1,4 +1,4 @@
-"""Notices a file to insert that matched no kernel, which is known only once all have been compiled."""
+"""Reports an inserted file that matched no kernel, which is known only after all are compiled."""
 
 import atexit
 import contextlib

@@ -1,4 +1,4 @@
-"""bf16 in integer arithmetic, for the chips that have no instruction to round to it."""
+"""Emulates bf16 in integer arithmetic, for chips that have no instruction to round to it."""
 
 from collections.abc import Callable
 
@@ -36,7 +36,7 @@ def high_halves(words: Value) -> Value:
 
 
 def high_halves_of(halves: ir.Value) -> ir.Value | None:
-    """The words that `high_halves` made `halves` of, if it did."""
+    """Returns the words from which `high_halves` made `halves`, or None if it did not make them."""
     cut = producer(halves, "arith.trunci")
     shift = None if cut is None else producer(cut.operands[0], "arith.shrui")
     is_match = shift is not None and _shifts_by_half(shift) and element_of(halves.type) == integer(16)
@@ -44,7 +44,7 @@ def high_halves_of(halves: ir.Value) -> ir.Value | None:
 
 
 def widening_of(op: ir.OpView) -> ir.Value | None:
-    """The words that have `op`'s operand for their high halves, if `op` serves only to make those."""
+    """Returns the i32 result if `op` and a shift only move an i16 into the high half of a word."""
     if name_of(op) != "arith.extui" or element_of(op.operands[0].type) != integer(16):
         return None
     shift, *others = users(op.result) or [op]

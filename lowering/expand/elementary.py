@@ -1,4 +1,4 @@
-"""exp, log, tanh, erf and the remainder in plain arithmetic, so that no target needs a device library.
+"""Expands exp, log, tanh, erf and the remainder into arithmetic, so that no device library is needed.
 
 `elementwise.ERROR_BOUNDS` states their errors.
 """
@@ -37,7 +37,7 @@ def _at_most(x: Value, limit: float) -> Value:
 
 
 def _reduced_expm1(x: Value) -> tuple[Value, Value]:
-    """The whole number n and the small e for which exp(x) = 2^n * (1 + e)."""
+    """Returns the whole number n and the small e for which exp(x) = 2^n * (1 + e)."""
     shifted = fma(x, 1 / math.log(2), ROUNDER)
     n = shifted - ROUNDER
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
@@ -85,7 +85,7 @@ def _erf(x: Value) -> Value:
 
 
 def _remainder(x: Value, y: Value) -> Value:
-    """Exact: long division of the mantissas, 8 bits at a time across the gap between the exponents."""
+    """Computes an exact `fmod` by long division of the mantissas, 8 bits at a time."""
 
     def parts(value: Value) -> tuple[Value, Value]:
         bits = abs(value).bitcast(integer(32))

@@ -1,4 +1,4 @@
-"""Math on a GPU without a device library."""
+"""Lowers math ops to LLVM intrinsics, so that a GPU kernel needs no device library."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ _EXACT = {
     for name in NAMES - ERROR_BOUNDS.keys()
     if name.startswith("math.")
 }
-"""LLVM has an intrinsic for each math op that is correctly rounded."""
+"""Maps each correctly rounded math op to its LLVM intrinsic."""
 
 
 def intrinsic(name: str, operands: Sequence[Value], result: ir.Type | None = None) -> Value:

@@ -43,7 +43,7 @@ def _in_hardware(values: Value, codes: Element, convert: Convert) -> Value:
 
 
 def _encode(values: Value, form: Minifloat) -> Value:
-    """Words whose low bits are the codes, rounded to nearest even.
+    """Returns words whose low bits are the codes, rounded to nearest even.
 
     Adding a power of two whose last place is the format's own step at that magnitude makes the adder round,
     subnormals included, and leaves the count of steps in the low bits. The addend's own low bits already hold

@@ -13,11 +13,11 @@ from norm_mlir.dialect.values import (
 )
 
 ROUNDER = 1.5 * 2**23
-"""Adding this rounds to a whole number, to nearest even, and leaves that number in the low bits."""
+"""A constant that, added to an f32, rounds it to nearest even and leaves the integer in the low bits."""
 
 
 def packs(words: Value, count: int) -> bool:
-    """Whether `words` is a vector whose elements make whole groups of `count`."""
+    """Returns whether `words` is a vector whose elements make whole groups of `count`."""
     return isinstance(words.type, ir.VectorType) and words.lanes % count == 0
 
 
@@ -26,7 +26,7 @@ def in_pairs(words: list[Value], combine: Callable[[Value, Value], Value]) -> li
 
 
 def reinterpret(words: list[Value], lanes: int) -> Value:
-    """The bits of `words`, as a vector of `lanes` integers."""
+    """Returns the bits of `words`, as a vector of `lanes` integers."""
     return from_elements(words).as_lanes(lanes)
 
 

@@ -18,7 +18,7 @@ from norm_mlir.lowering.pipeline.files import TEMPORARY, replace_file
 
 _SUFFIX = ".kernel"
 _OURS = re.compile(rf"[0-9a-f]{{64}}\{_SUFFIX}|(?P<temporary>{TEMPORARY})")
-"""Nothing else is ever deleted, since the folder may be shared."""
+"""Matches the names of our files. Nothing else is ever deleted, since the folder may be shared."""
 _DIGEST_BYTES = 32
 _ABANDONED_SECONDS = 3600
 _TRIMMED_TO = 0.9

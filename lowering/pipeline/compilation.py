@@ -1,4 +1,4 @@
-"""A compilation under way, what a stage does to it, and the loop over stages."""
+"""The state of a compilation, the base class of its stages, and the loop that runs them."""
 
 import time
 from collections.abc import Collection, Sequence

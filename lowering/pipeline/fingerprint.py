@@ -11,7 +11,7 @@ _TOOLS = ("torch_mlir", "llvmlite", "ziglang")
 
 
 def fingerprint(package: Path, parts: Sequence[str] = _PARTS) -> bytes:
-    """A digest of the version, of the source in `parts` of `package`, and of the tools' versions.
+    """Hashes the version, the source in `parts` of `package`, and the versions of the tools.
 
     It reads contents and relative names, so two installations of the same code agree, and any edit counts.
     """
@@ -34,7 +34,7 @@ def _sources(package: Path, parts: Sequence[str]) -> Iterator[str]:
 
 
 def _installed(tool: str) -> list[str]:
-    """Names such as `llvmlite-0.50.0.dist-info`. `importlib.metadata` is too slow to import."""
+    """Lists names such as `llvmlite-0.50.0.dist-info`, as `importlib.metadata` is slow to import."""
     spec = importlib.util.find_spec(tool)
     places = (spec.submodule_search_locations or []) if spec else []
     beside = (name for place in places for name in os.listdir(os.path.dirname(place)))
@@ -42,4 +42,4 @@ def _installed(tool: str) -> list[str]:
 
 
 COMPILER = fingerprint(Path(__file__).parents[2])
-"""Taken on import, so that it describes the code that runs even if the files are edited later."""
+"""The compiler's digest, taken on import so that later edits to the files do not change it."""

@@ -43,7 +43,7 @@ _MODULE_STAGES: tuple[Stage, ...] = (
     OfModule("decomposed", ".2-decomposed.mlir", Decompose()),
     OfModule("split", ".3-split.mlir", SplitSums()),
 )
-"""These decide what a module's kernels are, and depend on no option."""
+"""The stages that decide what a module's kernels are. They depend on no option."""
 
 
 def _kernel_stages(options: ScheduleOptions) -> tuple[Stage, ...]:
@@ -91,7 +91,7 @@ class Build:
     """The text or bytes of the last stage, of each stage from `llvm` up to it, and of any that were kept."""
     interfaces: tuple[Interface, ...]
     seconds: dict[str, float] = field(default_factory=dict, compare=False)
-    """What each stage took; on a cache hit, only `cache`."""
+    """The time that each stage took. On a cache hit, the only entry is `cache`."""
 
 
 _DECODER = msgspec.msgpack.Decoder(Build, dec_hook=lambda _, name: ELEMENTS[name])

@@ -1,4 +1,4 @@
-"""Where the current row of each operand is."""
+"""Computes where each operand's current row is in memory."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from norm_mlir.lowering.rows.indices import RowIndices
 
 
 def memory_element(tensor: Tensor) -> ir.Type:
-    """LLVM has no 8-bit or 4-bit floats, and a truth value takes a byte."""
+    """Returns the type in memory. 8-bit and 4-bit floats, which LLVM lacks, and i1 are stored as i8."""
     return integer(8) if tensor.element.size == 1 else tensor.element.type
 
 
@@ -25,7 +25,7 @@ class Addresses:
 
     @contextmanager
     def ahead(self, rows: int, spare: int) -> Iterator["Addresses"]:
-        """Code for a later row, which runs only if the launch has that row and `spare` more."""
+        """Emits the block for a row `rows` later, under a test that the launch has it and `spare` more."""
         with when(self._row + (rows + spare) < self._arguments[Argument("rows")]):
             yield Addresses(self.interface, self._arguments, self._row + rows)
 
@@ -40,11 +40,11 @@ class Addresses:
         return Addresses(interface, arguments, self._row, step.minimum(self.indices.steps() - 1))
 
     def is_given(self, pointer: Argument) -> Value:
-        """Whether the pointer is not null."""
+        """Returns whether the pointer is not null."""
         return Value(memref.extract_aligned_pointer_as_index(self._arguments[pointer].ir)).equals(0) ^ 1
 
     def row(self, pointer: Argument) -> ir.Value:
-        """A memref of the operand's current row. If its elements lie apart, it spans all of them."""
+        """Returns a memref of the operand's current row. If its elements are strided, it spans them all."""
         tensor = self.interface.tensor(pointer)
         if tensor.layout == SHUFFLED:
             width = tensor.stored_shape((1, tensor.shape[1] or 0))[1]
@@ -62,14 +62,14 @@ class Addresses:
         return self._view(pointer, offset, self.length // tensor.element.per_byte if grain else index(1))
 
     def place_of_group(self, pointer: Argument, group: Value) -> Value:
-        """Where in `row(pointer)` a group's scale goes, or a slice's sum is."""
+        """Returns the index in `row(pointer)` of a group's scale, or of a slice's sum."""
         if self.interface.tensor(pointer).layout == SHUFFLED:
             tile = SHUFFLE_ROWS * SHUFFLE_COLUMNS
             return group // SHUFFLE_COLUMNS * tile + group % 4 * 64 + group % SHUFFLE_COLUMNS // 4 * 2
         return group * self._arguments[self.interface.strides(pointer)[-1]]
 
     def table_row(self, position: int, place: Value) -> ir.Value:
-        """A memref of a table's row, or of its nearest one: no position may lead outside the tensor."""
+        """Returns a memref of a table's row, with `place` clamped so that it stays inside the table."""
         pointer, last = Argument("input", position), self.indices.size(position, 0) - 1
         place = place.apply(arith.index_cast, last.type)
         place = select(place < 0, 0, select(place > last, last, place))

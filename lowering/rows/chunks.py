@@ -1,4 +1,4 @@
-"""The two ways to walk a row: held in registers, or in a loop."""
+"""Walks a row chunk by chunk, either unrolled with the row held in registers or in a loop."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,16 +14,16 @@ from norm_mlir.passes.schedule.record import Schedule
 class Chunk:
     column: Value
     remaining: Value | None = None
-    """The columns from here to the row's end; None if that is all of the chunk's."""
+    """The number of columns from here to the row's end, or None if the chunk is full."""
     mask: Value | None = None
     maps: tuple[ir.AffineMap, ...] = ()
-    """In a chunk seen through gathers, their maps from the outermost in."""
+    """The column maps of the gathers through which this chunk is read, from the outermost in."""
     values: dict[tuple[ir.Value, int], Value] = field(default_factory=dict)
     """The row program's values that have been computed for these columns, by grain."""
     _seen_through: dict[ir.AffineMap, "Chunk"] = field(default_factory=dict)
 
     def through(self, *maps: ir.AffineMap) -> "Chunk":
-        """The columns that a gather reads for these. Its operand is simply computed again there."""
+        """Returns the chunk that gathers with these maps read. Their operand is computed again there."""
         if not maps:
             return self
         if maps[0] not in self._seen_through:
@@ -37,7 +37,7 @@ class Chunk:
 
 
 Step = Callable[[list[Chunk], list[Value]], list[Value]]
-"""Takes some chunks and the running state, and gives the next state."""
+"""A function from some chunks and the running state to the next state."""
 
 
 class Row:
@@ -49,7 +49,7 @@ class Row:
                 self.held.append(self._chunk(index(start), self._left(start)))
 
     def _left(self, start: int) -> Value | None:
-        """What `Chunk.remaining` is at `start`. A row may end before a chunk that a longer one needs."""
+        """Returns `Chunk.remaining` for the chunk at `start`, which may lie past the end of a short row."""
         shortest = self.schedule.lengths[0]
         if start + self.schedule.chunk_length <= shortest:
             return None
@@ -64,11 +64,11 @@ class Row:
         return ir.VectorType.get([self.schedule.chunk_length // grain], element)
 
     def mask(self, count: Value, grain: int = 1) -> Value:
-        """True for the first `count` elements."""
+        """Returns a mask that is true for the first `count` elements."""
         return Value(vector.create_mask(self.vector_of(integer(1), grain), [count.ir]))
 
     def columns(self, chunk: Chunk) -> Value:
-        """The index of each column that `chunk` reads."""
+        """Returns the index of each column that `chunk` reads."""
         own = (Value(vector.step(self.vector_of(chunk.column.type))) + chunk.column).apply(
             arith.index_castui, integer(32)
         )
@@ -76,7 +76,7 @@ class Row:
         return source.apply(arith.index_castui, chunk.column.type)
 
     def sweep(self, state: Sequence[Value], step: Step, backwards: bool = False) -> list[Value]:
-        """One pass over the row. A resident row gives every pass the same chunks, values and all."""
+        """Emits one pass over the row. A resident row reuses its chunks, and their values, in every pass."""
         if self.schedule.resident:
             return step(self.held, list(state))
         size, known = self.schedule.chunk_length, self.schedule.row_length

@@ -18,7 +18,7 @@ from norm_mlir.lowering.threads.distribute import UNIFORM
 from norm_mlir.passes.row_program import RowProgram
 
 _Read = tuple[tuple[ir.AffineMap, ...], ir.Value]
-"""Something loaded, and the gathers that it is seen through: an input, a table's row, or a workspace."""
+"""A load: the maps of the gathers that it is read through, and an input, table row or workspace."""
 
 
 class RowEmitter:
@@ -37,7 +37,7 @@ class RowEmitter:
             self._emit_phase(phase)
 
     def take(self, values: Sequence[ir.Value]) -> list[Value]:
-        """What a resident row holds of `values`, to carry to another row: a scalar, or a vector a chunk."""
+        """Returns the emitted form of `values`, to `put` into another row: a scalar, or a vector a chunk."""
         return [
             self._scalar(v) if chunk is None else self._vector(v, chunk) for v, chunk in self._slots(values)
         ]
@@ -50,7 +50,7 @@ class RowEmitter:
                 chunk.values[value, 1] = held
 
     def types(self, values: Sequence[ir.Value]) -> list[ir.Type]:
-        """Those of what `take` gives."""
+        """Returns the type of each value that `take` returns."""
         slots = ((element_of(value.type), chunk) for value, chunk in self._slots(values))
         return [element if chunk is None else self._row.vector_of(element) for element, chunk in slots]
 
@@ -101,7 +101,7 @@ class RowEmitter:
             self._memory.store_scalar(position, self._scalar(value))
 
     def _store(self, position: int, value: ir.Value, chunk: Chunk) -> None:
-        """A sum over rows runs in registers if the row is resident, and else in its workspace."""
+        """Stores one chunk of an output. A sum over rows accumulates, in registers if the row is resident."""
         if (total := producer(value, "norm.sum_rows")) is None:
             data = self._vector(value, chunk, self._program.output_grain(value))
             is_residual = self._program.depth(value) == 0 and self._program.passes > 1
@@ -117,7 +117,7 @@ class RowEmitter:
         return [op for op in self._program.reductions if self._program.depth(op.result) == phase + 1]
 
     def _stores(self, phase: int, whole_rows: bool) -> list[tuple[int, ir.Value]]:
-        """An output may alias an input, so nothing is stored until the row's last read from memory."""
+        """Returns the outputs to store in `phase`. They may alias inputs, so all wait for the last load."""
         program = self._program
         return [
             (position, value)
@@ -127,7 +127,7 @@ class RowEmitter:
         ]
 
     def _batches(self, phase: int, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
-        """The chunks in the groups that are computed together, each once its loads are under way."""
+        """Yields the batches of chunks that are computed together, each after emitting its loads."""
         if not self._schedule.resident:
             # A loop reduces a step's chunks as one batch. Its last pass loads only so far ahead.
             size = len(chunks) if self._reductions(phase) else self._schedule.prefetch + 1
@@ -150,7 +150,7 @@ class RowEmitter:
             self._vector(value, chunk.through(*maps))
 
     def _find_reads(self, phase: int) -> list[_Read]:
-        """What a phase loads for itself, and does not just get through an earlier reduction."""
+        """Returns the loads that a phase needs itself, and not only through an earlier reduction."""
         roots = [op.operands[0] for op in self._reductions(phase)]
         roots += [value for _, value in self._stores(phase, whole_rows=True)]
         pending: list[_Read] = [((), value) for value in roots]
@@ -184,7 +184,7 @@ class RowEmitter:
             pending = [entry for entry in pending if entry[0].op.result not in self._scalars]
 
     def _is_ready(self, op: ir.OpView) -> bool:
-        """Whether the reductions behind the scalar operands of `op` have finished."""
+        """Returns whether the reductions behind the scalar operands of `op` have finished."""
         scalars = op.operands[1:] if isinstance(op, ops.Reduce) else op.operands
         sources = [producer(value) for value in scalars if value not in self._scalars]
         return all(not isinstance(source, ops.Reduce) and self._is_ready(source) for source in sources)
@@ -200,7 +200,7 @@ class RowEmitter:
         return self._scalars[value]
 
     def _vector(self, value: ir.Value, chunk: Chunk, grain: int = 1) -> Value:
-        """`value` for the columns of `chunk`, with an element for every `grain` of them."""
+        """Returns `value` for the columns of `chunk`, with one element for every `grain` columns."""
         if (value, grain) not in chunk.values:
             chunk.values[value, grain] = self._compute(value, chunk, grain)
         return chunk.values[value, grain]
@@ -234,7 +234,7 @@ class RowEmitter:
         return copy
 
     def _copy(self, op: ir.OpView, operands: list[Value], type_: ir.Type) -> Value:
-        """An elementwise op of the row program, on scalars or on one chunk."""
+        """Clones an elementwise op of the row program onto scalars, or onto the vectors of one chunk."""
         if isinstance(op, ops.Broadcast):
             return operands[0]
         copy = clone_with(op, [operand.ir for operand in operands])
@@ -247,7 +247,7 @@ class RowEmitter:
 
 
 def _columns_sharing(op: ir.OpView) -> int | None:
-    """How many adjacent columns have the same result, if `op` drops the low bits of the column's index."""
+    """Returns how many adjacent columns share a result, if `op` drops low bits of the column index."""
     if name_of(op) != "arith.shrui" or producer(op.lhs, "norm.column") is None:
         return None
     repeated = producer(op.rhs, "norm.broadcast")

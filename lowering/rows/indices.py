@@ -1,4 +1,4 @@
-"""Which row a kernel is at: its length, and its index on each leading axis of x."""
+"""Computes the current row's length, and its index on each leading axis of x."""
 
 import functools
 import operator
@@ -37,7 +37,7 @@ class RowIndices:
         self.leading = [indices[axis] for axis in leading]
 
     def steps(self) -> Value:
-        """How many rows each sum runs over."""
+        """Returns how many rows each sum runs over."""
         axes = self._interface.summed or ()
         sizes = (index(0) if self._shape[axis] == 0 else self.size(self._interface.x, axis) for axis in axes)
         return _product(sizes)
@@ -48,7 +48,7 @@ class RowIndices:
         return self._arguments[Argument("size", position, axis)] if size is None else index(size or 1)
 
     def _split(self, row: Value, axes: Sequence[int]) -> dict[int, Value]:
-        """The row's index on each of `axes`. GPUs divide in software, and far faster in 32 bits."""
+        """Splits `row` into an index on each of `axes`. It uses 32 bits, in which GPUs divide far faster."""
         if len(axes) <= 1:
             return dict.fromkeys(axes, row)
         rest, indices = row.apply(arith.index_castui, integer(32)), []

@@ -56,7 +56,7 @@ class Rows:
 
 @contextmanager
 def _stack_for(program: RowProgram) -> Iterator[None]:
-    """The emitter computes values on demand, so it recurses along the longest chain of ops."""
+    """Raises the recursion limit, since the emitter recurses along the longest chain of ops."""
     usual = sys.getrecursionlimit()
     sys.setrecursionlimit(usual + _FRAMES_AN_OP * len(program.ops))
     try:

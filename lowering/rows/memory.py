@@ -1,4 +1,4 @@
-"""The loads and stores of one row."""
+"""Emits the loads and stores of one row."""
 
 import math
 from contextlib import AbstractContextManager, nullcontext
@@ -23,7 +23,7 @@ STREAMS = "norm.streams"
 
 class RowMemory:
     def __init__(self, addresses: Addresses, row: Row, fill_with_zeros: bool) -> None:
-        """What lies outside the row is never stored or reduced, so it needs no value unless it is divided."""
+        """Sets up the row's views. Lanes past its end are poison, or zero for a program that divides."""
         self._addresses, self._interface, self._row = addresses, addresses.interface, row
         self._fill_with_zeros = fill_with_zeros
         self.last_pass = False
@@ -61,7 +61,7 @@ class RowMemory:
         return self._as_value(pointer, Value(loaded))
 
     def load_sum(self, position: int, chunk: Chunk) -> Value:
-        """What an output workspace holds so far."""
+        """Loads the partial sums that an output workspace holds so far."""
         pointer = Argument("output", position)
         type_ = self._row.vector_of(f32())
         return Value(self._read(type_, self._views[pointer], chunk, self._interface.alignment(pointer)))

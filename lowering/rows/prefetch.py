@@ -1,4 +1,4 @@
-"""Asks the L2 cache for later rows, as the schedule's `warm_rows` says, so that memory stays busy.
+"""Prefetches later rows into the L2 cache, as the schedule's `warm_rows` says, to keep memory busy.
 
 A GPU has other waves to run meanwhile, so a row's threads ask for one whole row before they start. A CPU core
 would stall on so many requests, so each step of each pass asks for a share.
@@ -15,7 +15,7 @@ from norm_mlir.passes.targets import Target, find_target
 _INTO_L2 = 2
 """The locality hint. The L1 is for the row that is being read again."""
 _SMALL_BATCH = 128
-"""So many rows all start at once on a GPU, and asking for each other's would only delay them."""
+"""The batch size below which a GPU starts all rows at once, so that prefetching would only delay them."""
 
 
 def line_of(view: ir.Value, target: Target) -> int:

@@ -1,4 +1,4 @@
-"""How each kind of `norm.reduce` gathers a row: over its chunks, then across one vector."""
+"""Emits each kind of `norm.reduce`, which accumulates over a row's chunks and then across one vector."""
 
 from collections.abc import Callable
 
@@ -32,14 +32,14 @@ class Reducer:
         raise NotImplementedError
 
     def partial(self, state: list[Value], centre: Value | None) -> Value:
-        """The vector left for `combiner` to reduce."""
+        """Returns the vector that is left for `combiner` to reduce."""
         return state[0].to(f32())
 
     def finish(self, total: Value) -> Value:
         return total / _to_float(self._row.length)
 
     def _zero(self, running: bool = False) -> Value:
-        """-0, which LLVM knows that an addition ignores. A `running` sum is as wide as the schedule says."""
+        """Returns a vector of -0, the identity of addition. A `running` sum is f64 under `wide_sums`."""
         element = ir.F64Type.get() if running and self._row.schedule.wide_sums else f32()
         return constant(-0.0, self._row.vector_of(element))
 
@@ -92,7 +92,7 @@ class _Or(_OfBits):
 
 
 class _Amax(_OfBits):
-    """Magnitudes order as their bits do, with NaN on top, and an integer maximum is cheap everywhere."""
+    """The largest magnitude, as a cheap integer maximum: magnitudes order as their bits, with NaN on top."""
 
     combiner = vector.CombiningKind.MAXUI
 
@@ -112,7 +112,7 @@ def _maximum_for(op: ops.Reduce, row: Row) -> vector.CombiningKind:
 
 
 class _CentredVariance(Reducer):
-    """For a row in registers: wait for the centre, and subtract it."""
+    """The variance of a row in registers, which waits for the mean and then subtracts it."""
 
     def start(self) -> list[Value]:
         return []
@@ -134,7 +134,7 @@ class _CentredVariance(Reducer):
 
 
 class _WelfordVariance(Reducer):
-    """For a loop: each position in a chunk keeps its own mean and sum of squared deviations.
+    """The variance in a loop, where each position in a chunk keeps its own mean and squared deviations.
 
     This is Welford's update, taking a step's chunks as one batch by the formula of Chan, Golub and LeVeque.
     """
@@ -174,7 +174,7 @@ def reducer_for(op: ops.Reduce, row: Row, evaluate: Evaluate) -> Reducer:
 
 
 def reduce_groups(op: ops.Reduce, row: Row, values: Value) -> Value:
-    """The amax of each group in a chunk. A group lies wholly inside the row or wholly outside it."""
+    """Returns the amax of each group in a chunk. A group lies wholly inside the row or wholly outside it."""
     size, magnitudes, kind = op.option("group_size"), abs(values), _maximum_for(op, row)
     if kind == vector.CombiningKind.MAXUI:
         magnitudes = magnitudes.bitcast(integer(32))

@@ -1,4 +1,4 @@
-"""The ladder that reduces a row on a GPU: within a thread, across a wave, then across the workgroup."""
+"""Reduces a row on a GPU in three steps: within a thread, across a wave, then across the workgroup."""
 
 from collections.abc import Callable
 
@@ -41,7 +41,7 @@ def lower_reductions(kernel: ir.OpView, threads: int, wave: int, thread: Value) 
 
 
 def repeats(op: ir.OpView) -> bool:
-    """Whether `op` is in a loop of its kernel."""
+    """Returns whether `op` is in a loop of its kernel."""
     while name_of(op := op.parent) not in ("gpu.func", "scf.for"):
         pass
     return name_of(op) == "scf.for"
@@ -52,7 +52,7 @@ def _barrier() -> None:
 
 
 def in_group(op: ir.OpView, magnitudes: Value, threads: int) -> Value:
-    """The largest of a group's magnitudes, given this thread's. Across lanes they are compared as bits."""
+    """Returns a group's largest magnitude, given this thread's. Lanes compare them as integers."""
     kind = str(op.attributes["kind"]).rstrip(">").rpartition("<")[2]
     if kind not in (FLOAT_MAXIMA if magnitudes.is_float else [MAXUI.name]):
         raise IRError.at(op, f"cannot reduce groups by {op.attributes['kind']}")
@@ -63,7 +63,7 @@ def in_group(op: ir.OpView, magnitudes: Value, threads: int) -> Value:
 
 
 def _groups(kernel: ir.OpView) -> list[list[ir.OpView]]:
-    """Runs of adjacent reductions. None can need another's result, as that would take an op between."""
+    """Returns the runs of adjacent reductions. None needs another's result, as no op lies between."""
     groups: list[list[ir.OpView]] = [[]]
     for op in walk(kernel):
         if name_of(op) == "vector.reduction":
@@ -84,7 +84,7 @@ def _in_wave(value: Value, combiner: Combiner, lanes: int) -> Value:
 def _in_workgroup(
     kernel: ir.OpView, totals: list[Value], combiners: list[Combiner], waves: int, wave: int, thread: Value
 ) -> list[Value]:
-    """Each reduction has its own buffer, so one barrier is all that it takes."""
+    """Combines the waves' totals in shared memory. Each has its own buffer, so one barrier serves all."""
     buffers = [_workgroup_buffer(kernel, total.type, waves) for total in totals]
     lane = thread % wave
     with when(lane.equals(0)):
@@ -116,7 +116,7 @@ def _workgroup_buffer(kernel: ir.OpView, element: ir.Type, size: int) -> ir.Valu
 
 @pattern("gpu.subgroup_reduce")
 def lower_wave_reductions(op: ir.OpView, wave: int, reduce: Callable[[Value, Combiner, int], Value]) -> Value:
-    """`reduce(value, combiner, lanes)` must leave the same bits in every lane of each run of `lanes`."""
+    """Lowers a subgroup reduction by `reduce`, which must leave equal bits in all lanes of a cluster."""
     lanes = wave if op.cluster_size is None else op.cluster_size.value
     if lanes > wave or op.cluster_stride.value != 1 or str(op.result.type) not in ("f32", "i32"):
         raise IRError.at(op, f"can reduce only f32 or i32, across at most {wave} adjacent lanes")

@@ -48,7 +48,7 @@ def _check(op: ir.OpView, schedule: Schedule) -> None:
 
 
 class _Rules:
-    """Elementwise ops need only their new types. These are the ops that care which thread runs them."""
+    """The rewrites of ops that depend on which thread runs them. Elementwise ops only get new types."""
 
     def __init__(self, schedule: Schedule, thread: Value, whole: dict[ir.Value, ir.Type]) -> None:
         self._schedule, self._thread = schedule, thread
@@ -68,7 +68,7 @@ class _Rules:
         return max(self._schedule.threads_per_row // self._whole[value].shape[0], 1)
 
     def _start(self, value: ir.Value) -> Value:
-        """The index in the whole vector of this thread's first element."""
+        """Returns the index in the whole vector of this thread's first element."""
         sharing = self._threads_sharing(value)
         return self._thread // sharing if sharing > 1 else self._thread * Value(value).lanes
 
@@ -198,7 +198,7 @@ class _Rules:
         return loaded if is_poison else arith.select(op.mask, loaded, op.pass_thru)
 
     def _again(self, op: ir.OpView, column: Value) -> list[ir.Value]:
-        """The masked access itself, which goes element by element and so serves only a row's last vector."""
+        """Clones the masked access at `column`. It goes element by element, so only a row's tail uses it."""
         copy = op.operation.clone()
         copy.operands[1] = column.ir
         return list(copy.results)

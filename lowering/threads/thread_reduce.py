@@ -16,7 +16,7 @@ _NARROW = 8
 
 @dataclass(frozen=True)
 class Combiner:
-    """Commutative, with 0 as its identity."""
+    """A commutative operation whose identity is 0."""
 
     name: str
     combine: Callable[[Value, Value], Value]
@@ -67,7 +67,7 @@ class _Narrower:
         self._done: dict[ir.Value, Value] = {}
 
     def narrow(self, wide: ir.Value) -> Value:
-        """A pair with the same reduction as `wide`."""
+        """Returns a pair with the same reduction as `wide`."""
         if wide not in self._done:
             op = producer(wide)
             narrowed = None

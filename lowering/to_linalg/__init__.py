@@ -1,4 +1,4 @@
-"""--norm-to-linalg"""
+"""The --norm-to-linalg pass, which expands norm ops into upstream linalg on tensors."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -96,7 +96,7 @@ class _Lowering:
         self._implied = [value for value in arguments if users(value) and not _is_table(value)]
 
     def run(self, results: set[ir.Value]) -> None:
-        """`results` are kept as tensors, so that a chain of layers is not computed again by each."""
+        """Lowers the program. `results` stay tensors, so that later layers do not recompute earlier ones."""
         stored = [op for op in self._pending.values() if op.result in results or self._needs_tensor(op)]
         for op in stored:
             with before(op):
@@ -135,7 +135,7 @@ class _Lowering:
         return any(result in self._pending for result in op.results)
 
     def _map(self, values: Sequence[ir.Value], function: Callable[..., Value] = lambda x: x) -> ir.Value:
-        """A tensor like the first of `values`, with `function` of their elements."""
+        """Builds a tensor shaped like the first of `values`, by applying `function` to their elements."""
         like, reached = values[0], self._reached(values)
         inputs = [value for value in reached if _is_tensor(value) and value not in self._pending]
 
@@ -152,7 +152,7 @@ class _Lowering:
         return reduce_terms(self._map(list(op.operands), reduction.term), reduction, op.option("group_size"))
 
     def _reached(self, values: Sequence[ir.Value]) -> list[ir.Value]:
-        """The values whose own element is read or computed on the way to an element of `values`."""
+        """Returns the values whose own element is read or computed on the way to an element of `values`."""
         seen: dict[ir.Value, None] = {}
 
         def visit(value: ir.Value) -> None:
@@ -167,7 +167,7 @@ class _Lowering:
         return list(seen)
 
     def _element(self, value: ir.Value, known: dict[ir.Value, ir.Value], loops: int) -> ir.Value:
-        """One element of `value`, built from the `known` elements of other values."""
+        """Builds one element of `value` from the `known` elements of other values."""
         if value not in known and (op := self._pending.get(value)) is not None:
             operands = [self._element(each, known, loops) for each in list(op.operands)[_looks_up(op) :]]
             if _looks_up(op):
@@ -196,7 +196,7 @@ class _Lowering:
         return [dynamic_size(axis) if size is None else size for axis, size in enumerate(shape, -len(shape))]
 
     def _size_sources(self, reached: Sequence[ir.Value], axis: int) -> Iterator[tuple[ir.Value, int | None]]:
-        """Tensors that give the size of `axis`, best first, each with the group size to multiply it by."""
+        """Yields the tensors that give the size of `axis`, best first, each with a group size as factor."""
         yield from ((value, None) for value in reached if value not in self._pending and _spans(value, axis))
         for op in (self._pending[value] for value in reached if value in self._pending):
             if _looks_up(op) and len(op.operands) == 1 and _spans(op.result, axis):
@@ -205,12 +205,12 @@ class _Lowering:
 
 
 def _spans(value: ir.Value, axis: int) -> bool:
-    """Whether `value` has `axis`, counted from the end, and is not repeated along it."""
+    """Returns whether `value` has `axis`, counted from the end, and is not repeated along it."""
     return _is_tensor(value) and value.type.rank >= -axis and shape_of(value.type)[axis] != 1
 
 
 def _look_up(op: ops.NormOp, loops: int, position: ir.Value | None = None) -> ir.Value:
-    """The current element of a gather, or of a broadcast by groups."""
+    """Returns the current element of a gather, or of a broadcast by groups."""
     source = op.operands[0]
     *row, column = place(shape_of(op.result.type), loops)
     if position is not None:

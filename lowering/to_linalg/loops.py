@@ -16,7 +16,7 @@ def sizes_of(value: ir.Value) -> list[Size]:
 
 
 def place(shape: Shape, loops: int) -> list[Value]:
-    """Inside a generic of that many loops, the indices of the current element in a tensor of `shape`."""
+    """Returns the current element's indices in a tensor of `shape`, inside a generic of `loops` loops."""
     axes = enumerate(shape, loops - len(shape))
     return [index(0) if size == 1 else Value(linalg.IndexOp(axis).result) for axis, size in axes]
 

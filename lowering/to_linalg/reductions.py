@@ -1,4 +1,4 @@
-"""`norm.reduce` and `norm.sum_rows` as linalg."""
+"""Builds `norm.reduce` and `norm.sum_rows` from linalg ops."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from norm_mlir.dialect.values import Value, constant, f32, integer
 from norm_mlir.lowering.to_linalg.loops import Size, generic, place, sizes_of
 
 _CHUNK = 64
-"""linalg may add in sequence, which loses too much on a long row. So a sum is a tree of chunks."""
+"""The terms in one level of a sum's tree. linalg may add in sequence, which is too inexact for long rows."""
 _DYNAMIC_LEVELS = 2
 """Levels of chunks in a row of unknown length, which keep each sum short up to half a million elements."""
 
@@ -19,9 +19,9 @@ _DYNAMIC_LEVELS = 2
 @dataclass(frozen=True)
 class _Reduction:
     term: Callable[..., Value]
-    """What an element contributes, given one of each operand."""
+    """Maps an element of each operand to the term that it contributes."""
     combine: Callable[[Value, Value], Value]
-    """Zero must be neutral among the terms."""
+    """Combines two terms. Zero must be its identity."""
     averages: bool = False
 
 
@@ -41,7 +41,7 @@ REDUCTIONS = {
 
 
 def reduce_terms(terms: ir.Value, reduction: _Reduction, group: int | None) -> ir.Value:
-    """One value for each row of `terms`, or for each group of columns in it."""
+    """Reduces `terms` to one value for each row, or for each group of columns in it."""
     *leading, length = sizes_of(terms)
     if group:
         count = length // group if isinstance(length, int) else (Value(length) // group).ir
@@ -57,7 +57,7 @@ def reduce_terms(terms: ir.Value, reduction: _Reduction, group: int | None) -> i
 
 
 def sum_rows(terms: ir.Value, result: ir.Type) -> ir.Value:
-    """Each summed axis in turn is made the last, and added up."""
+    """Sums `terms` over the axes that `result` lacks, by moving them last and adding up each in turn."""
     padded = with_rank(shape_of(result), terms.type.rank)
     kept = [axis for axis, size in enumerate(padded[:-1]) if size != 1] + [len(padded) - 1]
     order = kept + [axis for axis in range(len(padded)) if axis not in kept]
@@ -71,7 +71,7 @@ def sum_rows(terms: ir.Value, result: ir.Type) -> ir.Value:
 
 
 def _picked(source: ir.Value, sizes: Sequence[Size], axes: Sequence[int]) -> ir.Value:
-    """A tensor of `sizes`, whose indices on `axes` are those of its element in `source`."""
+    """Builds a tensor of `sizes`, whose indices on `axes` select each element from `source`."""
     output = tensor.empty(sizes, f32())
     shape = shape_of(output.type)
 
@@ -101,7 +101,7 @@ def _levels(length: int | None) -> int:
 
 
 def _chunks(rows: ir.Value) -> ir.Value:
-    """`rows` with its last axis split in two, after filling the last chunk with zeros."""
+    """Splits the last axis of `rows` into chunks, after padding the last chunk with zeros."""
     *leading, length = sizes_of(rows)
     if isinstance(length, int):
         count, padding = ceil_div(length, _CHUNK), -length % _CHUNK
@@ -126,7 +126,7 @@ def _split(rows: ir.Value, sizes: Sequence[Size]) -> ir.Value:
 
 
 def _mixed(sizes: Sequence[Size]) -> tuple[list[ir.Value], list[int]]:
-    """The operands and the attribute by which MLIR's ops take sizes."""
+    """Splits sizes into the dynamic operands and the static attribute that MLIR's ops take."""
     static = [size if isinstance(size, int) else ir.ShapedType.get_dynamic_size() for size in sizes]
     return [size for size in sizes if not isinstance(size, int)], static
 

@@ -27,7 +27,7 @@ class Reference:
         self.results = [Tensor.of(value) for value in list(body_of(function).operations)[-1].operands]
 
     def __call__(self, arguments: Sequence[Array]) -> list[Estimate]:
-        """Each result in its type's shape, whatever its layout or packing in memory."""
+        """Evaluates the function. Each result has its type's shape, whatever its layout or packing."""
         with np.errstate(all="ignore"):
             return self._evaluate(*map(Estimate.exact, arguments))
 

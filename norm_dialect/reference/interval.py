@@ -19,7 +19,7 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 _STEP = 2.0**-23
 """The relative error of one f32 operation."""
 _QUOTIENT = 6 * _STEP
-"""A division may be a multiplication by an approximate reciprocal."""
+"""The relative error of a division, which may be a product with an approximate reciprocal."""
 _RSQRT = 2.0**-22
 _SUM = 3e-6
 """The error of an f32 sum in any sensible order, relative to the sum of its terms' magnitudes."""
@@ -31,7 +31,7 @@ class Estimate:
     value: Array
     error: Array
     bounds: tuple[Array, Array] | None = None
-    """After a rounding the error lies on one side only, which these keep."""
+    """The exact ends of the interval, kept because after a rounding the error lies on one side only."""
 
     @property
     def interval(self) -> tuple[Array, Array]:
@@ -41,7 +41,7 @@ class Estimate:
 
     @staticmethod
     def exact(value: Array | float) -> "Estimate":
-        """Integers stay integers, which float64 could not hold."""
+        """Wraps a value that has no error. Integers stay integers, as float64 could not hold them all."""
         array = np.asarray(value)
         return Estimate(
             array if array.dtype.kind in "ib" else array.astype(np.float64), np.zeros((), np.int8)
@@ -83,7 +83,7 @@ class Estimate:
         return Estimate(value, _finite(np.maximum(highest - value, value - lowest)))
 
     def rearranged(self, move: Callable[[Array], Array]) -> "Estimate":
-        """With `move` picking, repeating or reshaping the elements."""
+        """Applies `move`, which picks, repeats or reshapes elements, to the value and its bounds."""
         value, error, low, high = (
             move(a) for a in np.broadcast_arrays(self.value, self.error, *self.interval)
         )
@@ -91,7 +91,7 @@ class Estimate:
 
     @staticmethod
     def of(function: Callable[..., Array], operands: Sequence["Estimate"], noise: float = 0.0) -> "Estimate":
-        """Any elementwise function, bounded by its values at the ends of its operands' intervals."""
+        """Applies an elementwise function, and bounds it by its values at the ends of the intervals."""
         value = low = high = function(*(operand.value for operand in operands))
         if any(operand.error.any() for operand in operands):
             for corner in itertools.product(*(operand.interval for operand in operands)):
@@ -103,7 +103,7 @@ class Estimate:
         return _between(value, low, high)
 
     def add_once(self, other: "Estimate") -> "Estimate":
-        """A lone f32 addition, which IEEE 754 fixes to the bit and so brings no noise of its own."""
+        """Adds as one f32 addition, which IEEE 754 fixes to the bit, so that it adds no error bound."""
         return Estimate(self.value + other.value, self.error + other.error).rounded(F32)
 
     def rounded(self, element: Element) -> "Estimate":
@@ -115,7 +115,7 @@ class Estimate:
         return _between(value, np.fmin(*ends), np.fmax(*ends))
 
     def admits(self, actual: Array, holds_nan: bool) -> Array:
-        """Which elements of `actual` are right. For a NaN only a NaN is, if the type `holds_nan`."""
+        """Returns a mask of the elements of `actual` that are right. A NaN needs a NaN if `holds_nan`."""
         found, (low, high) = Estimate.exact(actual).value, self.interval
         close = (found == self.value) | ((low <= found) & (found <= high))
         return np.where(np.isnan(self.value), np.isnan(found) | (not holds_nan), close)
@@ -131,5 +131,5 @@ def _noisy(value: Array, error: Array, noise: float = _STEP) -> Estimate:
 
 
 def _finite(error: Array) -> Array:
-    """An infinity or a NaN is exact, though the formula for its error is not finite."""
+    """Zeroes the error bounds that are not finite, since an infinity or a NaN is exact."""
     return np.where(np.isfinite(error), error, 0)

@@ -94,7 +94,7 @@ def _scale(
     zero_scale: float = 1.0,
     guard: str = "zero",
 ) -> tuple[Estimate, Estimate]:
-    """The scale to store, and the one to divide by. They differ where amax is zero, or MX meets infinity."""
+    """Returns the scale to store and the one to divide by, which differ at zero and at an MX infinity."""
     amax = amax.through(lambda amax: np.clip(amax, amax_min, amax_max))
     if scale_rule is not None:
         scale, zero_scale = amax.through(functools.partial(_mx_scale, qmax=qmax, rule=scale_rule)), 2.0**-127
@@ -109,7 +109,7 @@ def _scale(
 
 
 def _mx_scale(amax: Array, qmax: float, rule: str) -> Array:
-    """The power of two that lines amax's exponent up with qmax's, or the next one where the rule says."""
+    """Returns the power of two that aligns amax's exponent with qmax's, or the next if `rule` says so."""
     (fraction, exponent), (top_fraction, top_exponent) = np.frexp(amax), np.frexp(qmax)
     higher = {"round_up": fraction > top_fraction, "even": fraction >= 1.75 / 2, "floor": False}[rule]
     scale = np.ldexp(1.0, exponent - top_exponent + higher)
@@ -152,14 +152,14 @@ def _rope(x: Estimate, table: Estimate, positions: Estimate, *, style: str = "ha
 
 
 def _pairs(length: int, style: str) -> tuple[Array, Array]:
-    """Each column's partner, and the sign that the partner takes in a quarter turn."""
+    """Returns each column's partner, and the sign that the partner takes in a quarter turn."""
     column = np.arange(length)
     partner = (column + length // 2) % length if style == "half" else column ^ 1
     return partner, np.where(partner > column, -1.0, 1.0)
 
 
 def _broadcast(x: Estimate, *, shape: Shape, group_size: int = 1) -> list[Estimate]:
-    """A dynamic size is left for NumPy to broadcast when the value is used."""
+    """Evaluates `norm.broadcast`. Dynamic sizes stay 1, for NumPy to broadcast where they are used."""
 
     def repeat(values: Array) -> Array:
         values = np.repeat(values, group_size, -1) if group_size > 1 else values

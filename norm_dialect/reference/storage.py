@@ -7,7 +7,7 @@ from norm_mlir.dialect.types import SHUFFLE_COLUMNS, SHUFFLE_ROWS, SHUFFLED, Ten
 
 
 def unpack(stored: Array, type_: Tensor, rows: int) -> Array:
-    """The elements in the type's own shape. `rows` is its first size, which a shuffled array has padded."""
+    """Returns `stored` in the type's own shape. `rows` is its first size, without a shuffle's padding."""
     if type_.element.per_byte > 1:
         nibbles = np.stack([stored & 15, stored >> 4], axis=-1)
         return nibbles.reshape(*stored.shape[:-1], 2 * stored.shape[-1]).view(type_.element.dtype)

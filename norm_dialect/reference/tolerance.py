@@ -14,7 +14,7 @@ BIT_EQUAL_SAMPLE = 100_000
 
 @dataclass(frozen=True)
 class Verdict:
-    """On one result. Verdicts on its parts add up."""
+    """The outcome of comparing one result with the reference. Verdicts on its parts can be added."""
 
     elements: int
     equal: int

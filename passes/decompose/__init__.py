@@ -1,4 +1,4 @@
-"""--norm-decompose"""
+"""The --norm-decompose pass, which expands layer ops into elementwise ops and row reductions."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Decompose(KernelPass):
 
 
 def decompose(op: ops.NormOp) -> list[ir.Value]:
-    """Replaces one op with its part of a row program, and gives the values that stand for its results."""
+    """Replaces one op with its part of a row program, and returns the new values of its results."""
     with before(op):
         values = _RULES[type(op)](op, *map(_widened, op.operands))
         rounded = [value.to(result.type.element_type).ir for value, result in zip(values, op.results)]
@@ -70,7 +70,7 @@ def _layernorm(op: ops.NormOp, x: Value, *affine: Value) -> list[Value]:
 
 
 def _adds_up_exactly(x: Tensor) -> bool:
-    """Whether f32 has the digits for every sum of a row's elements, if those are all equal."""
+    """Returns whether f32 can sum a row of equal elements of this type without rounding."""
     length = x.shape[-1]
     return length is not None and length <= _LONGEST_EXACT_ROWS.get(x.element, 1)
 
@@ -132,7 +132,7 @@ def compute_in_f32(op: ir.OpView) -> None:
 
 
 def _safe_divisor(signed: bool, dividend: Value, divisor: Value) -> Value:
-    """A CPU traps on a division by zero, and on one that overflows. Their results are unspecified anyway."""
+    """Replaces a divisor on which a CPU would trap, zero or an overflowing -1, with 1."""
     traps = divisor.equals(0)
     if signed:
         traps |= dividend.equals(-(1 << (dividend.element.width - 1))) & divisor.equals(-1)

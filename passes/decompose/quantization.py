@@ -1,4 +1,4 @@
-"""The quantisers as parts of a row program."""
+"""Decomposes `norm.quant` and `norm.quant_static` into the ops of a row program."""
 
 import numpy as np
 
@@ -42,7 +42,7 @@ def quant_static(op: ops.QuantStatic, x: Value, scale: Value) -> list[Value]:
 
 
 def _f32_scale(op: ops.Quant, amax: Value) -> tuple[Value, Value]:
-    """The scale and its reciprocal."""
+    """Returns the f32 scale to store, and the factor by which to multiply the values."""
     stored = divisor = amax * (1 / op.limits[1])
     if scale_min := op.option("scale_min"):
         stored = divisor = divisor.maximum(scale_min)
@@ -61,7 +61,7 @@ def _f32_scale(op: ops.Quant, amax: Value) -> tuple[Value, Value]:
 
 
 def _mx_scale(op: ops.Quant, amax: Value) -> tuple[Value, Value]:
-    """Works on amax's bits, and so exactly: the rule is a number whose carry may raise the exponent."""
+    """Returns the E8M0 scale and its reciprocal. Each rule is an exact integer add to the bits of amax."""
     top = int(np.float32(op.limits[1]).view(np.uint32))
     carries = {"round_up": _MANTISSA - (top & _MANTISSA), "even": 1 << (_MANTISSA_BITS - 2), "floor": 0}
     raised = amax.bitcast(integer(32)) + carries[op.option("scale_rule") or "round_up"]

@@ -1,4 +1,4 @@
-"""Rotary embedding as part of a row program."""
+"""Decomposes `norm.rope` and `norm.rotate` into the ops of a row program."""
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import ir
@@ -36,7 +36,7 @@ def _quarter_turn(x: Value, rotary: int, interleaved: bool) -> Value:
 
 
 def _before(x: Value, column: int) -> Value:
-    """Dropping the bits that cannot matter lets all the elements of a thread's vector share one answer."""
+    """Returns a mask of the columns below `column`. It drops low bits, so a vector shares one answer."""
     zeros = (column & -column).bit_length() - 1
     return _column(x) >> zeros < column >> zeros
 

@@ -1,4 +1,4 @@
-"""--norm-fuse"""
+"""The --norm-fuse pass, which moves connected norm ops into kernel functions."""
 
 import itertools
 from dataclasses import dataclass
@@ -80,7 +80,7 @@ class _Outliner:
 
 
 def _recomputed(cluster: Cluster) -> list[ir.OpView]:
-    """Constants, and ops on values smaller than the rows, like `1 + scale`: cheap to repeat in each row."""
+    """Returns the producers that the kernel recomputes: constants, and small ops like `1 + scale`."""
     found: list[ir.OpView] = []
 
     def visit(op: ir.OpView, depth: int) -> None:
@@ -105,7 +105,7 @@ def _recomputed(cluster: Cluster) -> list[ir.OpView]:
 def _own_signature(
     function: ir.OpView, body: list[ir.OpView], outputs: list[ir.Value]
 ) -> tuple[list[ir.Value], list[ir.Value]] | None:
-    """The function's arguments and results, if it is this kernel alone: a manifest then counts those."""
+    """Returns the arguments and results of a function that is only this kernel, to keep their order."""
     block = body_of(function)
     *leading, last = itertools.islice(block.operations, len(body) + 1)  # Counting a block's ops visits all.
     if name_of(last) != "func.return" or any(op not in body for op in leading):

@@ -10,12 +10,12 @@ from norm_mlir.dialect.types import FLOATS, INTEGERS, Shape, Tensor, is_supporte
 
 MAX_NORM_OPS = 8
 MAX_OPS = 256
-"""In one kernel. Each brings operands to hold in registers, so a longer chain is cut."""
+"""The most ops in one kernel. Each brings operands to hold in registers, so a longer chain is cut."""
 
 
 @dataclass(eq=False)
 class Cluster:
-    """Ops that stand together in their block."""
+    """The adjacent ops of one future kernel, and the shape of its rows."""
 
     ops: list[ir.OpView]
     shape: Shape
@@ -26,7 +26,7 @@ class Cluster:
 
 
 class _Order:
-    """Where ops stand as they are moved. Asked after a move, MLIR would number the whole block again."""
+    """Tracks the order of ops as they move. MLIR's own query renumbers the whole block after each move."""
 
     def __init__(self, function: ir.OpView) -> None:
         self._places: dict[ir.OpView, tuple[int, ...]] = {op: (i,) for i, op in enumerate(walk(function))}
@@ -36,7 +36,7 @@ class _Order:
         return self._places[op]
 
     def surround(self, staying: list[ir.OpView], above: list[ir.OpView], below: list[ir.OpView]) -> None:
-        """`staying` stand together, and end in the latest op to have been given here."""
+        """Moves `above` and `below` next to the adjacent ops `staying`, which end in the latest op seen."""
         for op in above:
             op.move_before(staying[0])
         for op in reversed(below):
@@ -53,7 +53,7 @@ def is_fusable(op: ir.OpView) -> bool:
 
 
 def find_clusters(function: ir.OpView) -> list[Cluster]:
-    """The clusters that hold a norm op, producers first. Each one's ops are moved to stand together."""
+    """Returns the clusters that hold a norm op, producers first, and makes each one's ops adjacent."""
     if not any(isinstance(op, ops.LAYER_OPS) for op in walk(function)):
         return []
     erase_unused(function)
@@ -85,7 +85,7 @@ def erase_unused(function: ir.OpView) -> None:
 
 
 def _unshare_broadcasts(function: ir.OpView) -> None:
-    """A broadcast costs nothing to repeat, and its dynamic sizes may differ from one user to the next."""
+    """Gives each user its own copy of a broadcast, whose dynamic sizes may differ between users."""
     for op in reversed(walk(function, "norm.broadcast")):
         for use in list(op.result.uses)[1:]:
             with before(use.owner):
@@ -93,7 +93,7 @@ def _unshare_broadcasts(function: ir.OpView) -> None:
 
 
 def _is_plain(value: ir.Value) -> bool:
-    """Whether kernels can compute with `value`, and not only store it."""
+    """Returns whether kernels can compute with `value`, and not only store it."""
     if not is_supported(value.type):
         return False
     type_ = Tensor.of(value)
@@ -101,7 +101,7 @@ def _is_plain(value: ir.Value) -> bool:
 
 
 def _joint_shape(first: Cluster, second: Cluster, edge: ir.Value) -> Shape | None:
-    """The shape of the kernel that both would make, if they can. Values for each row go along with rows."""
+    """Returns the shape of the kernel that joins two clusters across `edge`, or None if none can."""
     if first.norm_ops + second.norm_ops > MAX_NORM_OPS or len(first.ops) + len(second.ops) > MAX_OPS:
         return None
     earlier, later = _groups(first), _groups(second)
@@ -132,7 +132,7 @@ def _groups(cluster: Cluster) -> list[int]:
 
 
 def _sums_clash(together: list[ir.OpView]) -> bool:
-    """A kernel walks the batch for one shape of sum over rows, and ends before any such sum is complete."""
+    """Returns whether the ops need sums over rows of two shapes, or read one. A kernel can do neither."""
     sums = [result for op in together if isinstance(op, ops.Backward) for result in op.sums]
     shapes = {shape_of(result.type) for result in sums}
     return len(shapes) > 1 or any(user in together for result in sums for user in users(result))

@@ -20,16 +20,16 @@ from norm_mlir.passes.targets import Target, find_target
 from norm_mlir.passes.targets.records import BLOCK
 
 _LOAD_REGISTERS = 44
-"""What loads in flight may take of the 64 registers that let a chip hold its most waves."""
+"""The registers that pending loads may use, out of the 64 at which a chip has full occupancy."""
 
 
 @dataclass(frozen=True)
 class ScheduleOptions:
-    """All that a schedule depends on besides the row program."""
+    """The inputs to scheduling, other than the row program itself."""
 
     target: str = targets.DEFAULT
     alignment: int = MAX_ACCESS
-    """The bytes that every row's address is a multiple of."""
+    """The alignment of every row's address, in bytes."""
     row_length: int = 0
     """The length to specialise a dynamic row to. With 0 it stays an argument."""
     tuning: Tuning | str = ""
@@ -57,7 +57,7 @@ def schedule_rows(program: RowProgram, options: ScheduleOptions) -> Schedule:
 
 
 def choose(program: RowProgram, length: int, alignment: int, target: Target, pins: Pins) -> Schedule:
-    """The schedule for rows of `length` elements, or of any if that is 0: the default, but for `pins`."""
+    """Returns the default schedule with `pins` applied. A `length` of 0 means that it is an argument."""
     layout = pinned_layout(choose_layout(program, length, target), pins, program, length, target)
     if program.adds_slices:
         length = 0  # The number of slices follows the batch, so it stays an argument.
@@ -93,7 +93,7 @@ def choose(program: RowProgram, length: int, alignment: int, target: Target, pin
 
 
 def _cache_hint(program: RowProgram, target: Target) -> str:
-    """Follows AITER: x and the residual stream past the cache, and y stays there for the next product.
+    """Picks AITER's policy: x and the residual bypass the cache, and y stays for the next matmul.
 
     A gather reads its row a second time, and a workspace has only just been written.
     """

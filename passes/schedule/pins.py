@@ -1,4 +1,4 @@
-"""Schedules that a tuning file pins, and how a kernel finds its own."""
+"""Pins, the schedule fields that a tuning file fixes, and the lookup of a kernel's entry among them."""
 
 import math
 import re
@@ -17,7 +17,7 @@ from norm_mlir.passes.schedule.tiling import Layout
 from norm_mlir.passes.targets import Target
 
 Pins = Mapping[str, Any]
-"""Some fields of a `Schedule`."""
+"""Values for some of the fields of a `Schedule`, by name."""
 
 PINNABLE: dict[str, type] = {
     name: kind
@@ -37,7 +37,7 @@ def bucket(rows: int) -> int:
 
 @dataclass(frozen=True)
 class Entry:
-    """None matches anything."""
+    """One entry of a tuning file: pins, and the kernels that they apply to. A None matches anything."""
 
     pins: tuple[tuple[str, Any], ...]
     target: str | None = None
@@ -56,16 +56,16 @@ class Entry:
 @dataclass(frozen=True)
 class Tuning:
     entries: tuple[Entry, ...] = ()
-    """The last one that matches is the one that applies."""
+    """The entries, of which the last one that matches a kernel applies."""
 
     @staticmethod
     def of(entries: Iterable[Entry]) -> "Tuning":
-        """Puts the more specific entries later. One replaces an earlier one with the same key."""
+        """Sorts entries from general to specific. A later entry replaces an earlier one with the same key."""
         distinct = {entry.key: entry for entry in entries}.values()
         return Tuning(tuple(sorted(distinct, key=lambda entry: -entry.key.count(None))))
 
     def narrowed(self, target: str, rows: int, columns: int) -> "Tuning":
-        """What may apply to such a call. It is equal for batches that need no kernel of their own."""
+        """Returns the entries that may apply to such a call. Batches with equal results share a kernel."""
         return Tuning(
             tuple(
                 replace(entry, rows=None)
@@ -89,7 +89,7 @@ def _words(key: str) -> list[list[str]]:
 
 
 def kernel_key(program: RowProgram) -> str:
-    """What a kernel reads, reduces and writes, such as `rows=bf16 shared=bf16 reduce=mean out=bf16`.
+    """Returns a kernel's key in tuning files, such as `rows=bf16 shared=bf16 reduce=mean out=bf16`.
 
     Names, constants, leading axes, the order of operands and LayerNorm's test for a constant row are left
     out, as they do not bear on a schedule.
@@ -119,7 +119,7 @@ def kernel_key(program: RowProgram) -> str:
 
 
 def pinned_layout(default: Layout, pins: Pins, program: RowProgram, length: int, target: Target) -> Layout:
-    """The layout that has the pinned fields, with the others made to fit them."""
+    """Returns the layout that has the pinned fields, with the others adjusted to fit them."""
     if not pins.keys() & {"threads_per_row", "vector_width", "chunks", "resident", "passes"}:
         return default
     resident = pins.get("resident", pins["passes"] < max(program.passes, 2) if "passes" in pins else None)

@@ -1,4 +1,4 @@
-"""A kernel's schedule: the record, its attribute, and its limits."""
+"""Defines `Schedule`, its form as the attribute `norm.schedule`, and the limits on its fields."""
 
 import dataclasses
 import typing
@@ -16,7 +16,7 @@ from norm_mlir.passes.targets.records import SIMDS
 SCHEDULE = "norm.schedule"
 
 MAX_ROW_LENGTH = 1 << 24
-"""Beyond this, f32 cannot count a row's elements."""
+"""The longest row. Beyond this, f32 cannot count a row's elements."""
 MAX_ACCESS = 16
 """Bytes in the widest load or store of one lane."""
 MAX_CHUNKS = 64
@@ -24,7 +24,7 @@ MAX_CHUNKS = 64
 
 @dataclass(frozen=True)
 class Schedule:
-    """A row is cut into chunks, and each chunk into one vector for each of the row's threads."""
+    """How a kernel maps rows to threads. A row is cut into chunks, and a chunk into one vector a thread."""
 
     target: str
     rows_per_block: int
@@ -35,15 +35,15 @@ class Schedule:
     resident: bool
     """Whether the row is read once and stays in registers."""
     passes: int
-    """How often the row is read."""
+    """How many times the row is read from memory."""
     prefetch: int
     """How many chunks ahead a resident row loads its weights, or a loop's last pass all that it needs."""
     wide_sums: bool
     """Whether a loop keeps its running sums in f64."""
     alignment: int
-    """The bytes that the address of each operand's rows is a multiple of, unless its vectors are narrower."""
+    """The alignment of each operand's rows in bytes, unless the operand's vectors are narrower."""
     row_length: int
-    """0 if the row length is an argument of the kernel."""
+    """The row length that the kernel is specialised to, or 0 if that is an argument."""
     waves_per_eu: int = 0
     """The waves that each SIMD must have room for, which caps a thread's registers. 0 leaves it to LLVM."""
     cache_hint: str = "none"
@@ -61,7 +61,7 @@ class Schedule:
     max_length: int = 0
     """Bounds on a row length that is an argument; 0 sets none. With one, the row can be resident."""
     length_multiple: int = 1
-    """What a row length that is an argument is a multiple of."""
+    """A number that divides the row length, if that is an argument."""
 
     @property
     def lengths(self) -> range:

@@ -1,4 +1,4 @@
-"""What a kernel that sums over rows takes of a GPU, and how many slices that cuts its batch into."""
+"""Counts the registers of a kernel that sums over rows, and the slices into which it cuts the batch."""
 
 from norm_mlir.dialect.rewriting import name_of
 from norm_mlir.dialect.sizes import ceil_div
@@ -13,7 +13,7 @@ _PLAIN_OPS = {
     *("math.fma", "norm.broadcast", "norm.sum_rows"),
 }
 _MOST_ROWS = 256
-"""In a slice, which keeps the rounding error of its f32 sum small."""
+"""The most rows in a slice, which keeps the rounding error of its f32 sum small."""
 
 
 def registers(program: RowProgram, width: int, lookahead: bool) -> int:
@@ -35,7 +35,7 @@ def is_plain_backward(program: RowProgram) -> bool:
 
 
 def count_slices(schedule: Schedule, compute_units: int, steps: int, sums: int) -> int:
-    """Returns the slices for `sums` rows of sums, each over `steps` rows. They fill whole rounds."""
+    """Returns how many slices fill the GPU in whole rounds, for `sums` sums of `steps` rows each."""
     at_once = compute_units * max(schedule.blocks_per_unit, 1) * schedule.rows_per_block
     rounds = ceil_div(steps * sums, _MOST_ROWS * at_once)
     fewest = find_target(schedule.target).heuristics.fewest_slice_rows

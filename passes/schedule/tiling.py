@@ -1,4 +1,4 @@
-"""How a row is cut into chunks and vectors. This alone fixes the reduction tree, and so a row's bits."""
+"""Chooses how a row is cut into chunks and vectors, which alone fixes the order of its reductions."""
 
 import math
 from typing import NamedTuple
@@ -16,15 +16,15 @@ from norm_mlir.passes.targets import Target
 from norm_mlir.passes.targets.records import BLOCK, HALF_BLOCK, MAX_BLOCK, Limit, RowFacts
 
 _SEGMENT_BYTES = 128
-"""What the threads of a row should read together: a cache line."""
+"""The bytes that the threads of a row should read together: one cache line."""
 _ELEMENTS_PER_THREAD = ((10, 32), (24, 16), (48, 8), (math.inf, 4))
-"""By the bytes of all operands in one column: the most elements that a thread holds without spilling."""
+"""Pairs of (most bytes in a column, elements that a thread can then hold without spilling)."""
 _KEPT_BYTES = 6
-"""What a value kept across a reduction counts for there: an f32, and room to work on it."""
+"""The bytes counted in that table for a value kept across a reduction: an f32, and room to work."""
 _BYTES_PER_THREAD = 384
-"""The most that the threads of a full workgroup hold."""
+"""The most bytes of a row that each thread may hold in a workgroup of the largest size."""
 _GATHER_ELEMENTS = 24
-"""With these and half a cache line, heads of 96 and 160 leave few lanes idle: 86% of streaming, not 65%."""
+"""A thread's elements when gathering. Heads of 96 and 160 then reach 86% of streaming speed, not 65%."""
 _F32_STEPS = 64
 """On the CPU, the most additions in a chain before a running sum moves to f64."""
 
@@ -39,7 +39,7 @@ class Layout(NamedTuple):
 
 
 def choose_layout(program: RowProgram, length: int, target: Target) -> Layout:
-    """`length` is 0 if the kernel takes it as an argument."""
+    """Returns the default layout for rows of `length`, which is 0 if the kernel takes it as an argument."""
     if program.adds_slices:
         if not target.is_gpu:
             return Layout(1, target.wave // 2, 1, resident=False, wide_sums=True)
@@ -48,7 +48,7 @@ def choose_layout(program: RowProgram, length: int, target: Target) -> Layout:
 
 
 def misfit(program: RowProgram, layout: Layout, length: int, target: Target) -> str | None:
-    """Why `layout` cannot run `program`, if it cannot."""
+    """Returns the reason why `layout` cannot run `program`, or None if it can."""
     together = min(layout.threads, target.wave)
     for group in program.groups:
         if length % group:
@@ -68,7 +68,7 @@ def misfit(program: RowProgram, layout: Layout, length: int, target: Target) -> 
 
 
 def column_bytes(program: RowProgram) -> int:
-    """What a thread loads for one column. A gather loads its sources a second time."""
+    """Returns the bytes that a thread loads for one column. A gather loads its sources a second time."""
     gathered = [i for op in program.gathers for i in program.leaves([op.result])]
     loaded = [program.inputs[i] for i in (*program.used, *gathered) if program.varies(program.inputs[i])]
     return sum(Tensor.of(value).element.size for value in loaded)
@@ -120,7 +120,7 @@ def _per_byte(program: RowProgram) -> int:
 
 
 def _width(program: RowProgram, length: int, target: Target, widest: int) -> int:
-    """The narrowest vector that makes the widest accesses.
+    """Returns the narrowest vector that makes the widest accesses.
 
     One that divides the row keeps every row of a packed tensor aligned, and leaves no partial vector.
     """
@@ -174,7 +174,7 @@ def _gpu_layout(program: RowProgram, length: int, target: Target) -> Layout:
 
 
 def _resident(vectors: int, width: int, threads: range, most_chunks: int, wave: int) -> Layout:
-    """The fewest threads, and so the least reducing, among the layouts that leave few lanes idle."""
+    """Returns the resident layout with the fewest threads among those that leave few lanes idle."""
     valid = [count for count in threads if count and (wave % count == 0 or count % wave == 0)]
     layouts = [Layout(count, width, ceil_div(vectors, count), resident=True) for count in valid]
     return min(

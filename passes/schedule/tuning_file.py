@@ -1,4 +1,4 @@
-"""Tuning files: YAML, which docs/tuning.md describes.
+"""Reads and writes tuning files, the YAML format that docs/tuning.md describes.
 
 Only YAML's syntax tree is read. So no tag builds an object, and every error has a line.
 """
@@ -27,7 +27,7 @@ _KERNEL = re.compile(r"rows=\S+( shared=\S+)?( reduce=\S+)?( gather=\d+)? out=\S
 
 
 def as_tuning(given: "Tuning | str | os.PathLike[str] | None") -> Tuning:
-    """Reads the file if `given` names one. Nothing, or an empty name, pins nothing."""
+    """Returns `given` as a `Tuning`, reading the file if it is a path. None and "" pin nothing."""
     if isinstance(given, Tuning):
         return given
     if not isinstance(given, str | os.PathLike | None):

@@ -15,13 +15,13 @@ _OTHER_CHIPS = re.compile(
     r"gfx([678]\d\d|90[02469c]|94[01]|1[0-3]\d\d)|sm([3-9]\d|1[0-2]\d)[af]?"
     r"|mi(25|50|60|4\d\dx?)|vii|(rx)?vega\d*|rx(5\d00|6[4-7][05]0)(xt)?|[68][0-9]0m|[vp]100s?|p40?|k80|gtx\d+(ti)?"
 )
-"""Real chips and products, for those among them that are no target. Their names are not typing mistakes."""
+"""Matches the names of real chips that we do not support, so that they are not taken for typos."""
 
 _NOISE = re.compile(
     r"^amdgcn-amd-amdhsa--|:(sramecc|xnack)[+-]|[\s_-]"
     r"|\b(amd|instinct|radeon|ai|pro|nvidia|geforce|tesla|graphics|oam|vf|pcie|nvl|sxm\d?|\d+gb|hbm\de?)\b"
 )
-"""What drivers and people add to a chip's name. Our code runs with either setting of a feature."""
+"""Matches the words and feature flags that drivers and people add to a chip's name. We ignore them."""
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from norm_mlir.passes.targets.records import (
 
 
 def _sum_waves(row: RowFacts, *_: int) -> int:
-    """Four waves leave a thread 128 registers. Any but a plain backward kernel spills with so few."""
+    """Returns 4 waves, which leave a thread 128 registers, or 2 for kernels that would then spill."""
     return 4 if row.is_plain_backward else 2
 
 

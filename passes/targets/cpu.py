@@ -5,11 +5,11 @@ from llvmlite import binding as llvm
 from norm_mlir.passes.targets.records import Heuristics, RowFacts, Target
 
 _PREFETCHED_BYTES = range(1 << 11, 1 << 18)
-"""Of all operands together. The hardware keeps ahead of shorter rows, and two longer ones outgrow the L2."""
+"""A row's traffic for which prefetching pays. Hardware covers shorter rows; longer ones outgrow L2."""
 
 
 def _warm_rows(row: RowFacts, threads: int, resident: bool) -> int:
-    """A core's own prefetcher works within a page, so walking four rows at once drew 15% more bandwidth."""
+    """Chooses how far to prefetch. Hardware stays within a page, so four rows ahead ran 15% faster."""
     moved = row.bytes_read + row.bytes_written
     if resident or moved not in _PREFETCHED_BYTES:
         return 0

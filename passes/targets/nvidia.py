@@ -20,9 +20,9 @@ from norm_mlir.passes.targets.records import (
 
 _WARP = 32
 _REGISTERS, _OTHER_REGISTERS = 1 << 16, 40
-"""Those of a multiprocessor, and what a thread needs besides the row's values."""
+"""The registers of a multiprocessor, and what a thread needs besides the row's values."""
 _WARM_BYTES = 1 << 20
-"""How far ahead rows are asked for. At four times this, they left the cache before their turn."""
+"""How many bytes ahead to prefetch. At four times this, rows were evicted before they were read."""
 _SHORTEST_WARMED, _LONGEST_WARMED = 4 << 10, 128 << 10
 
 
@@ -31,7 +31,7 @@ def _is_odd_add(row: RowFacts) -> bool:
 
 
 def _may_thin(row: RowFacts) -> bool:
-    """Half the elements a thread ran 0.2% to 0.5% faster. It cost LayerNorm, with its second barrier, 9%."""
+    """Returns whether to halve a thread's elements, which gained 0.2% to 0.5% but cost LayerNorm 9%."""
     return not row.is_narrow and not row.centres
 
 

@@ -8,11 +8,11 @@ from norm_mlir.dialect.types import Element
 
 MAX_BLOCK = 1024
 HALF_BLOCK = MAX_BLOCK // 2
-"""Two such workgroups share a multiprocessor, so that one loads while the other reduces."""
+"""A workgroup size at which two share a multiprocessor, so that one loads while the other reduces."""
 BLOCK = 256
 """The threads in a workgroup of short rows."""
 SIMDS = 4
-"""In a compute unit. On NVIDIA, a multiprocessor's schedulers stand for them in `waves_per_eu`."""
+"""The SIMDs in a compute unit. On NVIDIA, a multiprocessor's schedulers stand for them."""
 CACHE_HINTS = ("none", "stream_loads", "stream_stores", "stream", "stream_residual")
 
 
@@ -35,10 +35,10 @@ class RowFacts(NamedTuple):
     bytes_read: int
     bytes_written: int
     column_bytes: int
-    """What a thread loads for one column, weights included."""
+    """The bytes that a thread loads for one column, weights included."""
     registers_ahead: int
     registers_alone: int
-    """What a kernel that sums holds for one vector, with and without loading the next row early."""
+    """The registers for one vector in a kernel that sums, with and without loading the next row early."""
 
     @property
     def vectors(self) -> int:
@@ -61,14 +61,14 @@ class Limit:
 
 
 def within(elements: int, budget: int, lookahead: bool) -> Callable[[RowFacts], int]:
-    """Returns the chunks of a summing kernel whose threads hold at most so many elements and registers."""
+    """Returns a `Limit.chunks` function for threads that hold at most `elements` and `budget` registers."""
     return lambda row: min(
         max(elements // row.width, 1), budget // (row.registers_ahead if lookahead else row.registers_alone)
     )
 
 
 NARROW = Limit(lambda row: min(row.most_chunks, 9), HALF_BLOCK, when=lambda row: row.is_narrow)
-"""Narrow vectors ran fastest at about nine to a thread."""
+"""The limit for narrow vectors, which ran fastest at about nine to a thread."""
 NARROW_AND_LONG = Limit(lambda row: row.most_chunks, HALF_BLOCK, when=lambda row: row.is_narrow)
 FULLEST = Limit(lambda row: row.most_chunks, MAX_BLOCK)
 
@@ -83,7 +83,7 @@ class Heuristics:
     cache_hints: tuple[str, ...] = CACHE_HINTS
     line_bytes: int = 128
     fewest_slice_rows: int = 4
-    """With fewer rows in a slice, its partial sums cost more than its parallelism gains."""
+    """The fewest rows in a slice. Below this, partial sums cost more than parallelism gains."""
     resident: tuple[Limit, ...] = ()
     resident_with_sums: tuple[Limit, ...] = ()
     """In each of these two, the first limit that holds the row is used."""
@@ -98,12 +98,12 @@ class Heuristics:
 
 @dataclass(frozen=True)
 class RegisterFile:
-    """What bounds the waves that one SIMD of an AMD chip holds."""
+    """The registers and LDS that limit how many waves one SIMD of an AMD chip holds."""
 
     registers: int
     granule: int
     lds_bytes: int
-    """Of a compute unit, whose SIMDs share them."""
+    """The LDS of a compute unit, which its SIMDs share."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Target:
     wave: int
     """The lanes in a wave; on the CPU, the f32 lanes in a SIMD register."""
     max_waves: int = 0
-    """On one SIMD, or on one of an NVIDIA multiprocessor's schedulers."""
+    """The most waves on one SIMD, or on one of an NVIDIA multiprocessor's schedulers."""
     products: str = ""
     """Other names for it, separated by spaces."""
     register_file: RegisterFile | None = None

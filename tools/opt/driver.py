@@ -97,7 +97,7 @@ class Driver:
 
 
 def _chunks(text: str) -> list[str]:
-    """Each is padded with empty lines, so that it keeps the line numbers of the whole file."""
+    """Splits the input at `// -----`. Each part is padded with empty lines to keep its line numbers."""
     chunks, lines = [], 0
     for chunk in re.split(rf"(?m)^[ \t]*{_SEPARATOR}[ \t]*$", text):
         chunks.append("\n" * lines + chunk)
@@ -106,7 +106,7 @@ def _chunks(text: str) -> list[str]:
 
 
 def _name_locations(module: ir.Module, name: str) -> None:
-    """The bindings cannot name the text that they parse, so the file's name is filled in afterwards."""
+    """Puts the file's name into the module's locations, as the bindings cannot name text that they parse."""
     for op in walk(module.operation):
         arguments = [argument for region in op.regions for block in region for argument in block.arguments]
         for owner in (op.operation, *arguments):

@@ -16,14 +16,14 @@ _COMMENT = re.compile(
 )
 _LONGEST_OFFSET = 20
 _CPU_SECONDS = 1
-"""For one regular expression."""
+"""The CPU time allowed for compiling or matching one regular expression."""
 
 
 @dataclass(frozen=True)
 class _Expectation:
     severity: str
     line: int
-    """0 for a diagnostic that has no place in this file."""
+    """The line at which the diagnostic is expected, or 0 for one that has no place in this file."""
     text: str
     pattern: re.Pattern[str]
     written_at: tuple[int, int]
@@ -34,7 +34,7 @@ class _Expectation:
 
 
 def mismatches(text: str, reported: Sequence[Diagnostic]) -> list[Diagnostic]:
-    """An error for each diagnostic that no comment expects, and for each comment that none met."""
+    """Returns an error for each diagnostic that no comment expects, and for each unmet comment."""
     expectations, met, problems = list(_expectations(text)), set(), []
     for found in (each for diagnostic in reported for each in (diagnostic, *diagnostic.notes)):
         line = found.line if found.file == UNNAMED else 0
@@ -80,14 +80,14 @@ def _expectations(text: str) -> Iterator[_Expectation]:
 
 
 def _pattern(text: str, is_regex: bool) -> str:
-    """In the `-re` form, only what stands in inner `{{ }}` is a regular expression."""
+    """Turns an expectation into a regex. In the `-re` form, only the parts in inner `{{ }}` are one."""
     parts = re.split(r"\{\{(.*?)\}\}", text) if is_regex else [text]
     return "".join(f"(?:{part})" if position % 2 else re.escape(part) for position, part in enumerate(parts))
 
 
 @contextmanager
 def _time_limit(written_at: tuple[int, int]) -> Iterator[None]:
-    """Python's `re` backtracks, and only a signal stops it. Signals reach no thread but the main one."""
+    """Interrupts a regex that backtracks for too long. It takes a signal, so only on the main thread."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

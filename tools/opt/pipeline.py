@@ -28,7 +28,7 @@ class Upstream:
 
 @dataclass(frozen=True)
 class Nested:
-    """Runs on each child op of the name `anchor`."""
+    """A pipeline that runs on each child op named `anchor`."""
 
     anchor: str
     elements: tuple["Element", ...]
@@ -57,7 +57,7 @@ def _is_isolated(op: ir.OpView) -> bool:
 
 
 def from_flag(name: str, options: str) -> Element:
-    """The pass for `--name=options`. As in mlir-opt, one that runs on functions is nested for the user."""
+    """Returns the pass for `--name=options`. As in mlir-opt, a function pass is nested automatically."""
     if name not in PASSES:
         text = f"{name}{{{options}}}" if options else name
         if restricted := re.search(r"restricted to '([\w.]+)'", _complaint(text, "builtin.module")):
@@ -98,7 +98,7 @@ def _elements(text: str, anchor: str, depth: int) -> tuple[Element, ...]:
 
 
 def _split(text: str) -> Iterator[str]:
-    """The parts between the commas that no bracket or quote encloses."""
+    """Splits `text` at the commas that no bracket or quote encloses."""
     start, closers = 0, list[str]()
     for token in re.finditer(r"""'[^']*'|"[^"]*"|[(){},]""", text):
         if token[0] in "({":
@@ -133,7 +133,7 @@ def _pass(name: str, options: str, anchor: str) -> Element:
 
 
 def _complaint(text: str, anchor: str) -> str:
-    """Why MLIR refuses a pass of its own; empty if it does not."""
+    """Returns MLIR's error for the pipeline `text` under `anchor`, or "" if it parses."""
     try:
         PassManager.parse(f"{anchor}({text})")
     except (TypeError, UnicodeError):  # Python keeps such an argument's bytes as surrogates.

@@ -48,7 +48,7 @@ USUAL_UPSTREAM = (
     "torch-backend-to-linalg-on-tensors-backend-pipeline",
     "torchdynamo-export-to-torch-backend-pipeline",
 )
-"""To suggest for a misspelt name, since the bindings cannot list MLIR's passes."""
+"""Upstream passes to suggest for a misspelt name, since the bindings cannot list them."""
 
 
 def describe_passes() -> str:

@@ -31,10 +31,10 @@ class Instruction:
     line: int
     text: str
     mnemonic: str
-    """Without `_e32` or `_e64`, which change only the encoding."""
+    """The opcode without `_e32` or `_e64`, which change only the encoding."""
     operands: tuple[str, ...]
     modifiers: dict[str, str]
-    """`offset:16` is "offset": "16", and a bare flag has an empty value."""
+    """The modifiers by name: `offset:16` is "offset": "16", and a bare flag has an empty value."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def kernel_names(assembly: str) -> set[str]:
 
 
 def parse_kernels(assembly: str, names: set[str]) -> dict[str, Listing]:
-    """The code that follows the label of each kernel in `names`."""
+    """Returns the code that follows the label of each kernel in `names`."""
     listings: dict[str, Listing] = {}
     listing = None
     uncommented = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), assembly)

@@ -1,4 +1,4 @@
-"""The object through which the stages reach the AMD back end."""
+"""The `Backend` for AMD GPUs, which generates, checks and links AMDGCN code."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ from norm_mlir.lowering.to_gpu import ToGPU
 from norm_mlir.passes.base import Pass
 
 _CODE_OBJECT_VERSION = 500
-"""Version 5. LLVM's default, 6, is refused by older releases of ROCm."""
+"""Selects code object version 5. Older releases of ROCm refuse LLVM's default, 6."""
 _METADATA = re.compile(r"^\s*\.amdgpu_metadata\b(.*?)^\s*\.end_amdgpu_metadata\b", re.DOTALL | re.MULTILINE)
 
 
@@ -50,7 +50,7 @@ class AMD(Backend):
         return toolchain.assemble(assembly, self.target.name)
 
     def join(self, assemblies: Sequence[str]) -> str:
-        """A code object has one metadata note for all its kernels."""
+        """Joins the kernels' assembly, and merges their metadata into the one note that a code object has."""
         code = super().join(assemblies)
         notes = [yaml.safe_load(note.expandtabs()) for note in _METADATA.findall(code)]
         merged = notes[0] | {

@@ -22,7 +22,7 @@ class KernelInfo:
 
 
 def read(binary: bytes) -> dict[str, KernelInfo]:
-    """The kernels of `binary`, by name."""
+    """Returns the kernels of `binary`, by name."""
     try:
         return _kernels(ELFFile(io.BytesIO(binary)), binary)
     except Exception as error:  # On damaged bytes, pyelftools and msgspec raise errors of any class.

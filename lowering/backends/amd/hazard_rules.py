@@ -1,4 +1,4 @@
-"""The table of instruction sequences that AMD's chips get wrong without saying so.
+"""The table of instruction sequences for which AMD's chips silently give wrong results.
 
 The rules come from the manuals' tables of wait states, and from what LLVM has fixed since the release that
 we use. `docs/amd-hazards.md` gives the source of each. Where the sources differ, the stricter one is here.
@@ -19,7 +19,7 @@ Clash = tuple[Select, Select]
 _CDNA, _CDNA3, _RDNA3, _RDNA3_0 = "gfx9", "gfx9[45]", "gfx11", "gfx110"
 
 _EVERY_VGPR = frozenset(f"{bank}{number}" for bank in "va" for number in range(256))
-"""Accumulation registers included."""
+"""The names of all vector registers, accumulation registers included."""
 
 _TRANSCENDENTAL = "v_(exp|log|rcp|rsq|sqrt|sin|cos)_"
 _DPP = r"v_.*(_dpp| quad_perm| row_| wave_| dpp8)"
@@ -48,14 +48,14 @@ class Dependence:
 
 @dataclass(frozen=True)
 class WaitStates(Dependence):
-    """The two need `count` other instructions between them. `s_nop N` counts as N + 1."""
+    """A dependence that needs `count` instructions between the two. `s_nop N` counts as N + 1."""
 
     count: int
 
 
 @dataclass(frozen=True)
 class Separator(Dependence):
-    """The two need a particular kind of instruction between them."""
+    """A dependence that needs a particular kind of instruction between the two."""
 
     ended_by: str
     repair: str
@@ -92,14 +92,14 @@ def _sgprs_written(effects: Effects) -> Registers:
 
 
 def _wide_data(store: Effects) -> Registers:
-    """A store of more than 8 bytes reads its data late."""
+    """Returns the data registers of a store of more than 8 bytes, which the chip reads late."""
     position = 0 if store.instruction.mnemonic.startswith("buffer") else 1
     data = frozenset().union(*store.operands[position : position + 1])
     return data if len(data) > 2 else frozenset()
 
 
 def _unguarded_sources(pair: Effects) -> Registers:
-    """Of two VGPRs of one parity in the same source slot of a VOPD pair, only one may be waited for."""
+    """Returns a VOPD pair's VGPRs that share a source slot and a parity. Only one may be waited for."""
     halves = map(effects_of, halves_of(pair.instruction))
     # The literal of `fmamk` is written between its two slots.
     sources = [half.operands[1 :: 1 + ("fmamk" in half.instruction.mnemonic)] for half in halves]

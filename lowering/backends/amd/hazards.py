@@ -134,6 +134,6 @@ def _lowest(registers: Registers) -> str:
 
 
 def _wait_states(instruction: Instruction) -> int:
-    """A count that is not a plain number is taken for the least."""
+    """Returns the wait states that an instruction provides. An `s_nop` with no plain count gives 1."""
     count = re.fullmatch(r"s_nop (0x[\da-f]+|[1-9]\d*)", instruction.text)
     return 1 + (int(count[1], 0) & 15 if count else 0)

@@ -1,4 +1,4 @@
-"""How an AMD kernel addresses memory, and in what order."""
+"""Rewrites an AMD kernel's loads and stores as buffer instructions, and fixes their order."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from norm_mlir.passes.targets import Target
 _RAW_BUFFER = 7 << 12 | 4 << 15
 """A descriptor's last word: a format of 32-bit floats, which raw accesses ignore but must have."""
 _EXACT_RANGE_CHECK = 1 << 24 | 3 << 28
-"""What RDNA needs there as well: RESOURCE_LEVEL, and the OOB_SELECT that checks offsets in bytes."""
+"""The bits that RDNA adds to it: RESOURCE_LEVEL, and the OOB_SELECT that checks offsets in bytes."""
 _ONLY_SCALAR_OPS_CROSS = 0x4
 _DWORD = 4
 _IMMEDIATE_RANGE = 4096

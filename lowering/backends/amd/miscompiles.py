@@ -32,14 +32,14 @@ def avoid_miscompiles(module: ir.OpView) -> None:
 
 @pattern("arith.truncf")
 def _keep_f16_roundings_apart(op: ir.OpView) -> Value | None:
-    """LLVM would fold a multiply and its rounding into `v_fma_mix` with an addend of +0, and so lose a -0."""
+    """Stops LLVM folding a multiply and its rounding into `v_fma_mix`, whose addend of +0 loses a -0."""
     is_f16 = isinstance(element_of(op.result.type), ir.F16Type)
     return _hiding(op, [is_f16 and producer(op.operands[0], "arith.mulf")])
 
 
 @pattern("arith.extf", "arith.truncf")
 def _split_odd_f16_conversions(op: ir.OpView) -> Value | None:
-    """LLVM folds a conversion into its load or store, and aborts if that is of 5, 6 or 7 f16 elements."""
+    """Scalarises conversions of 5 to 7 f16 elements. LLVM aborts on folding them into a load or store."""
     source, element = Value(op.operands[0]), element_of(op.result.type)
     is_f16 = any(isinstance(each, ir.F16Type) for each in (source.element, element))
     if is_f16 and isinstance(source.type, ir.VectorType) and source.lanes in (5, 6, 7):
@@ -49,26 +49,26 @@ def _split_odd_f16_conversions(op: ir.OpView) -> Value | None:
 
 @pattern("arith.cmpf")
 def _hide_compared_constants(op: ir.OpView, selected: set[float | None]) -> Value | None:
-    """LLVM turns `x <> c ? y : c` into `x <> c ? y : x`, which is wrong if x is NaN."""
+    """Stops LLVM turning `x <> c ? y : c` into `x <> c ? y : x`, which is wrong if x is NaN."""
     return _hiding(op, [number_of(operand) in selected for operand in op.operands])
 
 
 @pattern("arith.subf")
 def _hide_subtraction_from_zero(op: ir.OpView) -> Value | None:
-    """LLVM takes `+0 - x` for a negation, which gives -0 where x is +0."""
+    """Stops LLVM taking `+0 - x` for a negation, which gives -0 where x is +0."""
     return _hiding(op, [number_of(op.lhs) == 0, False])
 
 
 @pattern("arith.negf", "arith.subf", "arith.mulf", "arith.divf", "math.fma")
 def _keep_negation_out_of_medians(op: ir.OpView) -> Value | None:
-    """LLVM negates the operands of a `v_med3` in place of its result, so a NaN gives the wrong bound."""
+    """Stops LLVM moving a negation to the operands of `v_med3`, where a NaN gives the wrong bound."""
     bounds = [producer(operand, *_BOUNDS) for operand in op.operands]
     return _hiding(op, [each and any(producer(x, *_BOUNDS) for x in each.operands) for each in bounds])
 
 
 @pattern("arith.shrsi", "arith.extsi")
 def _hide_sign_bits(op: ir.OpView) -> Value | None:
-    """LLVM loses the copies of a sign bit when it folds a shift or a widening into `v_perm` or SDWA."""
+    """Stops LLVM folding a signed shift or widening into `v_perm` or SDWA, which loses the sign bits."""
     operands, element, word = list(map(Value, op.operands)), element_of(op.result.type), integer(32)
     if not 1 < operands[0].element.width <= element.width <= 32:
         return None
@@ -80,7 +80,7 @@ def _hide_sign_bits(op: ir.OpView) -> Value | None:
 
 @pattern("arith.divsi", "arith.divui", "arith.remsi", "arith.remui")
 def _hide_narrow_dividends(op: ir.OpView) -> Value | None:
-    """LLVM divides integers that it knows to have 24 bits as floats, and can then be off by one.
+    """Stops LLVM dividing integers that it knows to have 24 bits as floats, which can be off by one.
 
     A program's own divisions are those whose divisor is guarded against zero. Row indices have 31 bits.
     """
@@ -97,5 +97,5 @@ def _hiding(op: ir.OpView, hidden: Sequence[object]) -> Value | None:
 
 
 def _opaque(value: Value) -> Value:
-    """Costs no instruction. `llvm.arithmetic.fence` would do, but is fatal on a uniform value."""
+    """Hides a value from LLVM with empty assembly. `llvm.arithmetic.fence` is fatal on a uniform value."""
     return Value(llvm.inline_asm(value.type, [value.ir], "", "=v,0"))

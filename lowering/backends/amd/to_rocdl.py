@@ -1,4 +1,4 @@
-"""--norm-to-rocdl"""
+"""The --norm-to-rocdl pass, with AMD's wave reductions, conversions and packing."""
 
 from dataclasses import dataclass
 
@@ -94,7 +94,7 @@ def _clamp_by_median(op: ir.OpView) -> Value | None:
 
 
 def _dpp(value: Value, control: int) -> Value:
-    """Another lane's value, or 0 where `control` names none. LLVM folds this into the op that uses it."""
+    """Returns another lane's value, or 0 where `control` names none. LLVM folds this into its user."""
     return Value(rocdl.update_dpp(value.type, constant(0, value.type).ir, value.ir, control, 0xF, 0xF, True))
 
 
@@ -130,12 +130,12 @@ def _word(number: int) -> Value:
 
 
 def _pack(words: list[Value], selector: int) -> list[Value]:
-    """One `v_perm_b32` a pair. A selector counts bytes 0 to 3 in the first word, 4 to 7 in the second."""
+    """Packs each pair of words with a `v_perm_b32`. In `selector`, bytes 0 to 3 are the first word's."""
     return packing.in_pairs(words, lambda a, b: intrinsic("llvm.amdgcn.perm", [b, a, _word(selector)]))
 
 
 def _to_minifloats(values: list[Value], codes: Element) -> Value:
-    """Each instruction converts a pair, into its own part of the word."""
+    """Converts f32 values to one word of fp8 or fp4 codes. Each instruction converts a pair."""
     word = Value(ub.poison(integer(32)))
     for part, pair in enumerate(zip(values[::2], values[1::2])):
         if codes.per_byte > 1:

@@ -1,4 +1,4 @@
-"""The object through which the stages reach the CPU back end."""
+"""The `Backend` for this machine's CPU, which generates and checks object files."""
 
 import ctypes
 import io

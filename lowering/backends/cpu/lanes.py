@@ -12,7 +12,7 @@ from norm_mlir.lowering.expand.bf16 import HIGH_HALF, high_halves_of, widening_o
 
 
 def gains(kernel: ir.OpView) -> bool:
-    """Whether bf16 is most of what it moves. Other floats, groups and gathers would need more shuffles."""
+    """Returns whether splitting pays: the kernel moves mostly bf16, and has no groups or gathers."""
     accessed = [op.result.type for op in walk(kernel, "vector.load")]
     accessed += [op.valueToStore.type for op in walk(kernel, "vector.store")]
     floats = [type_.element_type for type_ in accessed if isinstance(type_.element_type, ir.FloatType)]
@@ -40,7 +40,7 @@ def split_lanes(kernel: ir.OpView, lanes: int) -> None:
 
 
 def _is_orderless(op: ir.OpView) -> bool:
-    """Every vector constant is a splat."""
+    """Returns whether `op` ignores the order of lanes. Constants do, since all of ours are splats."""
     return name_of(op).startswith(("arith.", "math.", "scf.", "ub.poison", "vector.broadcast"))
 
 
@@ -58,7 +58,7 @@ def _split_for(reader: ir.OpView, source: Value) -> None:
 
 
 def _joined(split: Value) -> Value:
-    """In column order. A narrowing is done again, on each even word and its odd neighbour together."""
+    """Puts a split vector back in column order, redoing a narrowing cast on even and odd words together."""
     lanes, half = split.lanes, split.lanes // 2
 
     def parts(words: ir.Value) -> tuple[Value, Value]:

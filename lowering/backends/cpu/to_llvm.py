@@ -1,4 +1,4 @@
-"""--norm-to-llvm"""
+"""The --norm-to-llvm pass, which lowers CPU kernels to the LLVM dialect."""
 
 from dataclasses import dataclass
 
@@ -37,7 +37,7 @@ class ToLLVM(Pass):
 
 
 def _prepare(kernel: ir.OpView, schedule: Schedule) -> None:
-    """Leaves only what the upstream conversions turn into good code."""
+    """Rewrites the ops of a kernel for which the upstream conversions would generate poor code."""
     splits = schedule.vector_width % 2 == 0 and lanes.gains(kernel)
     with ir.InsertionPoint.at_block_begin(body_of(kernel)):
         thread = index(0)  # One thread has the whole row.
@@ -51,5 +51,5 @@ def _prepare(kernel: ir.OpView, schedule: Schedule) -> None:
 
 @pattern("vector.reduction")
 def _reduce_by_halves(op: ir.OpView) -> Value:
-    """The upstream conversion would add one element at a time."""
+    """Reduces a vector by folding it in halves. The upstream conversion adds one element at a time."""
     return by_halves(Value(op.vector), combiner_of(op, "kind").combine)

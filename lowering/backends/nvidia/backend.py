@@ -1,4 +1,4 @@
-"""The object through which the stages reach the NVIDIA back end."""
+"""The `Backend` for NVIDIA GPUs, which generates, joins and checks PTX."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -34,7 +34,7 @@ class NVIDIA(Backend):
         return "\n".join([*newest, *(_HEADER.sub("", text) for text in assemblies)])
 
     def check_binary(self, binary: bytes, interface: Interface) -> None:
-        """Only the driver can assemble PTX, so it reports any other fault when the kernel is loaded."""
+        """Checks the PTX's entry, target and arguments. The driver reports any other fault on loading."""
         text = _COMMENT.sub("", binary.decode())
         if not (entry := re.search(rf"\.entry\s+{interface.name}\s*\(([^)]*)\)([^{{]*)\{{", text)):
             raise NormError(f"it does not define {interface.name}")

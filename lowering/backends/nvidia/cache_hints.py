@@ -5,12 +5,12 @@ from norm_mlir.dialect.rewriting import ERASE, name_of, pattern
 from norm_mlir.dialect.values import Value, integer, integer_attribute
 
 _FORMS = {4: "b32", 8: "v2.b32", 16: "v4.b32"}
-"""By bytes. Narrower accesses ran slower with the hint."""
+"""The PTX type of an access, by its size in bytes. Narrower accesses ran slower with the hint."""
 
 
 @pattern("llvm.intr.prefetch", "llvm.load", "llvm.store")
 def lower_cache_hints(op: ir.OpView) -> object:
-    """Works on the LLVM dialect. An access that no one instruction makes simply goes without its hint."""
+    """Rewrites a prefetch or a non-temporal access as inline PTX, if one instruction can make it."""
     if name_of(op) == "llvm.intr.prefetch":
         llvm.inline_asm(None, [op.addr], "prefetch.global.L2 [$0];", "l", has_side_effects=True)
         return ERASE

@@ -1,4 +1,4 @@
-"""--norm-to-nvvm"""
+"""The --norm-to-nvvm pass, with NVIDIA's warp reductions, conversions and packing."""
 
 from dataclasses import dataclass
 
@@ -43,9 +43,9 @@ class ToNVVM(Pass):
 
 
 def _low_bytes(words: Value) -> Value:
-    """CUDA 13's ptxas miscompiles a byte store of a register that a float op wrote.
+    """Packs the low byte of each word, through a `prmt` in inline assembly that LLVM cannot remove.
 
-    So the bytes go through a `prmt`, as inline assembly, which LLVM cannot see to be needless.
+    CUDA 13's ptxas miscompiles a byte store of a register that a float op wrote.
     """
 
     def permute(first: Value, second: Value, selector: int) -> Value:
