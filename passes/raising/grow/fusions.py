@@ -10,19 +10,19 @@ from norm_mlir.dialect.types import F32, Element, Shape, Tensor
 from norm_mlir.passes.raising.graph import STORABLE, Kind, Node, rounded
 from norm_mlir.passes.raising.grow.arithmetic import kernel_op
 from norm_mlir.passes.raising.grow.frames import Frame, unexpanded
-from norm_mlir.passes.raising.grow.regions import Input, Member, Region, is_inner
+from norm_mlir.passes.raising.grow.regions import Input, KernelRegion, Member, is_inner
 from norm_mlir.passes.raising.match.tracing import covered_ops
 from norm_mlir.passes.raising.sites import Fusion, Operand, Result, Step
 
 
-def to_fusions(regions: Sequence[Region]) -> tuple[Fusion, ...]:
+def to_fusions(regions: Sequence[KernelRegion]) -> tuple[Fusion, ...]:
     read = {each.operand.source for region in regions for each in region.inputs if each.node}
     taken = {node for region in regions for node in region.nodes}
     return tuple(_Lister(region, taken).fusion(read) for region in regions)
 
 
 class _Lister:
-    def __init__(self, region: Region, taken: Collection[Node]) -> None:
+    def __init__(self, region: KernelRegion, taken: Collection[Node]) -> None:
         self._region, self._taken = region, taken
         self._steps: list[Step] = []
         self._values: dict[Node, Operand] = {}

@@ -50,7 +50,7 @@ class Member:
 
 
 @dataclass(eq=False)
-class Region:
+class KernelRegion:
     rows: Shape
     members: list[Member]
     held: dict[Node, Frame] = field(init=False)
@@ -91,18 +91,18 @@ def _moves(node: Node) -> bool:
     return is_copy(node) or node.kind in RESHAPES
 
 
-def find_regions(steps: Sequence[Step], graph: NodeGraph, unseen: Unseen | None) -> list[Region]:
+def find_regions(steps: Sequence[Step], graph: NodeGraph, unseen: Unseen | None) -> list[KernelRegion]:
     grower = _Grower(unseen)
     members = [_of_step(step, graph) for step in steps]
     for member in members:
         assert member.step is not None
-        grower.adopt(Region(member.step.operands[0].type.shape, [member]))
+        grower.adopt(KernelRegion(member.step.operands[0].type.shape, [member]))
     for member in members:  # A site's own steps come first, whatever else would fit.
         assert member.step is not None
         for operand, each in zip(member.step.operands, member.inputs):
             if isinstance(operand.source, Result) and each.node:
                 grower.unite(grower.region_of[member], grower.region_of[grower.owners[each.node]])
-    grown: set[Region] = set()
+    grown: set[KernelRegion] = set()
     for member in sorted(members, key=lambda member: member.position):
         if grower.region_of[member] not in grown:
             grown.add(grower.grow(grower.region_of[member]))
@@ -154,18 +154,18 @@ class _Grower:
     def __init__(self, unseen: Unseen | None) -> None:
         self._unseen = unseen
         self.owners: dict[Node, Member] = {}
-        self.region_of: dict[Member, Region] = {}
+        self.region_of: dict[Member, KernelRegion] = {}
 
-    def adopt(self, region: Region) -> Region:
+    def adopt(self, region: KernelRegion) -> KernelRegion:
         for member in region.members:
             self.region_of[member] = region
             self.owners.update(dict.fromkeys(member.nodes, member))
         return region
 
-    def unite(self, region: Region, other: Region) -> Region | None:
+    def unite(self, region: KernelRegion, other: KernelRegion) -> KernelRegion | None:
         if other is region or other.rows != region.rows:
             return None
-        joined = Region(region.rows, [*region.members, *other.members])
+        joined = KernelRegion(region.rows, [*region.members, *other.members])
         pulled = [node for member in joined.members if not member.step for node in member.nodes]
         norm_ops = sum(bool(member.step) for member in joined.members)
         norm_ops += sum(node.kind is Kind.ROTATE for node in pulled)
@@ -177,13 +177,13 @@ class _Grower:
             return None
         return self.adopt(joined)
 
-    def grow(self, region: Region) -> Region:
+    def grow(self, region: KernelRegion) -> KernelRegion:
         # An op that is refused may fit later, once its other operand is in the kernel too.
         while larger := next(filter(None, (self.unite(region, n) for n in self._neighbours(region))), None):
             region = larger
         return self._trimmed(region)
 
-    def _neighbours(self, region: Region) -> Iterator[Region]:
+    def _neighbours(self, region: KernelRegion) -> Iterator[KernelRegion]:
         found = [
             each.frame.trace(each.node, self.owners) for each in region.inputs if each.node and each.frame
         ]
@@ -196,7 +196,7 @@ class _Grower:
                 if self.region_of[owner].held.get(node) == frame:
                     yield self.region_of[owner]
             elif not is_copy(node) and (member := _of_op(node, frame)):
-                yield Region(region.rows, [member])
+                yield KernelRegion(region.rows, [member])
 
     def _readers(self, node: Node, frame: Frame) -> Iterator[tuple[Node, Frame]]:
         """Yields the result and the frame of each op that reads `node` or a copy of it."""
@@ -213,7 +213,7 @@ class _Grower:
                     else:
                         yield user, after
 
-    def _trimmed(self, region: Region) -> Region:
+    def _trimmed(self, region: KernelRegion) -> KernelRegion:
         """Returns `region` without the ops that follow its sites, if fusing those saves no traffic."""
         kept: list[Member] = []
         needed: set[Node | None] = set()
@@ -221,7 +221,10 @@ class _Grower:
             if member.step or member.outputs[0] in needed:
                 kept.append(member)
                 needed.update(region.holding(each.node, each.frame) for each in member.inputs)
-        core, after = Region(region.rows, kept), [member for member in region.members if member not in kept]
+        core, after = (
+            KernelRegion(region.rows, kept),
+            [member for member in region.members if member not in kept],
+        )
         read = {core.holding(each.node, each.frame) for member in after for each in member.inputs}
         is_continued = any(region.feeds_work_outside(member.outputs[0]) for member in after)
         if not is_continued or not all(region.escapes(node) for node in read if node):
