@@ -2,16 +2,21 @@
 
 import functools
 import math
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
+from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import PARTIAL_SUMS, SHUFFLE_ROWS, SHUFFLED, Tensor
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule.record import Schedule
 
 _T = TypeVar("_T")
 _Kind = Literal["input", "output", "rows", "first_row", "slices", "size", "input_stride", "output_stride"]
+Size = tuple[int, int, int]
+LaunchAttribute = Literal["programmatic_dependent_launch"]
+"""A hint to the driver. One that does not know it launches without it."""
 
 _MAX_THREADS = (1 << 32) - 1
 """HIP counts a launch's threads in 32 bits."""
@@ -30,6 +35,26 @@ class Argument:
     @property
     def is_pointer(self) -> bool:
         return self.kind in ("input", "output")
+
+    @property
+    def format(self) -> str:
+        """The argument's type, as a format character of the `struct` module."""
+        return "q"
+
+
+def packer(arguments: Sequence[Argument]) -> struct.Struct:
+    """Returns what packs the arguments' values for any launch, each at the start of a slot of 8 bytes."""
+    return struct.Struct("".join(f"{argument.format}0q" for argument in arguments))
+
+
+class Geometry(NamedTuple):
+    """All that a driver is told about a launch, apart from its kernel, arguments and stream."""
+
+    grid: Size
+    """In workgroups."""
+    block: Size
+    shared_bytes: int
+    attributes: tuple[LaunchAttribute, ...]
 
 
 @dataclass(frozen=True)
@@ -63,6 +88,35 @@ class Interface:
     @property
     def target(self) -> str:
         return self.schedule.target
+
+    @property
+    def row_lengths(self) -> range:
+        """The row lengths that the kernel serves."""
+        return self.schedule.lengths
+
+    @property
+    def rows_per_block(self) -> int:
+        return self.schedule.rows_per_block
+
+    @property
+    def block(self) -> Size:
+        return self.schedule.block, 1, 1
+
+    @property
+    def shared_bytes(self) -> int:
+        """The dynamic shared memory (LDS) of a workgroup. Kernels on rows declare theirs statically."""
+        return 0
+
+    @property
+    def attributes(self) -> tuple[LaunchAttribute, ...]:
+        return ()
+
+    def grid(self, rows: int) -> Size:
+        return ceil_div(rows, self.rows_per_block), 1, 1
+
+    def geometry(self, rows: int) -> Geometry:
+        """Returns the geometry of a launch that covers `rows` rows."""
+        return Geometry(self.grid(rows), self.block, self.shared_bytes, self.attributes)
 
     @functools.cached_property
     def arguments(self) -> tuple[Argument, ...]:
@@ -131,8 +185,7 @@ class Interface:
     @property
     def max_rows(self) -> int:
         """The most rows that one launch may cover."""
-        schedule = self.schedule
-        most = min(_MAX_THREADS // schedule.block * schedule.rows_per_block, MAX_ROWS)
+        most = min(_MAX_THREADS // math.prod(self.block) * self.rows_per_block, MAX_ROWS)
         return most - most % self.row_multiple
 
     @property

@@ -16,8 +16,6 @@ def manifest(target: str, interfaces: Sequence[Interface]) -> str:
 
 
 def _kernel(interface: Interface) -> dict[str, Any]:
-    schedule = interface.schedule
-
     def tensor(pointer: Argument) -> dict[str, Any]:
         type_, alignment = interface.tensor(pointer), interface.alignment(pointer)
         return {
@@ -33,8 +31,10 @@ def _kernel(interface: Interface) -> dict[str, Any]:
 
     return {
         "name": interface.name,
-        "block": [schedule.block, 1, 1],
-        "rows_per_block": schedule.rows_per_block,
+        "block": interface.block,
+        "rows_per_block": interface.rows_per_block,
+        **({"shared_bytes": interface.shared_bytes} if interface.shared_bytes else {}),
+        **({"attributes": interface.attributes} if interface.attributes else {}),
         "max_rows": interface.max_rows,
         "args": [entry(argument) for argument in interface.arguments],
         "summed_axes": interface.summed,

@@ -10,7 +10,8 @@ from types import ModuleType as _ModuleType
 from norm_mlir import _interrupts as _interrupts  # It has to come before the slow imports.
 from norm_mlir._program import Program, compile
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.runtime.launches import record_launches
+from norm_mlir.runtime.arrays import LOADERS as _LOADERS
+from norm_mlir.runtime.recording import record_launches
 
 __version__ = "0.1.0"
 __all__ = ["NormError", "Program", "compile", "record_launches"]
@@ -20,3 +21,6 @@ def __getattr__(name: str) -> _ModuleType:
     if name == "torch":  # PyTorch is an extra, and slow to import.
         return _importlib.import_module("norm_mlir.torch")
     raise AttributeError(f"module 'norm_mlir' has no attribute '{name}'")
+
+
+_LOADERS["torch"] = lambda: __getattr__("torch")

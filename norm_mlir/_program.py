@@ -17,8 +17,8 @@ from norm_mlir.passes.kernels import is_kernel, require_kernels
 from norm_mlir.passes.schedule.pins import Tuning
 from norm_mlir.passes.schedule.tuning_file import as_tuning
 from norm_mlir.runtime.call_graph import GraphReader, argument_names
-from norm_mlir.runtime.function import Function
-from norm_mlir.runtime.kernel import Kernel
+from norm_mlir.runtime.function import CompiledFunction
+from norm_mlir.runtime.kernel import JitKernel
 from norm_mlir.runtime.machine import Machine, default_target
 
 
@@ -26,7 +26,7 @@ class UnknownFunctionError(NormError, KeyError):
     __str__ = NormError.__str__
 
 
-class Program(Mapping[str, Function]):
+class Program(Mapping[str, CompiledFunction]):
     """The functions of a module that consist of norm ops, by name.
 
     Where a function also holds other ops, as an imported model does, its kernels are listed in its place.
@@ -34,7 +34,7 @@ class Program(Mapping[str, Function]):
 
     def __init__(self, module: ir.Module, machine: Machine, source: Source, tuning: Tuning) -> None:
         self.target = machine.target.name
-        self._functions: dict[str, Function] = {}
+        self._functions: dict[str, CompiledFunction] = {}
         self._refused: dict[str, IRError] = {}
         with session(), located_in(source):
             require_kernels(module.operation)
@@ -46,20 +46,22 @@ class Program(Mapping[str, Function]):
             outline(module, "decomposed")
             outline(module, "split")
             functions = _functions(module)
-            kernels = {symbol_of(f): Kernel(f, machine, source, tuning) for f in functions if is_kernel(f)}
+            kernels = {symbol_of(f): JitKernel(f, machine, source, tuning) for f in functions if is_kernel(f)}
             callees, reader = {}, GraphReader(module, kernels)
             for function in functions:
                 if (name := symbol_of(function)) not in names:
                     continue  # It is half of a kernel that was split.
                 callees[name] = {call.callee.value for call in walk(function, "func.call")}
                 try:
-                    self._functions[name] = Function(name, reader.read(function, names[name]), machine)
+                    self._functions[name] = CompiledFunction(
+                        name, reader.read(function, names[name]), machine
+                    )
                 except IRError as error:
                     self._refused[name] = type(error)(error.diagnostics, source)
         covered = clusters & {callee for name in self._functions for callee in callees[name]}
         self._listed = [name for name in self._functions if name not in covered]
 
-    def __getitem__(self, name: str) -> Function:
+    def __getitem__(self, name: str) -> CompiledFunction:
         if not isinstance(name, str):
             raise UnknownFunctionError(f"a function's name must be a string, but is {name!r}")
         if name in self._refused:

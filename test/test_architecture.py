@@ -1,6 +1,7 @@
-"""Imports point one way, and only three packages import PyTorch."""
+"""Imports point one way, few packages import PyTorch, and few ask which vendor they have."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,11 @@ LAYERS = {
 }
 """From the bottom up: each folder, and the package that it is."""
 WITH_TORCH = tuple(ROOT / "norm_mlir" / folder for folder in ("torch", "compat", "_measure/timed"))
+WITH_VENDORS = (
+    ROOT / "passes" / "targets",
+    ROOT / "lowering" / "backends",
+    *(ROOT / f"norm_mlir/runtime/devices/{name}.py" for name in ("hip", "cuda")),
+)
 
 
 def sources(folder):
@@ -49,6 +55,43 @@ def test_pytorch_stays_in_its_packages(folder):
     others = [path for path in sources(folder) if not any(map(path.is_relative_to, WITH_TORCH))]
     heavy = ("torch", "transformers", "triton")
     assert [path for path in others if any(name.split(".")[0] in heavy for name in imports(path))] == []
+
+
+def test_the_runtime_never_reaches_for_the_pytorch_package():
+    ways = r"norm_mlir[./]torch|from norm_mlir import .*torch|sys\.modules|import_module|__import__"
+    assert [path.name for path in sources("norm_mlir/runtime") if re.search(ways, path.read_text())] == []
+
+
+def test_a_program_takes_tensors_when_only_pytorch_was_imported():
+    script = """import norm_mlir, sys, torch
+norm = norm_mlir.compile('''func.func @f(%x: tensor<?x8xf32>) -> tensor<?x8xf32> {
+  %y = "norm.rmsnorm"(%x) {eps = 0.0 : f32} : (tensor<?x8xf32>) -> tensor<?x8xf32>
+  return %y : tensor<?x8xf32>
+}''', "cpu")["f"]
+print("norm_mlir.torch" in sys.modules, norm(torch.nn.Parameter(torch.ones(1, 8), False)).sum())"""
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "False tensor(8.)\n"
+    )
+
+
+def vendor_tests(path):
+    """Finds each vendor's name in a string, and each comparison of a `.vendor`."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        compared = [node.left, *node.comparators] if isinstance(node, ast.Compare) else []
+        if any(isinstance(each, ast.Attribute) and each.attr == "vendor" for each in compared) or (
+            isinstance(node, ast.Constant) and node.value in ("amd", "nvidia")
+        ):
+            yield f"{path.relative_to(ROOT)}:{node.lineno}"
+
+
+@pytest.mark.parametrize("folder", LAYERS)
+def test_only_back_ends_and_the_target_table_ask_for_the_vendor(folder):
+    others = [path for path in sources(folder) if not any(map(path.is_relative_to, WITH_VENDORS))]
+    assert [place for path in others for place in vendor_tests(path)] == []
+
+
+def test_the_search_for_vendor_tests_finds_them():
+    assert list(vendor_tests(ROOT / "lowering/backends/amd/to_rocdl.py"))
 
 
 def test_no_command_loads_pytorch_to_start():

@@ -19,8 +19,8 @@ from norm_mlir.dialect.reference.interval import Array
 from norm_mlir.dialect.types import Tensor, format_shape
 from norm_mlir.passes.fuse import Fuse
 from norm_mlir.runtime.call_graph import PastLimitError
-from norm_mlir.runtime.function import Function, graph_of
-from norm_mlir.runtime.launches import record_launches
+from norm_mlir.runtime.function import CompiledFunction, graph_of
+from norm_mlir.runtime.recording import record_launches
 from norm_mlir.tools import command
 
 
@@ -85,7 +85,7 @@ def _main(arguments: Sequence[str]) -> int:
     return 1 if failed or past_limits else 0
 
 
-def _run(function: Function, expected: Reference, options: argparse.Namespace) -> bool:
+def _run(function: CompiledFunction, expected: Reference, options: argparse.Namespace) -> bool:
     types = graph_of(function).arguments
     if not options.inputs:
         inputs = random_inputs(types, options.rows, options.columns, options.seed)

@@ -16,6 +16,7 @@ from norm_mlir._measure.tune.search import Judge, Outcome, search
 from norm_mlir._measure.tune.space import Space, pins_of
 from norm_mlir._program import machine_for
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.lowering.backends import backend_of
 from norm_mlir.passes.schedule.pins import Entry, Tuning
 from norm_mlir.passes.schedule.record import Schedule
 from norm_mlir.passes.schedule.tuning_file import as_tuning, to_yaml
@@ -89,7 +90,7 @@ def _existing(path: str) -> Tuning:
 
 
 def _is_absent_amd(target: Target) -> bool:
-    return target.vendor == "amd" and target.name != default_target()
+    return backend_of(target).can_simulate and target.name != default_target()
 
 
 def _judges(target: Target, rounds: int) -> tuple[Callable[[Case], Judge], str]:

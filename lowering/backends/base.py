@@ -27,6 +27,9 @@ class Backend:
     comment_mark: ClassVar[str]
     insertions: ClassVar[Mapping[str, str]] = {}
     """Maps a stage to the environment variable that names a file to use in its place."""
+    library_sources: ClassVar[tuple[str, ...]]
+    """The files through which the C library launches this vendor's kernels."""
+    can_simulate: ClassVar[bool] = False
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -58,6 +61,10 @@ class Backend:
     def join(self, assemblies: Sequence[str]) -> str:
         """Joins the assembly of kernels that were compiled one by one. Each numbers its labels from 0."""
         return "".join(re.sub(r"(?<![\w.])\.L(?=\w)", f".L{n}_", text) for n, text in enumerate(assemblies))
+
+    def spilt_bytes(self, binary: bytes, name: str) -> int:
+        """Returns the bytes that a thread of the kernel spills, as far as the binary says."""
+        return 0
 
     def check_assembly(self, assembly: str, interface: Interface) -> None:
         """Raises if a user's assembly is for another chip. `check_binary` sees to the rest."""

@@ -13,6 +13,7 @@ from norm_mlir._aot.compiling import compile_all
 from norm_mlir._aot.functions import Kernel
 from norm_mlir._aot.tables import tables
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.lowering.backends import backend_of
 
 LIBRARY = Path(__file__).with_name("library")
 """The fixed C sources, and the CMake project that builds them."""
@@ -20,15 +21,10 @@ LIST = "norm_blobs.txt"
 
 _TABLES = "norm_tables.c"
 _SHARED = ("kernels.h", "internal.h", "status.c", "checks.c", "dispatch.c", "forward.c")
-_BY_VENDOR = {
-    "amd": ("driver.h", "gpu.c", "hip.c"),
-    "nvidia": ("driver.h", "gpu.c", "cuda.c"),
-    "cpu": ("cpu.c",),
-}
 
 
 def _fixed(kernels: Sequence[Kernel]) -> list[str]:
-    return [f"norm_{name}" for name in (*_SHARED, *_BY_VENDOR[kernels[0].target.vendor])]
+    return [f"norm_{name}" for name in _SHARED] + [*backend_of(kernels[0].target).library_sources]
 
 
 def list_blobs(folder: Path, kernels: Sequence[Kernel]) -> None:

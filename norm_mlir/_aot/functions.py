@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import to_bytecode
+from norm_mlir.lowering.backends import backend_of
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule.record import MAX_ACCESS, MAX_ROW_LENGTH, SCHEDULE
 from norm_mlir.passes.targets import Target
@@ -18,8 +19,6 @@ _CPU_EDGES = (32, 2048)
 """A row in registers, and then a loop whose sums can stay in f32."""
 _WIDE = 8
 """The elements of 16 bits in the widest access."""
-
-_SUFFIXES = {"amd": "hsaco", "nvidia": "ptx", "cpu": "o"}
 
 
 class Bucket(NamedTuple):
@@ -60,7 +59,7 @@ class Kernel(NamedTuple):
 
     @property
     def file(self) -> str:
-        return f"{self.name}.{self.target.name}.{_SUFFIXES[self.target.vendor]}"
+        return f"{self.name}.{self.target.name}{backend_of(self.target).binary_ending}"
 
 
 def read_kernel(kernel: ir.OpView, target: Target) -> tuple[bytes, tuple[Bucket, ...]]:

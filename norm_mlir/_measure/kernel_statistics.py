@@ -14,9 +14,9 @@ from norm_mlir.lowering.backends.amd import code_object
 from norm_mlir.lowering.pipeline.stages import Build
 from norm_mlir.passes.targets import Target
 from norm_mlir.passes.targets.records import SIMDS
-from norm_mlir.runtime.arrays import HOST, NUMPY
-from norm_mlir.runtime.devices.simulated import SimulatedExecutable
-from norm_mlir.runtime.pieces import pieces
+from norm_mlir.runtime.arrays import NUMPY
+from norm_mlir.runtime.devices.simulated import SimulatedExecutable, SimulatedLaunch
+from norm_mlir.runtime.planning import plan_launches
 
 _ANY_LENGTH = 8192
 """The row length at which a kernel that takes it as an argument is counted."""
@@ -96,9 +96,9 @@ def _count(build: Build, interface: Interface, columns: int) -> tuple[float, flo
     arrays = list(map(zeros, (*interface.inputs, *interface.outputs)))
     views = [NUMPY.view(array, "") for array in arrays]
     inputs, outputs = views[: len(interface.inputs)], views[len(interface.inputs) :]
-    piece = pieces(interface, inputs, outputs, interface.max_rows)[0]
-    pointers = interface.pointers(inputs, outputs)
-    values = piece.values([view.address for view in pointers])
-    counts = SimulatedExecutable(build).launch(1, values, pointers, HOST)
-    rows = min(per_block, piece.rows)
+    planned = plan_launches(interface, inputs, outputs, interface.max_rows)[0]
+    pointers, rows = interface.pointers(inputs, outputs), min(per_block, planned.rows)
+    one_workgroup = planned._replace(geometry=interface.geometry(rows))
+    launch = SimulatedLaunch(SimulatedExecutable(build), one_workgroup, pointers)
+    counts = launch.simulate([view.address for view in pointers])
     return counts.instructions / rows, counts.bytes_read / rows, counts.bytes_written / rows, counts.barriers

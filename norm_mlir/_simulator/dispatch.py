@@ -14,8 +14,7 @@ from norm_mlir._simulator.memory import Memory, Region
 from norm_mlir._simulator.registers import EXEC, TTMP, VGPR
 from norm_mlir._simulator.values import UNWRITTEN, Array, lanes_to_mask, uniform
 from norm_mlir.dialect.errors import NormError
-
-Size = tuple[int, int, int]
+from norm_mlir.lowering.abi import Size
 
 _MOST_THREADS, _MOST_ARGUMENT_BYTES = 1024, 1 << 16
 
@@ -31,10 +30,15 @@ class Dispatch:
         block: Size,
         kernarg: bytes,
         regions: Sequence[Region],
+        dynamic_lds: int = 0,
     ) -> None:
         self.name: str = metadata[".name"]
         self.descriptor, self.grid, self.block = descriptor, grid, block
         self._check_sizes(metadata)
+        self._lds_size = descriptor.lds_size + dynamic_lds
+        room = descriptor.chip.lds_bytes - descriptor.lds_size
+        if not 0 <= dynamic_lds <= room:
+            raise NormError(f"kernel {self.name} has room for {room} bytes of dynamic LDS, not {dynamic_lds}")
         self.workgroups = math.prod(grid)
         self.waves_per_workgroup = -(-math.prod(block) // descriptor.lanes)
         # The start of an HSA dispatch packet: its header, its dimensions, and both sizes in threads.
@@ -64,7 +68,7 @@ class Dispatch:
         raise NormError(f"cannot launch kernel {self.name} with grid {grid} and block {block}: {problem}")
 
     def _arguments(self, metadata: dict[str, Any], kernarg: bytes) -> bytes:
-        """The whole argument segment: the caller's bytes, then the hidden arguments."""
+        """Returns the whole argument segment: the caller's bytes, then the hidden arguments."""
         arguments, size = metadata.get(".args", []), metadata[".kernarg_segment_size"]
         if not 0 <= size <= _MOST_ARGUMENT_BYTES:
             limit = f"the limit is {_MOST_ARGUMENT_BYTES}"
@@ -89,7 +93,7 @@ class Dispatch:
         return bytes(segment)
 
     def workgroup_id(self, index: Any) -> tuple[Any, ...]:
-        """(x, y, z) of the workgroup at `index`, which is a number or an array."""
+        """Returns (x, y, z) of the workgroup at `index`, which is a number or an array."""
         x, y, _ = self.grid
         return index % x, index // x % y, index // (x * y)
 
@@ -133,14 +137,14 @@ class Dispatch:
         registers = [UNWRITTEN] * (VGPR + descriptor.vgprs)
         for register, bits in initial.items():
             registers[register] = bits.astype(np.uint32), None
-        lds = Lds(descriptor.lds_size, len(workgroups), self.waves_per_workgroup)
+        lds = Lds(self._lds_size, len(workgroups), self.waves_per_workgroup)
         gang = Gang(self.memory, lds, lanes, waves, registers, descriptor.denormals)
         gang.refresh_active()
         return gang
 
 
 def _aligned(data: bytes) -> Array:
-    """A copy of `data` at a multiple of 64 bytes."""
+    """Returns a copy of `data` at a multiple of 64 bytes."""
     room = np.zeros(len(data) + 64, np.uint8)
     copy = room[-room.ctypes.data % 64 :][: len(data)]
     copy[:] = np.frombuffer(data, np.uint8)

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from norm_mlir._simulator.counts import Counts
 from norm_mlir._simulator.descriptor import parse_descriptor
-from norm_mlir._simulator.dispatch import Dispatch, Size
+from norm_mlir._simulator.dispatch import Dispatch
 from norm_mlir._simulator.memory import Region
 from norm_mlir._simulator.program import Code, decode_kernel
 from norm_mlir._simulator.scheduler import Scheduler
 from norm_mlir.dialect.errors import NormError, unknown
+from norm_mlir.lowering.abi import Size
 from norm_mlir.lowering.backends import toolchain
 from norm_mlir.lowering.backends.amd import code_object
 from norm_mlir.lowering.backends.amd.assembly import Listing, parse_kernels
@@ -35,19 +36,23 @@ class CodeObject:
         kernarg: bytes,
         regions: Sequence[Region],
         *,
+        dynamic_lds: int = 0,
         instruction_limit: int | None = None,
     ) -> Counts:
         """Runs `grid` workgroups of `block` threads, on the host memory that `regions` describe.
 
-        A wave that executes more than `instruction_limit` instructions is taken to be in an endless loop. The
-        default grows with the wave's share of the largest tensor.
+        Each workgroup has `dynamic_lds` bytes of LDS after its static LDS. A wave that executes more than
+        `instruction_limit` instructions is taken to be in an endless loop. The default grows with the wave's
+        share of the largest tensor.
         """
         if name not in self.kernels:
             raise NormError(unknown("kernel", name, self.kernels))
         descriptor = self._descriptors[name]
         if name not in self._decoded:
             self._decoded[name] = decode_kernel(name, self._listings[name], descriptor)
-        dispatch = Dispatch(descriptor, self.kernels[name].metadata, grid, block, kernarg, regions)
+        dispatch = Dispatch(
+            descriptor, self.kernels[name].metadata, grid, block, kernarg, regions, dynamic_lds
+        )
         if instruction_limit is None:
             elements = max((math.prod(region.shape) for region in regions), default=0)
             share = elements // (dispatch.workgroups * dispatch.waves_per_workgroup)
@@ -56,7 +61,7 @@ class CodeObject:
 
 
 def load(binary: bytes, assembly: str) -> CodeObject:
-    """The linked code object `binary`, which `assembly` must assemble to.
+    """Loads the linked code object `binary`, which `assembly` must assemble to.
 
     The text is what runs, for want of a disassembler. All else about a kernel comes from the binary.
     """

@@ -1,7 +1,7 @@
-"""What the runtime needs from an array library, and NumPy's side of it."""
+"""What the runtime needs from an array library, and NumPy's implementation of it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,7 +11,7 @@ from norm_mlir.dialect.types import ELEMENTS, LAST_AXIS_OUTERMOST, SHUFFLED, Ele
 
 
 class View(NamedTuple):
-    """Where a tensor's elements are."""
+    """The address, shape, strides and element type of a tensor."""
 
     address: int
     shape: tuple[int, ...]
@@ -25,17 +25,20 @@ class View(NamedTuple):
 
     @property
     def needs_copy(self) -> bool:
-        """Weights mapped from an old safetensors file can start in the middle of an element's slot."""
+        """Whether a kernel cannot read it in place. Weights in an old safetensors file can be misaligned."""
         return not self.has_packed_rows or self.address % self.element.size != 0
 
 
 class Place(NamedTuple):
-    vendor: str = "cpu"
+    """The device that holds a call's tensors, and the stream that its launches go to."""
+
+    memory: str = "cpu"
+    """The vendor of the device."""
     device: int = 0
     stream: int = 0
 
     def __str__(self) -> str:
-        return "the CPU" if self.vendor == "cpu" else f"{self.vendor.upper()} GPU {self.device}"
+        return "the CPU" if self.memory == "cpu" else f"{self.memory.upper()} GPU {self.device}"
 
 
 HOST = Place()
@@ -47,15 +50,15 @@ def _element_of(dtype: np.dtype[Any]) -> Element | None:
 
 
 class Arrays(Protocol):
-    """A method given a `name` raises a `NormError` with it if the array cannot be used."""
+    """An array library. A method that takes a `name` puts it in its error for an unusable array."""
 
     def place(self, arrays: Sequence[Any], names: Sequence[str]) -> Place:
-        """The one device that holds all of `arrays`."""
+        """Returns the one device that holds all of `arrays`."""
 
     def view(self, array: Any, name: str) -> View: ...
 
     def empty(self, shape: tuple[int, ...], element: Element, place: Place, layout: str | None = None) -> Any:
-        """Packed in `memory_order`. A shuffled array is zeroed, since kernels leave its padding alone."""
+        """Allocates a packed array. A shuffled one is zeroed, since kernels leave its padding alone."""
 
     def copy(self, source: Any, destination: Any) -> None: ...
 
@@ -93,6 +96,20 @@ class NumPyArrays:
 
 
 NUMPY = NumPyArrays()
+
+LIBRARIES: dict[type, Arrays] = {np.ndarray: NUMPY}
+"""By the class of its arrays: each library that has registered itself."""
+LOADERS: dict[str, Callable[[], object]] = {}
+"""By the package that defines that class: what makes a library register itself, when it is first needed."""
+
+
+def library_of(array: Any, name: str) -> Arrays:
+    for base in type(array).__mro__:
+        if base not in LIBRARIES and base.__module__ in LOADERS:
+            LOADERS[base.__module__]()
+        if base in LIBRARIES:
+            return LIBRARIES[base]
+    raise NormError(f"{name} must be a NumPy array or a torch tensor, but is {type(array).__name__}")
 
 
 def unsupported_type(name: str, dtype: object) -> NormError:

@@ -9,8 +9,8 @@ from norm_mlir.dialect.ops import NormOp
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of
 from norm_mlir.dialect.types import Tensor, is_supported
 from norm_mlir.passes.kernels import is_kernel
-from norm_mlir.runtime.function import Graph, Step
-from norm_mlir.runtime.kernel import Kernel
+from norm_mlir.runtime.function import CallGraph, KernelCall
+from norm_mlir.runtime.kernel import JitKernel
 
 MAX_CALL_DEPTH = 128
 MAX_LAUNCHES = 1 << 16
@@ -30,9 +30,9 @@ def argument_names(function: ir.OpView) -> list[str]:
 
 @dataclass(frozen=True)
 class _Body:
-    """What a call of a function comes to, with values numbered as in a `Graph`."""
+    """What a call of a function comes to, with values numbered as in a `CallGraph`."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[KernelCall, ...]
     returned: tuple[int, ...]
     depth: int
     """Of the calls inside."""
@@ -53,11 +53,11 @@ class _PastLimit(_CannotRun):
 class GraphReader:
     """Reads each function of a module once, however many calls reach it."""
 
-    def __init__(self, module: ir.Module, kernels: Mapping[str, Kernel]) -> None:
+    def __init__(self, module: ir.Module, kernels: Mapping[str, JitKernel]) -> None:
         self._symbols, self._kernels = ir.SymbolTable(module.operation), kernels
         self._bodies: dict[str, _Body | _CannotRun] = {}
 
-    def read(self, function: ir.OpView, names: list[str]) -> Graph:
+    def read(self, function: ir.OpView, names: list[str]) -> CallGraph:
         """Raises an `IRError` at the first thing in `function` that is not a launch of a kernel."""
         try:
             for argument in body_of(function).arguments:
@@ -71,7 +71,7 @@ class GraphReader:
         kernels = [step.kernel for step in body.steps]
         results = [f"result {i} of @{kernel.name}" for kernel in kernels for i in range(len(kernel.outputs))]
         arguments = tuple(map(Tensor.of, body_of(function).arguments))
-        return Graph(arguments, body.steps, body.returned, (*names, *results))
+        return CallGraph(arguments, body.steps, body.returned, (*names, *results))
 
     def _body(self, name: str, callers: tuple[str, ...]) -> _Body:
         if name not in self._bodies:
@@ -93,11 +93,11 @@ class GraphReader:
             return self._inlined(function, (*callers, name))
         kernel, count = self._kernels[name], len(function.arguments)
         results = range(count, count + len(kernel.outputs))
-        return _Body((Step(kernel, tuple(range(count))),), tuple(results), 0)
+        return _Body((KernelCall(kernel, tuple(range(count))),), tuple(results), 0)
 
     def _inlined(self, function: ir.OpView, callers: tuple[str, ...]) -> _Body:
         numbers = {argument: number for number, argument in enumerate(body_of(function).arguments)}
-        steps, count, depth = list[Step](), len(numbers), 0
+        steps, count, depth = list[KernelCall](), len(numbers), 0
         for op in body_of(function).operations:
             if name_of(op) == "func.return":
                 break
@@ -110,6 +110,6 @@ class GraphReader:
                 raise _PastLimit(op, f"it makes more than {MAX_LAUNCHES} launches, which is the limit")
             first, count = count, count + sum(len(step.kernel.outputs) for step in callee.steps)
             here = [*(numbers[operand] for operand in op.operands), *range(first, count)]
-            steps += [Step(step.kernel, tuple(here[i] for i in step.operands)) for step in callee.steps]
+            steps += [KernelCall(step.kernel, tuple(here[i] for i in step.operands)) for step in callee.steps]
             numbers.update(zip(op.results, (here[i] for i in callee.returned)))
         return _Body(tuple(steps), tuple(numbers[operand] for operand in op.operands), depth)

@@ -1,36 +1,35 @@
 """A compiled function: a list of kernel launches, and the checks on what callers pass to it."""
 
 import functools
-import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.types import Tensor
-from norm_mlir.runtime.arrays import NUMPY, Arrays, Place, View
-from norm_mlir.runtime.kernel import Kernel
+from norm_mlir.runtime.arrays import HOST, NUMPY, Arrays, Place, View, library_of
+from norm_mlir.runtime.kernel import JitKernel
 from norm_mlir.runtime.machine import Machine
 from norm_mlir.runtime.overlap import check_result
-from norm_mlir.runtime.signature import Sizes
+from norm_mlir.runtime.shapes import Sizes
 from norm_mlir.runtime.staging import Staging
 
 _REMEMBERED_SHAPES = 1024
 
 
-class Step(NamedTuple):
-    """Values are numbered in order of definition: the arguments, then each step's results."""
+class KernelCall(NamedTuple):
+    """One step of a `CallGraph`: a kernel, and the numbers of the values that it takes."""
 
-    kernel: Kernel
+    kernel: JitKernel
     operands: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Graph:
+class CallGraph:
+    """The kernels that a function calls. Values are numbered: its arguments, then each step's results."""
+
     arguments: tuple[Tensor, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[KernelCall, ...]
     returned: tuple[int, ...]
     names: tuple[str, ...]
     """What errors call each value."""
@@ -41,11 +40,11 @@ class Graph:
 
     @functools.cached_property
     def writes_in_place(self) -> bool:
-        """Later launches might read an argument that `out` aliases, unless all they read is workspaces."""
+        """Whether kernels may write straight to `out`, which needs later steps to read only workspaces."""
         return all(step.kernel.adds_slices for step in self.steps[1:])
 
     def shapes(self, arguments: Iterable[Sizes]) -> list[Sizes]:
-        """The stored shape of every value, after checking those of the arguments against each other."""
+        """Checks the arguments' shapes against each other, and returns the stored shape of every value."""
         shapes = list(arguments)
         for kernel, operands in self.steps:
             kernel.check(inputs := [shapes[i] for i in operands], [self.names[i] for i in operands])
@@ -60,21 +59,21 @@ class Graph:
             shapes += kernel.result_shapes(inputs[kernel.x], slices=1)
 
     def returned_shapes(self, arguments: Iterable[Sizes]) -> list[Sizes]:
-        """These are the same on every target. Nothing is checked, so the sizes may be symbolic."""
+        """Returns the results' shapes on any target. It checks nothing, so the sizes may be symbolic."""
         shapes = list(arguments)
         for kernel, operands in self.steps:
             shapes += kernel.result_shapes(shapes[operands[kernel.x]], slices=1)
         return [shapes[value] for value in self.returned]
 
 
-class Function:
+class CompiledFunction:
     """Takes NumPy arrays or torch tensors, and returns the same kind: one result bare, several as a tuple.
 
     `out` takes a tensor for each result, or None in the place of one to allocate. A tensor there may overlap
     the arguments in any way, but must not share memory with another result or between its own elements.
     """
 
-    def __init__(self, name: str, graph: Graph, machine: Machine) -> None:
+    def __init__(self, name: str, graph: CallGraph, machine: Machine) -> None:
         self.name = name
         self._graph, self._machine = graph, machine
         self._types = graph.types
@@ -84,19 +83,19 @@ class Function:
         graph = self._graph
         if len(arguments) != len(graph.arguments):
             raise NormError(f"@{self.name} takes {len(graph.arguments)} arguments, but got {len(arguments)}")
-        arrays = _library_of(arguments, graph.names)
+        arrays = library_of(arguments[0], graph.names[0]) if arguments else NUMPY
         place = arrays.place(arguments, graph.names)
         views = list(map(arrays.view, arguments, graph.names))
         shapes = self._shapes(views)
         outs = (
             [None] * len(graph.returned) if out is None else self._check_out(out, arrays, arguments, shapes)
         )
-        if place.vendor == self._machine.memory:
+        if place.memory == self._machine.memory:
             results = self._run_in_place(arrays, place, list(arguments), views, shapes, outs)
         elif arrays is NUMPY:
             results = self._run_staged(arguments, shapes)
         else:
-            if place.vendor == "cpu":
+            if place == HOST:
                 _ = self._machine.driver  # That there is no such GPU at all is the better message.
             raise NormError(
                 f"{graph.names[0]} is on {place}, but @{self.name} is compiled for {self._machine}"
@@ -108,7 +107,7 @@ class Function:
         return results[0] if len(results) == 1 else tuple(results)
 
     def _shapes(self, views: Sequence[View]) -> list[Sizes]:
-        """The shape of every value, after checking the arguments."""
+        """Checks the arguments, and returns the shape of every value."""
         key = tuple((view.shape, view.element) for view in views)
         if (shapes := self._shapes_by_arguments.get(key)) is None:
             for view, declared, name in zip(views, self._types, self._graph.names):
@@ -207,26 +206,9 @@ class Function:
         return f"<norm_mlir function @{self.name} for {self._machine}>"
 
 
-def graph_of(function: Function) -> Graph:
-    """For our own modules. A `Function` is in users' hands, and shows them only its name and its call."""
+def graph_of(function: CompiledFunction) -> CallGraph:
+    """Returns a function's graph, which is kept out of the public API of `CompiledFunction`."""
     return function._graph
-
-
-def _library_of(arguments: Sequence[Any], names: Sequence[str]) -> Arrays:
-    if not arguments or isinstance(arguments[0], np.ndarray):
-        return NUMPY
-    if "torch" in sys.modules and isinstance(arguments[0], sys.modules["torch"].Tensor):
-        return _torch_arrays()
-    raise NormError(
-        f"{names[0]} must be a NumPy array or a torch tensor, but is {type(arguments[0]).__name__}"
-    )
-
-
-@functools.cache
-def _torch_arrays() -> Arrays:
-    from norm_mlir.torch._execution.arrays import TORCH
-
-    return TORCH
 
 
 def _check_type(view: View, declared: Tensor, name: str) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from threading import get_ident
 from typing import NamedTuple
 
 from norm_mlir.dialect.bindings import ir
@@ -17,20 +18,20 @@ from norm_mlir.passes.schedule.record import MAX_ACCESS, MAX_ROW_LENGTH
 from norm_mlir.passes.schedule.slices import FEW_SLICES, count_slices
 from norm_mlir.runtime.arrays import Place, View
 from norm_mlir.runtime.compiling import compile_kernel
-from norm_mlir.runtime.executable import Executable
+from norm_mlir.runtime.executable import BoundLaunch, Executable
 from norm_mlir.runtime.machine import Machine
-from norm_mlir.runtime.pieces import Piece, count_rows, pieces, strides_of
-from norm_mlir.runtime.signature import KernelShapes, Sizes
+from norm_mlir.runtime.planning import count_rows, plan_launches, strides_of
+from norm_mlir.runtime.shapes import KernelShapes, Sizes
 
 _REMEMBERED_LAYOUTS = 1024
 
 
 class _Plan(NamedTuple):
     executable: Executable
-    pieces: list[Piece]
+    launches: Sequence[BoundLaunch]
 
 
-class Kernel(KernelShapes):
+class JitKernel(KernelShapes):
     def __init__(self, function: ir.OpView, machine: Machine, source: Source, tuning: Tuning) -> None:
         """`function` is a row program. Nothing of it is kept but its bytecode."""
         super().__init__(RowProgram(function, "norm-schedule"))
@@ -39,7 +40,7 @@ class Kernel(KernelShapes):
         self.plans: dict[tuple[object, ...], _Plan] = {}
 
     def slices(self, whole: Sizes) -> int:
-        """How many its workspaces have, for an x of that shape."""
+        """Returns how many slices the batch is cut into for its sums, if x has the shape `whole`."""
         if self.summed is None:
             return 0
         steps, sums = self.sums_of(whole)
@@ -60,33 +61,39 @@ class Kernel(KernelShapes):
         if 0 in inputs[self.x].shape and (self.summed is None or all(0 in view.shape for view in outputs)):
             return
         views = [*(inputs[position] for position in self.used), *outputs]
-        plan = self.plan(inputs, outputs, views)
-        plan.executable.run(plan.pieces, views, place)
+        addresses = [view.address for view in views]
+        for launch in self.plan(inputs, outputs, views, place.device).launches:
+            launch.run(addresses, place.stream)
 
-    def plan(self, inputs: Sequence[View], outputs: Sequence[View], views: Sequence[View]) -> _Plan:
-        """The launches for tensors laid out as these. `views` are those behind the pointer arguments."""
-        layout = tuple((view.shape, view.strides, view.address % MAX_ACCESS) for view in views)
+    def plan(
+        self, inputs: Sequence[View], outputs: Sequence[View], views: Sequence[View], device: int
+    ) -> _Plan:
+        """Returns this thread's launches for tensors laid out as these. `views` are the pointer arguments."""
+        layout = (get_ident(), device, *[(v.shape, v.strides, v.address % MAX_ACCESS) for v in views])
         plan = self.plans.get(layout)
         if plan is None:
             if len(self.plans) >= _REMEMBERED_LAYOUTS:
                 self.plans.clear()
-            plan = self.plans[layout] = self._plan(inputs, outputs, views)
+            plan = self.plans[layout] = self._plan(inputs, outputs, views, device)
         return plan
 
-    def _plan(self, inputs: Sequence[View], outputs: Sequence[View], views: Sequence[View]) -> _Plan:
+    def _plan(
+        self, inputs: Sequence[View], outputs: Sequence[View], views: Sequence[View], device: int
+    ) -> _Plan:
         shape = inputs[self.x].shape
         length, tuning = shape[-1], self._tuned(shape)
         executable = self._executable(length, MAX_ACCESS, tuning)
         if (alignment := _alignment(views, executable.interface)) < MAX_ACCESS:
             executable = self._executable(length, alignment, tuning)
-        if length not in (served := executable.interface.schedule.lengths):
+        if length not in (served := executable.interface.row_lengths):
             fixed = f"{served[0]} to {served[-1]} by steps of {served.step}" if served[1:] else served[0]
             raise NormError(
                 f"@{self.name} is scheduled for rows of {fixed} elements, but these have {length}"
             )
         rows = count_rows(executable.interface, inputs, outputs)
         max_rows = executable.rows_per_launch(rows, math.prod(shape) // rows)
-        return _Plan(executable, pieces(executable.interface, inputs, outputs, max_rows))
+        planned = plan_launches(executable.interface, inputs, outputs, max_rows)
+        return _Plan(executable, executable.bind(planned, views, device))
 
     def _tuned(self, shape: tuple[int, ...]) -> Tuning:
         return self._tuning.narrowed(self.machine.target.name, math.prod(shape[:-1]), shape[-1])
@@ -99,7 +106,7 @@ class Kernel(KernelShapes):
 
 
 def _alignment(views: Sequence[View], interface: Interface) -> int:
-    """The alignment of the worst row among those that the kernel would misread; `MAX_ACCESS` if none."""
+    """Returns the worst alignment among the rows that the kernel would misread, or else `MAX_ACCESS`."""
     worst = MAX_ACCESS
     for pointer, view in zip(interface.arguments, views):
         if interface.is_workspace(pointer):  # It is our own, and packed.

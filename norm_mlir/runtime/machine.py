@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.lowering.backends import backend_of
 from norm_mlir.lowering.pipeline.stages import Build
 from norm_mlir.passes.targets import Target, all_targets
 from norm_mlir.runtime.devices.cpu import CPUExecutable
@@ -14,20 +15,15 @@ from norm_mlir.runtime.devices.gpu import GPUExecutable
 from norm_mlir.runtime.devices.hip import HIP
 from norm_mlir.runtime.executable import Executable
 
-_DRIVERS: dict[str, Callable[[], Driver]] = {"amd": HIP, "nvidia": CUDA}
+_DRIVERS: dict[str, Callable[[], Driver]] = {driver.vendor: driver for driver in (HIP, CUDA)}
 """In order of preference."""
 
 _CPU_UNITS = 64
 
-_WITHOUT_GPU = {
-    "amd": "simulate=True, or --simulate, runs AMD code without one",
-    "nvidia": "the target cpu needs none",
-}
-
 
 @functools.cache
 def _open(vendor: str) -> Driver | str:
-    """The vendor's driver, or why there is none."""
+    """Returns the vendor's driver, or why there is none."""
     try:
         return _DRIVERS[vendor]()
     except (OSError, AttributeError, NormError) as error:
@@ -35,7 +31,7 @@ def _open(vendor: str) -> Driver | str:
 
 
 def default_target() -> str:
-    """This machine's GPU if we support it, or else the CPU."""
+    """Returns the target of this machine's GPU if there is one, or else `cpu`."""
     for vendor in _DRIVERS:
         found = _open(vendor)
         if isinstance(found, Driver) and (chip := found.chip(found.current_device())) in all_targets():
@@ -44,7 +40,7 @@ def default_target() -> str:
 
 
 def target_of(vendor: str, device: int) -> str:
-    """The target for one of this machine's GPUs."""
+    """Returns the target for one of this machine's GPUs."""
     if isinstance(found := _open(vendor), str):
         raise NormError(f"cannot open the driver of {vendor.upper()} GPU {device}: {found}")
     if (chip := found.chip(device)) not in all_targets():
@@ -62,7 +58,7 @@ class Machine:
     simulate: bool
 
     def __post_init__(self) -> None:
-        if self.simulate and self.target.vendor != "amd":
+        if self.simulate and not backend_of(self.target).can_simulate:
             raise NormError(f"the simulator runs only AMD targets, not {self.target.name}")
 
     @property
@@ -75,12 +71,14 @@ class Machine:
         vendor = self.target.vendor
         if isinstance(found := _open(vendor), str):
             missing = f"cannot run {self.target.name} code: this machine has no {vendor.upper()} GPU"
-            raise NormError(f"{missing} ({found}); {_WITHOUT_GPU[vendor]}")
+            simulated = backend_of(self.target).can_simulate
+            advice = "simulate=True, or --simulate, runs AMD code without one"
+            raise NormError(f"{missing} ({found}); {advice if simulated else 'the target cpu needs none'}")
         return found
 
     @property
     def compute_units(self) -> int:
-        """For the CPU and the simulator, a fixed number: results must not depend on the host's threads."""
+        """The GPU's compute units. Elsewhere it is fixed, so that no result depends on the host's threads."""
         if self.memory == "cpu":
             return 1 if self.simulate else _CPU_UNITS
         return max(self.driver.compute_units(self.driver.current_device()), 1)

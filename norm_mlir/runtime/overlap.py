@@ -12,7 +12,7 @@ import numpy as np
 
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.runtime.arrays import View
-from norm_mlir.runtime.pieces import strides_of
+from norm_mlir.runtime.planning import strides_of
 
 _MAX_WORK = 100_000
 """Bounds NumPy's search, which is NP-hard in general. Strides that exhaust it are taken to overlap."""

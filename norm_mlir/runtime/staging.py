@@ -22,7 +22,7 @@ class Staging(ExitStack):
         self.enter_context(driver.on(self.place.device))
 
     def empty(self, shape: tuple[int, ...], type_: Tensor) -> View:
-        """As `Arrays.empty` lays it out."""
+        """Allocates a tensor with the layout that `Arrays.empty` gives."""
         if type_.layout == SHUFFLED:
             return self.upload(NUMPY.empty(shape, type_.element, HOST, SHUFFLED), type_)
         return self._allocate(shape, type_)
@@ -35,7 +35,7 @@ class Staging(ExitStack):
         return view
 
     def download(self, view: View, type_: Tensor) -> Any:
-        """The copy waits for the default stream, where the kernels ran."""
+        """Copies a tensor to the host. The copy waits for the default stream, where the kernels ran."""
         array = NUMPY.empty(view.shape, view.element, HOST, type_.layout)
         if array.size:
             self._driver.call("download", array.ctypes.data, view.address, array.nbytes)

@@ -10,7 +10,8 @@ import norm_mlir
 from norm_mlir.dialect.context import parse
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
-from norm_mlir.runtime.devices.cpu import CPUExecutable
+from norm_mlir.runtime.devices.cpu import CPUExecutable, CPULaunch
+from norm_mlir.runtime.planning import PlannedLaunch
 
 
 def bounded(text, machine, longest, shortest=1, multiple=1):
@@ -74,6 +75,7 @@ def test_a_null_pointer_skips_an_optional_output(skipped):
     built = build(parse(text), ScheduleOptions("cpu"))
     x, outputs = np.full((2, 40), 4, "f"), [np.zeros((2, 40), "f"), np.zeros((2, 1), "f")]
     pointers = [0 if position == skipped else output.ctypes.data for position, output in enumerate(outputs)]
-    CPUExecutable(built).launch(2, [x.ctypes.data, *pointers, 2, 40, 40, 1], [], None)
+    planned = PlannedLaunch(2, built.interfaces[0].geometry(2), (0, 0, 0), (2, 40, 40, 1))
+    CPULaunch(CPUExecutable(built), [planned]).run([x.ctypes.data, *pointers], 0)
     assert built.interfaces[0].optional == (0, 1)
     assert np.allclose(outputs[1 - skipped], [0.25, 1][skipped])

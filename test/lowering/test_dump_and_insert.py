@@ -20,7 +20,8 @@ from norm_mlir.dialect.context import parse
 from norm_mlir.lowering.backends.base import Backend
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
-from norm_mlir.runtime.devices.cpu import CPUExecutable
+from norm_mlir.runtime.devices.cpu import CPUExecutable, CPULaunch
+from norm_mlir.runtime.planning import PlannedLaunch
 from norm_mlir.tools import norm_compile, norm_run
 
 
@@ -287,7 +288,8 @@ def test_one_kernel_of_a_binary_is_replaced(dump, monkeypatch, target):
         for interface, value in zip(built.interfaces, (0.5, 0.25)):
             executable = CPUExecutable(dataclasses.replace(built, interfaces=(interface,)))
             x = np.ones(16, np.float32)
-            executable.launch(1, [x.ctypes.data, x.ctypes.data, 1, 0, 0], [], None)
+            planned = PlannedLaunch(1, interface.geometry(1), (0, 0), (1, 0, 0))
+            CPULaunch(executable, [planned]).run([x.ctypes.data, x.ctypes.data], 0)
             assert x[0] == pytest.approx(value)
 
 

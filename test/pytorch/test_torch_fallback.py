@@ -27,7 +27,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import norm_mlir
 from norm_mlir.runtime import machine as devices
-from norm_mlir.runtime import signature
+from norm_mlir.runtime import shapes as signature
 from norm_mlir.tools import norm_import
 from norm_mlir.torch import InductorPass, LeftToPyTorchWarning, rms_norm
 from norm_mlir.torch._compile import buildable, report

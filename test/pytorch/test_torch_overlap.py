@@ -14,7 +14,7 @@ from norm_mlir.compat import flashinfer, vllm
 from norm_mlir.compat.aiter.ops.triton.normalization.rmsnorm import rmsnorm2d_fwd_with_add
 from norm_mlir.runtime import overlap
 from norm_mlir.runtime.arrays import NUMPY
-from norm_mlir.runtime.function import Function
+from norm_mlir.runtime.function import CompiledFunction
 from norm_mlir.torch import layer_norm, rms_norm
 
 # Each takes two buffers of 4 x 4 x 64, and gives x, the weight and out. They overlap if the buffers are one.
@@ -62,7 +62,7 @@ def test_in_place_and_interleaved_calls_are_repeated_with_no_copy(monkeypatch, d
     x, residual = randn(8, 2, 64, device=device).unbind(1)
     expected = rms_norm(x, residual=residual)
     rms_norm(x, residual=residual, out=randn(8, 2, 64, device=device).unbind(1))
-    monkeypatch.setattr(Function, "__call__", None)
+    monkeypatch.setattr(CompiledFunction, "__call__", None)
     assert all(map(torch.equal, rms_norm(x, residual=residual, out=(x, residual)), expected))
 
 

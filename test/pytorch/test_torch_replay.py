@@ -11,10 +11,13 @@ import torch
 from norm_mlir import NormError, compile
 from norm_mlir._measure.variants import VARIANTS
 from norm_mlir.dialect.types import F32
-from norm_mlir.runtime.arrays import HOST
-from norm_mlir.runtime.function import Function, graph_of
-from norm_mlir.runtime.launches import record_launches
-from norm_mlir.runtime.pieces import Piece
+from norm_mlir.lowering.abi import Argument, Geometry
+from norm_mlir.runtime.arrays import HOST, Place
+from norm_mlir.runtime.devices.cuda import CUDA
+from norm_mlir.runtime.devices.gpu import GPULaunch
+from norm_mlir.runtime.function import CompiledFunction, graph_of
+from norm_mlir.runtime.planning import PlannedLaunch
+from norm_mlir.runtime.recording import record_launches
 from norm_mlir.torch import rms_norm
 from norm_mlir.torch._execution import replay
 
@@ -46,13 +49,13 @@ def gpu(monkeypatch):
     monkeypatch.setattr(replay, "_allocators", allocators)
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: gpu.current, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: STREAM + device, raising=False)
-    interface = SimpleNamespace(schedule=SimpleNamespace(rows_per_block=4))
-    executable = SimpleNamespace(interface=interface, block=256, handle={1: KERNEL}.get)
-    driver = SimpleNamespace(library={"theLaunch": untyped}, symbols={"launch": "theLaunch"})
-    gpu.replay = replay.GPUReplay(
-        executable, Piece(9, (0, 0), (9, STRIDE)), [0, 1], [torch.empty(9, 64)], [torch.empty(9, 64)]
-    )
-    gpu.replay.bind(executable, driver, 1)
+    driver = object.__new__(CUDA)
+    driver.library = {"cuLaunchKernel": untyped}
+    interface = SimpleNamespace(arguments=list(map(Argument, ("input", "output", "rows", "input_stride"))))
+    executable = SimpleNamespace(interface=interface, driver=driver, function={1: KERNEL}.get)
+    planned = PlannedLaunch(9, Geometry((3, 5, 2), (256, 1, 1), 96, ()), (0, 0), (9, STRIDE))
+    bound, place = GPULaunch(executable, planned, 1), Place(CUDA.vendor, 1)
+    gpu.replay = replay.Replay(bound, place, [0, 1], [torch.empty(9, 64)], [torch.empty(9, 64)])
     return gpu
 
 
@@ -61,7 +64,7 @@ def test_each_launch_gets_its_own_addresses(gpu):
         x, y = torch.empty(9, 64), torch.empty(9, 64)
         assert gpu.replay([x], [y])[0] is y
         values = [x.data_ptr(), y.data_ptr(), 9, STRIDE]
-        assert gpu.calls[-1] == (KERNEL, 3, 1, 1, 256, 1, 1, 0, STREAM + 1, values, None)
+        assert gpu.calls[-1] == (KERNEL, 3, 5, 2, 256, 1, 1, 96, STREAM + 1, values, None)
 
 
 def test_another_current_device_or_a_failure_is_left_to_the_general_path(gpu):
@@ -79,7 +82,7 @@ def test_a_call_on_several_threads_is_repeated_on_other_tensors(monkeypatch):
     first, second, weight = torch.randn(100, 2056), torch.randn(100, 2056), torch.randn(2056)
     expected = rms_norm(first, weight, 0.25)
     second.copy_(first.flip(0))
-    monkeypatch.setattr(Function, "__call__", None)
+    monkeypatch.setattr(CompiledFunction, "__call__", None)
     for _ in range(2):
         with record_launches() as launches:
             assert torch.equal(rms_norm(second, weight, 0.25), expected.flip(0))

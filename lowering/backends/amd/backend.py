@@ -28,6 +28,8 @@ class AMD(Backend):
     passes: ClassVar[Mapping[str, Pass]] = {"gpu": ToGPU(), "rocdl": ToROCDL()}
     assembly_ending, binary_ending, comment_mark = ".amdgcn", ".hsaco", ";"
     insertions = environment.INSERT
+    library_sources = ("norm_driver.h", "norm_gpu.c", "norm_hip.c")
+    can_simulate = True
 
     @property
     def processor(self) -> Processor:
@@ -58,6 +60,9 @@ class AMD(Backend):
         }
         note = yaml.safe_dump(merged, explicit_start=True, explicit_end=True)
         return f"{_METADATA.sub('', code)}\t.amdgpu_metadata\n{note}\t.end_amdgpu_metadata\n"
+
+    def spilt_bytes(self, binary: bytes, name: str) -> int:
+        return int(code_object.read(binary)[name].metadata[".private_segment_fixed_size"])
 
     def check_assembly(self, assembly: str, interface: Interface) -> None:
         for chip in re.findall(r'^\s*\.amdgcn_target\s+"[^"]*--(\w+)', assembly, re.MULTILINE):

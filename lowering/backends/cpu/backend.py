@@ -22,6 +22,7 @@ HOST = Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_h
 class CPU(Backend):
     passes: ClassVar[Mapping[str, Pass]] = {"llvm-dialect": ToLLVM()}
     assembly_ending, binary_ending, comment_mark = ".s", ".o", "#"
+    library_sources = ("norm_cpu.c",)
 
     @property
     def processor(self) -> Processor:

@@ -20,6 +20,7 @@ _HEADER = re.compile(r"^\s*\.(?:version|target|address_size)\s.*", re.MULTILINE)
 class NVIDIA(Backend):
     passes: ClassVar[Mapping[str, Pass]] = {"gpu": ToGPU(), "nvvm": ToNVVM()}
     assembly_ending, binary_ending, comment_mark = ".ptx", ".ptx", "//"
+    library_sources = ("norm_driver.h", "norm_gpu.c", "norm_cuda.c")
 
     @property
     def processor(self) -> Processor:

@@ -18,8 +18,8 @@ from norm_mlir.passes.targets import Target
 from norm_mlir.runtime.arrays import HOST, NUMPY
 from norm_mlir.runtime.executable import Executable
 from norm_mlir.runtime.machine import Machine
-from norm_mlir.runtime.pieces import pieces
-from norm_mlir.runtime.signature import result_shape
+from norm_mlir.runtime.planning import plan_launches
+from norm_mlir.runtime.shapes import result_shape
 
 _CHECKED_ELEMENTS, _CHECKED_ROWS = 20_000, 70
 # A chip of roughly MI300X's proportions. Only the order of the scores matters.
@@ -72,7 +72,7 @@ class Estimator:
         inputs, outputs = (
             [NUMPY.view(array, "") for array in arrays] for arrays in (self._arguments, results)
         )
-        launches = pieces(interface, inputs, outputs, interface.max_rows)
+        launches = plan_launches(interface, inputs, outputs, interface.max_rows)
         executable.run(launches, interface.pointers(inputs, outputs), HOST)
         for position, verdict in enumerate(check(self._case.reference, self._arguments, results)):
             if not verdict.passed:

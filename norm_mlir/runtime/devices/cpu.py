@@ -1,6 +1,5 @@
 """Runs kernels on this machine's cores."""
 
-import ctypes
 from collections.abc import Sequence
 
 from llvmlite import binding as llvm
@@ -9,11 +8,10 @@ from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.lowering.backends.cpu.backend import HOST
 from norm_mlir.lowering.environment import host_threads
 from norm_mlir.lowering.pipeline.stages import Build
-from norm_mlir.runtime.arrays import Place, View
-from norm_mlir.runtime.devices.threads import Job, shares_openmp
-from norm_mlir.runtime.executable import Executable
-from norm_mlir.runtime.launches import recorders
-from norm_mlir.runtime.pieces import Piece
+from norm_mlir.runtime.arrays import View
+from norm_mlir.runtime.devices.threads import ParallelCalls, shares_openmp
+from norm_mlir.runtime.executable import BoundLaunch, Executable
+from norm_mlir.runtime.planning import PlannedLaunch
 
 _OPENMP_SHARE, _POOL_SHARE = 1 << 16, 1 << 18
 """With fewer elements for each, waking another thread of that kind costs more than it saves."""
@@ -25,27 +23,30 @@ class CPUExecutable(Executable):
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), HOST.machine())
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(self.binary))
         self._engine.finalize_object()
-        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(self.interface.arguments))
-        self._address = self._engine.get_function_address(self.interface.name)
-        self._function = signature(self._address)
+        self.address = self._engine.get_function_address(self.interface.name)
 
     def rows_per_launch(self, rows: int, row_length: int) -> int:
         share = _OPENMP_SHARE if shares_openmp() else _POOL_SHARE
         threads = max(1, min(host_threads(), rows * row_length // share))
         return min(ceil_div(rows, threads), self.interface.max_rows)
 
-    def run(self, pieces: Sequence[Piece], views: Sequence[View], place: Place) -> None:
-        if len(pieces) == 1:
-            super().run(pieces, views, place)
-            return
-        addresses = [view.address for view in views]
-        self.job(pieces).run(addresses)
-        for piece in pieces if recorders else ():
-            self.record(piece.rows, piece.rows, piece.values(addresses))
+    def bind(self, planned: Sequence[PlannedLaunch], views: Sequence[View], device: int) -> list[BoundLaunch]:
+        return [CPULaunch(self, planned)]
 
-    def job(self, pieces: Sequence[Piece]) -> Job:
-        """Its bases are the tensors' addresses."""
-        return Job(self._address, [(*piece.offsets, *piece.scalars) for piece in pieces])
 
-    def launch(self, grid: int, values: list[int], views: Sequence[View], place: Place) -> None:
-        self._function(*values)  # ctypes releases the GIL.
+class CPULaunch(BoundLaunch):
+    """One call of the kernel for each thread's share of the rows."""
+
+    def __init__(self, executable: CPUExecutable, planned: Sequence[PlannedLaunch]) -> None:
+        super().__init__(executable, *planned)
+        arguments = executable.interface.arguments
+        formats = "".join(argument.format for argument in arguments)
+        calls = [each.packed(arguments) for each in planned]
+        self._run = ParallelCalls(executable.address, formats, calls, self._slots).run
+        # Each call adds its own arguments to the slots, which hold only what the caller supplies.
+        self._slots[:] = [0] * len(arguments)
+
+    def start(self, values: Sequence[int], stream: int) -> int:
+        self._fill(*values)
+        self._run()
+        return 0

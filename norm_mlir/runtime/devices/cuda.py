@@ -3,13 +3,16 @@
 import ctypes
 from collections.abc import Mapping
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from norm_mlir.lowering.abi import Geometry, LaunchAttribute
 from norm_mlir.passes.targets import all_targets
-from norm_mlir.runtime.devices.driver import Driver, Signatures
+from norm_mlir.runtime.devices.driver import Driver, DriverCall, Signatures
 
 _MULTIPROCESSORS, _COMPUTE_MAJOR, _COMPUTE_MINOR = 16, 75, 76
-_LOCAL_SIZE_BYTES = 3
+_LOCAL_SIZE_BYTES, _MAX_DYNAMIC_SHARED_SIZE_BYTES = 3, 8
+_LAUNCH_ATTRIBUTES: Mapping[LaunchAttribute, int] = {"programmatic_dependent_launch": 6}
+"""Each one's `CUlaunchAttributeID`. Its value is a flag, which is set."""
 
 _SIGNATURES: Signatures = {
     "cuInit": [c_uint],
@@ -20,7 +23,23 @@ _SIGNATURES: Signatures = {
     "cuCtxSetCurrent": [c_void_p],
     "cuCtxGetDevice": [POINTER(c_int)],
     "cuFuncGetAttribute": [POINTER(c_int), c_int, c_void_p],
+    "cuFuncSetAttribute": [c_void_p, c_int, c_int],
 }
+
+
+class _LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("value", ctypes.c_int64 * 8))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", POINTER(_LaunchAttribute)),
+        ("count", c_uint),
+    )
 
 
 class CUDA(Driver):
@@ -42,6 +61,23 @@ class CUDA(Driver):
 
     def start(self) -> None:
         self.call("cuInit", 0)
+
+    def load(self, binary: bytes, name: str, shared_bytes: int = 0) -> int:
+        function = super().load(binary, name)
+        if shared_bytes:  # A kernel has to opt in to more than 48 KiB, its static shared memory included.
+            self.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
+        return function
+
+    def bind_launch(self, function: c_void_p, geometry: Geometry, parameters: Any) -> DriverCall:
+        grid, block, shared_bytes, names = geometry
+        if not names:
+            return super().bind_launch(function, geometry, parameters)
+        flags = [_LaunchAttribute(_LAUNCH_ATTRIBUTES[name], (1,)) for name in names]
+        attributes = (_LaunchAttribute * len(flags))(*flags)
+        config = _LaunchConfig(grid, block, shared_bytes, None, attributes, len(names))
+        stream = c_void_p.from_buffer(config, _LaunchConfig.stream.offset)
+        arguments = (ctypes.pointer(config), function, parameters, None)
+        return DriverCall(self.library["cuLaunchKernelEx"], arguments, stream)
 
     def describe(self, status: int) -> str:
         text = c_char_p()
@@ -68,7 +104,6 @@ class CUDA(Driver):
         return self._attribute(_MULTIPROCESSORS, device)
 
     def spilt_bytes(self, function: int) -> int:
-        """Of each thread. The driver allocates a kernel's registers as it loads it."""
         return self.ask("cuFuncGetAttribute", c_int, _LOCAL_SIZE_BYTES, function)
 
     def _attribute(self, key: int, device: int) -> int:

@@ -1,11 +1,12 @@
 """Calls a GPU's driver through ctypes. HIP's module API mirrors CUDA's, so one class drives both."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
+from typing import Any, ClassVar, NamedTuple
 
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.lowering.abi import Geometry
 
 Signatures = Mapping[str, Sequence[Any]]
 
@@ -13,7 +14,6 @@ _SHARED_SIGNATURES: Signatures = {
     "device_count": [POINTER(c_int)],
     "load_module": [POINTER(c_void_p), c_char_p],
     "get_function": [POINTER(c_void_p), c_void_p, c_char_p],
-    "launch": [c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p)],
     "allocate": [POINTER(c_void_p), c_size_t],
     "free": [c_void_p],
     "upload": [c_void_p, c_void_p, c_size_t],
@@ -21,12 +21,22 @@ _SHARED_SIGNATURES: Signatures = {
 }
 
 
+class DriverCall(NamedTuple):
+    """A call that enqueues a kernel, ready to be made again and again."""
+
+    function: Callable[..., int]
+    """It has no declared argument types, which ctypes would check at every call."""
+    arguments: tuple[Any, ...]
+    stream: c_void_p
+    """The cell among the arguments that takes the stream."""
+
+
 class Driver:
     """A vendor's library, with at least one device. A subclass names the functions and switches devices."""
 
     vendor: ClassVar[str]
     symbols: ClassVar[Mapping[str, str]]
-    """The library's name for each of `_SHARED_SIGNATURES`."""
+    """The library's name for `launch` and for each of `_SHARED_SIGNATURES`."""
 
     def __init__(self, library: ctypes.CDLL, own_signatures: Signatures) -> None:
         """`own_signatures` are further functions, by the library's names."""
@@ -45,7 +55,10 @@ class Driver:
 
     def call(self, name: str, *arguments: Any) -> None:
         if status := self._functions[name](*arguments):
-            raise NormError(f"{self.symbols.get(name, name)} failed: {self.describe(status)}")
+            raise self.failure(self._functions[name], status)
+
+    def failure(self, function: Any, status: int) -> NormError:
+        return NormError(f"{function.__name__} failed: {self.describe(status)}")
 
     def ask(self, name: str, result_type: Any, *arguments: Any) -> int:
         """Calls a function that gives its result through its first argument."""
@@ -53,21 +66,31 @@ class Driver:
         self.call(name, byref(result), *arguments)
         return int(result.value or 0)
 
-    def load(self, binary: bytes, name: str) -> int:
-        """The kernel `name` of `binary`, on the current device."""
+    def load(self, binary: bytes, name: str, shared_bytes: int = 0) -> int:
+        """Loads a kernel on the current device, for launches with that much dynamic shared memory."""
         self._images.append(binary)  # HIP keeps a pointer into the image, and makes no copy.
         module = self.ask("load_module", c_void_p, binary)
         return self.ask("get_function", c_void_p, module, name.encode())
 
+    def bind_launch(self, function: c_void_p, geometry: Geometry, parameters: Any) -> DriverCall:
+        """Returns the plain launch call, which takes no attributes. `parameters` point at the arguments."""
+        stream, sizes = c_void_p(), (*geometry.grid, *geometry.block, geometry.shared_bytes)
+        arguments = (function, *sizes, stream, parameters, None)
+        return DriverCall(self.library[self.symbols["launch"]], arguments, stream)
+
+    def spilt_bytes(self, function: int) -> int:
+        """Returns the bytes that a thread spills, if the driver allocated registers as it loaded a kernel."""
+        return 0
+
     def describe(self, status: int) -> str:
-        """The library's own text for an error."""
+        """Returns the library's own text for an error."""
         raise NotImplementedError
 
     def current_device(self) -> int:
         raise NotImplementedError
 
     def chip(self, device: int) -> str:
-        """The name of the target that suits `device` best, which may be one that we lack."""
+        """Returns the name of the target that suits `device` best, which may be one that we lack."""
         raise NotImplementedError
 
     def compute_units(self, device: int) -> int:
@@ -77,7 +100,7 @@ class Driver:
         return target == self.chip(device)
 
     def enter(self, device: int) -> int | None:
-        """Makes `device` current. Gives what `leave` needs to undo that, or None if it already was."""
+        """Makes `device` current. Returns what `leave` needs to undo that, or None if it already was."""
         raise NotImplementedError
 
     def leave(self, previous: int) -> None:
@@ -88,7 +111,7 @@ class Driver:
 
 
 class _OnDevice:
-    """A class, since `contextlib` would add a microsecond to every launch."""
+    """Makes a device current inside a `with` block. `contextlib` would add a microsecond to every launch."""
 
     def __init__(self, driver: Driver, device: int) -> None:
         self._driver, self._device = driver, device

@@ -33,7 +33,10 @@ _BEFORE_6 = _Properties("hipGetDeviceProperties", 792, 396, 336)
 
 
 class HIP(Driver):
-    """HIP starts itself. `hipInit` is left out, since in HIP 5 it calls a missing GPU an invalid device."""
+    """AMD's driver. It knows no launch attributes, so it launches without them.
+
+    HIP starts itself. `hipInit` is left out, since in HIP 5 it calls a missing GPU an invalid device.
+    """
 
     vendor = "amd"
     symbols: ClassVar[Mapping[str, str]] = {
@@ -92,7 +95,7 @@ class HIP(Driver):
 
 
 def find_library() -> ctypes.CDLL:
-    """The `libamdhip64` that PyTorch uses or would use, or else the system's.
+    """Loads the `libamdhip64` that PyTorch uses or would use, or else the system's.
 
     Each copy of HIP in a process has its own streams and current device, so PyTorch's would mean nothing to
     a second one.
@@ -120,7 +123,7 @@ def _loaded() -> list[Path]:
 
 
 def _bundled_with_torch() -> Iterator[Path]:
-    """PyTorch's own wheels hold the library; AMD's depend on a package that does. Neither is imported."""
+    """Finds the library in PyTorch's wheel, or in the package that AMD's wheel needs. Imports neither."""
     for package in ("torch", "_rocm_sdk_core"):
         spec = PathFinder.find_spec(package)
         for folder in (spec and spec.submodule_search_locations) or ():
@@ -128,14 +131,14 @@ def _bundled_with_torch() -> Iterator[Path]:
 
 
 def _on_the_system() -> Iterator[str]:
-    """The empty folder stands for the dynamic loader's own search."""
+    """Yields the paths to try in order. The empty folder stands for the dynamic loader's own search."""
     chosen = _folders_of(root) if (root := os.environ.get("ROCM_PATH")) else []
     for folder in (*chosen, "", *_folders_of("/opt/rocm")):
         yield from (os.path.join(folder, _LIBRARY + suffix) for suffix in _SUFFIXES)
 
 
 def _folders_of(root: str) -> list[str]:
-    """Newer releases of ROCm put their libraries under `core-VERSION`. The latest comes first."""
+    """Returns a ROCm installation's library folders. Newer ones have `core-VERSION`, the latest first."""
     cores = sorted(
         Path(root).glob("core-*/lib"), key=lambda lib: [*map(int, re.findall(r"\d+", lib.parent.name))]
     )

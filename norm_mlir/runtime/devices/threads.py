@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import struct
 from collections.abc import Sequence
 from concurrent import futures
 from typing import Any
@@ -14,46 +15,56 @@ from norm_mlir.dialect.lock import LOCK
 from norm_mlir.lowering.backends.cpu.backend import HOST
 from norm_mlir.lowering.environment import host_threads
 
-_NEXT, _COUNT, _FUNCTION, _BASES = range(4)
-"""The words of a job. After a base for each argument come each call's arguments, less those bases."""
+_NEXT, _COUNT, _FUNCTION, _BASES, _CALLS = range(5)
+"""The words of a job: the next call to take, the number of calls, two addresses, and the calls' slots."""
+_TYPES = {"q": ir.IntType(64), "f": ir.FloatType()}
 
 _forked = False
 
 
-class Job:
-    """Calls of the function at an address, with 64-bit arguments. Not for sharing between threads."""
+class ParallelCalls:
+    """Calls of a native function, which threads share out among them. Only one thread may `run` it."""
 
-    def __init__(self, function: int, calls: Sequence[Sequence[int]]) -> None:
-        arity = len(calls[0])
-        words = [0, len(calls), function, *[0] * arity, *(argument for call in calls for argument in call)]
-        self._words = (ctypes.c_int64 * len(words))(*words)
+    def __init__(self, function: int, formats: str, calls: Sequence[bytes], bases: Any) -> None:
+        """`formats` are the arguments' types, as `struct` spells them. Each call has a word for each.
+
+        An argument is the sum of that word and the one that the array `bases` has at the time.
+        """
+        job = struct.pack("4q", 0, len(calls), function, ctypes.addressof(bases)) + b"".join(calls)
+        self._words = (ctypes.c_int64 * (len(job) // 8)).from_buffer_copy(job)
         with LOCK:  # Of two workers made at once the cache would keep one, and the other's code be freed.
-            self._worker, _ = _worker(arity)
+            self._worker, _ = _worker(formats)
         self._threads = min(len(calls), host_threads())
 
-    def run(self, bases: Sequence[int]) -> None:
-        """Makes the calls with `bases` added to their first arguments, and waits for all."""
+    def run(self) -> None:
+        """Makes the calls, and waits for all of them."""
         words, worker = self._words, self._worker
-        words[_NEXT], words[_BASES : _BASES + len(bases)] = 0, [*bases]
+        words[_NEXT] = 0
+        if self._threads == 1:
+            worker(words)  # ctypes releases the GIL.
+            return
         if shares_openmp():
             process = _process()
             process.GOMP_parallel(worker, words, min(self._threads, process.omp_get_max_threads()), 0)
             return
         others = [_pool().submit(worker, words) for _ in range(self._threads - 1)]
         try:
-            worker(words)  # ctypes releases the GIL.
+            worker(words)
         finally:  # The caller may free the tensors as soon as this returns.
             futures.wait([other for other in others if not other.cancel()])
 
 
 def shares_openmp() -> bool:
-    """PyTorch's OpenMP threads spin between its ops, and would hold up any others. So jobs join them."""
+    """Returns whether calls run on an OpenMP runtime that is already loaded.
+
+    PyTorch's OpenMP threads spin between its ops, and would hold up any others.
+    """
     return not _forked and hasattr(_process(), "GOMP_parallel")
 
 
 @functools.cache
-def _worker(arity: int) -> tuple[Any, Any]:
-    """A native function that takes calls from a job until none is left, and the engine that owns it."""
+def _worker(formats: str) -> tuple[Any, Any]:
+    """Returns a native function that takes calls from a job until none is left, and its engine."""
     word, module = ir.IntType(64), ir.Module()
     worker = ir.Function(module, ir.FunctionType(ir.VoidType(), [word.as_pointer()]), "worker")
     entry, take, make, done = map(worker.append_basic_block, ("entry", "take", "make", "done"))
@@ -63,12 +74,14 @@ def _worker(arity: int) -> tuple[Any, Any]:
     taken = build.atomic_rmw("add", build.gep(job, [word(_NEXT)]), word(1), "monotonic")
     build.cbranch(build.icmp_signed("<", taken, build.load(build.gep(job, [word(_COUNT)]))), make, done)
     build.position_at_end(make)
-    own = build.gep(job, [build.mul(build.add(taken, word(1)), word(arity))])
-    arguments = [
-        build.add(*(build.load(build.gep(start, [word(_BASES + position)])) for start in (job, own)))
-        for position in range(arity)
-    ]
-    signature = ir.FunctionType(ir.VoidType(), [word] * arity).as_pointer()
+    bases = build.inttoptr(build.load(build.gep(job, [word(_BASES)])), word.as_pointer())
+    own = build.gep(job, [build.add(build.mul(taken, word(len(formats))), word(_CALLS))])
+    arguments = []
+    for position, format_ in enumerate(formats):
+        bits = build.add(*(build.load(build.gep(start, [word(position)])) for start in (bases, own)))
+        low = build.trunc(bits, ir.IntType(8 * struct.calcsize(format_)))
+        arguments.append(build.bitcast(low, _TYPES[format_]))
+    signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments]).as_pointer()
     build.call(build.inttoptr(build.load(build.gep(job, [word(_FUNCTION)])), signature), arguments)
     build.branch(take)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), HOST.machine())
@@ -86,7 +99,7 @@ def _pool() -> futures.ThreadPoolExecutor:
 
 
 def _after_fork() -> None:
-    """A child has none of its parent's threads, and OpenMP would wait for them for ever."""
+    """Forgets the parent's threads, which a child lacks and OpenMP would wait for for ever."""
     global _forked
     _forked = True
     _pool.cache_clear()

@@ -13,7 +13,7 @@ from norm_mlir.torch._execution.call import call
 from norm_mlir.torch._execution.custom_ops import KERNEL, LIBRARY, implement_with_autograd
 from norm_mlir.torch._execution.description import describe_layer
 from norm_mlir.torch._execution.dispatcher import may_skip_dispatcher
-from norm_mlir.torch._execution.launch import Tensors, allocate, launch_and_remember, repeat, repeat_recent
+from norm_mlir.torch._execution.launch import Tensors, allocate, launch_and_remember, repeat
 
 Gradients = tuple[torch.Tensor | None, ...]
 
@@ -132,7 +132,7 @@ def _run(given: Mapping[str, torch.Tensor], layer: Mapping[str, Any]) -> Tensors
     inputs, label = list(given.values()), (*given, *layer.values())
     if is_compiling() or inputs[0].is_meta or not may_skip_dispatcher(inputs):
         return list(KERNEL(describe_layer(types_of(given), **layer), inputs, []))
-    if results := repeat_recent(label, inputs) or repeat(label, inputs, None):
+    if results := repeat(label, inputs, None):
         return results
     text = describe_layer(types_of(given), **layer)
     return launch_and_remember(label, text, inputs, None, allocate(text, inputs))

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from norm_mlir._program import compile
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.runtime.function import Graph, graph_of
+from norm_mlir.runtime.function import CallGraph, graph_of
 from norm_mlir.runtime.machine import target_of
 from norm_mlir.torch._execution.arrays import GPU_VENDOR
 from norm_mlir.torch._execution.description import signature
@@ -64,7 +64,7 @@ def _target(device: torch.device) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _graph(text: str, target: str) -> Graph:
+def _graph(text: str, target: str) -> CallGraph:
     return graph_of(compile(text, target)[signature(text).name])
 
 

@@ -8,8 +8,10 @@ import torch
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.sizes import round_up
 from norm_mlir.dialect.types import BYTE, COLUMN_MAJOR, E2M1, ELEMENTS, SHUFFLED, Element, memory_order
-from norm_mlir.runtime.arrays import HOST, Place, View, unsupported_type
-from norm_mlir.runtime.pages import advise_huge_pages
+from norm_mlir.runtime.arrays import HOST, LIBRARIES, Place, View, unsupported_type
+from norm_mlir.runtime.devices.cuda import CUDA
+from norm_mlir.runtime.devices.hip import HIP
+from norm_mlir.runtime.huge_pages import advise_huge_pages
 
 DTYPES: dict[Element, torch.dtype] = {
     element: torch.float4_e2m1fn_x2 if element is E2M1 else getattr(torch, element.dtype_name)
@@ -20,7 +22,7 @@ ELEMENT_OF = {dtype: element for element, dtype in DTYPES.items()}
 _STORED_ELEMENT_OF = {**ELEMENT_OF, DTYPES[E2M1]: BYTE}
 
 # A ROCm build of PyTorch calls its devices "cuda" too.
-GPU_VENDOR = "amd" if torch.version.hip else "nvidia"
+GPU_VENDOR = (HIP if torch.version.hip else CUDA).vendor
 
 
 class TorchArrays:
@@ -53,7 +55,7 @@ class TorchArrays:
         return view
 
     def empty(self, shape: tuple[int, ...], element: Element, place: Place, layout: str | None = None) -> Any:
-        device = "cpu" if place.vendor == "cpu" else place.device
+        device = "cpu" if place == HOST else place.device
         if layout:
             return new_result(shape, DTYPES[element], layout, device)
         tensor = torch.empty(shape, dtype=DTYPES[element], device=device)
@@ -66,7 +68,7 @@ class TorchArrays:
         torch.autograd.graph.increment_version(array)
 
 
-TORCH = TorchArrays()
+TORCH = LIBRARIES[torch.Tensor] = TorchArrays()
 
 
 def on_huge_pages(fresh: torch.Tensor) -> torch.Tensor:
@@ -82,7 +84,7 @@ def new_result(
     order: Sequence[int] = (),
     alignment: int = 1,
 ) -> torch.Tensor:
-    """`alignment` pads the stride from one row to the next or, if column-major, from one column."""
+    """Allocates a result. `alignment` pads the stride between rows or, if column-major, between columns."""
     if layout == SHUFFLED:  # Kernels leave its padding alone.
         return torch.zeros(shape, dtype=dtype, device=device)
     axes = list(order) if len(order) == len(shape) and not layout else memory_order(len(shape), layout)

@@ -1,4 +1,4 @@
-"""The way from a public function to its kernel: repeated, launched directly, or through the custom ops."""
+"""Routes a public function's call to its kernel: as a replay, as a direct launch, or by the custom ops."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from norm_mlir.torch._execution.dispatcher import (
     may_need_gradient,
     may_skip_dispatcher,
 )
-from norm_mlir.torch._execution.launch import Tensors, launch_and_remember, repeat, repeat_recent
+from norm_mlir.torch._execution.launch import Tensors, launch_and_remember, repeat
 
 Out = torch.Tensor | Sequence[torch.Tensor | None] | None
 
@@ -39,21 +39,17 @@ def call(
     out: Any,
     train: Callable[..., Any] | None = None,
 ) -> Any:
-    """`request(options, tensors)` checks both. Its kernel takes the tensors that are not None.
+    """Runs the kernel that `request(options, tensors)` describes, on the tensors that are not None.
 
+    `request` also checks its arguments, and a repeated call skips it.
     `train(options, tensors, out)` serves a call that needs a gradient, which is otherwise refused.
     """
     inputs = [tensor for tensor in tensors if tensor is not None]
     outs = None if out is None else list(out) if isinstance(out, tuple | list) else [out]
     label = results = None
-    if not is_compiling() and not is_watched_from_python():
+    if not is_compiling() and not is_watched_from_python() and outs != []:
         label = (options, *map(type, tensors))
-        if out is None and (results := repeat_recent(label, inputs)):
-            return results[0] if len(results) == 1 else tuple(results)
-        if may_skip_dispatcher(inputs + outs if outs else inputs) and outs != []:
-            results = repeat(label, inputs, outs)
-        else:
-            label = None
+        results = repeat(label, inputs, outs, may_skip_dispatcher)
     if results is None:
         if train and torch.is_grad_enabled() and any(map(may_need_gradient, inputs)):
             return train(options, tensors, out)
@@ -62,8 +58,8 @@ def call(
 
 
 def _checked_call(request: Request, inputs: Tensors, outs: list[Any] | None, label: Any) -> Tensors:
-    """Goes through the dispatcher unless there is a `label` to remember the call by."""
-    if label is not None and not inputs[0].is_meta:
+    """Launches directly if it may and has a `label` to remember the call by, or else by the custom ops."""
+    if label is not None and may_skip_dispatcher([*inputs, *(outs or ())]) and not inputs[0].is_meta:
         return launch_and_remember(label, request.text, inputs, outs, _completed(outs, request, inputs[0]))
     if outs is None and request.scale_alignment == 1:
         return list(KERNEL(request.text, inputs, []))
@@ -75,7 +71,7 @@ def _checked_call(request: Request, inputs: Tensors, outs: list[Any] | None, lab
 
 
 def _completed(outs: Sequence[Any] | None, request: Request, x: torch.Tensor) -> list[torch.Tensor]:
-    """`outs`, checked, with a new tensor for each None."""
+    """Checks `outs`, and returns them with a new tensor in place of each None."""
     types = _results_of(request.text)
     if outs is not None and len(outs) != len(types):
         raise NormError(
@@ -99,7 +95,7 @@ def _completed(outs: Sequence[Any] | None, request: Request, x: torch.Tensor) ->
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _results_of(text: str) -> tuple[tuple[Any, ...], ...]:
-    """For each result: the stored shape of one row, the dtype and the layout."""
+    """Returns the stored shape of one row, the dtype and the layout of each result."""
     return tuple(
         (*result.stored_shape((1, result.shape[-1] or 0)), DTYPES[result.stored_element], result.layout)
         for result in signature(text).results

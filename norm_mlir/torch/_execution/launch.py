@@ -1,4 +1,4 @@
-"""Runs a described kernel on the device of its tensors."""
+"""Runs a kernel, given as IR, on the device of its tensors, and remembers the call so as to repeat it."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -11,25 +11,25 @@ from norm_mlir._program import compile
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.lowering.environment import tuning_file
 from norm_mlir.passes.schedule.tuning_file import as_tuning
-from norm_mlir.runtime.function import Function, graph_of
+from norm_mlir.runtime.function import CompiledFunction, graph_of
 from norm_mlir.runtime.machine import target_of
 from norm_mlir.torch._execution.arrays import DTYPES, TORCH, new_result
 from norm_mlir.torch._execution.description import signature
-from norm_mlir.torch._execution.replay import Chain, Outs, Replay, replay_of
+from norm_mlir.torch._execution.replay import Outs, Replay, ReplayChain, replay_of
 
 Tensors = Sequence[torch.Tensor]
 
 _REMEMBERED_CALLS = 4096
-_replays: dict[Hashable, Replay | Chain] = {}
+_replays: dict[Hashable, Replay | ReplayChain] = {}
 
 # Dynamo's guards compare types, layouts and dispatch keys in a tenth of the time that building a key takes.
 _TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
 _RECENT_CALLS = 4
-_recent: dict[Hashable, tuple[tuple[Callable[..., bool], Replay | Chain], ...]] = {}
+_recent: dict[Hashable, tuple[tuple[Callable[..., bool], Replay | ReplayChain], ...]] = {}
 
 
 def allocate(text: str, inputs: Tensors, order: Sequence[int] = ()) -> list[torch.Tensor]:
-    """The kernel's results, unwritten. `order` lists their axes from the outermost in memory."""
+    """Allocates the kernel's results. `order` lists their axes from the outermost in memory."""
     declared = signature(text)
     if len(inputs) != len(declared.inputs):
         raise NormError(f"@{declared.name} takes {len(declared.inputs)} inputs, but got {len(inputs)}")
@@ -47,43 +47,46 @@ def allocate(text: str, inputs: Tensors, order: Sequence[int] = ()) -> list[torc
 
 
 def launch(text: str, inputs: Tensors, order: Sequence[int] = (), outs: Tensors | None = None) -> Tensors:
+    """Runs the kernel from below the dispatcher, as the custom ops do."""
     label = (text, *order)
-    return (
-        (None if outs else repeat_recent(label, inputs))
-        or repeat(label, inputs, outs)
-        or launch_and_remember(label, text, inputs, outs, outs or allocate(text, inputs, order))
+    return repeat(label, inputs, outs) or launch_and_remember(
+        label, text, inputs, outs, outs or allocate(text, inputs, order)
     )
 
 
-def repeat_recent(label: Hashable, inputs: Tensors) -> Tensors | None:
-    """The results, if `repeat` has lately served such a call with the dispatcher in the same state."""
-    try:
-        for fits, replay in _recent.get((label, get_ident(), torch.is_grad_enabled()), ()):
-            if fits(*inputs):
-                return replay(inputs, None)
-    except TypeError:  # An unhashable option, or the wrong number of inputs.
-        pass
-    return None
+def repeat(
+    label: Hashable, inputs: Tensors, outs: Outs, is_allowed: Callable[[Sequence[Any]], bool] = bool
+) -> Tensors | None:
+    """Repeats a remembered call with this label and these layouts. Returns None if there is none.
 
-
-def repeat(label: Hashable, inputs: Tensors, outs: Outs) -> Tensors | None:
-    """The results, if a call with this label and these layouts has been remembered."""
+    `is_allowed` is asked about the tensors, unless it has lately passed such ones with PyTorch's dispatcher
+    in the same state.
+    """
     try:
+        if not outs:
+            caller = label, get_ident(), torch.is_grad_enabled()
+            for fits, recent in _recent.get(caller, ()):
+                if fits(*inputs) and (results := recent(inputs, None)):
+                    return results
+        if not is_allowed((*inputs, *outs) if outs else inputs):
+            return None
         replay = _replays.get(_key(label, inputs, outs))
         results = replay(inputs, outs) if replay else None
-    except (RuntimeError, TypeError):  # A tensor with no strides or storage, or an unhashable option.
+    except (RuntimeError, TypeError):  # No strides or storage, an unhashable option, or too many inputs.
         return None
     if replay and results and not outs:
-        caller = label, get_ident(), torch.is_grad_enabled()
         guards = _TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         _recent[caller] = ((guards.check, replay), *_recent.get(caller, ())[: _RECENT_CALLS - 1])
     return results
 
 
 def launch_and_remember(label: Hashable, text: str, inputs: Tensors, outs: Outs, results: Tensors) -> Tensors:
-    """`label` and the layouts of `inputs` and `outs` must determine `text` and the layouts of `results`."""
+    """Runs the kernel `text` through the runtime's checks, and keeps a replay for `repeat`.
+
+    `label` and the layouts of `inputs` and `outs` must determine `text` and the layouts of `results`.
+    """
     place = TORCH.place(inputs, [f"inputs[{position}]" for position in range(len(inputs))])
-    function = _function(text, place.vendor, place.device)
+    function = _function(text, place.memory, place.device)
     function(*inputs, out=results)
     if replay := replay_of(graph_of(function), inputs, results, place):
         if len(_replays) >= _REMEMBERED_CALLS:
@@ -100,7 +103,7 @@ def _key(label: Hashable, inputs: Tensors, outs: Outs) -> Hashable:
 
 
 @functools.lru_cache(maxsize=1024)
-def _function(text: str, vendor: str, device: int) -> Function:
+def _function(text: str, vendor: str, device: int) -> CompiledFunction:
     target = "cpu" if vendor == "cpu" else target_of(vendor, device)
     return compile(text, target, tuning=_read_once(tuning_file()))[signature(text).name]
 

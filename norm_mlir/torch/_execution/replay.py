@@ -3,29 +3,22 @@
 At decode sizes the host's time is most of a call's cost, so this path does nothing that can be done ahead.
 """
 
-import ctypes
 import functools
-import struct
 from collections.abc import Callable, Sequence
 from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
 
-from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import F32, PARTIAL_SUMS, SHUFFLED
 from norm_mlir.passes.schedule.record import MAX_ACCESS
 from norm_mlir.runtime.arrays import HOST, Place, View
-from norm_mlir.runtime.devices.cpu import CPUExecutable
-from norm_mlir.runtime.devices.driver import Driver
-from norm_mlir.runtime.devices.gpu import GPUExecutable
-from norm_mlir.runtime.executable import Executable
-from norm_mlir.runtime.function import Graph, Step
-from norm_mlir.runtime.kernel import Kernel
-from norm_mlir.runtime.launches import recorders
+from norm_mlir.runtime.executable import BoundLaunch
+from norm_mlir.runtime.function import CallGraph, KernelCall
+from norm_mlir.runtime.huge_pages import LARGE
+from norm_mlir.runtime.kernel import JitKernel
 from norm_mlir.runtime.overlap import near_distances, share_memory
-from norm_mlir.runtime.pages import LARGE
-from norm_mlir.runtime.pieces import Piece
+from norm_mlir.runtime.recording import recorders
 from norm_mlir.torch._execution.arrays import TORCH, on_huge_pages
 
 Outs = Sequence[torch.Tensor | None] | None
@@ -51,7 +44,7 @@ class _Hazard(NamedTuple):
     """Whether the launch would go wrong at such a distance."""
 
 
-def _hazards(kernel: Kernel, views: Sequence[View]) -> list[_Hazard]:
+def _hazards(kernel: JitKernel, views: Sequence[View]) -> list[_Hazard]:
     """Pairs each result with each tensor before it. `views` are those behind the pointer arguments."""
 
     def hazard(result: int, other: int) -> _Hazard:
@@ -70,12 +63,12 @@ def _hazards(kernel: Kernel, views: Sequence[View]) -> list[_Hazard]:
 
 
 class Replay:
-    """Not for sharing between threads."""
+    """Allocates a kernel's results and starts its bound launch. It is not for sharing between threads."""
 
     def __init__(
         self,
-        executable: Executable,
-        piece: Piece,
+        launch: BoundLaunch,
+        place: Place,
         pointers: Sequence[int],
         inputs: Sequence[torch.Tensor],
         results: Sequence[torch.Tensor],
@@ -87,16 +80,18 @@ class Replay:
         `zeroed` lists the results that have padding, which the kernel does not write.
         """
         self._zeroed, self._hazards = zeroed, hazards
-        self._executable = executable
+        self._launch, self._gpu = launch, None if place == HOST else place.device
         self._pointers = [(i, (*inputs, *results)[i].data_ptr() % MAX_ACCESS) for i in pointers]
-        self._rows, self._scalars = piece.rows, list(piece.scalars)
-        self._grid = ceil_div(piece.rows, executable.interface.schedule.rows_per_block)
         self._layouts = [(tuple(result.shape), result.stride(), result.dtype) for result in results]
-        is_large = any(result.nbytes >= LARGE for result in results)
-        self._allocate = _empty_on_huge_pages if is_large else _allocators._empty_strided_cpu
+        if place != HOST:
+            self._allocate = _allocators._empty_strided_cuda
+        elif any(result.nbytes >= LARGE for result in results):
+            self._allocate = _empty_on_huge_pages
+        else:
+            self._allocate = _allocators._empty_strided_cpu
 
     def __call__(self, inputs: Sequence[torch.Tensor], outs: Outs) -> Sequence[torch.Tensor] | None:
-        """The results, or None if nothing was launched and the call must take the general path."""
+        """Returns the results, or None if nothing was launched and the call must take the general path."""
         allocate = self._allocate
         if outs:
             results = [allocate(*layout) if out is None else out for out, layout in zip(outs, self._layouts)]
@@ -115,60 +110,19 @@ class Replay:
             for result, other, low, high, is_harmful in self._hazards:
                 if low < (distance := addresses[result] - addresses[other]) < high and is_harmful(distance):
                     return None  # The general path goes through a copy, or refuses the call.
-        if not self._launch(addresses):
+        if (gpu := self._gpu) is not None and torch._C._cuda_getDevice() != gpu:
             return None
+        if self._launch.start(addresses, 0 if gpu is None else torch._C._cuda_getCurrentRawStream(gpu)):
+            return None  # The general path sets the thread's context and tries again, or reports the error.
         if recorders:
-            self._record(addresses)
+            self._launch.record(addresses)
         if outs:
             torch.autograd.graph.increment_version(results)
         return results
 
-    def _launch(self, addresses: list[int]) -> bool:
-        self._executable.launch(self._grid, addresses + self._scalars, (), HOST)
-        return True
 
-    def _record(self, addresses: list[int]) -> None:
-        self._executable.record(self._rows, self._grid, addresses + self._scalars)
-
-
-class ThreadedReplay(Replay):
-    def bind(self, executable: CPUExecutable, pieces: Sequence[Piece]) -> None:
-        self._pieces, self._job = pieces, executable.job(pieces)
-
-    def _launch(self, addresses: list[int]) -> bool:
-        self._job.run(addresses)
-        return True
-
-    def _record(self, addresses: list[int]) -> None:
-        for piece in self._pieces:
-            self._executable.record(piece.rows, piece.rows, piece.values(addresses))
-
-
-class GPUReplay(Replay):
-    def bind(self, executable: GPUExecutable, driver: Driver, device: int) -> None:
-        self._device, self._allocate = device, _allocators._empty_strided_cuda
-        values = [0] * len(self._pointers) + self._scalars
-        self._values: Any = (ctypes.c_int64 * len(values))(*values)
-        self._fill = functools.partial(struct.Struct(f"{len(self._pointers)}q").pack_into, self._values, 0)
-        self._stream = ctypes.c_void_p()
-        first = ctypes.addressof(self._values)
-        parameters = (ctypes.c_void_p * len(values))(*range(first, first + 8 * len(values), 8))
-        kernel, grid, block = ctypes.c_void_p(executable.handle(device)), self._grid, executable.block
-        self._arguments = (kernel, grid, 1, 1, block, 1, 1, 0, self._stream, parameters, None)
-        # A second binding, without the argument types that ctypes would check at every call.
-        self._enqueue = driver.library[driver.symbols["launch"]]
-
-    def _launch(self, addresses: list[int]) -> bool:
-        if torch._C._cuda_getDevice() != self._device:
-            return False
-        self._fill(*addresses)
-        self._stream.value = torch._C._cuda_getCurrentRawStream(self._device)
-        # After a failure the general path sets the thread's context and tries again, or reports the error.
-        return not self._enqueue(*self._arguments)
-
-
-class Chain:
-    """A launch that leaves partial sums in workspaces, and those that add them up."""
+class ReplayChain:
+    """Repeats a launch that leaves partial sums in workspaces, and then those that add them up."""
 
     def __init__(self, steps: Sequence[tuple[Replay, Sequence[int]]], returned: Sequence[int]) -> None:
         """Each step has the numbers of its operands: the inputs come first, then each step's results."""
@@ -186,9 +140,9 @@ class Chain:
 
 
 def replay_of(
-    graph: Graph, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor], place: Place
-) -> Replay | Chain | None:
-    """For a call that has just succeeded, if it made no tensor but its results and workspaces."""
+    graph: CallGraph, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor], place: Place
+) -> Replay | ReplayChain | None:
+    """Returns a replay of a call that has just succeeded, if it made only its results and workspaces."""
     count = len(inputs)
     views = [TORCH.view(tensor, "") for tensor in inputs]
     if any(0 in view.shape or view.needs_copy for view in views) or not all(map(torch.numel, results)):
@@ -205,40 +159,31 @@ def replay_of(
     values, steps = [*inputs, *values], []
     for step in graph.steps:
         operands, outputs = [values[value] for value in step.operands], list(range(len(step.kernel.outputs)))
-        own = Step(step.kernel, tuple(range(len(operands))))
+        own = KernelCall(step.kernel, tuple(range(len(operands))))
         replay = _replay_step(own, operands, values[count : count + len(outputs)], outputs, place)
         if replay is None:
             return None
         steps.append((replay, step.operands))
         count += len(outputs)
-    return Chain(steps, graph.returned)
+    return ReplayChain(steps, graph.returned)
 
 
 def _replay_step(
-    step: Step,
+    step: KernelCall,
     inputs: Sequence[torch.Tensor],
     results: Sequence[torch.Tensor],
     outputs: Sequence[int],
     place: Place,
 ) -> Replay | None:
-    """`outputs` gives the position among `results` of each of the kernel's."""
+    """Returns a replay of one kernel. `outputs` gives the position of each of its results in `results`."""
     kernel, views = step.kernel, [TORCH.view(tensor, "") for tensor in (*inputs, *results)]
     written = [len(inputs) + output for output in outputs]
     if not all(kernel.can_write(position, views[value]) for position, value in enumerate(written)):
         return None
     zeroed = [output for output, type_ in zip(outputs, kernel.outputs) if type_.layout == SHUFFLED]
     pointers = [*(step.operands[position] for position in kernel.used), *written]
-    executable, pieces = kernel.plan(
-        *([views[i] for i in each] for each in (step.operands, written, pointers))
+    operands, stored, passed = ([views[i] for i in each] for each in (step.operands, written, pointers))
+    launch, *more = kernel.plan(operands, stored, passed, place.device).launches
+    return (
+        None if more else Replay(launch, place, pointers, inputs, results, zeroed, _hazards(kernel, passed))
     )
-    hazards = _hazards(kernel, [views[i] for i in pointers])
-    common = executable, pieces[0], pointers, inputs, results, zeroed, hazards
-    if len(pieces) > 1:
-        if not isinstance(executable, CPUExecutable):
-            return None
-        (threaded := ThreadedReplay(*common)).bind(executable, pieces)
-        return threaded
-    if not isinstance(executable, GPUExecutable):
-        return Replay(*common)
-    (replay := GPUReplay(*common)).bind(executable, kernel.machine.driver, place.device)
-    return replay

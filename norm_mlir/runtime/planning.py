@@ -1,37 +1,44 @@
 """Turns the layout of a call's tensors into launches."""
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from norm_mlir.dialect.sizes import round_up
 from norm_mlir.dialect.types import PARTIAL_SUMS
-from norm_mlir.lowering.abi import Argument, Interface
+from norm_mlir.lowering.abi import Argument, Geometry, Interface, packer
 from norm_mlir.runtime.arrays import View
 
 
-class Piece(NamedTuple):
-    """One launch, short of the tensors' addresses."""
+class PlannedLaunch(NamedTuple):
+    """All of one launch but the tensors' addresses."""
 
     rows: int
+    geometry: Geometry
     offsets: tuple[int, ...]
-    """The bytes to add to each pointer argument."""
+    """What to add to each value that a call supplies: the bytes from a tensor's start to these rows."""
     scalars: tuple[int, ...]
+    """The other arguments, which follow from the tensors' layouts."""
 
-    def values(self, addresses: Sequence[int]) -> list[int]:
-        return [*map(int.__add__, addresses, self.offsets), *self.scalars]
+    def moved(self, values: Sequence[int]) -> list[int]:
+        return list(map(operator.add, values, self.offsets))
+
+    def packed(self, arguments: Sequence[Argument]) -> bytes:
+        """Returns the arguments' slots, for tensors at address 0."""
+        return packer(arguments).pack(*self.offsets, *self.scalars)
 
 
-def pieces(
+def plan_launches(
     interface: Interface, inputs: Sequence[View], outputs: Sequence[View], max_rows: int
-) -> list[Piece]:
-    """Launches of at most `max_rows` rows each that together cover the tensors."""
+) -> list[PlannedLaunch]:
+    """Returns launches of at most `max_rows` rows each that together cover the tensors."""
     shape = inputs[interface.x].shape
 
     def view_of(argument: Argument) -> View:
         return (outputs if argument.kind.startswith("output") else inputs)[argument.index or 0]
 
-    def piece(start: tuple[int, ...], **counts: int) -> Piece:
+    def launch(start: tuple[int, ...], **counts: int) -> PlannedLaunch:
         offsets, scalars = [], []
         for argument in interface.arguments:
             view = view_of(argument)
@@ -43,18 +50,20 @@ def pieces(
                 scalars.append(counts[argument.kind])
             else:
                 scalars.append((view.shape if argument.kind == "size" else strides_of(view))[argument.axis])
-        return Piece(counts["rows"], tuple(offsets), tuple(scalars))
+        return PlannedLaunch(
+            counts["rows"], interface.geometry(counts["rows"]), tuple(offsets), tuple(scalars)
+        )
 
     if interface.summed is not None:
         rows, slices = count_rows(interface, inputs, outputs), _workspace(interface, outputs).shape[-1]
         starts = range(0, rows, max_rows)
-        return [piece((), rows=min(max_rows, rows - at), first_row=at, slices=slices) for at in starts]
+        return [launch((), rows=min(max_rows, rows - at), first_row=at, slices=slices) for at in starts]
     max_rows = round_up(max_rows, interface.row_multiple)
-    return [piece(start, rows=rows) for start, rows in _split(shape[:-1], max_rows)]
+    return [launch(start, rows=rows) for start, rows in _split(shape[:-1], max_rows)]
 
 
 def count_rows(interface: Interface, inputs: Sequence[View], outputs: Sequence[View]) -> int:
-    """The rows that a kernel's launches cover: x's, or its workspace's if it sums over rows."""
+    """Returns the rows that a kernel's launches cover: x's, or its workspace's if it sums over rows."""
     shape = inputs[interface.x].shape
     if interface.summed is None:
         return math.prod(shape[:-1])
@@ -66,12 +75,15 @@ def _workspace(interface: Interface, outputs: Sequence[View]) -> View:
 
 
 def strides_of(view: View) -> tuple[int, ...]:
-    """An axis of one element may claim any stride; here it has 0, so that it broadcasts."""
+    """Returns the view's strides, with 0 for an axis of one element, so that it broadcasts."""
     return tuple(stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides))
 
 
 def _split(sizes: tuple[int, ...], max_rows: int) -> Iterator[tuple[tuple[int, ...], int]]:
-    """Each part's first index and its rows. A part is a run of whole slices, so its indices start from 0."""
+    """Cuts the leading axes into parts, and yields each part's first index and its number of rows.
+
+    A part is cut along one axis and has all of each later one, so a kernel can count its indices from 0.
+    """
     rows, inner = math.prod(sizes), math.prod(sizes[1:])
     if rows <= max_rows:
         yield (), rows
