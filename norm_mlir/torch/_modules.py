@@ -31,6 +31,7 @@ def _apply(
     parameters: tuple[torch.Tensor | None, ...],
     eps: float | None,
 ) -> Any:
+    """Calls `norm` over the trailing axes `row`, which are flattened into one if there are several."""
     if not isinstance(x, torch.Tensor) or x.shape[-len(row) :] != row:
         found = f"has shape {tuple(x.shape)}" if isinstance(x, torch.Tensor) else f"is {type(x).__name__}"
         raise NormError(f"x must be a tensor whose shape ends in {row}, but {found}")

@@ -49,7 +49,7 @@ _LEAST = {"qmax": 1, "zero_scale": 0, **dict.fromkeys(("amax_min", "amax_max", "
 
 
 def settings_of(quant: Any, length: int, is_static: bool) -> dict[str, Any]:
-    """The fields that differ from their defaults, checked. The op's verifier finds those that conflict."""
+    """Checks `quant` and returns its fields that are not defaults. The op's verifier finds conflicts."""
     if not isinstance(quant, Quant):
         check_choice("quant", quant, _CODES)
         return {"dtype": quant}

@@ -1,5 +1,6 @@
 """`rms_norm`, `layer_norm` and the modules, called directly."""
 
+import inspect
 import threading
 
 import pytest
@@ -13,8 +14,10 @@ from torch_harness import GPU, kernels_run, on_each_device, randn, spelt_out
 
 import norm_mlir
 from norm_mlir import NormError
+from norm_mlir.dialect.layer import Layer
 from norm_mlir.runtime import compiling
 from norm_mlir.torch import LayerNorm, RMSNorm, layer_norm, rms_norm
+from norm_mlir.torch._api.request import ROLES, Options
 
 BF16 = torch.bfloat16
 
@@ -285,3 +288,12 @@ def test_a_repeated_call_still_notices_what_changed():
         assert "norm_mlir.kernel" in make_fx(lambda: rms_norm(x, weight))().code
     assert not any(rms_norm(x, weight.detach()).requires_grad for _ in range(3))
     assert all(rms_norm(x, weight).requires_grad for _ in range(3))
+
+
+@pytest.mark.parametrize("norm", [rms_norm, layer_norm])
+def test_each_keyword_reaches_the_option_and_the_role_of_its_name(norm, monkeypatch):
+    """The functions pack their arguments by position, for speed."""
+    monkeypatch.setattr("norm_mlir.torch._api.functional.call", lambda _, *packed: packed)
+    options, tensors, *_ = norm(**{name: name for name in inspect.signature(norm).parameters})
+    assert options[1:] == Options._fields[1:] and tensors == ROLES[:-1]
+    assert set(Options._fields) <= set(Layer._fields)

@@ -1,4 +1,4 @@
-"""A norm with its residual add, as autograd sees it: one kernel forward, and one backward."""
+"""The autograd functions of a norm and its residual add: one kernel forward, and one backward."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,9 +17,12 @@ from norm_mlir.torch._execution.launch import Tensors, allocate, launch_and_reme
 
 Gradients = tuple[torch.Tensor | None, ...]
 
+_OP_OPTIONS = ("norm", "eps", "residual_dtype", "round_sum", "weight_offset", "round_before_weight", "dtype")
+"""The field of `Options` behind each argument of `NORM` that follows its tensors."""
 
-def _remember(ctx: Any, inputs: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
-    """Saves what the backward kernel reads."""
+
+def _save_for_backward(ctx: Any, inputs: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
+    """Saves the tensors and options that the backward kernel needs."""
     x, residual, weight, _, options = inputs
     statistics = results[1 if residual is None else 2 :]
     ctx.options, ctx.dtypes = options, (x.dtype, None if residual is None else residual.dtype)
@@ -73,7 +76,7 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Any, residual: Any, weight: Any, bias: Any, options: Options) -> Any:
         results = call(request, options, (x, residual, weight, bias), None)
-        _remember(ctx, (x, residual, weight, bias, options), results)
+        _save_for_backward(ctx, (x, residual, weight, bias, options), results)
         trains_sum = residual is not None and any(ctx.needs_input_grad[:2])
         ctx.mark_non_differentiable(*results[2 if trains_sum else 1 :])
         return results
@@ -86,19 +89,19 @@ class _Norm(torch.autograd.Function):
 
 
 class _TransformedNorm(torch.autograd.Function):
-    """`_Norm` in the form that `torch.func` needs, in which each call costs the host more time."""
+    """Does what `_Norm` does, in the form that `torch.func` needs. This form costs more host time."""
 
     generate_vmap_rule = True
     jvp = staticmethod(_refuse_tangents)
 
     @staticmethod
     def forward(x: Any, residual: Any, weight: Any, bias: Any, options: Callable[[], Options]) -> Any:
-        """The options are behind a call, because a transform would take a tuple apart."""
+        """Takes the options as a function, because a transform would flatten a tuple into its items."""
         return call(request, options(), (x, residual, weight, bias), None)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        _remember(ctx, (*inputs[:-1], inputs[-1]()), output)
+        _save_for_backward(ctx, (*inputs[:-1], inputs[-1]()), output)
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor | None, *others: torch.Tensor | None) -> Gradients:
@@ -109,7 +112,10 @@ class _TransformedNorm(torch.autograd.Function):
 
 
 class _LastDerivative(torch.autograd.Function):
-    """A backward kernel under `torch.func`, which records a graph whether or not anyone differentiates it."""
+    """Runs a backward kernel under `torch.func`, and raises only if its result is differentiated.
+
+    `torch.func` records a graph of the backward pass whether or not a second derivative is wanted.
+    """
 
     generate_vmap_rule = True
     jvp = staticmethod(_refuse_tangents)
@@ -139,7 +145,10 @@ def _run(given: Mapping[str, torch.Tensor], layer: Mapping[str, Any]) -> Tensors
 
 
 def differentiable(x: Any, residual: Any, weight: Any, bias: Any, options: Options) -> Sequence[torch.Tensor]:
-    """`options` asks for the statistics, and for nothing that the op below has no argument for."""
+    """Runs a norm under autograd, and returns y, the sum if there is a residual, and the statistics.
+
+    `options` must set `return_stats`, and otherwise only the fields in `_OP_OPTIONS`.
+    """
     if bias is not None and not are_alike(weight, bias):
         request(options, (x, residual, weight, bias), trains=True)
         # dweight and dbias have one type. Autograd narrows and sums these small tensors afterwards.
@@ -155,35 +164,35 @@ def differentiable(x: Any, residual: Any, weight: Any, bias: Any, options: Optio
 
 
 def are_alike(weight: Any, bias: Any) -> bool:
+    """Returns whether both are tensors of one dtype and one shape."""
     are_tensors = isinstance(weight, torch.Tensor) and isinstance(bias, torch.Tensor)
     return are_tensors and (weight.dtype, weight.shape) == (bias.dtype, bias.shape)
 
 
 def _norm(x: Any, residual: Any, weight: Any, bias: Any, *options: Any) -> Tensors:
-    return list(differentiable(x, residual, weight, bias, _chosen(*options)))
+    return list(differentiable(x, residual, weight, bias, _named(*options)))
 
 
-def _chosen(*options: Any) -> Options:
-    *leading, dtype = options
-    return Options(*leading)._replace(dtype=dtype, return_stats=True)
+def _named(*options: Any) -> Options:
+    return Options(**dict(zip(_OP_OPTIONS, options, strict=True)), return_stats=True)
 
 
 def kernels_of(
     x: Any, residual: Any, weight: Any, bias: Any, *options: Any
 ) -> Iterator[tuple[str, list[Any]]]:
     """Yields the forward and the backward kernel of a call of `NORM`, each with the shapes of its inputs."""
-    chosen, tensors = _chosen(*options), (x, residual, weight, bias)
-    yield request(chosen, tensors, trains=True).text, [each.shape for each in tensors if each is not None]
+    named, tensors = _named(*options), (x, residual, weight, bias)
+    yield request(named, tensors, trains=True).text, [each.shape for each in tensors if each is not None]
     per_row = (*x.shape[:-1], 1)
     rows = types_of({"x": x, "dy": x})
     statistics = [
-        (role, (*rows[0][1][:-1], 1), torch.float32) for role in ("mean", "rstd")[chosen.norm == "rmsnorm" :]
+        (role, (*rows[0][1][:-1], 1), torch.float32) for role in ("mean", "rstd")[named.norm == "rmsnorm" :]
     ]
     weights = {} if weight is None else {"weight": weight}
     # A number of rows that depends on the data cannot be compared with the most that a sum takes.
     sums = () if has_free_unbacked_symbols(x.shape) else tuple(weights)
     inputs = (*rows, *statistics, *types_of(weights))
-    text = describe_layer(inputs, norm=chosen.norm, dx_dtypes=(x.dtype,), sums=sums)
+    text = describe_layer(inputs, norm=named.norm, dx_dtypes=(x.dtype,), sums=sums)
     yield text, [x.shape, x.shape, *[per_row] * len(statistics), *(each.shape for each in weights.values())]
 
 

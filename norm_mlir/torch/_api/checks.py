@@ -1,4 +1,4 @@
-"""Checks of one argument. Dynamo traces them, and they guard on no leading size."""
+"""Checks of single arguments. Dynamo traces them, and they add no guard on a leading size."""
 
 from collections.abc import Collection
 from typing import Any

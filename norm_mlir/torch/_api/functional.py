@@ -1,4 +1,4 @@
-"""`rms_norm`, `layer_norm` and `quantize`, and a variant for the drop-ins."""
+"""The public functions `rms_norm`, `layer_norm` and `quantize`, and a partial norm for the drop-ins."""
 
 from typing import Any, Literal
 
@@ -56,7 +56,8 @@ def rms_norm(
         return_unquantized: With `"smoothed"`, gives `y * smooth` in y's place.
         out: A tensor, or None, for each result. It may be x or `residual`.
     """
-    # The fields of `Options`, as a bare tuple because the host's time is most of a small call's cost.
+    # This tuple is the key that finds a repeated call, and any other call turns it into `Options` at once.
+    # Building `Options` here would add 5% to a small call, whose cost is mostly host time.
     options = (
         "rmsnorm", eps, residual_dtype, round_sum, weight_offset, round_before_weight,
         gate_first, activation, dtype, return_unquantized, return_stats, quant,
@@ -105,7 +106,7 @@ def quantize(
     scale: torch.Tensor | None = None,
     out: Out = None,
 ) -> Any:
-    """The codes of x, or of `x * silu(gate)`, and their scales. The keywords are those of `rms_norm`."""
+    """Quantises x, or `x * silu(gate)`, and returns the codes and scales. See `rms_norm` for the keywords."""
     options = Options(None, dtype=dtype, quant=quant)
     return call(request, options, (x, None, None, None, smooth, scale, None, gate), out)
 
@@ -119,7 +120,7 @@ def partial_rms_norm(
     residual: torch.Tensor | None = None,
     **options: Any,
 ) -> Any:
-    """`rms_norm` by the statistics of the first `columns` alone. `options` may only set the roundings."""
+    """Does `rms_norm` with the statistics of the first `columns` only. `options` may only set roundings."""
     counted = constant(x, _counted, x.shape[-1], columns)
     tensors = (x, residual, weight, None, None, None, None, None, counted)
     return call(request, Options("rmsnorm", eps, **options), tensors, None)

@@ -1,4 +1,4 @@
-"""Checks the arguments of `rms_norm`, `layer_norm` and `quantize`, and says which kernel they ask for."""
+"""Checks the arguments of `rms_norm`, `layer_norm` and `quantize`, and returns the kernel they need."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from norm_mlir.torch._quant import settings_of
 
 ROLES = ("x", "residual", "weight", "bias", "smooth", "scale", "x_bias", "gate", "counted")
 _ROWS = ("x", "residual", "gate", "dy", "dtotal", "mean", "rstd")
+"""The roles that have x's leading axes, and so never broadcast."""
 
 
 class Options(NamedTuple):

@@ -1,4 +1,4 @@
-"""`qk_norm_rope`."""
+"""The public function `qk_norm_rope`, and the checks of its arguments."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ def qk_norm_rope(
     round_before_rope: torch.dtype | None = None,
     out: torch.Tensor | None = None,
 ) -> Any:
-    """RMSNorm of each head of the queries and keys, and then rotary embedding, in one kernel.
+    """Applies RMSNorm and then rotary embedding to each head of the queries and keys, in one kernel.
 
     Args:
         x: `(..., heads, head size)`: `q_heads` heads of queries, and then the keys. It may be a slice of QKV.

@@ -1,7 +1,8 @@
-"""`rms_norm` and `layer_norm` for a call that needs a gradient.
+"""Runs `rms_norm` and `layer_norm` when the call needs a gradient.
 
-The kernels take the residual add, the norm, the weight and the bias. PyTorch's own ops give autograd the
-rest. The values still come from the kernel that a call without gradients launches, and so have its bits.
+The backward kernels cover the residual add, the norm, the weight and the bias. Any other step is recorded for
+autograd as PyTorch's own ops. The values still come from the kernel that a call without gradients launches,
+so both calls give the same bits.
 """
 
 from typing import Any
@@ -20,7 +21,7 @@ from norm_mlir.torch._execution.dispatcher import needs_gradient
 
 
 def train(values: tuple[Any, ...], tensors: tuple[Any, ...], out: Any) -> Any:
-    """Takes what `request` does."""
+    """Runs a call under autograd. `values` and `tensors` are the same as for `request`."""
     options = Options(*values)
     x, residual, weight, bias, smooth, scale, x_bias, gate = tensors
     if options.quant is not None or out is not None:
@@ -32,7 +33,7 @@ def train(values: tuple[Any, ...], tensors: tuple[Any, ...], out: Any) -> Any:
         raise NormError(f"{name} needs a gradient, which {obstacle} cannot carry; call under torch.no_grad()")
     check_choice("return_stats", options.return_stats, (False, True))
     is_bare = smooth is scale is x_bias is gate is options.activation is None
-    # Unlike parameters are widened for autograd, which can change a GPU's schedule and so the order of a sum.
+    # A weight and bias of different types are widened, which can change a GPU's schedule and order of sums.
     is_bare = is_bare and (bias is None or are_alike(weight, bias))
     if is_bare and not is_compiling():  # The forward kernel's first call checks the arguments.
         results = differentiable(x, residual, weight, bias, options._replace(return_stats=True))
@@ -77,7 +78,10 @@ _SUBSTITUTE: Any = torch.ops.norm_mlir.substitute.default
 def _with_values_of_one_kernel(
     composed: list[torch.Tensor], options: Options, tensors: tuple[Any, ...]
 ) -> list[torch.Tensor]:
-    """Replaces y and the statistics. PyTorch's silu, and a row that is read in f32, round otherwise."""
+    """Gives y and the statistics the values of the fused kernel, and keeps the gradients of `composed`.
+
+    The values differ because PyTorch's silu, and a row that is read in f32, round differently.
+    """
     detached = tuple([None if each is None else each.detach() for each in tensors])
     results = call(request, options, detached, None)
     y, *others = results if isinstance(results, tuple) else [results]
@@ -88,6 +92,7 @@ def _with_values_of_one_kernel(
 def _composed(
     options: Options, x: Any, residual: Any, weight: Any, bias: Any, x_bias: Any, gate: Any
 ) -> list[torch.Tensor]:
+    """Computes the results with `NORM` for the norm itself, and PyTorch's ops for the steps around it."""
     dtype, stored, totals = options.dtype or x.dtype, options.residual_dtype, []
     if residual is not None:
         stored = stored or torch.promote_types(x.dtype, residual.dtype)

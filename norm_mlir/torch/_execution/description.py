@@ -82,6 +82,7 @@ def one_line(function: ir.OpView) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def signature(text: str) -> Signature:
+    """Parses a kernel's text, checks that it is one function on tensors, and returns its name and types."""
     with session():
         module = parse(text)
         found = list(module.body.operations)
