@@ -6,6 +6,7 @@ import mmap
 import re
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -14,9 +15,13 @@ import norm_mlir
 from norm_mlir._measure.checking import check, random_inputs
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.reference import Reference
-from norm_mlir.dialect.types import Tensor
+from norm_mlir.dialect.types import F32, Tensor
+from norm_mlir.lowering.abi import Argument, Geometry
+from norm_mlir.lowering.pipeline.stages import Build
 from norm_mlir.passes.targets import all_targets
+from norm_mlir.runtime.arrays import Place, View
 from norm_mlir.runtime.machine import default_target
+from norm_mlir.runtime.planning import PlannedLaunch
 
 BF16 = ml_dtypes.bfloat16
 CHIPS = tuple(name for name, target in all_targets().items() if target.vendor == "amd")
@@ -178,3 +183,21 @@ def _on_gpu(function, arguments, out):
             _, host, device = buffer_of(array)
             host.copy_(device)
     return tuple(map(download, results if isinstance(results, tuple) else [results]))
+
+
+def with_geometry(machine, products, shared_bytes, attributes=("programmatic_dependent_launch",)):
+    """Loads a hand-written kernel `k` of two pointers, as a kind of kernel other than rows would be.
+
+    Returns what runs it as 2 x 3 x 4 workgroups of one thread, with both pointers at 24 words.
+    """
+    arguments = Argument("input", 0), Argument("output", 0)
+    interface = SimpleNamespace(
+        name="k", target=machine.target.name, arguments=arguments, shared_bytes=shared_bytes
+    )
+    executable = machine.load(Build(products, (interface,)))
+    planned = PlannedLaunch(24, Geometry((2, 3, 4), (1, 1, 1), shared_bytes, attributes), (0, 0), ())
+
+    def run(address, stream=0):
+        executable.run([planned], [View(address, (24,), (1,), F32)] * 2, Place(machine.memory, 0, stream))
+
+    return run

@@ -19,7 +19,7 @@ _TOO_DEEP = f"its calls nest more than {MAX_CALL_DEPTH} deep, which is the limit
 
 
 def argument_names(function: ir.OpView) -> list[str]:
-    """Such as `argument 1 (weight)`. MLIR forgets SSA names, so the name is the role in the first norm op."""
+    """Returns names for errors, such as `argument 1 (weight)`, from each one's role in its first norm op."""
     names = []
     for position, argument in enumerate(body_of(function).arguments):
         uses = [use for use in argument.uses if isinstance(use.owner, NormOp)]
@@ -30,12 +30,12 @@ def argument_names(function: ir.OpView) -> list[str]:
 
 @dataclass(frozen=True)
 class _Body:
-    """What a call of a function comes to, with values numbered as in a `CallGraph`."""
+    """The kernel calls that one function makes, with values numbered as in a `CallGraph`."""
 
     steps: tuple[KernelCall, ...]
     returned: tuple[int, ...]
     depth: int
-    """Of the calls inside."""
+    """How deep the calls inside it nest."""
 
 
 class PastLimitError(IRError):
@@ -43,11 +43,11 @@ class PastLimitError(IRError):
 
 
 class _CannotRun(Exception):
-    """Its arguments are the op at fault and the reason."""
+    """A function that is not made of launches. The arguments are the op at fault and the reason."""
 
 
 class _PastLimit(_CannotRun):
-    """The reason is one of our limits."""
+    """A function that is past the limit on depth or on launches."""
 
 
 class GraphReader:

@@ -1,4 +1,4 @@
-"""From a kernel's IR to code that is loaded and ready to launch."""
+"""Compiles and loads a kernel, and shares the result among the programs that have the same one."""
 
 import functools
 from collections.abc import Hashable
@@ -14,7 +14,7 @@ from norm_mlir.runtime.machine import Machine
 
 @functools.lru_cache(maxsize=512)
 def load_kernel(
-    bytecode: bytes, machine: Machine, options: ScheduleOptions, audience: Hashable
+    bytecode: bytes, machine: Machine, options: ScheduleOptions, sharing_key: Hashable
 ) -> Executable:
     with session():
         return machine.load(build(parse(bytecode), options, outlined=True, cached=True))

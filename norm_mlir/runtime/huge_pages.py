@@ -10,7 +10,7 @@ LARGE = 4 << 20
 
 
 def advise_huge_pages(address: int, size: int) -> None:
-    """Only Linux takes the advice, and its settings may refuse it."""
+    """Asks Linux to back a large allocation with huge pages. Its settings may refuse."""
     if size >= LARGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -address % mmap.PAGESIZE
         _madvise()(address + skipped, (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)

@@ -27,6 +27,8 @@ _REMEMBERED_LAYOUTS = 1024
 
 
 class _Plan(NamedTuple):
+    """The code that suits one layout of the tensors, and the launches that cover them."""
+
     executable: Executable
     launches: Sequence[BoundLaunch]
 

@@ -52,7 +52,7 @@ def target_of(vendor: str, device: int) -> str:
 
 @dataclass(frozen=True)
 class Machine:
-    """Where a program runs."""
+    """Where a program runs: on a target's own hardware, or in the simulator."""
 
     target: Target
     simulate: bool

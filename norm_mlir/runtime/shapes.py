@@ -1,4 +1,4 @@
-"""The tensors that one kernel takes and gives, whatever its target and its schedule."""
+"""Checks the shapes of a kernel's inputs and works out those of its results, whatever the target."""
 
 import math
 from collections.abc import Sequence
@@ -15,8 +15,9 @@ Sizes = tuple[int, ...]
 
 
 class KernelShapes:
+    """What a kernel asks of its tensors. It keeps no IR, so it can be used without the compiler's lock."""
+
     def __init__(self, program: RowProgram) -> None:
-        """Keeps no IR."""
         self.name, self.x, self.used, self.streamed = program.name, program.x, program.used, program.streamed
         self.inputs, self.outputs = program.input_types, program.output_types
         self.summed, self.adds_slices = program.summed, program.adds_slices
@@ -57,11 +58,11 @@ class KernelShapes:
             raise NormError(f"{x} has {steps} rows to sum, but the limit is {MAX_ROWS}")
 
     def sums_of(self, whole: Sizes) -> tuple[int, Sizes]:
-        """For an x of that shape: how many rows each sum runs over, and the shape of the sums."""
+        """Returns how many rows each sum runs over and the sums' shape, if x has the shape `whole`."""
         return math.prod(whole[axis] for axis in self.summed or ()), _within(self._declared_sums, whole)
 
     def result_shapes(self, whole: Sizes, slices: int) -> list[Sizes]:
-        """As stored, for an x of the shape `whole`. It compares no size, and so guards no symbolic one."""
+        """Returns the results' stored shapes if x has the shape `whole`. It guards no symbolic size."""
         if self.adds_slices:
             return [whole[:-1]] * len(self.outputs)
         return [
@@ -72,7 +73,7 @@ class KernelShapes:
         ]
 
     def can_write(self, position: int, view: View) -> bool:
-        """Whether the kernel can address `view` as that result."""
+        """Returns whether the kernel can store the result at `position` into `view`."""
         if view.address % view.element.size:
             return False
         if self.outputs[position].layout == SHUFFLED:
@@ -92,18 +93,18 @@ class KernelShapes:
 
 
 def result_shape(type_: Tensor, grain: int, whole: Sizes) -> Sizes:
-    """As stored, for a result that follows the rows of an x of the shape `whole`."""
+    """Returns the stored shape of a result that has a row for each of x's, if x has the shape `whole`."""
     return type_.stored_shape((*whole[:-1], type_.shape[-1] or whole[-1] // grain))
 
 
 def _has_packed_slices(workspace: View) -> bool:
-    """Whether its slices, the last axis, lie one after another, each of them packed."""
+    """Returns whether a workspace's slices, its last axis, are packed and lie one after another."""
     shape = workspace.shape[:-1]
     packed = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))] + [math.prod(shape)]
     return all(size == 1 or a == b for size, a, b in zip(workspace.shape, workspace.strides, packed))
 
 
 def _within(declared: Shape, whole: Sizes) -> Sizes:
-    """The shape of a tensor that is declared so, if it broadcasts to `whole`."""
+    """Returns the sizes of a tensor of the shape `declared` that broadcasts to `whole`."""
     ends = whole[len(whole) - len(declared) :]
     return tuple(1 if size == 1 else found for size, found in zip(declared, ends))

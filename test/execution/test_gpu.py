@@ -4,9 +4,12 @@ import threading
 
 import numpy as np
 import pytest
-from harness import assert_within_tolerance, gpu_target, inputs_for, variant
+from harness import assert_within_tolerance, gpu_target, inputs_for, variant, with_geometry
 
 import norm_mlir
+from norm_mlir._program import machine_for
+from norm_mlir.lowering.abi import Interface
+from norm_mlir.runtime.function import CompiledFunction
 
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not gpu_target(), reason="no GPU")]
@@ -76,3 +79,57 @@ def test_the_wrong_device_is_named():
         norm_mlir.compile(text)["f"](x.cpu(), weight.cpu())
     with pytest.raises(norm_mlir.NormError, match="GPU 0, but @f is compiled for cpu"):
         norm_mlir.compile(text, "cpu")["f"](x, weight)
+
+
+THROUGH_SHARED_MEMORY = b"""
+.version 7.8
+.target sm_90
+.address_size 64
+.extern .shared .align 4 .b8 dynamic[];
+.visible .entry k(.param .u64 unused, .param .u64 ids) {
+  .reg .b32 %x, %y, %z, %v;
+  .reg .b64 %p, %o;
+  griddepcontrol.wait;
+  mov.u32 %x, %ctaid.x;
+  mov.u32 %y, %ctaid.y;
+  mov.u32 %z, %ctaid.z;
+  mad.lo.u32 %v, %y, 16, %x;
+  mad.lo.u32 %v, %z, 256, %v;
+  st.volatile.shared.u32 [dynamic+65532], %v;
+  ld.volatile.shared.u32 %v, [dynamic+65532];
+  mad.lo.u32 %y, %z, 3, %y;
+  mad.lo.u32 %x, %y, 2, %x;
+  mul.wide.u32 %o, %x, 4;
+  ld.param.u64 %p, [ids];
+  add.u64 %p, %p, %o;
+  st.u32 [%p], %v;
+  ret;
+}
+"""
+needs_hopper = pytest.mark.skipif(
+    not torch.version.cuda or not gpu_target() or torch.cuda.get_device_capability() < (9, 0),
+    reason="programmatic dependent launch needs sm_90",
+)
+
+
+@needs_hopper
+@pytest.mark.parametrize("attributes", [(), ("programmatic_dependent_launch",)])
+def test_a_cuda_launch_has_three_axes_and_64_kib_of_dynamic_shared_memory(attributes):
+    run = with_geometry(machine_for(None, False), {"binary": THROUGH_SHARED_MEMORY}, 64 << 10, attributes)
+    ids, graph = torch.zeros(24, dtype=torch.int32, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # Only a launch on the right stream is captured.
+        run(ids.data_ptr(), torch.cuda.current_stream().cuda_stream)
+    assert not ids.any()
+    graph.replay()
+    assert ids.tolist() == [z << 8 | y << 4 | x for z, y, x in np.ndindex(4, 3, 2)]
+
+
+@needs_hopper
+def test_a_repeated_cuda_launch_keeps_its_attributes(monkeypatch):
+    monkeypatch.setattr(Interface, "shared_bytes", 64 << 10)
+    monkeypatch.setattr(Interface, "attributes", ("programmatic_dependent_launch",))
+    x, weight, q = p_and_q(1052)
+    for _ in range(3):
+        torch.cuda.synchronize()  # This kernel does not wait for the one before it.
+        assert torch.equal(norm_mlir.torch.rms_norm(x, weight, 1e-6), q)
+        monkeypatch.setattr(CompiledFunction, "__call__", None)

@@ -130,11 +130,11 @@ int hipModuleLaunchKernel(Function *function, unsigned grid_x, unsigned grid_y, 
                           void *stream, void **parameters, void **extra) {
   char packed[4096] = {0};
   size_t size = 0;
-  if (!function || !parameters || extra || shared_bytes) return report(INVALID_VALUE);
+  if (!function || !parameters || extra) return report(INVALID_VALUE);
   for (uint64_t i = 0; i < function->count; i++) {
     memcpy(packed + function->arguments[i].offset, parameters[i], function->arguments[i].size);
     size = function->arguments[i].offset + function->arguments[i].size;
   }
   return FORWARD(packed, size, NULL, function->handle, (uintptr_t)stream, grid_x, grid_y, grid_z, block_x,
-                 block_y, block_z);
+                 block_y, block_z, shared_bytes);
 }

@@ -49,6 +49,7 @@ class Launch(NamedTuple):
     grid: tuple
     block: tuple
     arguments: bytes
+    shared_bytes: int
 
 
 class GPUs:
@@ -108,7 +109,9 @@ class GPUs:
             if device == launch.device
         ]
         self.launches.append(launch)
-        launch.code.launch(launch.name, launch.grid, launch.block, launch.arguments, regions)
+        launch.code.launch(
+            launch.name, launch.grid, launch.block, launch.arguments, regions, dynamic_lds=launch.shared_bytes
+        )
 
     def _serve(self):
         with self._socket.makefile("rb") as reader:
@@ -205,7 +208,9 @@ class GPUs:
         return head + b"".join(struct.pack("<QQ", a[".offset"], a[".size"]) for a in arguments)
 
     def hipModuleLaunchKernel(self, device, arguments, function, stream, *sizes):
-        launch = Launch(device, stream, *self._resolve(device, function), sizes[:3], sizes[3:6], arguments)
+        launch = Launch(
+            device, stream, *self._resolve(device, function), sizes[:3], sizes[3:6], arguments, sizes[6]
+        )
         if stream:
             self._resolve(device, stream)
         elif self._captures:

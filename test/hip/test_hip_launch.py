@@ -6,20 +6,28 @@ import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
+import sim_harness
 import standin_hip
 import torch
-from harness import backward, inputs_for, one_op
+from harness import backward, inputs_for, one_op, with_geometry
 
 import norm_mlir
 from norm_mlir import NormError
+from norm_mlir._simulator import SimulatorFault
+from norm_mlir.lowering.abi import Interface
+from norm_mlir.lowering.backends.toolchain import assemble
+from norm_mlir.passes.targets import find_target
 from norm_mlir.runtime import compiling
 from norm_mlir.runtime import machine as devices
+from norm_mlir.runtime.arrays import Place
 from norm_mlir.runtime.devices.hip import HIP
-from norm_mlir.torch._execution import arrays
+from norm_mlir.runtime.function import graph_of
+from norm_mlir.torch._execution import arrays, replay
 
 VARIANTS = Path(__file__).parents[1].joinpath("inputs", "variants.mlir").read_text().replace("8192", "128")
 MI300 = "gfx942:sramecc+:xnack-"
@@ -196,6 +204,58 @@ def test_a_launch_goes_to_the_tensors_device_and_its_stream(bench):
         assert bench.gpus.launches[-1][:2] == (device, bench.streams[device])
         assert bench.current_device() == current
     assert bench.gpus.calls.count("hipModuleLoadData") == 2
+
+
+def _through_dynamic_lds(simulate, shared_bytes):
+    """Each workgroup passes its ID through the word after 2 KiB of LDS, of which 1 KiB is static."""
+    body = (
+        "s_lshl_b32 s5, s4, 8; s_lshl_b32 s6, s3, 4; s_or_b32 s5, s5, s6; s_or_b32 s5, s5, s2; "
+        "v_mov_b32 v1, s5; "
+        "ds_write_b32 v30, v1 offset:2048; s_waitcnt 0; ds_read_b32 v2, v30 offset:2048; s_waitcnt 0; "
+        "s_mul_i32 s4, s4, 3; s_add_u32 s4, s4, s3; s_mul_i32 s4, s4, 2; s_add_u32 s4, s4, s2; "
+        "v_lshl_add_u32 v30, s4, 2, v30; global_store_dword v30, v2, s[22:23]"
+    )
+    ids = {"system_sgpr_workgroup_id_y": 1, "system_sgpr_workgroup_id_z": 1}
+    text = sim_harness.module("gfx942", {"k": body}, **ids)
+    products = {"binary": assemble(text, "gfx942"), "asm": text}
+    return with_geometry(devices.Machine(find_target("gfx942"), simulate), products, shared_bytes)
+
+
+@pytest.mark.parametrize("simulate", [False, True], ids=["hip", "simulator"])
+def test_a_launch_has_three_axes_and_dynamic_lds(bench, simulate):
+    ids = np.frombuffer(bench.gpus.allocate(0, 96)[1], np.int32)
+    with norm_mlir.record_launches() as launches:
+        _through_dynamic_lds(simulate, 1028)(ids.ctypes.data)
+    assert ids.tolist() == [z << 8 | y << 4 | x for z, y, x in np.ndindex(4, 3, 2)]
+    assert [(launch.grid, launch.block) for launch in launches] == [(24, 1)]
+    assert len(bench.gpus.launches) == (not simulate)
+
+
+@pytest.mark.parametrize(
+    ("shared_bytes", "error", "message"),
+    [
+        (1024, SimulatorFault, "out-of-bounds"),
+        (64513, NormError, "room for 64512 bytes of dynamic LDS, not 64513"),
+    ],
+)
+def test_the_simulator_holds_a_launch_to_its_dynamic_lds(shared_bytes, error, message):
+    ids = np.zeros(24, np.int32)
+    with pytest.raises(error, match=message):
+        _through_dynamic_lds(True, shared_bytes)(ids.ctypes.data)
+
+
+def test_a_replay_launches_as_the_general_path_does(bench, monkeypatch):
+    monkeypatch.setattr(Interface, "shared_bytes", 4096)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", bench.current_device, raising=False)
+    monkeypatch.setattr(replay, "_allocators", SimpleNamespace(_empty_strided_cuda=None))
+    function, (*first, y), (*second, other) = rmsnorm(), bench.rmsnorm_of_p(0), bench.rmsnorm_of_p(0)
+    function(*first, out=y)
+    prepared = replay.replay_of(graph_of(function), first, [y], Place("amd"))
+    bench.streams[0] = bench.gpus.stream(0)
+    assert prepared(second, [other])[0] is other and torch.equal(other, Q)
+    general, repeated = bench.gpus.launches
+    assert repeated._replace(arguments=general.arguments) == general._replace(stream=bench.streams[0])
+    assert repeated.shared_bytes == 4096
 
 
 def test_each_thread_has_its_own_current_device(bench):

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import struct
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -75,6 +76,18 @@ def test_another_current_device_or_a_failure_is_left_to_the_general_path(gpu):
     gpu.current, gpu.status = 1, 201
     assert gpu.replay([x], [x]) is None
     assert len(gpu.calls) == 1
+
+
+def test_launch_attributes_reach_cuda_in_the_layout_of_its_header():
+    driver = object.__new__(CUDA)
+    driver.library = {"cuLaunchKernelEx": "extended"}
+    geometry = Geometry((3, 5, 2), (32, 4, 1), 96, ("programmatic_dependent_launch",))
+    function, (config, *others), stream = driver.bind_launch("kernel", geometry, "parameters")
+    stream.value = STREAM
+    assert (function, others) == ("extended", ["kernel", "parameters", None])
+    *fields, attribute, count = struct.unpack_from("7I2PI", config.contents)
+    assert (fields, count) == ([3, 5, 2, 32, 4, 1, 96, STREAM], 1)
+    assert struct.unpack("i4xi60x", ctypes.string_at(attribute, 72)) == (6, 1)
 
 
 def test_a_call_on_several_threads_is_repeated_on_other_tensors(monkeypatch):

@@ -14,7 +14,7 @@ from norm_mlir.runtime.executable import BoundLaunch, Executable
 from norm_mlir.runtime.planning import PlannedLaunch
 
 _OPENMP_SHARE, _POOL_SHARE = 1 << 16, 1 << 18
-"""With fewer elements for each, waking another thread of that kind costs more than it saves."""
+"""The fewest elements for which it pays to wake one of OpenMP's threads, or one of our own pool's."""
 
 
 class CPUExecutable(Executable):

@@ -1,4 +1,4 @@
-"""PyTorch's side of `runtime.arrays.Arrays`: its types, and how its tensors are read and made."""
+"""Registers PyTorch as an array library of the runtime: its types, and how tensors are read and made."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -29,7 +29,7 @@ class Request(NamedTuple):
     text: str
     """A kernel with a static row length, whose first input is x."""
     scale_alignment: int = 1
-    """For its second result. A type cannot hold padding, so that is a matter of strides alone."""
+    """What the strides of the second result, the scales, are padded to. A type cannot express padding."""
 
 
 def call(

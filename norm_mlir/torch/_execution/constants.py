@@ -10,7 +10,7 @@ from norm_mlir.torch._execution.dispatcher import may_skip_dispatcher
 
 
 def constant(x: torch.Tensor, make: Callable[..., torch.Tensor], *arguments: int) -> torch.Tensor:
-    """`make(x.device, *arguments)`, made only once unless a trace or a mode has to see it made."""
+    """Returns `make(x.device, *arguments)`, made only once unless a trace or a mode has to see it made."""
     if is_compiling() or not may_skip_dispatcher([x]):
         return make(x.device, *arguments)
     return _kept(make, x.device, arguments)

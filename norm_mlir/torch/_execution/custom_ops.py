@@ -42,7 +42,7 @@ def _fake_kernel_out(ir: str, inputs: Tensors, outs: Tensors) -> None:
 
 
 def _without_gradients(op: Any) -> Callable[..., Any]:
-    """The op's autograd kernel. PyTorch's default one would drop a gradient with only a warning."""
+    """Returns an autograd kernel that refuses gradients. PyTorch's default drops them with a warning."""
 
     def call(ir: str, inputs: Tensors, last: Sequence[Any]) -> Any:
         for name, tensors in (("inputs", inputs), ("outs", last if op is KERNEL_OUT else ())):

@@ -1,4 +1,4 @@
-"""Whether a call may go round PyTorch's dispatcher."""
+"""Decides whether a call may bypass PyTorch's dispatcher."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_watched_from_python() -> bool:
-    """Whether a mode is on that no dispatch key shows."""
+    """Returns whether a torch function mode or forward-mode AD is on, which no dispatch key shows."""
     return bool(torch._C._is_torch_function_mode_enabled() or forward_ad._current_level >= 0)
 
 
@@ -25,7 +25,7 @@ def needs_gradient(tensor: Any) -> bool:
 
 
 def may_need_gradient(tensor: Any) -> bool:
-    """The same, but also true of a tensor under vmap that Dynamo traces, since it cannot be unwrapped."""
+    """Returns `needs_gradient`, or True for a tensor under vmap that Dynamo traces and cannot unwrap."""
     is_hidden = (
         is_compiling() and isinstance(tensor, torch.Tensor) and torch._C._functorch.is_batchedtensor(tensor)
     )
@@ -33,7 +33,7 @@ def may_need_gradient(tensor: Any) -> bool:
 
 
 def may_skip_dispatcher(tensors: Sequence[Any]) -> bool:
-    """Whether nothing in PyTorch would act on a call with these tensors, or wants to see it."""
+    """Returns whether nothing in PyTorch would act on a call with these tensors, or wants to see it."""
     for tensor in tensors:
         if tensor is not None and (
             type(tensor) not in _PLAIN

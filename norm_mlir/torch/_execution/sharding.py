@@ -12,13 +12,16 @@ from norm_mlir.torch._execution.description import Signature, signature
 
 
 def register() -> None:
-    """`register_sharding` would count a list of results as one, and leave the IR out of its cache's key."""
+    """Registers the op's sharding strategy.
+
+    `register_sharding` would count a list of results as one, and leave the IR out of its cache's key.
+    """
     info = RuntimeSchemaInfo(static_argnum=0, needs_pytree=True)
     DTensor._op_dispatcher.sharding_propagator.register_op_strategy(KERNEL, _strategy, info)
 
 
 def _strategy(schema: OpSchema) -> OpStrategy:
-    """PyTorch takes the choice that moves the least, and so gathers a sharded row first."""
+    """Lists the ways to shard a call. PyTorch takes the cheapest, and so gathers a sharded row first."""
     declared = signature(str(schema.args_schema[0]))
     count = len(declared.results)
     choices: list[Any] = [[Replicate()] * (count + len(declared.inputs))]
@@ -34,7 +37,7 @@ def _strategy(schema: OpSchema) -> OpStrategy:
 
 
 def _shardable_axes(declared: Signature) -> list[int]:
-    """Counted from the end, where broadcasting aligns them. A static size is that of the whole tensor."""
+    """Returns the dynamic leading axes, counted from the end. A static size is that of the whole tensor."""
     types = (*declared.inputs, *declared.results)
     if declared.has_table or any(each.layout == SHUFFLED for each in types):
         return []
