@@ -9,7 +9,7 @@ from typing import TextIO
 from tqdm import tqdm
 
 from norm_mlir._measure import report as reports
-from norm_mlir._measure.report import INPUTS, OURS, PEERS, PREALLOCATED, Report
+from norm_mlir._measure.report import INPUTS, OURS, PEERS, PREALLOCATED, BenchReport
 from norm_mlir._program import machine_for
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.user_input import read_file
@@ -66,7 +66,7 @@ def _main(arguments: Sequence[str]) -> int:
     return int(any(row.failure and row.contender in (OURS, PREALLOCATED, INPUTS) for row in report.rows))
 
 
-def _saved(paths: Sequence[str], table: TextIO) -> Report:
+def _saved(paths: Sequence[str], table: TextIO) -> BenchReport:
     first, *others = (reports.from_json(read_file(path), path) for path in paths)
     for path, other in zip(paths[1:], others):
         if other.machine != first.machine:
@@ -76,8 +76,8 @@ def _saved(paths: Sequence[str], table: TextIO) -> Report:
     return first
 
 
-def _measured(options: argparse.Namespace, table: TextIO) -> tuple[Report, str]:
-    """The report, and why the run ended early if a fault made it."""
+def _measured(options: argparse.Namespace, table: TextIO) -> tuple[BenchReport, str]:
+    """Runs the cases. Returns the report, and a message if a device fault ended the run early."""
     deadline = workload.deadline(options)
     target, cases = machine_for(options.target, False).target, workload.cases(options)
     workload.require("torch", "timing", "torch")

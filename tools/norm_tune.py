@@ -12,6 +12,7 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from norm_mlir._measure.cases import Case
+from norm_mlir._measure.tune.cost_model import SimulatedJudge
 from norm_mlir._measure.tune.search import Judge, Outcome, search
 from norm_mlir._measure.tune.space import Space, pins_of
 from norm_mlir._program import machine_for
@@ -51,7 +52,7 @@ def _main(arguments: Sequence[str]) -> int:
         entry = Entry((), target.name, space.key, case.rows, case.shape[-1])
         jobs.setdefault(entry.key, (case, space, entry))
     if options.list:
-        rows = [(_title(case), space.key, _fields(space.default)) for case, space, _ in jobs.values()]
+        rows = [(case.title, space.key, _fields(space.default)) for case, space, _ in jobs.values()]
         print(tabulate(rows, ["name and shape", "kernel", f"default schedule on {target.name}"]))
         return 0
     workload.check_outputs(options.output)
@@ -63,7 +64,7 @@ def _main(arguments: Sequence[str]) -> int:
     try:
         for case, space, entry in workload.progress(list(jobs.values()), deadline, log):
             if case.sums and _is_absent_amd(target):
-                tqdm.write(f"{_title(case)}: skipped, since counts cannot rank sums over rows", log)
+                tqdm.write(f"{case.title}: skipped, since counts cannot rank sums over rows", log)
                 continue
             try:
                 judge = make_judge(case)
@@ -72,10 +73,10 @@ def _main(arguments: Sequence[str]) -> int:
                 )
             except NormError as error:
                 failed = True
-                tqdm.write(f"norm-tune: error: {_title(case)}: {error}", sys.stderr)
+                tqdm.write(f"norm-tune: error: {case.title}: {error}", sys.stderr)
                 continue
             gain = _gain(outcome, judge.unit)
-            tqdm.write(f"{_title(case)}: {gain}; {_fields(outcome.best, space.default)}", log)
+            tqdm.write(f"{case.title}: {gain}; {_fields(outcome.best, space.default)}", log)
             pins = tuple(pins_of(outcome.best).items())
             entries.append(replace(entry, pins=pins, note=f"{case.name}, {method}: {gain}"))
     finally:  # Also after Ctrl-C, so that the searches that ended are not lost.
@@ -94,17 +95,15 @@ def _is_absent_amd(target: Target) -> bool:
 
 
 def _judges(target: Target, rounds: int) -> tuple[Callable[[Case], Judge], str]:
-    """What makes the judge of a case, and its method in words."""
+    """Returns a function that makes the judge of a case, and a description of its method."""
     if _is_absent_amd(target):
-        from norm_mlir._measure.tune.cost_model import Estimator
-
-        return partial(Estimator, target=target), "an estimate from the simulator's counts, not a time"
+        return partial(SimulatedJudge, target=target), "an estimate from the simulator's counts, not a time"
     workload.require("torch", "timing", "torch")
-    from norm_mlir._measure.timed.timed_judge import Trials
-    from norm_mlir._measure.timed.timing import Clock
+    from norm_mlir._measure.timed.timed_judge import TimedJudge
+    from norm_mlir._measure.timed.timing import Stopwatch
 
-    clock = Clock(target)
-    return partial(Trials, target=target, clock=clock, rounds=rounds), f"measured on {clock.name}"
+    watch = Stopwatch(target)
+    return partial(TimedJudge, target=target, watch=watch, rounds=rounds), f"measured on {watch.name}"
 
 
 def _observe(
@@ -117,12 +116,8 @@ def _observe(
         )
 
 
-def _title(case: Case) -> str:
-    return f"{case.name} {case.size}"
-
-
 def _fields(schedule: Schedule, default: Schedule | None = None) -> str:
-    """All of them, or those that differ from `default`."""
+    """Formats the fields of a schedule: all of them, or those that differ from `default`."""
     pins = [pin for pin in pins_of(schedule).items() if not default or getattr(default, pin[0]) != pin[1]]
     return " ".join(f"{name}={str(value).lower()}" for name, value in pins) or "the default stays"
 

@@ -1,4 +1,4 @@
-"""What norm-bench and norm-tune share: the flags that choose kernels and shapes, and the loop over those."""
+"""The flags that choose kernels and shapes for norm-bench and norm-tune, and the loop over those cases."""
 
 import argparse
 import importlib.util
@@ -111,7 +111,7 @@ def cases(options: argparse.Namespace) -> list[Case]:
 
 
 def check_outputs(*paths: str | None) -> None:
-    """A file that plainly cannot be written should not cost a run."""
+    """Raises before a long run if one of its output files plainly cannot be written."""
     for path in (Path(path) for path in paths if path and path != "-"):
         nearest = next(place for place in (path, *path.absolute().parents) if os.path.exists(place))
         if nearest.is_dir() == (nearest == path):
@@ -125,7 +125,7 @@ def deadline(options: argparse.Namespace) -> float:
 
 
 def progress(cases: Sequence[_T], deadline: float, log: TextIO) -> Iterator[_T]:
-    """The cases that start in time, and always the first. A terminal gets a bar."""
+    """Yields the first case, and then those that start in time. A terminal gets a progress bar."""
     for number, case in enumerate(tqdm(cases, unit="case", leave=False, disable=None)):
         if number and time.monotonic() > deadline:
             tqdm.write(f"out of time: {len(cases) - number} of {len(cases)} cases did not run", log)
@@ -136,7 +136,7 @@ def progress(cases: Sequence[_T], deadline: float, log: TextIO) -> Iterator[_T]:
 
 @contextmanager
 def step(description: str) -> Iterator[None]:
-    """Says what is going on if it takes long, also where there is no terminal for a bar."""
+    """Prints `description` if the block takes long, even where there is no terminal for a progress bar."""
     notice = threading.Timer(_PATIENCE_SECONDS, tqdm.write, (f"still {description} ...", sys.stderr))
     notice.start()
     try:

@@ -1,11 +1,11 @@
-"""A kernel at one shape, and the suites of them."""
+"""The cases that norm-bench and norm-tune run, and the suites that group them."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from norm_mlir._measure.checking import input_shapes
-from norm_mlir._measure.matching import Likeness, likeness
+from norm_mlir._measure.matching import VariantMatch, match_variant
 from norm_mlir._measure.variants import POSITIONS, VARIANTS, Variant
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import ir
@@ -23,7 +23,7 @@ Size = tuple[int, int]
 SUITES = ("standard", "widths", "decode")
 SWEEP_ELEMENTS = 1 << 28
 SITE_SIZE = (4096, 4096)
-"""What the dynamic axes of a model's sites get by default."""
+"""The default rows and columns for the dynamic axes of a model's kernels."""
 
 _STANDARD = (
     ((64, 256), F32),
@@ -46,26 +46,28 @@ _DEFAULT_VARIANTS = {
 
 @dataclass(frozen=True)
 class Case:
+    """One kernel with concrete shapes: a variant, or a kernel (a site) from an imported model."""
+
     suite: str
     name: str
     text: str
-    """One function, called `name`."""
+    """The IR of one function, whose symbol is `name`."""
     types: tuple[Tensor, ...]
     shapes: tuple[tuple[int, ...], ...]
-    """Of the arguments."""
+    """The shape of each argument."""
     reference: Reference
     variant: Variant | None
-    """None for a model's site."""
-    likeness: Likeness | None
-    """What the peers run in its place."""
+    """None for a kernel from a model."""
+    match: VariantMatch | None
+    """The variant that the peers run for comparison, if there is one."""
     sums: tuple[int, ...] = ()
-    """The results that are sums over rows, as dweight is."""
+    """The positions of the results that are sums over rows, such as dweight."""
     sums_by_column: bool = False
-    """Whether a column of those depends on no other column of an argument."""
+    """Whether each column of those sums depends only on the same column of the arguments."""
 
     @property
     def x(self) -> int:
-        """The argument that has the kernel's shape."""
+        """The position of the largest argument, whose shape is the kernel's."""
         others = (i for i in range(len(self.shapes)) if i not in self.reference.tables)
         return max(others, key=lambda i: (math.prod(self.shapes[i]), len(self.shapes[i])))
 
@@ -75,8 +77,12 @@ class Case:
 
     @property
     def size(self) -> str:
-        """As the user gave it, and so with rope's heads as columns."""
+        """The shape as the user gave it. For rope, all of a token's heads count as its columns."""
         return format_shape((self.shape[0], math.prod(self.shape[1:])) if self.variant else self.shape)
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} {self.size}"
 
     @property
     def rows(self) -> int:
@@ -84,7 +90,7 @@ class Case:
 
     @property
     def bytes_moved(self) -> int:
-        """The fewest: each argument read once and each result written once. A row picks one of a table's."""
+        """The least traffic: each argument read once, each result written once, one table row a row."""
         total = 0
         for position, (type_, shape) in enumerate(zip(self.types, self.shapes)):
             if position in self.reference.tables:
@@ -109,13 +115,15 @@ def _case(suite: str, function: ir.OpView, size: Size, variant: Variant | None =
         for i, type_ in enumerate(types)
     ]
     text, shapes = function.get_asm(use_local_scope=True), tuple(input_shapes(sized, *size))
-    alike = Likeness(variant, tuple(range(len(reference.results)))) if variant else likeness(function)
+    match = (
+        VariantMatch(variant, tuple(range(len(reference.results)))) if variant else match_variant(function)
+    )
     *body, terminator = body_of(function).operations
     totals = [total for op in body if isinstance(op, ops.Backward) for total in op.sums]
     sums = tuple(position for position, result in enumerate(terminator.operands) if result in totals)
     reducing = [op for op in body if not isinstance(op, ops.FusedAdd)]
     return Case(
-        suite, symbol_of(function), text, types, shapes, reference, variant, alike, sums, len(reducing) == 1
+        suite, symbol_of(function), text, types, shapes, reference, variant, match, sums, len(reducing) == 1
     )
 
 
@@ -127,7 +135,7 @@ def variant_case(suite: str, variant: Variant, size: Size, element: Element) -> 
 
 @dataclass(frozen=True)
 class Selection:
-    """What the user chose. An empty field leaves the choice to the suite."""
+    """The variants, shapes and types that the user chose. An empty field leaves the choice to the suite."""
 
     variants: Sequence[str] = ()
     sizes: Sequence[Size] = ()
@@ -136,7 +144,7 @@ class Selection:
     sweep_elements: int = SWEEP_ELEMENTS
 
     def cases(self, suite: str) -> Iterator[Case]:
-        """The suite `shapes` is the chosen sizes. A variant is left out where its groups do not fit."""
+        """Yields the cases whose groups divide their rows. The suite "shapes" has the chosen sizes."""
         for size, usual in self._sizes(suite):
             for element in self.elements or [usual]:
                 for name in self.variants or _DEFAULT_VARIANTS.get(suite, list(VARIANTS)):
@@ -156,7 +164,7 @@ class Selection:
 
 
 def site_cases(code: str | bytes, source: Source, sizes: Sequence[Size]) -> list[Case]:
-    """Each distinct kernel of a module. `sizes` fill in its dynamic axes."""
+    """Returns a case for each distinct kernel of a module, with `sizes` for its dynamic axes."""
     with session(), located_in(source):
         module = parse(code)
         require_kernels(module.operation)

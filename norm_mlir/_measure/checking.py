@@ -1,10 +1,10 @@
-"""Random inputs for a function, and the check of its results against the reference."""
+"""Makes random inputs for a function, and checks its results against the reference."""
 
 import functools
 import math
 import operator
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +14,7 @@ from norm_mlir.dialect.reference import Reference
 from norm_mlir.dialect.reference.interval import Array
 from norm_mlir.dialect.reference.storage import unpack
 from norm_mlir.dialect.reference.tolerance import Verdict, judge
-from norm_mlir.dialect.types import I1, INTEGERS, SHUFFLED, Tensor, format_shape
+from norm_mlir.dialect.types import I1, INTEGERS, SHUFFLED, Shape, Tensor, format_shape
 from norm_mlir.lowering.environment import host_threads
 from norm_mlir.passes.schedule.record import MAX_ROW_LENGTH
 
@@ -22,19 +22,27 @@ _SLICE_ELEMENTS = 1 << 18
 """The reference takes a large batch in slices of about this size, which bounds its float64 temporaries."""
 
 
+def fixed_sizes(shapes: Iterable[Shape]) -> dict[int, int]:
+    """Returns the static sizes that do not broadcast, by negative axis. These also fix those axes of x."""
+    return {
+        axis: size for shape in shapes for axis, size in enumerate(shape, -len(shape)) if size and size > 1
+    }
+
+
 def input_shapes(types: Sequence[Tensor], rows: int, columns: int) -> list[tuple[int, ...]]:
-    """A dynamic last axis gets `columns`. Of the other dynamic axes the innermost gets `rows`, the rest 2."""
-    deepest = max(
-        (type_.shape for type_ in types), key=lambda shape: (len(shape), shape.count(None)), default=()
-    )
-    batch = min((len(deepest) - axis for axis, size in enumerate(deepest[:-1]) if size is None), default=0)
-    defaults = {batch: rows, 1: columns}
-    for shape in (type_.shape for type_ in types if type_.shape[-1:] == deepest[-1:] or not deepest[-1]):
-        # A size that another argument fixes on the same axis comes first.
-        defaults |= {len(shape) - axis: size for axis, size in enumerate(shape) if size and size > 1}
+    """Returns a concrete shape for each type.
+
+    A dynamic axis takes the size that another argument fixes for it. Failing that, the last axis gets
+    `columns`, the innermost of the others gets `rows`, and the rest get 2.
+    """
+    shapes = [type_.shape for type_ in types]
+    deepest = max(shapes, key=lambda shape: (len(shape), shape.count(None)), default=())
+    batch = max((axis for axis, size in enumerate(deepest[:-1], -len(deepest)) if size is None), default=0)
+    sizes = {batch: rows, -1: columns}
+    sizes |= fixed_sizes(shape for shape in shapes if shape[-1:] == deepest[-1:] or not deepest[-1])
     return [
-        tuple(defaults.get(len(t.shape) - a, 2) if size is None else size for a, size in enumerate(t.shape))
-        for t in types
+        tuple(sizes.get(axis, 2) if size is None else size for axis, size in enumerate(shape, -len(shape)))
+        for shape in shapes
     ]
 
 
@@ -63,7 +71,7 @@ def _check_room(shapes: Sequence[tuple[int, ...]]) -> None:
 
 
 def check(reference: Reference, arguments: Sequence[Array], results: Sequence[Array]) -> list[Verdict]:
-    """A verdict on each result."""
+    """Compares each result with the reference, and returns a verdict for each."""
     if reference.sums_rows:  # Slices of the batch would have other sums.
         return [
             judge(unpack(result, type_, len(np.atleast_1d(expected.value))), expected, type_.element)

@@ -1,10 +1,11 @@
-"""What an AMD kernel takes of the chip, and what the simulator counts for one row of it."""
+"""Reports an AMD kernel's registers, LDS and occupancy, and the simulator's counts for one row."""
 
 import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from norm_mlir._measure.checking import fixed_sizes
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.reference.interval import Array
 from norm_mlir.dialect.sizes import ceil_div, round_up
@@ -32,9 +33,9 @@ class Statistics:
     lds_bytes: int
     scratch_bytes: int
     occupancy: str
-    """Waves on a SIMD, of the most that it holds."""
+    """The resident waves on a SIMD and the most that it can hold, as in "6/8"."""
     instructions: float
-    """For one row, summed over its waves, waits included. So are the figures below."""
+    """Counted for one row and summed over its waves, waits included. So are the figures below."""
     bytes_read: float
     bytes_written: float
     barriers: float
@@ -69,12 +70,10 @@ def statistics(build: Build, target: Target) -> list[Statistics]:
 
 
 def _fixed_sizes(interface: Interface) -> dict[int, int]:
-    """By axis from the end: sizes that x may leave open, but that a weight or its gradient gives."""
+    """Returns the sizes that x may leave dynamic, but that a weight or its gradient fixes."""
     shapes = [interface.inputs[i].shape for i in interface.used if i not in interface.tables]
     shapes += [output.shape[:-1] for output in interface.outputs if output.layout == PARTIAL_SUMS]
-    return {
-        axis: size for shape in shapes for axis, size in enumerate(shape, -len(shape)) if size and size > 1
-    }
+    return fixed_sizes(shapes)
 
 
 def _count(build: Build, interface: Interface, columns: int) -> tuple[float, float, float, float]:

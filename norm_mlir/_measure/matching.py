@@ -1,4 +1,4 @@
-"""Tells which variant a model's kernel amounts to, so that the peers can run it too."""
+"""Finds the variant that a model's kernel is equivalent to, so that the peers can run it too."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,14 +13,14 @@ _ROUNDING_ONLY = {"eps", "round_before_weight", "rounding", "group_size"}
 """The attributes that a peer may ignore and still give nearly our results."""
 
 
-class Likeness(NamedTuple):
+class VariantMatch(NamedTuple):
     variant: Variant
     order: tuple[int, ...]
     """For each of the kernel's results, its position among the variant's."""
 
 
-def likeness(kernel: ir.OpView) -> Likeness | None:
-    """None unless the kernel is a norm, with at most an add before it and a quantiser after it."""
+def match_variant(kernel: ir.OpView) -> VariantMatch | None:
+    """Returns a match if the kernel is a norm with at most an add before it and a quantiser after it."""
     *body, terminator = body_of(kernel).operations
     if not body or any(not isinstance(op, ops.NormOp) or set(op.attributes) - _ROUNDING_ONLY for op in body):
         return None
@@ -61,4 +61,4 @@ def likeness(kernel: ir.OpView) -> Likeness | None:
     if not fits:
         return None
     listed = next((known for known in VARIANTS.values() if replace(known, name="") == variant), variant)
-    return Likeness(listed, tuple(map(results.index, returned)))
+    return VariantMatch(listed, tuple(map(results.index, returned)))

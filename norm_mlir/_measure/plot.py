@@ -1,4 +1,4 @@
-"""The plot of a run. Importing this needs matplotlib."""
+"""Draws the figures of a benchmark run. Importing this module needs matplotlib."""
 
 import io
 import math
@@ -8,17 +8,17 @@ from typing import Any
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from norm_mlir._measure.report import COPY, OURS, Report, Row
+from norm_mlir._measure.report import COPY, OURS, BenchReport, Measurement
 
 FORMATS = tuple(FigureCanvasBase.get_supported_filetypes())
 
-_Cases = Sequence[Mapping[str, Row]]
+_Cases = Sequence[Mapping[str, Measurement]]
 _PANEL_INCHES = 3.0
 
 
-def draw(report: Report, format_: str) -> bytes:
-    """A panel for each variant of the sweeps, and for each shape of the other suites."""
-    panels: dict[tuple[str, str], list[Mapping[str, Row]]] = {}
+def draw(report: BenchReport, format_: str) -> bytes:
+    """Returns an image with a panel for each variant of a sweep, and for each shape of the other suites."""
+    panels: dict[tuple[str, str], list[Mapping[str, Measurement]]] = {}
     for (suite, variant, shape, type_), rows in report.cases().items():
         titles = {"widths": f"{variant}, {type_}", "decode": f"{variant}, {type_}", "sites": "sites"}
         panels.setdefault((suite, titles.get(suite, f"{shape}, {type_}")), []).append(rows)
@@ -52,7 +52,7 @@ def _ceiling(axes: Any) -> None:
 
 
 def _lines(axes: Any, cases: _Cases, colours: Mapping[str, str]) -> None:
-    def width(rows: Mapping[str, Row]) -> str:
+    def width(rows: Mapping[str, Measurement]) -> str:
         return next(iter(rows.values())).shape.rpartition("x")[2]
 
     cases = sorted(cases, key=lambda rows: (len(width(rows)), width(rows)))

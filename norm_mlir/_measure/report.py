@@ -1,13 +1,11 @@
-"""The figures of a run, as a table, CSV and JSON."""
+"""Holds the figures of a benchmark run, and writes them as a table, CSV or JSON."""
 
 import csv
-import dataclasses
 import io
 import json
-import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import Any
 
+import msgspec
 from tabulate import tabulate
 
 from norm_mlir.dialect.errors import NormError
@@ -16,14 +14,16 @@ OURS = "norm"
 PREALLOCATED = "norm out="
 COPY = "copy"
 INPUTS = "inputs"
-"""Stands for a contender in the row of a case whose tensors could not be made."""
+"""The contender's name in the row of a case whose input tensors could not be made."""
 PEERS = ("eager", "inductor", "liger", "aiter", "flashinfer", "vllm")
 _VERSION = 1
 
 
-@dataclass(frozen=True)
-class Row:
-    """One contender on one case. Times are medians in microseconds; a spread is an interquartile range."""
+class Measurement(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One contender's figures for one case. A contender is our kernel, a peer library's, or a plain copy.
+
+    Times are medians in microseconds, and a spread is an interquartile range.
+    """
 
     suite: str
     variant: str
@@ -41,28 +41,29 @@ class Row:
     failure: str = ""
     """Why there are no figures."""
     workspace_percent: float | None = None
-    """Of x's size: what our call allocates for partial sums."""
+    """The memory that our call allocates for partial sums, as a percentage of x's size."""
 
     @property
     def case(self) -> tuple[str, str, str, str]:
         return self.suite, self.variant, self.shape, self.type
 
 
-@dataclass
-class Report:
+class BenchReport(msgspec.Struct, forbid_unknown_fields=True, tag_field="version", tag=_VERSION):
+    """The results of one run of norm-bench. Its fields are also the format of `--json`."""
+
     machine: str
     streaming: dict[str, float]
     """GB/s of each kernel that only moves data."""
     absent: dict[str, str]
     """Each peer that could not be loaded, and why."""
-    rows: list[Row] = field(default_factory=list)
+    rows: list[Measurement] = []
     compile_seconds: float | None = None
-    streaming_by_mix: dict[str, float] = field(default_factory=dict)
+    streaming_by_mix: dict[str, float] = {}
     """The best of `streaming` for each ratio of bytes read to bytes written."""
 
-    def cases(self) -> dict[tuple[str, str, str, str], dict[str, Row]]:
-        """The rows that have figures, by case and then by contender."""
-        found: dict[tuple[str, str, str, str], dict[str, Row]] = {}
+    def cases(self) -> dict[tuple[str, str, str, str], dict[str, Measurement]]:
+        """Returns the rows that have figures, by case and then by contender."""
+        found: dict[tuple[str, str, str, str], dict[str, Measurement]] = {}
         for row in self.rows:
             if not row.failure:
                 found.setdefault(row.case, {})[row.contender] = row
@@ -71,13 +72,6 @@ class Report:
     @property
     def contenders(self) -> list[str]:
         return list(dict.fromkeys(row.contender for row in self.rows if not row.failure))
-
-
-def median_and_spread(samples: Sequence[float]) -> tuple[float, float]:
-    if len(samples) == 1:
-        return samples[0], 0.0
-    low, median, high = statistics.quantiles(samples, method="inclusive")
-    return median, high - low
 
 
 _LINE = "{:<23} {:>12} {:<4} {:<9} "
@@ -97,8 +91,8 @@ HEADER = (_LINE + _FIGURES).format(
 )
 
 
-def line(row: Row) -> str:
-    """Of fixed widths, so that rows can be printed as they come."""
+def line(row: Measurement) -> str:
+    """Formats a row in columns of fixed widths, so that it can be printed as soon as it is measured."""
     start = _LINE.format(row.variant, row.shape, row.type, row.contender)
     if row.failure:
         return f"{start}failed: {row.failure}"
@@ -110,7 +104,7 @@ def line(row: Row) -> str:
     return text.rstrip() + workspace
 
 
-def preamble(report: Report) -> str:
+def preamble(report: BenchReport) -> str:
     lines = [report.machine, *(f"absent: {peer} ({reason})" for peer, reason in report.absent.items())]
     if report.streaming:
         best = max(report.streaming, key=report.streaming.__getitem__)
@@ -121,8 +115,8 @@ def preamble(report: Report) -> str:
     return "\n".join(lines)
 
 
-def summary(report: Report) -> str:
-    """One line for each case, with our speed-up over each other contender."""
+def summary(report: BenchReport) -> str:
+    """Returns a table with one line for each case, and our speed-up over each other contender."""
     others = [name for name in report.contenders if name != OURS]
     table = [
         [
@@ -150,29 +144,32 @@ def summary(report: Report) -> str:
     return text
 
 
-def to_csv(report: Report) -> str:
+def to_csv(report: BenchReport) -> str:
     def cell(value: object) -> object:
         is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
         return f"'{value}" if is_formula else value  # A spreadsheet would run it.
 
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(column.name for column in dataclasses.fields(Row))
-    writer.writerows(map(cell, dataclasses.astuple(row)) for row in report.rows)
+    writer.writerow(Measurement.__struct_fields__)
+    writer.writerows(map(cell, msgspec.structs.astuple(row)) for row in report.rows)
     return text.getvalue()
 
 
-def to_json(report: Report) -> str:
-    return json.dumps({"version": _VERSION, **dataclasses.asdict(report)}, indent=1) + "\n"
+def to_json(report: BenchReport) -> str:
+    return json.dumps(msgspec.to_builtins(report), indent=1) + "\n"
 
 
-def from_json(data: bytes, name: str) -> Report:
+def from_json(data: bytes, name: str) -> BenchReport:
     try:
-        fields = json.loads(data)
-        if (version := fields.pop("version")) != _VERSION:
+        # A share of an unknown ceiling is saved as NaN, which msgspec's own JSON parser refuses.
+        fields = msgspec.convert(json.loads(data), dict[str, Any])
+        if (version := fields.get("version")) != _VERSION:
             raise ValueError(f"its version is {version!r}, not {_VERSION}")
-        report = Report(**{**fields, "rows": [Row(**row) for row in fields["rows"]]})
-        preamble(report), summary(report), list(map(line, report.rows))  # They fail on values of wrong types.
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        report = msgspec.convert(fields, BenchReport)
+        for number, row in enumerate(report.rows):
+            if not row.failure and None in (row.gb_per_s, row.percent_of_ceiling):
+                raise ValueError(f"row {number} has neither figures nor a failure")
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise NormError(f"{name} is not a report from norm-bench --json: {error}") from None
     return report

@@ -1,4 +1,4 @@
-"""The kernels that the benchmark, the tuner and the tests all take from one list."""
+"""The list of kernels that the benchmark, the tuner and the tests share."""
 
 from dataclasses import dataclass
 
@@ -10,17 +10,19 @@ from norm_mlir.dialect.types import E2M1, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, F32,
 HEAD = 128
 """The columns of one attention head."""
 POSITIONS = 4096
-"""The rows of a table of angles."""
+"""The number of rows in rope's table of angles."""
 
 
 @dataclass(frozen=True)
 class Variant:
+    """A benchmarked kernel, described without its row length and element type."""
+
     name: str
     centred: bool = False
-    """LayerNorm with a bias, and not RMSNorm."""
+    """Whether the norm is LayerNorm with a bias, or else RMSNorm."""
     add: bool = False
     post_norm: bool = False
-    """Nothing else uses the sum, so it is neither rounded nor stored."""
+    """Whether only the norm uses the sum, which is then neither rounded nor stored."""
     statistics: bool = False
     codes: Element | None = None
     smooth: bool = False
@@ -28,9 +30,9 @@ class Variant:
     group: int = 0
     mx: bool = False
     rope: bool = False
-    """The columns are the Q and K heads of a token, each normalised and turned by itself."""
+    """Whether the columns are a token's Q and K heads, each of which is normalised and rotated."""
     backward: bool = False
-    """The gradients. With `add`, x is the stored sum, and that sum's own gradient is added to dx."""
+    """Whether this is a backward pass. With `add`, x is the stored sum, whose gradient is added to dx."""
 
     @property
     def eps(self) -> float:
@@ -42,7 +44,7 @@ class Variant:
 
     @property
     def roles(self) -> list[str]:
-        """The arguments, in order."""
+        """The role of each argument, in order, as `build_layer` names them."""
         if self.backward:
             return ["dy", "x", *["mean"] * self.centred, "rstd", "weight", *["dtotal"] * self.add]
         present = {
@@ -59,11 +61,11 @@ class Variant:
 
     @property
     def column_multiple(self) -> int:
-        """Rope needs a head of Q and one of K."""
+        """The number that the row length must be a multiple of. Rope needs a head of Q and one of K."""
         return 2 * HEAD if self.rope else self.group or 1
 
     def text(self, columns: int, element: Element) -> str:
-        """A function of the variant's name, for any number of rows."""
+        """Returns the IR of a function that has the variant's name and takes any number of rows."""
         row = (columns // HEAD, HEAD) if self.rope else (columns,)
         types = {
             **dict.fromkeys(("x", "residual", "dy", "dtotal"), Tensor((None, *row), element)),
@@ -91,7 +93,7 @@ class Variant:
 
 
 def key_heads(heads: int) -> int:
-    """How many of a token's Q and K heads are K's. V has as many again, packed behind them."""
+    """Returns how many of a token's Q and K heads are K's. V has as many, packed behind them."""
     return max(heads // 8, 1)
 
 

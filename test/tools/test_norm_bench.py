@@ -4,6 +4,7 @@ import csv
 import importlib
 import io
 import json
+import math
 import threading
 
 import pytest
@@ -13,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from norm_mlir import compile, record_launches
 from norm_mlir._measure.cases import Selection, variant_case
-from norm_mlir._measure.report import PEERS, Report, Row, to_csv
+from norm_mlir._measure.report import PEERS, BenchReport, Measurement, from_json, to_csv, to_json
 from norm_mlir._measure.timed import backward_peers, peers, run, timing
 from norm_mlir._measure.timed.operands import Sample, random_operands
 from norm_mlir._measure.variants import VARIANTS
@@ -79,12 +80,12 @@ def test_the_torch_formulas_compute_the_variant(name):
     case = variant_case("", VARIANTS[name], (5, 512), BF16)
     operands = random_operands(case, torch.device("cpu"))
     sample, formula = Sample(case, operands), peers.Formula.of(case.variant, native=False)
-    assert sample.gross_fault(peers.LOADERS["eager"]()(case.variant)(operands)()) == ""
+    assert sample.peer_fault(peers.LOADERS["eager"]()(case.variant)(operands)()) == ""
     if case.variant.backward:  # Of the GPU's ops, the CPU has only the decompositions that Inductor uses.
         with Decomposed():
-            assert sample.gross_fault(backward_peers.by_aten(case.variant.centred, *operands)) == ""
+            assert sample.peer_fault(backward_peers.by_aten(case.variant.centred, *operands)) == ""
     else:
-        assert sample.gross_fault(peers.evaluate(formula, *operands)) == ""
+        assert sample.peer_fault(peers.evaluate(formula, *operands)) == ""
 
 
 def test_rope_in_place_does_not_wear_its_operand_down():
@@ -171,7 +172,7 @@ def test_a_peer_that_breaks_the_device_is_named_and_the_rows_so_far_stay(command
 
         return bind if variant.add else None
 
-    monkeypatch.setattr(timing.Clock, "synchronize", synchronize)
+    monkeypatch.setattr(timing.Stopwatch, "synchronize", synchronize)
     monkeypatch.setitem(peers.LOADERS, "eager", lambda: faulty)
     variants = ("--variant", "rmsnorm", "rmsnorm_add", "rmsnorm_dq")
     status, output, errors = command(norm_bench, *QUICK, *variants, "--peer=eager", "--json=-")
@@ -223,7 +224,7 @@ def test_rounds_take_the_contenders_in_turn_and_drop_the_first():
 
 
 def test_a_name_is_no_formula_in_a_spreadsheet():
-    assert ",'=1+1," in to_csv(Report("", {}, {}, [Row("sites", "=1+1", "1x1", "f32", "norm")]))
+    assert ",'=1+1," in to_csv(BenchReport("", {}, {}, [Measurement("sites", "=1+1", "1x1", "f32", "norm")]))
 
 
 @pytest.mark.parametrize(
@@ -244,3 +245,27 @@ def test_bad_arguments_leave_the_output(command, tmp_path, arguments, message):
     (path := tmp_path / "run.json").write_text("kept")
     status, _, errors = command(norm_bench, *arguments, "--json", path)
     assert (status, path.read_text()) == (1, "kept") and message in errors
+
+
+def saved_run():
+    row = Measurement("shapes", "rmsnorm", "1x8", "f32", "norm", gb_per_s=1.0, percent_of_ceiling=math.nan)
+    return to_json(BenchReport("cpu", {}, {}, [row]))
+
+
+def test_a_saved_run_with_no_ceiling_reads_back():
+    assert "NaN" in saved_run() and to_json(from_json(saved_run().encode(), "run.json")) == saved_run()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "its version is 2, not 1"),
+        ('"gb_per_s": 1.0', '"gb_per_s": "fast"', "got `str` - at `$.rows[0].gb_per_s`"),
+        ('"gb_per_s": 1.0', '"gb_per_s": null', "row 0 has neither figures nor a failure"),
+        ('"machine"', '"host"', "unknown field `host`"),
+    ],
+)
+def test_a_damaged_saved_run_names_the_fault(command, tmp_path, old, new, message):
+    (path := tmp_path / "run.json").write_text(saved_run().replace(old, new))
+    status, _, errors = command(norm_bench, "--from-json", path)
+    assert status == 1 and f"{path} is not a report" in errors and message in errors

@@ -11,8 +11,8 @@ from harness import gpu_target, variant
 from norm_mlir import NormError
 from norm_mlir._measure.cases import variant_case
 from norm_mlir._measure.timed import timing
-from norm_mlir._measure.timed.timed_judge import Trials
-from norm_mlir._measure.tune.cost_model import Estimator
+from norm_mlir._measure.timed.timed_judge import TimedJudge
+from norm_mlir._measure.tune.cost_model import SimulatedJudge
 from norm_mlir._measure.tune.search import search
 from norm_mlir._measure.tune.space import Space
 from norm_mlir._measure.variants import VARIANTS
@@ -81,13 +81,17 @@ def test_a_spill_is_discarded():
     case = case_of("rmsnorm_add", 8, 4096)
     schedule = replace(Space(case, ABSENT).default, threads_per_row=64, chunks=8, waves_per_eu=8)
     with pytest.raises(NormError, match=r"it spills \d+ bytes"):
-        Estimator(case, ABSENT).admit(schedule)
+        SimulatedJudge(case, ABSENT).admit(schedule)
 
 
 @pytest.mark.parametrize("name", ["cpu", ABSENT.name])
 def test_a_candidate_that_writes_nothing_is_discarded(monkeypatch, name):
     case, target = case_of("rmsnorm_dq", 4, 128), find_target(name)
-    judge = Estimator(case, target) if target.is_gpu else Trials(case, target, timing.Clock(target), 1)
+    judge = (
+        SimulatedJudge(case, target)
+        if target.is_gpu
+        else TimedJudge(case, target, timing.Stopwatch(target), 1)
+    )
     judge.admit(schedule := Space(case, target).default)
     monkeypatch.setattr(Executable, "run", lambda *_: None)
     with pytest.raises(NormError, match="result 0 is wrong"):

@@ -1,4 +1,4 @@
-"""The peers' backward passes, called as their autograd nodes call them.
+"""Calls the peers' backward passes in the way that their autograd nodes do.
 
 No forward pass is timed. Nor, on a GPU, is autograd's engine, which would launch on another stream than the
 one that a graph is recording.
@@ -18,11 +18,11 @@ from norm_mlir._measure.variants import Variant
 
 
 def by_aten(centred: bool, dy: torch.Tensor, x: torch.Tensor, *others: torch.Tensor) -> Tensors:
-    """The ops that autograd runs on a GPU, and that it gives Inductor to compile."""
+    """Runs the ATen ops that autograd runs on a GPU, and that it gives Inductor to compile."""
     aten, columns = torch.ops.aten, [x.shape[-1]]
     if centred:
         mean, rstd, weight, *dtotal = others
-        # Of the bias it takes only the shape and type.
+        # The op reads only the bias's shape and type, so the weight can stand in for it.
         dx, *sums = aten.native_layer_norm_backward(dy, x, columns, mean, rstd, weight, weight, [True] * 3)
     else:
         rstd, weight, *dtotal = others
@@ -44,7 +44,10 @@ def eager(variant: Variant, operands: Tensors) -> Call:
 
 
 def liger(ops: ModuleType, variant: Variant) -> Binder:
-    """A forward pass over one row gives the launch settings. dx gets new memory, as ours does."""
+    """Binds Liger's backward pass. A forward pass over one row gives it its launch settings.
+
+    dx gets new memory, as ours does.
+    """
 
     def rmsnorm(operands: Tensors) -> Call:
         dy, x, rstd, weight = operands
@@ -67,7 +70,7 @@ def liger(ops: ModuleType, variant: Variant) -> Binder:
 
 
 def aiter(variant: Variant) -> Binder | None:
-    """Only its Triton kernels train, and they ignore the stored sum's gradient."""
+    """Binds AITER's backward pass. Only its Triton kernels have one, and it ignores the sum's gradient."""
     if variant.centred or variant.add:
         return None
     backward = importlib.import_module("aiter.ops.triton.normalization.rmsnorm")._rmsnorm_backward

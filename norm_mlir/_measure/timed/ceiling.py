@@ -1,4 +1,4 @@
-"""The bandwidth of code that only moves data."""
+"""Measures the ceiling: the bandwidth of code that only moves data."""
 
 import itertools
 import statistics
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from norm_mlir._measure.timed.timing import Call, Clock, interleaved
+from norm_mlir._measure.timed.timing import Call, Stopwatch, interleaved
 from norm_mlir.dialect.sizes import ceil_div
 
 _ELEMENTS = 1 << 28
@@ -22,9 +22,9 @@ class Stream(NamedTuple):
     """The bytes read for each that is written, as in "2:1"."""
 
 
-def streaming_rates(clock: Clock, rounds: int, with_triton: bool) -> dict[str, Stream]:
-    """On a GPU, for several mixes of reads and writes. No one of them is the fastest on every chip."""
-    first, second, third, wide = torch.randn(4, _ELEMENTS, device=clock.device, dtype=torch.bfloat16)
+def streaming_rates(watch: Stopwatch, rounds: int, with_triton: bool) -> dict[str, Stream]:
+    """Times several mixes of reads and writes on a GPU, since no one mix is the fastest on every chip."""
+    first, second, third, wide = torch.randn(4, _ELEMENTS, device=watch.device, dtype=torch.bfloat16)
     narrow = torch.empty_like(wide, dtype=torch.int8)
     kernels: dict[str, tuple[Call, int, int]] = {
         "torch.neg": (partial(torch.neg, first, out=wide), 2, 2),
@@ -43,7 +43,7 @@ def streaming_rates(clock: Clock, rounds: int, with_triton: bool) -> dict[str, S
     timers = {}
     for name, (launch, read, written) in kernels.items():
         launch()
-        timers[name] = clock.device_timer([launch], (read + written) * _ELEMENTS)
+        timers[name] = watch.device_timer([launch], (read + written) * _ELEMENTS)
     samples = interleaved(timers, rounds)
     return {
         name: Stream(
@@ -54,6 +54,6 @@ def streaming_rates(clock: Clock, rounds: int, with_triton: bool) -> dict[str, S
 
 
 def copy_of(bytes_moved: int) -> Call:
-    """On the CPU: a copy that moves as many bytes, into memory whose pages are already there."""
+    """Returns a CPU copy that moves `bytes_moved` bytes, into memory whose pages are already mapped."""
     source = torch.ones(ceil_div(bytes_moved, 8))
     return partial(source.clone().copy_, source)

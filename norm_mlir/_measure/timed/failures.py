@@ -1,38 +1,41 @@
-"""Tells which contender a failure belongs to."""
+"""Attributes each error or device fault in a benchmark to the contender that caused it."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
-from norm_mlir._measure.report import median_and_spread
-from norm_mlir._measure.timed.timing import Clock, Timer, interleaved
+from norm_mlir._measure.timed.timing import Stopwatch, Timer, interleaved, median_and_spread
 
 _LONGEST_REASON = 160
 
 
-class Blame:
-    """A kernel that faults leaves its GPU useless to the process, so that every later call fails too."""
+class FailureLog:
+    """Records which contenders failed on a case, and why.
 
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+    A kernel that faults leaves its GPU useless to the process, so that every later call fails too. Only the
+    first to fail is then at fault.
+    """
+
+    def __init__(self, watch: Stopwatch) -> None:
+        self._watch = watch
         self.failures: dict[str, str] = {}
         self.culprit: str | None = None
         """The contender that broke the device. Nothing more may run once there is one."""
 
     @contextmanager
-    def on(self, name: str) -> Iterator[None]:
-        """Swallows an error in the block, and waits for its kernels, whose faults would surface later."""
+    def attributed_to(self, name: str) -> Iterator[None]:
+        """Records an error in the block as `name`'s failure, and waits for its kernels in case they fault."""
         try:
             yield
         except Exception as error:
             self.failures[name] = reason(error)
         try:
-            self._clock.synchronize()
+            self._watch.synchronize()
         except RuntimeError as error:
             self.failures[name], self.culprit = f"it broke the device: {reason(error)}", name
 
     def times(self, timers: Mapping[str, Timer], rounds: int) -> dict[str, tuple[float, float]]:
-        """The median and spread of each contender that got through its rounds."""
+        """Times the contenders in turn, and returns the median and spread of each that did not fail."""
         taken = interleaved({name: partial(self._sample, name, timers[name]) for name in timers}, rounds)
         samples = {name: [time for time in times if time is not None] for name, times in taken.items()}
         return {
@@ -43,7 +46,7 @@ class Blame:
 
     def _sample(self, name: str, timer: Timer) -> float | None:
         if not self.culprit and name not in self.failures:
-            with self.on(name):
+            with self.attributed_to(name):
                 return timer()
         return None
 

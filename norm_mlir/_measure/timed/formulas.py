@@ -1,4 +1,4 @@
-"""The variants in plain PyTorch, for the eager and Inductor peers."""
+"""Computes the variants in plain PyTorch, for the eager and Inductor peers."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ _E8M0_BIAS = 127
 
 
 class Formula(NamedTuple):
-    """Holds plain values, which Dynamo can trace."""
+    """A variant's settings as plain values, which Dynamo can trace."""
 
     variant: Variant
     roles: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""Random arguments made on the device, and checks of results on a sample of them."""
+"""Makes random arguments on the device, and checks results on a sample of their rows or columns."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -39,14 +39,17 @@ def random_operands(case: Case, device: torch.device) -> list[torch.Tensor]:
             tensor.normal_(0.5, 2)  # With mean 0 and variance 1, a kernel that skipped the norm would pass.
         tensors.append(tensor)
     if case.variant and case.variant.rope:
-        _keep_lengths(*(tensors[case.variant.roles.index(role)] for role in ("weight", "table")))
+        _make_rope_stable(*(tensors[case.variant.roles.index(role)] for role in ("weight", "table")))
     if case.variant and case.variant.backward:
-        _save_statistics(case.variant, dict(zip(case.variant.roles, tensors)))
+        _fill_statistics(case.variant, dict(zip(case.variant.roles, tensors)))
     return tensors
 
 
-def _keep_lengths(weight: torch.Tensor, table: torch.Tensor) -> None:
-    """Or calls in place would shrink some columns to subnormals, which a CPU takes ten times as long over."""
+def _make_rope_stable(weight: torch.Tensor, table: torch.Tensor) -> None:
+    """Sets the weight and the table so that repeated calls in place keep every column's magnitude.
+
+    Otherwise some columns shrink to subnormals, which take a CPU ten times as long.
+    """
     keys = key_heads(len(weight))  # Models have one weight for Q's heads and one for K's.
     queries, key = (torch.where(row < 0, -size, size) for row, size in ((weight[0], 1.5), (weight[-1], 0.75)))
     weight[:-keys], weight[-keys:] = queries, key
@@ -54,8 +57,8 @@ def _keep_lengths(weight: torch.Tensor, table: torch.Tensor) -> None:
     table.copy_(torch.cat([angles.cos(), angles.sin()], -1))
 
 
-def _save_statistics(variant: Variant, given: dict[str, torch.Tensor]) -> None:
-    """As the forward pass would have, since a peer may take its own."""
+def _fill_statistics(variant: Variant, given: dict[str, torch.Tensor]) -> None:
+    """Sets mean and rstd to what the forward pass would save, since a peer may recompute them."""
     x = given["x"].float()
     if variant.centred:
         x = x - given["mean"].copy_(x.mean(-1, keepdim=True))
@@ -64,17 +67,17 @@ def _save_statistics(variant: Variant, given: dict[str, torch.Tensor]) -> None:
 
 
 def packed_qkv(x: torch.Tensor) -> torch.Tensor:
-    """A new tensor of the Q and K heads `x`, with V's behind them."""
+    """Returns a new tensor that holds the Q and K heads `x`, with V's heads behind them."""
     heads = x.shape[1]
     return torch.cat([x, x[:, : key_heads(heads)]], 1)
 
 
-def _listed(returned: Any) -> Tensors:
+def as_sequence(returned: Any) -> Tensors:
     return returned if isinstance(returned, tuple | list) else [returned]
 
 
-class _Cut:
-    """Every operand at a few indices of one axis, from the first to the last; whole if there is no axis."""
+class _Subset:
+    """The operands at a few evenly spaced indices of one axis, or whole if `axis` is None."""
 
     def __init__(self, case: Case, operands: Tensors, axis: int | None, elements: int, most: int) -> None:
         self._axis, self._types = axis, case.reference.results
@@ -97,12 +100,12 @@ class _Cut:
         return array
 
     def results(self, returned: Any) -> list[Array]:
-        pairs = zip(_listed(returned), self._types, strict=True)
+        pairs = zip(as_sequence(returned), self._types, strict=True)
         return [self._to_numpy(tensor, type_.stored_element) for tensor, type_ in pairs]
 
 
 class Sample:
-    """Few enough rows that the float64 reference is quick, and for a sum over rows, few enough columns."""
+    """Checks results on a few rows, or for a sum over rows a few columns, to keep the reference quick."""
 
     def __init__(self, case: Case, operands: Tensors) -> None:
         self._case, self._reference, shape = case, case.reference, case.shape
@@ -110,27 +113,27 @@ class Sample:
         if any(result.layout == SHUFFLED for result in case.reference.results):
             axis = None
         by_row = [position for position in range(len(case.reference.results)) if position not in case.sums]
-        self._cuts = {_Cut(case, operands, axis, _SAMPLE_ELEMENTS, _SAMPLE_ROWS): by_row}
-        """The results that each cut can judge."""
+        self._subsets = {_Subset(case, operands, axis, _SAMPLE_ELEMENTS, _SAMPLE_ROWS): by_row}
+        """The positions of the results that each subset can check."""
         if case.sums:
-            columns = _Cut(case, operands, -1 if case.sums_by_column else None, _SUM_ELEMENTS, shape[-1])
-            self._cuts[columns] = list(case.sums)
+            columns = _Subset(case, operands, -1 if case.sums_by_column else None, _SUM_ELEMENTS, shape[-1])
+            self._subsets[columns] = list(case.sums)
 
     def fault(self, returned: Any) -> str:
-        """How results break our own tolerance; empty if they do not."""
-        for cut, positions in self._cuts.items():
-            verdicts = check(self._reference, cut.arguments, cut.results(returned))
+        """Returns how our results exceed our own tolerance, or an empty string if they are right."""
+        for subset, positions in self._subsets.items():
+            verdicts = check(self._reference, subset.arguments, subset.results(returned))
             for position in positions:
                 if not verdicts[position].passed:
                     return f"result {position} is wrong: {verdicts[position]}"
         return ""
 
-    def gross_fault(self, returned: Any) -> str:
-        """The same for a peer, which rounds in its own way, and has the results of the case's likeness."""
-        if (likeness := self._case.likeness) and not self._case.sums:
-            returned = [_listed(returned)[i].reshape(*self._case.shape[:-1], -1) for i in likeness.order]
-        for cut, positions in self._cuts.items():
-            results, estimates = cut.results(returned), self._reference(cut.arguments)
+    def peer_fault(self, returned: Any) -> str:
+        """Does the same for a peer's results, with a loose tolerance because peers round differently."""
+        if (match := self._case.match) and not self._case.sums:
+            returned = [as_sequence(returned)[i].reshape(*self._case.shape[:-1], -1) for i in match.order]
+        for subset, positions in self._subsets.items():
+            results, estimates = subset.results(returned), self._reference(subset.arguments)
             for position in positions:
                 stored, expected = results[position], estimates[position].value
                 found = unpack(stored, self._reference.results[position], len(stored)).astype(np.float64)

@@ -1,4 +1,4 @@
-"""How each peer is loaded, and how it is called for the variants that it has."""
+"""Loads each peer library, and adapts its functions to the variants that it supports."""
 
 import importlib
 from collections.abc import Callable, Mapping
@@ -17,6 +17,7 @@ from norm_mlir.dialect.types import E4M3, E4M3_FNUZ, I8
 from norm_mlir.torch._execution.arrays import DTYPES
 
 Peer = Callable[[Variant], Binder | None]
+"""Returns the binder of a library's kernel for a variant, or None if the library has no such kernel."""
 
 
 def in_place_on_qkv(function: Callable[..., Any], operands: Tensors) -> Call:
@@ -31,7 +32,7 @@ def _plain(variant: Variant, function: Callable[..., Any]) -> Binder:
 
 
 def _writing(results: Tensors, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Call:
-    """The call of a function that writes `results`."""
+    """Returns a call that runs `function`, which writes into `results`, and then returns those."""
 
     def call() -> Tensors:
         function(*arguments, **keywords)
@@ -84,7 +85,7 @@ def _load_inductor() -> Peer:
 
 
 def _liger(ops: ModuleType, variant: Variant) -> Binder | None:
-    """Its mode "gemma" rounds once, as we do."""
+    """Binds Liger's kernels in their mode "gemma", which rounds once, as ours do."""
     if variant.backward:
         return backward_peers.liger(ops, variant)
 

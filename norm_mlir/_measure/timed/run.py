@@ -1,4 +1,4 @@
-"""Checks and times one case after another."""
+"""Runs norm-bench: checks and times every contender on one case after another."""
 
 import math
 import statistics
@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from norm_mlir._measure.cases import Case
-from norm_mlir._measure.report import COPY, INPUTS, OURS, PREALLOCATED, Report, Row
+from norm_mlir._measure.report import COPY, INPUTS, OURS, PREALLOCATED, BenchReport, Measurement
 from norm_mlir._measure.timed.ceiling import copy_of, streaming_rates
-from norm_mlir._measure.timed.failures import Blame, reason
+from norm_mlir._measure.timed.failures import FailureLog, reason
 from norm_mlir._measure.timed.operands import Binder, Sample, Tensors, random_operands
 from norm_mlir._measure.timed.peers import LOADERS, ON_CPU, Peer, in_place_on_qkv
-from norm_mlir._measure.timed.timing import Call, Clock, Timer
+from norm_mlir._measure.timed.timing import Call, Stopwatch, Timer
 from norm_mlir._measure.variants import Variant
 from norm_mlir._program import compile
 from norm_mlir.dialect.context import parse
@@ -34,6 +34,9 @@ from norm_mlir.torch._execution.launch import launch
 
 _COMPILES = 3
 
+_Contender = tuple[Callable[[], Binder | None], Callable[[Any], str]]
+"""A function that compiles a contender, and one that says what is wrong with its results."""
+
 
 class Bench:
     def __init__(
@@ -48,11 +51,11 @@ class Bench:
         self._target, self._rounds, self._tuning, self._step = target, rounds, tuning, step
         self.culprit: str | None = None
         """The contender that broke the device, after which no case can run."""
-        self._clock = clock = Clock(target)
+        self._watch = watch = Stopwatch(target)
         self._peers: dict[str, Peer] = {}
         absent = {}
         for name in peers:
-            if not (clock.is_gpu or name in ON_CPU):
+            if not (watch.is_gpu or name in ON_CPU):
                 absent[name] = "it needs a GPU"
                 continue
             try:
@@ -60,31 +63,33 @@ class Bench:
             except Exception as error:  # Importing a library built for other hardware can raise anything.
                 absent[name] = reason(error)
         machine = (
-            f"{clock.name}, target {target.name}, torch {torch.__version__}{', tuned' * bool(tuning.entries)}"
+            f"{watch.name}, target {target.name}, torch {torch.__version__}{', tuned' * bool(tuning.entries)}"
         )
         streaming = {}
-        if clock.is_gpu:
+        if watch.is_gpu:
             try:
-                streaming = streaming_rates(clock, rounds, with_triton=True)
+                streaming = streaming_rates(watch, rounds, with_triton=True)
             except Exception as error:  # Triton may be installed and yet lack a C compiler.
                 absent["Triton's streaming kernels"] = reason(error)
-            streaming = streaming or streaming_rates(clock, rounds, with_triton=False)
-        self.report = Report(machine, {name: stream.gb_per_s for name, stream in streaming.items()}, absent)
+            streaming = streaming or streaming_rates(watch, rounds, with_triton=False)
+        self.report = BenchReport(
+            machine, {name: stream.gb_per_s for name, stream in streaming.items()}, absent
+        )
         self.report.streaming_by_mix = {mix: rate for rate, mix in sorted(streaming.values())}
 
-    def measure(self, case: Case) -> list[Row]:
-        """A row for each contender that has this kernel. They join the report."""
-        row = partial(Row, case.suite, case.name, case.size, case.types[case.x].element.name)
-        blame, title = Blame(self._clock), f"{case.name} {case.size}"
-        timers, firsts = self._prepare(case, blame, title)
-        with self._step(f"timing {title}"):
-            device = blame.times(timers, self._rounds)
-            timers = {name: self._clock.wall_timer(firsts[name], time) for name, (time, _) in device.items()}
-            wall = blame.times(timers, self._rounds)
+    def measure(self, case: Case) -> list[Measurement]:
+        """Measures each contender that has this kernel, adds the rows to the report, and returns them."""
+        row = partial(Measurement, case.suite, case.name, case.size, case.types[case.x].element.name)
+        log = FailureLog(self._watch)
+        timers, firsts = self._prepare(case, log)
+        with self._step(f"timing {case.title}"):
+            device = log.times(timers, self._rounds)
+            timers = {name: self._watch.wall_timer(firsts[name], time) for name, (time, _) in device.items()}
+            wall = log.times(timers, self._rounds)
         rates = {
             name: case.bytes_moved / time / 1e3
             for name, (time, _) in device.items()
-            if name not in blame.failures
+            if name not in log.failures
         }
         ceiling = max(self.report.streaming.values(), default=rates.get(COPY, float("nan")))
         if case.variant and case.variant.backward:  # It reads dy, x and maybe dtotal, and writes dx.
@@ -96,40 +101,35 @@ class Bench:
             times = (*device[name], wall_us, wall_spread)
             workspace = self._workspace_percent(case) if name == OURS and case.sums else None
             rows.append(row(name, *times, rate, 100 * rate / ceiling, speed_up, workspace_percent=workspace))
-        rows += [row(name, failure=failure) for name, failure in blame.failures.items()]
+        rows += [row(name, failure=failure) for name, failure in log.failures.items()]
         self.report.rows += rows
-        self.culprit = blame.culprit
+        self.culprit = log.culprit
         return rows
 
-    def _prepare(self, case: Case, blame: Blame, title: str) -> tuple[dict[str, Timer], dict[str, Call]]:
-        """The device timer and one call of each contender whose results are right."""
-        clock, moved = self._clock, case.bytes_moved
+    def _prepare(self, case: Case, log: FailureLog) -> tuple[dict[str, Timer], dict[str, Call]]:
+        """Checks each contender, and returns a device timer and one call for each that is right."""
+        watch, moved = self._watch, case.bytes_moved
         timers: dict[str, Timer] = {}
         firsts: dict[str, Call] = {}
         contenders = {}
-        with self._step(f"making the inputs of {title}"), blame.on(INPUTS):
-            sets = [random_operands(case, clock.device) for _ in range(clock.sets(moved))]
+        with self._step(f"making the inputs of {case.title}"), log.attributed_to(INPUTS):
+            sets = [random_operands(case, watch.device) for _ in range(watch.sets(moved))]
             contenders = self._contenders(case, Sample(case, sets[0]))
         for name, (prepare, fault) in contenders.items():
-            if blame.culprit:
+            if log.culprit:
                 break
-            with self._step(f"compiling and checking {name} for {title}"), blame.on(name):
+            with self._step(f"compiling and checking {name} for {case.title}"), log.attributed_to(name):
                 if bind := prepare():
                     calls = list(map(bind, sets))
                     if found := fault(calls[0]()):
-                        blame.failures[name] = found
+                        log.failures[name] = found
                     else:
-                        timers[name], firsts[name] = clock.device_timer(calls, moved), calls[0]
+                        timers[name], firsts[name] = watch.device_timer(calls, moved), calls[0]
         return timers, firsts
 
-    def _contenders(
-        self, case: Case, sample: Sample
-    ) -> dict[str, tuple[Callable[[], Binder | None], Callable[[Any], str]]]:
-        """How to prepare each, and how to check it."""
-        found: dict[str, tuple[Callable[[], Binder | None], Callable[[Any], str]]] = {
-            OURS: (partial(self._ours, case), sample.fault)
-        }
-        if not self._clock.is_gpu:  # There, the page faults of a fresh result can outweigh the kernel.
+    def _contenders(self, case: Case, sample: Sample) -> dict[str, _Contender]:
+        found: dict[str, _Contender] = {OURS: (partial(self._ours, case), sample.fault)}
+        if not self._watch.is_gpu:  # There, the page faults of a fresh result can outweigh the kernel.
             if not (case.variant and case.variant.rope):
                 found[PREALLOCATED] = (
                     lambda: partial(_preallocated, self._ours(case, takes_out=True)),
@@ -137,11 +137,11 @@ class Bench:
                 )
             found[COPY] = lambda: lambda _: copy_of(case.bytes_moved), lambda _: ""
         for name, peer in self._peers.items():
-            found[name] = partial(_peer, peer, case), sample.gross_fault
+            found[name] = partial(_peer, peer, case), sample.peer_fault
         return found
 
     def _ours(self, case: Case, takes_out: bool = False) -> Binder:
-        """Through `rms_norm` or `layer_norm`, or their autograd node's launch, as a user's call would go."""
+        """Binds our kernel by the path that a user's call takes: `rms_norm`, `layer_norm` or autograd's."""
         variant, target = case.variant, self._target.name
         is_usual = not self._tuning.entries and target in ("cpu", default_target())
         if (
@@ -166,7 +166,7 @@ class Bench:
         return 100 * sum(size for layout, size in sizes if layout == PARTIAL_SUMS) / sizes[case.x][1]
 
     def time_compiler(self, cases: Sequence[Case]) -> None:
-        """From IR text to a binary, for a few of the cases that have run."""
+        """Times the compiler from IR text to a binary on a few of `cases`, and reports the median."""
         seconds = []
         for case in cases[:: ceil_div(len(cases), _COMPILES)]:
             start = time.perf_counter()
@@ -176,11 +176,11 @@ class Bench:
 
 
 def _peer(peer: Peer, case: Case) -> Binder | None:
-    if not (case.likeness and (bind := peer(case.likeness.variant))):
+    if not (case.match and (bind := peer(case.match.variant))):
         return None
     if case.variant:
         return bind
-    streamed = 1 + case.likeness.variant.add
+    streamed = 1 + case.match.variant.add
     return lambda given: bind([*(t.reshape(case.rows, -1) for t in given[:streamed]), *given[streamed:]])
 
 

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 
 from norm_mlir._measure.cases import Case
-from norm_mlir._measure.timed.operands import Sample, random_operands
-from norm_mlir._measure.timed.timing import Clock, Timer, interleaved
+from norm_mlir._measure.timed.operands import Sample, as_sequence, random_operands
+from norm_mlir._measure.timed.timing import Stopwatch, Timer, interleaved
 from norm_mlir._measure.tune.space import pinning
 from norm_mlir._measure.tune.spills import refuse_spills
 from norm_mlir._program import compile
@@ -18,22 +18,22 @@ from norm_mlir.passes.targets import Target
 from norm_mlir.runtime.function import graph_of
 
 
-class Trials:
-    """Every candidate reads and writes the same buffers."""
+class TimedJudge:
+    """A `Judge` whose costs are device times. Every candidate reads and writes the same buffers."""
 
     is_estimate = False
     unit = "us"
 
-    def __init__(self, case: Case, target: Target, clock: Clock, rounds: int) -> None:
-        self._case, self._target, self._clock, self._rounds = case, target, clock, rounds
+    def __init__(self, case: Case, target: Target, watch: Stopwatch, rounds: int) -> None:
+        self._case, self._target, self._watch, self._rounds = case, target, watch, rounds
         self._timers: dict[Schedule, Timer] = {}
         function = compile(case.text, target.name)[case.name]
         try:
-            self._sets = [random_operands(case, clock.device) for _ in range(clock.sets(case.bytes_moved))]
+            self._sets = [random_operands(case, watch.device) for _ in range(watch.sets(case.bytes_moved))]
             returned = [function(*operands) for operands in self._sets]
         except RuntimeError as error:
             raise NormError(f"cannot make the tensors of {case.name}: {str(error).splitlines()[0]}") from None
-        self._outs = [results if isinstance(results, tuple) else (results,) for results in returned]
+        self._outs = list(map(as_sequence, returned))
         self._sample = Sample(case, self._sets[0])
 
     def admit(self, schedule: Schedule) -> None:
@@ -46,8 +46,8 @@ class Trials:
             raise NormError(fault)
         kernel = graph_of(function).steps[0].kernel
         (plan,) = kernel.plans.values()
-        refuse_spills(plan.executable, kernel.machine, self._clock.device.index or 0)
-        self._timers[schedule] = self._clock.device_timer(calls, case.bytes_moved)
+        refuse_spills(plan.executable, kernel.machine, self._watch.device.index or 0)
+        self._timers[schedule] = self._watch.device_timer(calls, case.bytes_moved)
 
     def costs(self, schedules: Sequence[Schedule]) -> list[float]:
         samples = interleaved({schedule: self._timers[schedule] for schedule in schedules}, self._rounds)

@@ -1,7 +1,8 @@
-"""Device time and wall time, in rounds that take the contenders in turn so that drift hits all alike."""
+"""Measures device and wall time, in rounds that take the contenders in turn so that drift hits all alike."""
 
 import functools
 import math
+import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -19,14 +20,14 @@ _Key = TypeVar("_Key")
 _Sample = TypeVar("_Sample")
 
 _GPU_CACHE = 256 << 20
-"""MI300's last level, which PyTorch does not report, is the largest."""
+"""The largest GPU cache to flush, in bytes: MI300's last level, which PyTorch does not report."""
 _USUAL_CPU_CACHE = 32 << 20
 _FEWEST_CALLS, _MOST_CALLS = 8, 64
 _WALL_MICROSECONDS, _MOST_WALL_CALLS = 2000, 200
 
 
-class Clock:
-    """Times a burst of calls that rotate through sets of buffers, starting from a cache that holds none."""
+class Stopwatch:
+    """Times bursts of calls. A burst starts with a flushed cache, and rotates through sets of buffers."""
 
     def __init__(self, target: Target) -> None:
         self.is_gpu = target.is_gpu
@@ -51,11 +52,14 @@ class Clock:
             torch.cuda.synchronize()
 
     def sets(self, bytes_moved: int) -> int:
-        """The sets of buffers that exceed the cache, or else one for each call of a burst."""
+        """Returns how many sets of buffers it takes to exceed the cache, up to one for each call."""
         return min(math.ceil(self._span / bytes_moved), _MOST_CALLS)
 
     def device_timer(self, calls: Sequence[Call], bytes_moved: int) -> Timer:
-        """`calls` has one for each set of buffers. One must have run, so that nothing compiles now."""
+        """Returns a timer of the device's time for a call.
+
+        `calls` has one call for each set of buffers. One of them must have run, so that nothing compiles now.
+        """
         # On a GPU, what is still in the cache when the burst ends must be a small part of all that it wrote.
         wanted = min(max(16 * self._span // bytes_moved, _FEWEST_CALLS), _MOST_CALLS) if self.is_gpu else 1
         count = max(wanted, len(calls))
@@ -77,7 +81,7 @@ class Clock:
         return sample
 
     def wall_timer(self, call: Call, device_microseconds: float) -> Timer:
-        """Plain calls on one set of buffers, back to back, until the device has finished them."""
+        """Returns a timer of back-to-back calls on one set of buffers, until the device finishes them."""
         count = min(math.ceil(_WALL_MICROSECONDS / device_microseconds), _MOST_WALL_CALLS)
 
         def burst() -> None:
@@ -89,7 +93,7 @@ class Clock:
 
 
 def interleaved(timers: Mapping[_Key, Callable[[], _Sample]], rounds: int) -> dict[_Key, list[_Sample]]:
-    """The samples of each timer, after a round to warm up. Each round starts with another timer."""
+    """Returns the samples of each timer, after a warm-up round. Each round starts with another timer."""
     keys = list(timers)
     samples: dict[_Key, list[_Sample]] = {key: [] for key in keys}
     for number in range(1 + rounds):
@@ -97,6 +101,14 @@ def interleaved(timers: Mapping[_Key, Callable[[], _Sample]], rounds: int) -> di
             key = keys[(number + place) % len(keys)]
             samples[key].append(timers[key]())
     return {key: found[1:] for key, found in samples.items()}
+
+
+def median_and_spread(samples: Sequence[float]) -> tuple[float, float]:
+    """Returns the median and the interquartile range."""
+    if len(samples) == 1:
+        return samples[0], 0.0
+    low, median, high = statistics.quantiles(samples, method="inclusive")
+    return median, high - low
 
 
 def _host_microseconds(burst: Call) -> float:

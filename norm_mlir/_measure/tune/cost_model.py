@@ -1,4 +1,4 @@
-"""Ranks the schedules of an AMD chip that is not here, by what the simulator counts."""
+"""Ranks schedules for an AMD chip that this machine does not have, by the simulator's counts."""
 
 import math
 from collections.abc import Sequence
@@ -30,7 +30,9 @@ _LONE_WAVE_SLOWDOWN = 4
 """A wave has only one of a compute unit's SIMDs."""
 
 
-class Estimator:
+class SimulatedJudge:
+    """A `Judge` whose costs are estimated from instruction and byte counts, and from occupancy."""
+
     is_estimate = True
     unit = "points"
 
@@ -83,7 +85,7 @@ class Estimator:
 
 
 def _first_rows(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """A few rows from the start, whose indices are the same as in the whole tensor."""
+    """Returns the shape of the first few rows, whose indices are the same as in the whole tensor."""
     wanted = min(max(_CHECKED_ELEMENTS // shape[-1], 2), _CHECKED_ROWS)
     leading = [
         min(size, max(wanted // math.prod(shape[axis + 1 : -1]), 1)) for axis, size in enumerate(shape[:-1])

@@ -1,4 +1,4 @@
-"""Coordinate descent from the default schedule."""
+"""Searches for the best schedule by coordinate descent from the default one."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -8,10 +8,12 @@ from norm_mlir.dialect.errors import NormError
 from norm_mlir.passes.schedule.record import Schedule
 
 _LEAST_GAIN = 0.003
-"""A smaller one is noise."""
+"""The relative gain that a candidate needs to replace the best so far. A smaller one is noise."""
 
 
 class Judge(Protocol):
+    """Checks candidate schedules and gives each a cost, of which less is better."""
+
     is_estimate: bool
     unit: str
 
@@ -19,7 +21,7 @@ class Judge(Protocol):
         """Compiles and checks a candidate. Raises `NormError` with the reason if it is wrong or spills."""
 
     def costs(self, schedules: Sequence[Schedule]) -> list[float]:
-        """Of admitted candidates, taken side by side."""
+        """Returns the costs of candidates that `admit` accepted, measured in the same rounds."""
 
 
 class Outcome(NamedTuple):
@@ -31,11 +33,11 @@ class Outcome(NamedTuple):
 
 
 Observer = Callable[[Schedule, float | str], None]
-"""Hears each candidate's cost, or why it was discarded."""
+"""Is called with each candidate and its cost, or the reason why it was discarded."""
 
 
 def search(space: Space, judge: Judge, budget: int, observe: Observer) -> Outcome:
-    """Compiles at most `budget` candidates, the default included."""
+    """Returns the best schedule of at most `budget` candidates, the default included."""
     admitted: dict[Schedule, bool] = {}
 
     def admit(schedule: Schedule) -> bool:

@@ -1,4 +1,4 @@
-"""The schedules of one kernel, and the steps from one to its neighbours."""
+"""The search space of one kernel: its default schedule, and the steps from a schedule to its neighbours."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -18,9 +18,10 @@ from norm_mlir.passes.targets import Target
 from norm_mlir.passes.targets.records import CACHE_HINTS, MAX_BLOCK
 
 Coordinate = Callable[[Schedule], Iterable[Pins]]
+"""One direction of the search. It returns the pins of the schedules that are one step from a given one."""
 
 _MOST_HELD = 128
-"""A thread that held more elements would be slow to compile, and would then spill."""
+"""The most elements that a thread may hold. More would be slow to compile, and would then spill."""
 
 
 def pins_of(schedule: Schedule, names: Iterable[str] = PINNABLE) -> Pins:
@@ -28,7 +29,7 @@ def pins_of(schedule: Schedule, names: Iterable[str] = PINNABLE) -> Pins:
 
 
 def pinning(schedule: Schedule) -> Tuning:
-    """Gives every kernel this schedule."""
+    """Returns a tuning that gives every kernel this schedule."""
     return Tuning((Entry(tuple(pins_of(schedule).items())),))
 
 
@@ -56,7 +57,7 @@ class Space:
         return schedule
 
     def neighbours(self, schedule: Schedule, coordinate: Coordinate) -> list[Schedule]:
-        """The valid schedules one step away."""
+        """Returns the valid schedules that are one step from `schedule` along `coordinate`."""
         found = []
         for pins in coordinate(schedule):
             try:
@@ -68,7 +69,7 @@ class Space:
         return list(dict.fromkeys(found))
 
     def coordinates(self, sees_caches: bool) -> list[Coordinate]:
-        """Those that matter most come first. Counts cannot tell what a cache would do."""
+        """Returns the coordinates, most important first. Cache settings need a judge that `sees_caches`."""
         if not self._target.is_gpu:
             return [self._widths, _chunks, self._residence]
         caches: list[Coordinate] = (
@@ -88,7 +89,7 @@ class Space:
         ]
 
     def _threads(self, schedule: Schedule) -> Iterable[Pins]:
-        """The two nearest on each side, of the powers of two and the counts that the row fills."""
+        """Tries the two nearest thread counts on each side, among powers of two and those the row fills."""
         wave, vectors = self._target.wave, ceil_div(self._length, schedule.vector_width)
         powers = {1 << bits for bits in range(MAX_BLOCK.bit_length())}
         filling = {round_up(ceil_div(vectors, chunks), wave) for chunks in (1, 2, 3, 4, 6, 8)}
