@@ -18,7 +18,7 @@ from norm_mlir._measure.tune.space import Space
 from norm_mlir._measure.variants import VARIANTS
 from norm_mlir.dialect.types import BF16
 from norm_mlir.passes.targets import find_target
-from norm_mlir.runtime.executable import Executable
+from norm_mlir.runtime.executable import BoundLaunch
 from norm_mlir.tools import norm_compile, norm_tune
 
 ABSENT = find_target("gfx90a" if gpu_target() == "gfx942" else "gfx942")
@@ -93,7 +93,7 @@ def test_a_candidate_that_writes_nothing_is_discarded(monkeypatch, name):
         else TimedJudge(case, target, timing.Stopwatch(target), 1)
     )
     judge.admit(schedule := Space(case, target).default)
-    monkeypatch.setattr(Executable, "run", lambda *_: None)
+    monkeypatch.setattr(BoundLaunch, "run", lambda *_: None)
     with pytest.raises(NormError, match="result 0 is wrong"):
         judge.admit(schedule)
 
