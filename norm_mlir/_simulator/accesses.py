@@ -7,7 +7,7 @@ import numpy as np
 
 from norm_mlir._simulator.faults import AccessTrap, FaultKind, Trap, trap_where
 from norm_mlir._simulator.gang import Action, Gang
-from norm_mlir._simulator.operands import Decoder, Operand, Reader
+from norm_mlir._simulator.operands import AsmOperand, Decoder, Reader
 from norm_mlir._simulator.transfers import Lanes, Transfer
 from norm_mlir._simulator.values import Array, if_any, undefined_bits
 from norm_mlir._simulator.waits import Pending, Queue
@@ -15,7 +15,7 @@ from norm_mlir._simulator.waits import Pending, Queue
 _CACHE_HINTS = ("glc", "slc", "dlc", "scc", "sc0", "sc1", "nt", "th", "scope")
 
 _Pieces = Callable[[Gang], list[tuple[Array, Array | None]]]
-"""The address and the lanes of each equal piece that an access is made in."""
+"""Returns the addresses and the active lanes of each equal piece in which an access is made."""
 
 
 def decode_access(decoder: Decoder) -> Action | None:
@@ -55,13 +55,13 @@ def _global_pieces(decoder: Decoder, address: str, base: str) -> _Pieces:
 
 
 def _buffer_pieces(decoder: Decoder, transfer: Transfer, address: str, resource: str, scalar: str) -> _Pieces:
-    """A raw buffer, whose range check looks at each dword by itself.
+    """Decodes the addressing of a raw buffer, whose range check looks at each dword by itself.
 
     CDNA's manuals check only where a dword starts, and leave out the scalar offset. AMD's own emulator checks
     as RDNA does. An access on which the two disagree is a fault.
     """
     cdna, start, size = decoder.chip.cdna, decoder.number("offset"), min(transfer.size, 4)
-    read_offset = decoder.reader(decoder.operand(address) if decoder.flag("offen") else Operand())
+    read_offset = decoder.reader(decoder.operand(address) if decoder.flag("offen") else AsmOperand())
     readers = [decoder.reader(decoder.operand(resource).dword(index)) for index in range(4)]
     readers.append(decoder.reader(decoder.operand(scalar)))
 
@@ -91,7 +91,7 @@ def _buffer_pieces(decoder: Decoder, transfer: Transfer, address: str, resource:
     return pieces
 
 
-def _load(decoder: Decoder, transfer: Transfer, result: Operand, pieces: _Pieces) -> Action:
+def _load(decoder: Decoder, transfer: Transfer, result: AsmOperand, pieces: _Pieces) -> Action:
     writers = transfer.writers(decoder, result)
     pending = Pending(decoder.instruction.line, decoder.writes)
     # gfx12 counts its loads in order, but may write their registers in any order.
@@ -110,7 +110,7 @@ def _load(decoder: Decoder, transfer: Transfer, result: Operand, pieces: _Pieces
     return run
 
 
-def _store(decoder: Decoder, transfer: Transfer, source: Operand, pieces: _Pieces) -> Action:
+def _store(decoder: Decoder, transfer: Transfer, source: AsmOperand, pieces: _Pieces) -> Action:
     readers, counts_with_loads = transfer.readers(decoder, source), decoder.chip.cdna
 
     def run(gang: Gang) -> None:
@@ -129,10 +129,8 @@ def _store(decoder: Decoder, transfer: Transfer, source: Operand, pieces: _Piece
 
 def _scalar_load(decoder: Decoder, transfer: Transfer) -> Action:
     result, base, *offsets = decoder.operands(2 if len(decoder.instruction.operands) == 2 else 3)
-    readers = [
-        decoder.reader(base, "u8"),
-        *(decoder.reader(each) for each in offsets if each.register is not None),
-    ]
+    readers = [decoder.reader(base, "u8")]
+    readers += [decoder.reader(each) for each in offsets if each.register is not None]
     start = np.array([[decoder.number("offset") + sum(int(each.constant) for each in offsets)]])
     writers, size = transfer.writers(decoder, result), transfer.size
     pending = Pending(decoder.instruction.line, decoder.writes)
@@ -151,9 +149,8 @@ def _scalar_load(decoder: Decoder, transfer: Transfer) -> Action:
             except AccessTrap as trap:
                 raise Trap(trap.kind, trap.detail, int(rows[index])) from None
             data[index, : len(found)], undefined[index, len(found) :] = np.frombuffer(found, np.uint8), 0xFF
-        for write, bits, mask in zip(
-            writers, transfer.dwords(data[inverse]), transfer.dwords(undefined[inverse])
-        ):
+        columns, masks = transfer.dwords(data[inverse]), transfer.dwords(undefined[inverse])
+        for write, bits, mask in zip(writers, columns, masks):
             write(gang, (bits[:, None], if_any(mask[:, None])), None)
         gang.waits = gang.waits.issue(Queue.SCALAR, pending)
 

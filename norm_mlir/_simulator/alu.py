@@ -12,7 +12,7 @@ from norm_mlir._simulator import floats, integers
 from norm_mlir._simulator.faults import unsupported
 from norm_mlir._simulator.gang import Action, Gang
 from norm_mlir._simulator.lanes import Shuffle, decode_dpp
-from norm_mlir._simulator.operands import Decoder, Field, Operand, Reader, Writer
+from norm_mlir._simulator.operands import AsmOperand, Decoder, Field, Reader, Writer
 from norm_mlir._simulator.operation import Operation, Slot, Spread, define
 from norm_mlir._simulator.registers import NAMED, SCC, VGPR
 from norm_mlir._simulator.scalar_table import SCALAR
@@ -40,7 +40,7 @@ class _Part:
     shuffle: Shuffle | None = None
 
     def compute(self, gang: Gang) -> tuple[list[Value], Array | None]:
-        """The results, and the lanes to write them to."""
+        """Returns the results, and the lanes to write them to."""
         sources = [read(gang) for read in self.readers]
         lanes = gang.active if self.per_lane else None
         if self.shuffle:
@@ -137,26 +137,28 @@ def _plain(decoder: Decoder, name: str) -> list[_Part]:
     position = op_sel[2] + 2 * op_sel[3] if operation.results[0].width == 8 else op_sel[spelt]
     writers = [_writer(decoder, name, *each, position) for each in zip(operation.results, results)]
     if writes_exec and decoder.chip.cdna:
-        writers = [_both(writers[0], decoder.mask_writer(Operand(*NAMED["exec"])))]
+        writers = [_both(writers[0], decoder.mask_writer(AsmOperand(*NAMED["exec"])))]
     return [_Part(operation, readers, writers, not name.startswith(("s_", "v_s_")), decode_dpp(decoder))]
 
 
-def _bind(decoder: Decoder, operation: Operation) -> tuple[list[Operand], list[Operand]]:
-    """The operand of each result and of each source."""
+def _bind(decoder: Decoder, operation: Operation) -> tuple[list[AsmOperand], list[AsmOperand]]:
+    """Returns the operand of each result and of each source."""
     slots = (*operation.results, *operation.sources)
     explicit = [slot for slot in slots if slot.place is None]
     # The short encodings can only name VCC as a mask, and may leave it out.
     omits_vcc = len(decoder.instruction.operands) < len(explicit)
     count = sum(not (omits_vcc and slot.type == "mask") for slot in explicit)
     given = iter(decoder.operands(count))
-    bound: list[Operand] = []
+    bound: list[AsmOperand] = []
     for slot in slots:
         place = slot.place or ("vcc" if omits_vcc and slot.type == "mask" else None)
-        bound.append(next(given) if place is None else bound[0] if place == "dst" else Operand(*NAMED[place]))
+        bound.append(
+            next(given) if place is None else bound[0] if place == "dst" else AsmOperand(*NAMED[place])
+        )
     return bound[: len(operation.results)], bound[len(operation.results) :]
 
 
-def _reader(decoder: Decoder, slot: Slot, operand: Operand, field: Field | None) -> Reader:
+def _reader(decoder: Decoder, slot: Slot, operand: AsmOperand, field: Field | None) -> Reader:
     if slot.type == "mask":
         return decoder.mask_reader(operand)
     if slot.type == "bit":
@@ -167,7 +169,7 @@ def _reader(decoder: Decoder, slot: Slot, operand: Operand, field: Field | None)
     return decoder.reader(operand, slot.dtype, field)
 
 
-def _writer(decoder: Decoder, name: str, slot: Slot, operand: Operand, position: int) -> Writer:
+def _writer(decoder: Decoder, name: str, slot: Slot, operand: AsmOperand, position: int) -> Writer:
     if slot.type == "mask":
         return decoder.mask_writer(operand)
     if slot.type == "bit":
@@ -232,7 +234,7 @@ def _packed(decoder: Decoder, name: str) -> list[_Part]:
     return parts
 
 
-def _element(decoder: Decoder, slot: Slot, operand: Operand, index: int) -> Reader:
+def _element(decoder: Decoder, slot: Slot, operand: AsmOperand, index: int) -> Reader:
     if slot.width == 16:
         return decoder.reader(operand, slot.dtype, Field(16 * index, 16))
     if operand.register is not None:

@@ -7,9 +7,9 @@ import numpy as np
 from norm_mlir._simulator.descriptor import bit_field
 from norm_mlir._simulator.faults import FaultKind, Trap, unsupported
 from norm_mlir._simulator.gang import Action, Gang, State
-from norm_mlir._simulator.operands import Decoder, Operand, integer
+from norm_mlir._simulator.operands import AsmOperand, Decoder, integer
 from norm_mlir._simulator.registers import EXEC, SCC, VCC
-from norm_mlir._simulator.values import Array, nonzero
+from norm_mlir._simulator.values import nonzero
 from norm_mlir._simulator.waits import Pending, Queue
 
 # Scheduling hints, cache control, and waits for what no register depends on.
@@ -18,14 +18,8 @@ _NO_EFFECT = {
     *("s_set_inst_prefetch_distance", "s_inst_prefetch", "s_waitcnt_depctr", "s_wait_alu"),
     *("s_waitcnt_vscnt", "s_waitcnt_expcnt", "s_wait_storecnt", "s_wait_expcnt"),
     *("s_wait_samplecnt", "s_wait_bvhcnt", "s_dcache_inv", "global_wb", "global_wbinv"),
-    *(
-        "buffer_gl0_inv",
-        "buffer_gl1_inv",
-        "buffer_inv",
-        "buffer_invl2",
-        "buffer_wbinvl1",
-        "buffer_wbinvl1_vol",
-    ),
+    *("buffer_gl0_inv", "buffer_gl1_inv", "buffer_inv", "buffer_invl2"),
+    *("buffer_wbinvl1", "buffer_wbinvl1_vol"),
 }
 # Cache control that takes a place in the count of loads.
 _COUNTED = {"global_inv", "buffer_wbl2"}
@@ -83,10 +77,8 @@ def _wait_counts(decoder: Decoder) -> dict[str, int]:
     name, _, arguments = decoder.instruction.text.partition(" ")
     if named := re.findall(r"(\w+cnt)(?:_sat)?\(([^)]*)\)", arguments):
         return {counter: integer(count) for counter, count in named}
-    counters, word = (
-        re.findall(r"[a-z]+cnt", name.removeprefix("s_waitcnt")),
-        arguments.removeprefix("null, "),
-    )
+    counters = re.findall(r"[a-z]+cnt", name.removeprefix("s_waitcnt"))
+    word = arguments.removeprefix("null, ")
     if len(counters) == 2:
         return {counters[0]: bit_field(integer(word), 8, 6), counters[1]: bit_field(integer(word), 0, 6)}
     if name == "s_wait_idle":
@@ -117,16 +109,14 @@ def _branch(decoder: Decoder) -> Action:
     if decoder.instruction.mnemonic == "s_branch":
         return lambda gang: np.ones((1, 1), bool)
     register, if_set = _BRANCHES[decoder.instruction.mnemonic]
-    read = decoder.reader(Operand(register), "u4" if register == SCC else f"u{decoder.descriptor.lanes // 8}")
-
-    def run(gang: Gang) -> Array:
-        return np.asarray(gang.defined(nonzero(read(gang)), "the branch") == if_set)
-
-    return run
+    read = decoder.reader(
+        AsmOperand(register), "u4" if register == SCC else f"u{decoder.descriptor.lanes // 8}"
+    )
+    return lambda gang: np.asarray(gang.defined(nonzero(read(gang)), "the branch") == if_set)
 
 
 def _set_denormals(decoder: Decoder) -> Action:
-    """LLVM turns f32 denormals on around a division, in a kernel that otherwise flushes them."""
+    """Decodes a write of the denormal mode, which LLVM changes around an f32 division."""
     *register, value = decoder.instruction.operands
     match = re.fullmatch(r"hwreg\(HW_REG_(?:WAVE_)?MODE, ?([46]), ?2\)", register[0]) if register else None
     if register and not match:

@@ -1,4 +1,4 @@
-"""What a launch did."""
+"""The counts of instructions, bytes and barriers that a simulated launch returns."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ class Counts:
     read_by_region: Mapping[str, int] = field(default_factory=dict)
     written_by_region: Mapping[str, int] = field(default_factory=dict)
     barriers: int = 0
-    """One each time that a workgroup passes a barrier."""
+    """How many times a workgroup passed a barrier."""
     waves: int = 0
     workgroups: int = 0
 

@@ -1,4 +1,4 @@
-"""The chips, and the kernel descriptor that tells one how to start a wave."""
+"""Describes the simulated chips, and parses the kernel descriptor that says how a wave starts."""
 
 import struct
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from norm_mlir.dialect.errors import NormError, unknown
 class Chip:
     generation: int
     cdna: int = 0
-    """Its CDNA version, or 0 for RDNA."""
+    """The chip's CDNA version, or 0 for RDNA."""
     fnuz: bool = False
     """Whether its fp8 and bf8 are the formats with no negative zero."""
     lds_bytes: int = 64 << 10
-    """The most for one workgroup."""
+    """The most LDS that one workgroup can have."""
 
     @property
     def packs_workitem_ids(self) -> bool:
@@ -57,7 +57,7 @@ class Descriptor:
     lanes: int
     lds_size: int
     vgprs: int
-    """How many are allocated, accumulation registers included."""
+    """The number of vector registers allocated, accumulation registers included."""
     first_agpr: int
     user_sgprs: dict[str, int]
     """The first SGPR of each enabled user value."""

@@ -1,4 +1,4 @@
-"""What the simulator reports."""
+"""The kinds of fault that the simulator reports, and the exceptions that carry them."""
 
 from enum import StrEnum
 
@@ -49,7 +49,7 @@ class SimulatorFault(NormError):
 
 
 class Trap(Exception):
-    """A fault on its way to the code that knows the kernel and the instruction.
+    """A fault raised while executing, which the scheduler turns into a located `SimulatorFault`.
 
     `row` is the wave's position in its gang.
     """
@@ -60,7 +60,7 @@ class Trap(Exception):
 
 
 class AccessTrap(Exception):
-    """A fault in entry `index` of a flat list of accesses, which its maker can turn into a wave and lane."""
+    """A fault in entry `index` of a flat list of accesses. The caller converts that to a wave and lane."""
 
     def __init__(self, kind: FaultKind, detail: str, index: int) -> None:
         super().__init__(detail)

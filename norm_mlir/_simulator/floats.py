@@ -12,7 +12,7 @@ _SMALLEST_NORMAL = 2.0**-126
 
 
 def fma(a: Array, b: Array, c: Array) -> Array:
-    """`a * b + c` in float64, rounded to odd, so that the cast to a narrower type rounds it only once."""
+    """Computes `a * b + c` in float64, rounded to odd, so that a later narrowing rounds only once."""
     product, addend = np.multiply(a, b, dtype=np.float64), c.astype(np.float64)
     total: Array = product + addend
     # Only a sum that could lie half-way between two float32 values can be rounded the wrong way later.
@@ -30,12 +30,12 @@ def flushed(x: Array) -> Array:
 
 
 def mad(a: Array, b: Array, c: Array) -> Array:
-    """The multiply-add that rounds twice and has no denormals."""
+    """Computes the multiply-add that rounds twice and flushes denormals."""
     return flushed(flushed(flushed(a) * flushed(b)) + flushed(c))
 
 
 def approximation(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """A transcendental instruction. In f32 these flush denormals whatever the mode says."""
+    """Makes a transcendental instruction of `function`. In f32 it flushes denormals in any mode."""
 
     def compute(x: Array) -> Array:
         if x.dtype == np.float16:
@@ -55,7 +55,7 @@ def _signals(x: Array) -> Array:
 
 
 def extremum(larger: bool, wins: str) -> Callable[[Array, Array], Array]:
-    """A maximum or minimum with -0 below +0. What `wins` over a number: any "nan", an "snan", or "none"."""
+    """Makes a max or min with -0 below +0. `wins` says which NaNs beat a number: nan, snan or none."""
     choose, break_tie = (np.maximum, np.bitwise_and) if larger else (np.minimum, np.bitwise_or)
 
     def compute(a: Array, b: Array) -> Array:
@@ -98,7 +98,7 @@ def to_f16_toward_zero(x: Array) -> Array:
 
 
 def to_fp8(x: Array, dtype: Any) -> Array:
-    """Anything above the largest code overflows, even if it would round to that code.
+    """Converts to fp8. Anything above the largest code overflows, even if it would round to that code.
 
     That is how the MI300 manual reads, and is stricter than rounding first.
     """
@@ -111,12 +111,12 @@ def to_fp4(x: Array) -> Array:
 
 
 def exponent(x: Array) -> Array:
-    """The biased exponent of an f32."""
+    """Returns the biased exponent of an f32."""
     return (raw(x) >> 23 & 0xFF).astype(np.int32)
 
 
 def classify(x: Array, classes: Array) -> Array:
-    """Whether `classes` has the bit of x's class: signalling NaN, quiet NaN, then -inf up to +inf."""
+    """Tests the bit of x's class in `classes`: signalling NaN, quiet NaN, then -inf up to +inf."""
     size = (x != 0).astype(np.uint32) + (np.abs(x) >= np.finfo(x.dtype).smallest_normal) + np.isinf(x)
     bit = np.where(np.isnan(x), ~_signals(x), np.where(np.signbit(x), 5 - size, 6 + size))
     found: Array = classes >> bit & 1
@@ -149,10 +149,8 @@ def div_scale(x: Array, denominator: Array, numerator: Array) -> tuple[Array, Ar
 
 
 def div_fmas(a: Array, b: Array, estimate: Array, rescale: Array) -> Array:
-    scaled: Array = fma(a, b, estimate) * np.where(
-        rescale, np.where(np.abs(estimate) > 1, 2**64.0, 2**-64), 1
-    )
-    return scaled
+    factor = np.where(rescale, np.where(np.abs(estimate) > 1, 2**64.0, 2**-64), 1)
+    return np.asarray(fma(a, b, estimate) * factor)
 
 
 def div_fixup(quotient: Array, denominator: Array, numerator: Array) -> Array:

@@ -1,4 +1,4 @@
-"""A gang: waves at the same instruction, which one NumPy operation executes together."""
+"""Defines `Gang`, a group of waves at the same instruction that one NumPy operation executes together."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,7 @@ from enum import Enum, auto
 import numpy as np
 
 from norm_mlir._simulator.faults import FaultKind, trap_where
-from norm_mlir._simulator.lds import Clock, Lds
+from norm_mlir._simulator.lds import BarrierClock, Lds
 from norm_mlir._simulator.memory import Memory
 from norm_mlir._simulator.registers import EXEC
 from norm_mlir._simulator.values import Array, Value, combined, mask_to_lanes, moved, selected
@@ -26,7 +26,7 @@ class Gang:
     lds: Lds
     lanes: int
     waves: Array
-    """The number in the batch of each wave. They may belong to several workgroups."""
+    """Each wave's index in the batch. The waves may belong to several workgroups."""
     registers: list[Value]
     denormals: int
     active: Array | None = None
@@ -35,10 +35,10 @@ class Gang:
     executed: int = 0
     state: State = State.RUNNING
     waits: Waits = field(default_factory=Waits)
-    clock: Clock = field(default_factory=Clock)
+    clock: BarrierClock = field(default_factory=BarrierClock)
 
     def full(self, array: Array) -> Array:
-        """`array` with an entry for every lane of every wave."""
+        """Broadcasts `array` to have an entry for every lane of every wave."""
         shape = (len(self.waves), self.lanes)
         return array if array.shape == shape else np.broadcast_to(array, shape)
 
@@ -58,7 +58,7 @@ class Gang:
         self.active = None if active.all() else active
 
     def defined(self, value: Value, what: str, lanes: Array | None = None) -> Array:
-        """The bits of `value`, which must be defined in `lanes`."""
+        """Returns the bits of `value`, and traps if any is undefined in `lanes`."""
         bits, undefined = value
         if undefined is not None:
             faulty = undefined != 0 if lanes is None else (undefined != 0) & lanes

@@ -45,7 +45,7 @@ def with_overflow(function: Callable[[Array, Array], Array]) -> Callable[[Array,
 
 
 def extract(x: Array, offset: Array, width: Array) -> Array:
-    """A bit field, whose sign is extended if `x` is signed."""
+    """Extracts a bit field, and extends its sign if `x` is signed."""
     unused = (8 * x.itemsize - np.minimum(width, 8 * x.itemsize)).astype(x.dtype)
     return np.where(width == 0, 0, shift_right(x, offset) << unused >> unused)
 
@@ -68,7 +68,7 @@ def leading_zeros(x: Array) -> Array:
 
 
 def trailing_zeros(x: Array) -> Array:
-    """-1 for zero."""
+    """Counts the trailing zero bits of each element, giving -1 for zero."""
     return np.where(x == 0, -1, np.bitwise_count(~x & x - 1).astype(np.int32))
 
 
@@ -96,7 +96,7 @@ def permute_bytes(high: Array, low: Array, selectors: Array) -> Array:
 
 
 def truth_table(table: int) -> Callable[[Array, Array, Array], Array]:
-    """The bitwise function whose value for bits a, b, c is bit `4a + 2b + c` of `table`."""
+    """Returns the bitwise function whose value for bits a, b, c is bit `4a + 2b + c` of `table`."""
 
     def compute(a: Array, b: Array, c: Array) -> Array:
         result = np.zeros((1, 1), a.dtype)

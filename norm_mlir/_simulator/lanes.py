@@ -9,12 +9,12 @@ import numpy as np
 from norm_mlir._simulator.descriptor import bit_field
 from norm_mlir._simulator.faults import unsupported
 from norm_mlir._simulator.gang import Action, Gang
-from norm_mlir._simulator.operands import Decoder, Field, Operand, integer
+from norm_mlir._simulator.operands import AsmOperand, Decoder, Field, integer
 from norm_mlir._simulator.values import UNWRITTEN, ZERO, Array, Value, moved, selected
 from norm_mlir._simulator.waits import Pending, Queue
 
 Shuffle = Callable[[Gang, Value], tuple[Value, Array | None]]
-"""From a source, to what each lane sees of it and the lanes that write a result."""
+"""Maps a source operand to the value that each lane sees, and to the lanes that write a result."""
 
 _OUT_OF_RANGE, _UNSPECIFIED = -1, -2
 
@@ -49,7 +49,7 @@ def _gather(gang: Gang, array: Array, sources: Array) -> Array:
 def _fetch(
     gang: Gang, value: Value, sources: Array, fallback: Value | None, fetch_inactive: bool = False
 ) -> tuple[Value, Array | None]:
-    """`value` of lane `sources`. A lane whose source is off or out of range sees `fallback`, or stays put."""
+    """Reads `value` from lanes `sources`. A lane with no valid source gets `fallback`, or does not write."""
     valid, safe = sources != _OUT_OF_RANGE, np.maximum(sources, 0)
     fetched = moved(value, lambda array: _gather(gang, array, safe))
     if gang.active is not None and not fetch_inactive:
@@ -88,7 +88,7 @@ def decode_dpp(decoder: Decoder) -> Shuffle | None:
 
 
 def _steered(value: Value, *selectors: Value) -> Value:
-    """`value`, undefined wherever what chose it was."""
+    """Marks `value` as undefined wherever one of the `selectors` that chose it is undefined."""
     for selector in selectors:
         if selector[1] is not None:
             value = selected(selector[1] != 0, UNWRITTEN, value)
@@ -156,10 +156,7 @@ def _swap_halves(decoder: Decoder) -> Action:
 
 def _swap_rows(decoder: Decoder, distance: int) -> Action:
     operands = decoder.operands(2)
-    readers, writers = (
-        [decoder.reader(each) for each in operands],
-        [decoder.writer(each) for each in operands],
-    )
+    readers, writers = list(map(decoder.reader, operands)), list(map(decoder.writer, operands))
     fetch_inactive = bool(decoder.number("fi"))
     # The manual does not say what a lane that is off supplies.
     fallback = ZERO if decoder.flag("bound_ctrl") else UNWRITTEN
@@ -195,9 +192,8 @@ def _swap_registers(decoder: Decoder, dtype: str) -> Action:
 def _count_lower_lanes(decoder: Decoder, first_lane: int) -> Action:
     result, *operands = decoder.operands(3)
     (read_mask, read_addend), write = (decoder.reader(each) for each in operands), decoder.writer(result)
-    lower = ((1 << (np.arange(decoder.descriptor.lanes)[None] - first_lane).clip(0, 32)) - 1).astype(
-        np.uint32
-    )
+    count = (np.arange(decoder.descriptor.lanes)[None] - first_lane).clip(0, 32)
+    lower = ((1 << count) - 1).astype(np.uint32)
 
     def run(gang: Gang) -> None:
         mask, addend = moved(read_mask(gang), lambda bits: bits & lower), read_addend(gang)
@@ -207,7 +203,7 @@ def _count_lower_lanes(decoder: Decoder, first_lane: int) -> Action:
 
 
 def _swizzle_sources(offset: str, lane: Array) -> Array:
-    """The lane that each lane reads, from a number or from the assembler's `swizzle(...)` macro."""
+    """Returns the lane that each lane reads, given a number or the assembler's `swizzle(...)` macro."""
     mode, *arguments = re.sub(r'swizzle\(|[)"\s]', "", offset).split(",")
     keep, force, flip = 31, 0, 0
     if mode == "BITMASK_PERM":
@@ -230,8 +226,8 @@ def _swizzle_sources(offset: str, lane: Array) -> Array:
     return np.asarray((lane & (keep | 32) | force) ^ flip)
 
 
-def _through_lds(decoder: Decoder, result: Operand, fetch: Callable[[Gang], Value]) -> Action:
-    """These use no LDS memory, but their results arrive as a load's do."""
+def _through_lds(decoder: Decoder, result: AsmOperand, fetch: Callable[[Gang], Value]) -> Action:
+    """Makes the action of a permute that uses no LDS memory, but whose result arrives as a load's does."""
     write = decoder.writer(result)
     pending, decoder.overwrites = Pending(decoder.instruction.line, decoder.writes), Queue.LDS
 
@@ -245,9 +241,8 @@ def _through_lds(decoder: Decoder, result: Operand, fetch: Callable[[Gang], Valu
 def _swizzle(decoder: Decoder) -> Action:
     result, source = decoder.operands(2)
     read = decoder.reader(source)
-    sources = _swizzle_sources(
-        decoder.modifiers.pop("offset", "0"), np.arange(decoder.descriptor.lanes)[None]
-    )
+    lane = np.arange(decoder.descriptor.lanes)[None]
+    sources = _swizzle_sources(decoder.modifiers.pop("offset", "0"), lane)
     return _through_lds(decoder, result, lambda gang: _fetch(gang, read(gang), sources, ZERO)[0])
 
 

@@ -10,7 +10,7 @@ from norm_mlir._simulator.values import Array, if_any
 _SEVERAL = -1
 
 
-class Clock(NamedTuple):
+class BarrierClock(NamedTuple):
     """How many barriers a wave has signalled and passed.
 
     One wave's access precedes another's if the second has passed a barrier that the first signalled after it.
@@ -28,11 +28,11 @@ class _History:
         self.signalled = np.full(size, -1, np.int32)
         self.verb = verb
 
-    def unordered(self, cells: Array, waves: Array, clock: Clock) -> Array:
+    def unordered(self, cells: Array, waves: Array, clock: BarrierClock) -> Array:
         racing: Array = (self.signalled[cells] >= clock.passed) & (self.wave[cells] != waves)
         return racing
 
-    def record(self, cells: Array, waves: Array, clock: Clock) -> None:
+    def record(self, cells: Array, waves: Array, clock: BarrierClock) -> None:
         shared = self.unordered(cells, waves, clock)
         self.signalled[cells] = np.maximum(self.signalled[cells], clock.signalled)
         self.wave[cells] = waves
@@ -40,7 +40,7 @@ class _History:
 
 
 class Lds:
-    """Accesses are flat lists: for each, the wave's number in the batch and a byte address."""
+    """The LDS of a batch. Accesses come as flat lists of wave indices and byte addresses."""
 
     def __init__(self, size: int, workgroups: int, waves_per_workgroup: int) -> None:
         self._size, self._waves_per_workgroup = size, waves_per_workgroup
@@ -49,7 +49,9 @@ class Lds:
         self._loads = _History(size * workgroups, "read")
         self._stores = _History(size * workgroups, "wrote")
 
-    def load(self, waves: Array, addresses: Array, size: int, clock: Clock) -> tuple[Array, Array | None]:
+    def load(
+        self, waves: Array, addresses: Array, size: int, clock: BarrierClock
+    ) -> tuple[Array, Array | None]:
         # Most lanes of a wave read the same partial sums, so each wave's address is looked at once.
         _, first, inverse = np.unique(waves << 33 | addresses, return_index=True, return_inverse=True)
         try:
@@ -62,7 +64,9 @@ class Lds:
         undefined = if_any(self._undefined[cells])
         return self._bytes[cells][inverse], None if undefined is None else undefined[inverse]
 
-    def store(self, waves: Array, addresses: Array, data: Array, undefined: Array, clock: Clock) -> None:
+    def store(
+        self, waves: Array, addresses: Array, data: Array, undefined: Array, clock: BarrierClock
+    ) -> None:
         cells = self._cells(waves, addresses, data.shape[1])
         self._check(self._loads, cells, waves[:, None], clock)
         self._check(self._stores, cells, waves[:, None], clock)
@@ -82,7 +86,7 @@ class Lds:
         starts = waves // self._waves_per_workgroup * self._size + addresses
         return np.asarray(starts[:, None] + np.arange(size))
 
-    def _check(self, history: _History, cells: Array, waves: Array, clock: Clock) -> None:
+    def _check(self, history: _History, cells: Array, waves: Array, clock: BarrierClock) -> None:
         racing = history.unordered(cells, waves, clock)
         if racing.any():
             other = history.wave[cells[racing][0]]

@@ -1,4 +1,4 @@
-"""Global memory: the host's own, reached only through the tensors of a launch."""
+"""Simulates global memory with the host's own, allowing accesses only inside the launch's tensors."""
 
 import ctypes
 from collections import Counter
@@ -32,7 +32,7 @@ class Region:
 
     @classmethod
     def of(cls, name: str, array: Array, writable: bool) -> "Region":
-        """The region of a NumPy array, which the caller keeps alive."""
+        """Returns the region of a NumPy array, which the caller keeps alive."""
         return cls(name, array.ctypes.data, array.shape, array.strides, array.itemsize, writable)
 
 
@@ -56,12 +56,12 @@ class _Runs:
         self._bytes = memoryview((ctypes.c_char * (self.high - self.low)).from_address(self.low))
 
     def room(self, addresses: Array) -> Array:
-        """How many bytes of the tensor follow each address without a gap: none or fewer when outside."""
+        """Returns how many bytes of the tensor follow each address without a gap, or at most 0 outside it."""
         run = np.searchsorted(self.starts, addresses, side="right") - 1
         return np.where(run < 0, 0, self.ends[run] - addresses)
 
     def items(self, size: int) -> Array:
-        """A view with an item of `size` bytes at every byte offset."""
+        """Returns a view with an item of `size` bytes at every byte offset."""
         return np.ndarray((self.high - self.low - size + 1,), f"V{size}", self._bytes, strides=(1,))
 
 
@@ -78,7 +78,7 @@ class Memory:
         self.written: Counter[str] = Counter()
 
     def load(self, addresses: Array, size: int) -> Array:
-        """A row of `size` bytes for each address."""
+        """Returns a row of `size` bytes for each address."""
         data = np.empty(len(addresses), f"V{size}")
         for runs, which in self._locate(addresses, size, store=False):
             offsets = addresses[which] - runs.low
@@ -95,7 +95,7 @@ class Memory:
             self.written[runs.region.name] += size * len(offsets)
 
     def load_scalar(self, address: int, size: int, waves: int) -> bytes:
-        """The bytes of a scalar load, as far as they are inside the tensor.
+        """Returns the bytes of a scalar load, as far as they are inside the tensor.
 
         LLVM widens a uniform load to the alignment that it knows, which cannot cross a page, and rounds up
         loads of arguments. So those may end early.
@@ -114,7 +114,7 @@ class Memory:
             self.read[region.name] += size
 
     def _locate(self, addresses: Array, size: int, store: bool) -> Iterator[tuple[_Runs, Array | slice]]:
-        """Shares the accesses out among the regions that hold them."""
+        """Yields each region that the accesses touch, with those that lie in it. Traps on any other."""
         if not len(addresses):
             return
         low, high = int(addresses.min()), int(addresses.max()) + size

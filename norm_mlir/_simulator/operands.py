@@ -27,7 +27,7 @@ from norm_mlir.lowering.backends.amd.assembly import Instruction
 
 Reader = Callable[[Gang], Value]
 Writer = Callable[[Gang, Value, Array | None], None]
-"""Takes the lanes to write, or None for all. A scalar register is written whatever they are."""
+"""Writes a value to the given lanes, or to all for None. A scalar register ignores the lanes."""
 
 _REGISTER = re.compile(r"(v|s|a|ttmp)(?:(\d+)|\[(\d+)(?::(\d+))?\])(?:\.([lh]))?")
 _FLOAT = re.compile(r"-?\d+\.\d*(e[-+]?\d+)?")
@@ -40,8 +40,8 @@ _INLINE_INTEGERS = range(-16, 65)
 
 
 @dataclass(frozen=True)
-class Operand:
-    """Registers from `register` on, or else a constant."""
+class AsmOperand:
+    """An instruction's operand: `count` registers from `register` on, or else a constant."""
 
     register: int | None = None
     count: int = 1
@@ -51,7 +51,7 @@ class Operand:
     absolute: bool = False
     sign_extend: bool = False
 
-    def dword(self, index: int) -> "Operand":
+    def dword(self, index: int) -> "AsmOperand":
         return replace(self, register=self.first + index, count=1)
 
     @property
@@ -62,7 +62,7 @@ class Operand:
 
 
 class Field(NamedTuple):
-    """Some bits of a dword."""
+    """A bit field of a dword."""
 
     low: int
     width: int
@@ -94,7 +94,7 @@ class Decoder:
         return integer(self.modifiers.pop(name, str(default)))
 
     def numbers(self, name: str, default: int = 0) -> list[int]:
-        """A list such as `op_sel:[0,1]`, padded to four entries or more."""
+        """Consumes a list modifier such as `op_sel:[0,1]`, and pads it to four entries or more."""
         given = self.modifiers.pop(name, "").strip("[]")
         return [integer(each) for each in given.split(",") if each] + [default] * 4
 
@@ -103,18 +103,18 @@ class Decoder:
             raise unsupported(f"expected {count} operands, separated by commas")
         return self.instruction.operands
 
-    def operands(self, count: int) -> list[Operand]:
+    def operands(self, count: int) -> list[AsmOperand]:
         return [self.operand(text) for text in self.texts(count)]
 
-    def operand(self, text: str) -> Operand:
+    def operand(self, text: str) -> AsmOperand:
         for pattern, flag in _WRAPPERS:
             if match := pattern.fullmatch(text):
                 inner = self.operand(match[1] or match[2])
-                return Operand(**{**vars(inner), flag: True})
+                return AsmOperand(**{**vars(inner), flag: True})
         if text in NAMED:
-            return Operand(*NAMED[text])
+            return AsmOperand(*NAMED[text])
         if not (match := _REGISTER.fullmatch(text)):
-            return Operand(constant=float(text) if _FLOAT.fullmatch(text) else integer(text))
+            return AsmOperand(constant=float(text) if _FLOAT.fullmatch(text) else integer(text))
         bank, single, first, last, half = match.groups()
         start = {"s": 0, "ttmp": TTMP, "v": VGPR, "a": VGPR + self.descriptor.first_agpr}[bank]
         register, count = start + int(single or first), int(last) - int(first) + 1 if last else 1
@@ -122,10 +122,10 @@ class Decoder:
         if register + count > VGPR + vgprs:
             detail = f"the descriptor allocates {vgprs} vector registers, and not {text}"
             raise Trap(FaultKind.OUT_OF_BOUNDS, f"{detail}; raise .amdhsa_next_free_vgpr")
-        return Operand(register, count, half="lh".index(half) if half else None)
+        return AsmOperand(register, count, half="lh".index(half) if half else None)
 
-    def reader(self, operand: Operand, dtype: str = "u4", field: Field | None = None) -> Reader:
-        """Reads `field` of `operand`, by default its low bits, as the raw bits of a NumPy `dtype`."""
+    def reader(self, operand: AsmOperand, dtype: str = "u4", field: Field | None = None) -> Reader:
+        """Returns a reader of `field` of `operand`, by default its low bits, as the raw bits of `dtype`."""
         width = 8 * np.dtype(dtype).itemsize
         if field is None and width < 32:
             field = Field(16 * (operand.half or 0), width)
@@ -137,7 +137,7 @@ class Decoder:
             read = _mapped(read, lambda bits: bits & sign - 1)
         return _negated(read, sign) if operand.negate else read
 
-    def _whole(self, operand: Operand, dtype: str, field: Field | None) -> Reader:
+    def _whole(self, operand: AsmOperand, dtype: str, field: Field | None) -> Reader:
         register, wide = operand.register, np.dtype(dtype).itemsize == 8
         if register is None or register == NULL:
             value = _constant(operand.constant, dtype), None
@@ -148,10 +148,10 @@ class Decoder:
         self.reads |= halves(register, *(field or ()))
         return lambda gang: gang.registers[register]
 
-    def mask_reader(self, operand: Operand) -> Reader:
+    def mask_reader(self, operand: AsmOperand) -> Reader:
         return _mapped(self.reader(operand, f"u{self.descriptor.lanes // 8}"), mask_to_lanes)
 
-    def writer(self, operand: Operand, width: int = 32) -> Writer:
+    def writer(self, operand: AsmOperand, width: int = 32) -> Writer:
         register = operand.first
         if register == NULL:
             return lambda gang, value, lanes: None
@@ -169,9 +169,9 @@ class Decoder:
         return lambda gang, value, lanes: gang.write_lanes(register, value, lanes)
 
     def field_writer(
-        self, operand: Operand, field: Field, rest: Value | None, signed: bool = False
+        self, operand: AsmOperand, field: Field, rest: Value | None, signed: bool = False
     ) -> Writer:
-        """Writes `field`. The other bits come from `rest` or, if that is None, stay as they are."""
+        """Returns a writer of `field`. The other bits come from `rest`, or are kept if that is None."""
         register, others = operand.first, 0xFFFFFFFF ^ ((1 << field.width) - 1) << field.low
         self.writes |= halves(register, *field) if rest is None else halves(register)
         widen = _extraction(Field(0, field.width), 32, signed)
@@ -186,8 +186,8 @@ class Decoder:
 
         return write
 
-    def mask_writer(self, operand: Operand) -> Writer:
-        """Writes a bit for each lane: zero for those that are off."""
+    def mask_writer(self, operand: AsmOperand) -> Writer:
+        """Returns a writer of a lane mask, with a zero bit for each lane that is off."""
         write = self.writer(operand, self.descriptor.lanes)
 
         def write_mask(gang: Gang, value: Value, lanes: Array | None) -> None:
@@ -211,7 +211,7 @@ def _constant(number: int | float, dtype: str) -> Array:
 
 
 def _extraction(field: Field, width: int, signed: bool) -> Callable[[Array], Array]:
-    """Takes `field` out of a dword, and extends or cuts it to `width` bits."""
+    """Returns a function that takes `field` out of a dword, extended or cut to `width` bits."""
     dtype, above = UNSIGNED[width], 32 - field.low - field.width
     if field.width >= width:
         return lambda bits: (bits >> field.low if field.low else bits).astype(dtype)

@@ -1,4 +1,4 @@
-"""A row of the arithmetic tables: a signature, a NumPy function, and how undefined bits spread through it."""
+"""Defines an ALU operation by its signature, its NumPy function and how undefined bits spread through it."""
 
 import itertools
 import re
@@ -21,7 +21,7 @@ class Spread(Enum):
 
     ALL = auto()
     UPWARD = auto()
-    """Its own and the higher ones, as in a sum or a product."""
+    """An undefined bit affects its own position and the higher ones, as in a sum or a product."""
     BITWISE = auto()
     """Each result bit depends on at most one bit of each source that does not steer."""
     PAIR = auto()
@@ -55,7 +55,7 @@ class Operation:
     results: tuple[Slot, ...]
     sources: tuple[Slot, ...]
     compute: Compute
-    """From typed arrays to an array or a tuple of them, which are then cast to the result types."""
+    """Maps typed arrays to an array or a tuple of them, which are then cast to the result types."""
     spread: Spread = Spread.ALL
     tests_result: bool = False
     """Whether SCC becomes `last result != 0`."""
@@ -88,7 +88,7 @@ class Operation:
     def _varying(
         self, sources: Sequence[Value], masks: dict[int, Array], results: list[Array]
     ) -> list[Array]:
-        """The result bits that change as the undefined bits of each source are flipped, or not."""
+        """Returns the result bits that change as the undefined bits of each source are flipped, or not."""
         steering = [mask != 0 for index, mask in masks.items() if self.sources[index].steers]
         varying = [_all_bits(reduce(or_, steering, np.zeros((1, 1), bool)), bits) for bits in results]
         choices = [
@@ -105,7 +105,7 @@ def _all_bits(where: Array, like: Array) -> Array:
 
 
 def define(signature: str, compute: Compute, spread: Spread = Spread.ALL, scc: bool = False) -> Operation:
-    """The operation whose signature is `results = sources`, each a list of slots."""
+    """Creates an operation from a signature `results = sources`, where each side lists `Slot`s."""
     results, sources = (tuple(map(_slot, side.split())) for side in signature.split("="))
     return Operation(results, sources, compute, spread, scc)
 
@@ -116,3 +116,26 @@ class Table(dict[str, Operation]):
     ) -> None:
         """Defines an instruction under each of its `names`."""
         self.update(dict.fromkeys(names.split(), define(signature, compute, spread, scc)))
+
+
+_ORDERED: dict[str, Compute] = {
+    "lt": np.less,
+    "eq": np.equal,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "lg": lambda a, b: (a < b) | (a > b),
+}
+
+
+def _negation(condition: Compute) -> Compute:
+    return lambda a, b: ~condition(a, b)
+
+
+INTEGER_CONDITIONS: dict[str, Compute] = {**_ORDERED, "ne": np.not_equal}
+FLOAT_CONDITIONS: dict[str, Compute] = {
+    **_ORDERED,
+    **{f"n{name}": _negation(condition) for name, condition in _ORDERED.items()},
+    "o": lambda a, b: (a == a) & (b == b),
+    "u": lambda a, b: (a != a) | (b != b),
+}

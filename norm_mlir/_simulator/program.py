@@ -10,21 +10,35 @@ from norm_mlir._simulator.alu import decode_alu
 from norm_mlir._simulator.control import decode_control
 from norm_mlir._simulator.descriptor import Descriptor
 from norm_mlir._simulator.faults import FaultKind, SimulatorFault, Trap, unsupported
+from norm_mlir._simulator.gang import Action
 from norm_mlir._simulator.lanes import decode_lanes
 from norm_mlir._simulator.operands import Decoder
 from norm_mlir._simulator.registers import EXEC, halves
-from norm_mlir._simulator.step import Step
+from norm_mlir._simulator.waits import Queue
 from norm_mlir.lowering.backends.amd.assembly import Instruction, Listing
 from norm_mlir.lowering.backends.amd.hazard_rules import Separator
 from norm_mlir.lowering.backends.amd.hazards import hazards_in
 
 _MOST_IN_256_BYTES = 32
-"""An instruction of the chips that preload has at most 8 bytes."""
+"""The instructions that surely fit in 256 bytes, as those of the chips that preload have at most 8."""
+
+
+@dataclass(frozen=True, slots=True)
+class DecodedStep:
+    instruction: Instruction
+    run: Action
+    reads: int
+    writes: int
+    overwrites: Queue | None
+    writes_exec: bool
+    ends_block: bool
+    target: int | None
+    """The index of the instruction that it may branch to."""
 
 
 @dataclass(frozen=True)
 class Block:
-    steps: list[Step]
+    steps: list[DecodedStep]
     target: int | None
     """The index of the block that its last step may branch to."""
     mnemonics: Counter[str]
@@ -50,9 +64,8 @@ def decode_kernel(name: str, listing: Listing, descriptor: Descriptor) -> Code:
             raise SimulatorFault(FaultKind.HAZARD, hazard.detail, name, line, text)
     entry = _preloaded_entry(name, listing) if descriptor.preloaded else 0
     ends = {index + 1 for index, step in enumerate(steps) if step.ends_block}
-    starts = sorted(
-        {0, entry, len(steps), *ends, *(step.target for step in steps if step.target is not None)}
-    )
+    targets = {step.target for step in steps if step.target is not None}
+    starts = sorted({0, entry, len(steps), *ends, *targets})
     blocks = []
     for start, end in pairwise(starts):
         body, target = steps[start:end], steps[end - 1].target
@@ -73,7 +86,7 @@ def _preloaded_entry(name: str, listing: Listing) -> int:
     return entry
 
 
-def _decode(instruction: Instruction, listing: Listing, descriptor: Descriptor) -> Step:
+def _decode(instruction: Instruction, listing: Listing, descriptor: Descriptor) -> DecodedStep:
     decoder = Decoder(instruction, descriptor)
     run = decode_control(decoder) or decode_access(decoder) or decode_lanes(decoder) or decode_alu(decoder)
     if run is None:
@@ -82,7 +95,7 @@ def _decode(instruction: Instruction, listing: Listing, descriptor: Descriptor) 
         raise unsupported(f"unknown modifier '{next(iter(decoder.modifiers))}' for this instruction")
     if decoder.target is not None and decoder.target not in listing.labels:
         raise unsupported(f"'{decoder.target}' is not a label of this kernel")
-    return Step(
+    return DecodedStep(
         instruction,
         run,
         decoder.reads,
@@ -95,5 +108,5 @@ def _decode(instruction: Instruction, listing: Listing, descriptor: Descriptor) 
 
 
 def _counted_as(instruction: Instruction) -> str:
-    """A VOPD pair is one instruction, under both of its names."""
+    """Returns the name under which an instruction is counted. A VOPD pair counts once, with both names."""
     return " :: ".join(re.findall(r"v_dual_\w+", instruction.text)) or instruction.mnemonic

@@ -25,7 +25,7 @@ def register_name(register: int) -> str:
 
 
 def halves(register: int, low: int = 0, width: int = 32) -> int:
-    """The set of 16-bit halves that `width` bits from bit `low` of `register` lie in: two bits a register."""
+    """Returns the mask, two bits a register, of the 16-bit halves that a bit field of `register` touches."""
     return ((2 << (low + width - 1) // 16) - (1 << low // 16)) << 2 * register
 
 

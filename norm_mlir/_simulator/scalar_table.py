@@ -1,10 +1,9 @@
-"""The scalar ALU. One row holds an instruction's CDNA, RDNA 3 and RDNA 4 names."""
+"""The table of scalar ALU instructions. One row holds an instruction's CDNA, RDNA 3 and RDNA 4 names."""
 
 import numpy as np
 
 from norm_mlir._simulator import integers
-from norm_mlir._simulator.comparisons import FLOAT_CONDITIONS, INTEGER_CONDITIONS
-from norm_mlir._simulator.operation import Compute, Spread, Table
+from norm_mlir._simulator.operation import FLOAT_CONDITIONS, INTEGER_CONDITIONS, Compute, Spread, Table
 
 SCALAR = Table()
 _add, _BITWISE, _UPWARD = SCALAR.add, Spread.BITWISE, Spread.UPWARD

@@ -8,9 +8,8 @@ from norm_mlir._simulator.counts import Counts
 from norm_mlir._simulator.dispatch import Dispatch
 from norm_mlir._simulator.faults import FaultKind, SimulatorFault, Trap
 from norm_mlir._simulator.gang import Gang, State
-from norm_mlir._simulator.program import Code
+from norm_mlir._simulator.program import Code, DecodedStep
 from norm_mlir._simulator.registers import register_name
-from norm_mlir._simulator.step import Step
 
 # Enough to hide NumPy's cost for each call, and few enough for the registers in use to stay in cache.
 _LANES_IN_A_BATCH = 16384
@@ -126,7 +125,7 @@ class Scheduler:
         self._barriers += int(complete.sum())
         return waiting
 
-    def _fault(self, trap: Trap, gang: Gang, step: Step) -> SimulatorFault:
+    def _fault(self, trap: Trap, gang: Gang, step: DecodedStep) -> SimulatorFault:
         dispatch, instruction = self._dispatch, step.instruction
         index, wave = divmod(int(gang.waves[trap.row]), dispatch.waves_per_workgroup)
         place = (dispatch.workgroup_id(self._batch[index]), wave, trap.lane)

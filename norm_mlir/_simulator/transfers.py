@@ -1,4 +1,4 @@
-"""What a load or store moves, read from the end of its mnemonic, and how that lies in registers."""
+"""Parses the size and type of a load or store from its mnemonic, and maps its bytes to registers."""
 
 import re
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 
 from norm_mlir._simulator.faults import AccessTrap, Trap
 from norm_mlir._simulator.gang import Gang
-from norm_mlir._simulator.operands import Decoder, Field, Operand, Reader, Writer
+from norm_mlir._simulator.operands import AsmOperand, Decoder, Field, Reader, Writer
 from norm_mlir._simulator.values import UNWRITTEN, Array, Value, if_any, moved
 
 _CDNA_NAMES = {
@@ -38,19 +38,18 @@ class Transfer:
         return Transfer(int(match[2]) // 8, match[1] == "i", int("hi" in words) if "d16" in words else None)
 
     def dwords(self, data: Array) -> Array:
-        """Rows of bytes as columns of dwords, each of which is contiguous."""
+        """Converts rows of bytes to contiguous columns of dwords."""
         items = data.view(f"{'i' if self.signed else 'u'}{min(self.size, 4)}")
         return np.ascontiguousarray(items.T).astype(np.uint32, copy=False)
 
-    def writers(self, decoder: Decoder, result: Operand) -> list[Writer]:
+    def writers(self, decoder: Decoder, result: AsmOperand) -> list[Writer]:
         if self.half is None:
             return [decoder.writer(result.dword(index)) for index in range(-(-self.size // 4))]
         # CDNA clears the other half when ECC is on, and keeps it when ECC is off.
-        return [
-            decoder.field_writer(result, Field(16 * self.half, 16), UNWRITTEN if decoder.chip.cdna else None)
-        ]
+        rest = UNWRITTEN if decoder.chip.cdna else None
+        return [decoder.field_writer(result, Field(16 * self.half, 16), rest)]
 
-    def readers(self, decoder: Decoder, source: Operand) -> list[Reader]:
+    def readers(self, decoder: Decoder, source: AsmOperand) -> list[Reader]:
         if self.size >= 4:
             return [decoder.reader(source.dword(index)) for index in range(self.size // 4)]
         return [decoder.reader(source, f"u{self.size}", Field(16 * (self.half or 0), 8 * self.size))]
@@ -67,7 +66,7 @@ class Lanes:
         return full.ravel() if self._on is None else full[self._on]
 
     def spread(self, flat: Array) -> Array:
-        """The inverse of `flatten`, with zero in the other lanes."""
+        """Undoes `flatten`, with zero in the lanes that do not take part."""
         if self._on is None:
             return flat.reshape(-1, self._gang.lanes)
         full = np.zeros(self._on.shape, flat.dtype)
@@ -75,7 +74,7 @@ class Lanes:
         return full
 
     def place(self, index: int) -> tuple[int, int]:
-        """The row and lane of entry `index`."""
+        """Returns the row and lane of entry `index`."""
         return divmod(index if self._on is None else int(np.flatnonzero(self._on)[index]), self._gang.lanes)
 
     def to_bytes(self, columns: list[Array]) -> Array:

@@ -1,4 +1,4 @@
-"""Register contents: bits, and which of them come from something that was never written."""
+"""Represents a register's contents as bits, with a mask of those that depend on something never written."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,18 +26,18 @@ UNWRITTEN: Value = (uniform(0xBAADF00D), uniform(-1))
 
 
 def raw(array: Array) -> Array:
-    """`array` as unsigned bits."""
+    """Reinterprets `array` as unsigned integers."""
     return array if array.dtype.kind in "ub" else array.view(UNSIGNED[8 * array.itemsize])
 
 
 def moved(value: Value, move: Callable[[Array], Array]) -> Value:
-    """`value` after a function that only moves, copies or clears bits."""
+    """Applies a function that only moves, copies or clears bits to a value and its undefined mask."""
     bits, undefined = value
     return move(bits), None if undefined is None else move(undefined)
 
 
 def combined(first: Value, second: Value, move: Callable[[Array, Array], Array]) -> Value:
-    """Like `moved`, for a function that takes each bit from one of two values."""
+    """Applies a function that takes each bit from one of two values to them and their undefined masks."""
     bits = move(first[0], second[0])
     if first[1] is None and second[1] is None:
         return bits, None
@@ -57,7 +57,7 @@ def if_any(undefined: Array) -> Array | None:
 
 
 def nonzero(value: Value) -> Value:
-    """Whether `value` has a bit set. One defined bit that is set settles it."""
+    """Returns whether `value` has a bit set. One defined bit that is set settles it."""
     bits, undefined = value
     if undefined is None:
         return bits != 0, None
@@ -65,7 +65,7 @@ def nonzero(value: Value) -> Value:
 
 
 def mask_to_lanes(mask: Array) -> Array:
-    """One word for each wave, to one boolean for each lane."""
+    """Unpacks one word for each wave into one boolean for each lane."""
     return np.unpackbits(np.ascontiguousarray(mask).view(np.uint8), axis=1, bitorder="little").view(np.bool_)
 
 

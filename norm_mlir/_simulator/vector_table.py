@@ -1,4 +1,4 @@
-"""The vector ALU. One row holds an instruction's CDNA, RDNA 3 and RDNA 4 names."""
+"""The table of vector ALU instructions. One row holds an instruction's CDNA, RDNA 3 and RDNA 4 names."""
 
 from functools import cache
 from typing import Any
@@ -7,9 +7,8 @@ import ml_dtypes
 import numpy as np
 
 from norm_mlir._simulator import floats, integers
-from norm_mlir._simulator.comparisons import FLOAT_CONDITIONS, INTEGER_CONDITIONS
 from norm_mlir._simulator.integers import pack, shift_left, shift_right, wide
-from norm_mlir._simulator.operation import Compute, Spread, Table
+from norm_mlir._simulator.operation import FLOAT_CONDITIONS, INTEGER_CONDITIONS, Compute, Spread, Table
 from norm_mlir._simulator.values import Array
 
 _BITWISE, _UPWARD = Spread.BITWISE, Spread.UPWARD
@@ -17,7 +16,7 @@ _BITWISE, _UPWARD = Spread.BITWISE, Spread.UPWARD
 
 @cache
 def vector_table(ieee: bool, fnuz: bool) -> Table:
-    """The table for one IEEE mode and one pair of fp8 formats."""
+    """Returns the table for one IEEE mode and one pair of fp8 formats."""
     table = Table()
     _add_bit_operations(table)
     _add_integer_arithmetic(table)
@@ -82,7 +81,7 @@ def _add_bit_operations(table: Table) -> None:
 
 
 def _multiply_add_wide(a: Array, b: Array, c: Array) -> tuple[Array, Array]:
-    """The 64-bit result and bit 64 of the exact one."""
+    """Returns `a * b + c` in 64 bits, and bit 64 of the exact result."""
     product = wide(a) * wide(b)
     total = product + c
     if c.dtype.kind == "u":
@@ -126,7 +125,7 @@ def _add_integer_arithmetic(table: Table) -> None:
 
 
 def _add_extrema(table: Table, t: str, low_name: str, high_name: str, low: Compute, high: Compute) -> None:
-    """A family of minima and maxima. In the names, `{}` is where the three-operand form has its 3."""
+    """Adds a family of minima and maxima. In the names, `{}` is where the three-operand form has its 3."""
     for name, other_name, first, second in (
         (low_name, high_name, low, high),
         (high_name, low_name, high, low),

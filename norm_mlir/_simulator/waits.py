@@ -45,7 +45,7 @@ class Waits:
         return self._with(queue, entries if queue is Queue.SCALAR else entries[-_DEPTH:])
 
     def wait(self, queue: Queue, count: int) -> "Waits":
-        """The state once at most `count` instructions of `queue` are outstanding."""
+        """Returns the state once at most `count` instructions of `queue` are outstanding."""
         if len(self.queues[queue]) <= count or (count and queue is Queue.SCALAR):
             return self
         return self._with(queue, self.queues[queue][-count:] if count else ())
