@@ -13,9 +13,7 @@ LEDGER = "_NORM_INSERTION_LEDGER"
 """Names the file in which a command's worker processes record which inserted files matched a kernel."""
 
 _CACHE_SIZE = "256M"
-_SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
-    ("", "0", "false", "no", "off"), False
-)
+_ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 _SHIFTS = {"": 0, "K": 10, "M": 20, "G": 30}
 
 
@@ -23,7 +21,7 @@ def host_threads() -> int:
     """Returns `NORM_NUM_THREADS`, or else the cores that this process may use."""
     text = os.environ.get("NORM_NUM_THREADS")
     if not text:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return len(os.sched_getaffinity(0))
     if not text.isdecimal() or int(text) < 1:
         raise NormError(f"NORM_NUM_THREADS must be a positive whole number, but is '{text}'")
     return int(text)
@@ -37,9 +35,9 @@ def tuning_file() -> str:
 def explain() -> bool:
     """Returns whether `NORM_EXPLAIN` asks for a report on each graph from `torch.compile`."""
     text = os.environ.get("NORM_EXPLAIN", "")
-    if text.lower() not in _SWITCHES:
+    if text.lower() not in _ON + _OFF:
         raise NormError(f"NORM_EXPLAIN must be 1 or 0, but is '{text}'")
-    return _SWITCHES[text.lower()]
+    return text.lower() in _ON
 
 
 def path(variable: str) -> Path | None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import func, ir
-from norm_mlir.dialect.rewriting import body_of, symbol_of
+from norm_mlir.dialect.rewriting import before, body_of, symbol_of
 from norm_mlir.lowering.kernel_module import TARGET
 from norm_mlir.lowering.kinds import keep_kind, kind_of
 from norm_mlir.passes.base import Pass, tidy
@@ -44,12 +44,7 @@ def _add_module(parent: ir.Operation, target: str) -> ir.OpView:
 
 
 def _leave_declaration(kernel: ir.OpView) -> None:
-    declaration = func.FuncOp(
-        symbol_of(kernel),
-        kernel.type,
-        visibility="private",
-        loc=kernel.location,
-        ip=ir.InsertionPoint(kernel),
-    )
+    with before(kernel):
+        declaration = func.FuncOp(symbol_of(kernel), kernel.type, visibility="private")
     declaration.attributes[KERNEL] = ir.UnitAttr.get()
     kernel.operation.erase()

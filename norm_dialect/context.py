@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from norm_mlir.dialect.bindings import PassManager, ir, torch_dialect
-from norm_mlir.dialect.diagnostics import UNNAMED, Diagnostic, IRError, mlir_errors
+from norm_mlir.dialect.diagnostics import Diagnostic, IRError, mlir_errors
 from norm_mlir.dialect.errors import unknown
 from norm_mlir.dialect.lock import LOCK
 from norm_mlir.dialect.ops import NormDialect
@@ -68,10 +68,8 @@ def _explain(diagnostic: Diagnostic, text: str) -> Diagnostic:
     if not diagnostic.line:
         for token in _BARE_OP.finditer(text):
             if name := token["name"]:
-                start = token.start()
-                line, column = text.count("\n", 0, start) + 1, start - text.rfind("\n", 0, start)
                 hint = f'norm ops have only the generic syntax: write "{name}"(operands) : (types) -> types'
-                return Diagnostic("error", hint, UNNAMED, line, column)
+                return Diagnostic.in_text(text, token.start(), hint)
     if unregistered := re.search(r"unregistered operation '(norm\.[^']*)'", diagnostic.message):
         names = [op.OPERATION_NAME for op in NormDialect.operations]
         return replace(diagnostic, message=unknown("op", unregistered[1], names))

@@ -43,6 +43,12 @@ class Diagnostic:
             return Diagnostic(severity, message, notes=tuple(notes))
         return Diagnostic(severity, message, place.filename, place.start_line, place.start_col, tuple(notes))
 
+    @staticmethod
+    def in_text(text: str, offset: int, message: str) -> "Diagnostic":
+        """Returns an error at a character offset in the input's text."""
+        line, column = text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
+        return Diagnostic("error", message, UNNAMED, line, column)
+
     def render(self, source: Source) -> str:
         """Formats the diagnostic as `file:line:col: error: message`, then the source line and a caret."""
         file = source.name if self.file in (None, UNNAMED) else self.file

@@ -99,7 +99,7 @@ def _element(value: ir.Value) -> Element | None:
 
 
 def is_elementwise(op: ir.OpView) -> bool:
-    """Whether `op` can join a kernel: one of `NAMES` on tensors of our types, rounding to nearest even."""
+    """Returns whether `op` can join a kernel: one of `NAMES` on our tensor types, with default rounding."""
     return (
         name_of(op) in NAMES
         and "roundingmode" not in op.attributes

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from norm_mlir.dialect.context import BYTECODE_MAGIC, parse, session
-from norm_mlir.dialect.diagnostics import UNNAMED, Diagnostic, IRError, Source, located_in
+from norm_mlir.dialect.diagnostics import Diagnostic, IRError, Source, located_in
 from norm_mlir.dialect.limits import MAX_EXPANSION, MAX_NESTING
 from norm_mlir.dialect.user_input import decode, plain
 
@@ -148,5 +148,4 @@ def _is_utf8(literal: str) -> bool:
 
 
 def _fail(text: str, offset: int, message: str) -> NoReturn:
-    line, column = text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
-    raise IRError([Diagnostic("error", message, UNNAMED, line, column)])
+    raise IRError([Diagnostic.in_text(text, offset, message)])

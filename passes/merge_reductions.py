@@ -62,11 +62,9 @@ def _amax_before_rstd(op: ops.Reduce) -> Value | None:
     # Fold rstd into the quantiser's own factor too: a row then costs one multiply an element, not three.
     for user in users(op.operands[0]):
         broadcast = producer(user.rhs, "norm.broadcast") if user.name == "arith.mulf" else None
-        if (
-            broadcast is not None
-            and broadcast.operands[0].type == op.result.type
-            and op.is_before_in_block(user)
-        ):
+        if broadcast is None or broadcast.operands[0].type != op.result.type:
+            continue
+        if op.is_before_in_block(user):
             with before(user):
                 factor = Value(broadcast.operands[0]) * Value(rstd)
                 if any(IN_RANGE in reader.attributes for reader in users(user.result)):

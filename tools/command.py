@@ -1,6 +1,7 @@
 """What every command shares: flags, reading input, writing output, and ending with an error."""
 
 import argparse
+import functools
 import io
 import os
 import sys
@@ -18,6 +19,8 @@ from norm_mlir.lowering.dump_and_insert import unmatched
 from norm_mlir.lowering.pipeline.files import replace_file
 from norm_mlir.passes.schedule.pins import Tuning
 from norm_mlir.passes.schedule.tuning_file import as_tuning
+
+_Body = Callable[[Sequence[str]], int]
 
 
 class Parser(argparse.ArgumentParser):
@@ -59,7 +62,12 @@ def add_tuning_flag(parser: Parser) -> None:
     )
 
 
-def run(name: str, body: Callable[[Sequence[str]], int], arguments: Sequence[str] | None = None) -> int:
+def entry_point(name: str) -> Callable[[_Body], Callable[..., int]]:
+    """Makes a function of its arguments into the `main` of the command `name`."""
+    return lambda body: functools.partial(_run, name, body)
+
+
+def _run(name: str, body: _Body, arguments: Sequence[str] | None = None) -> int:
     """Runs a command's `body` and returns its exit status. Bad input prints an error, not a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A user's names may lie outside the locale's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")

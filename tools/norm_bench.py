@@ -41,7 +41,8 @@ def _parser() -> command.Parser:
     return parser
 
 
-def _main(arguments: Sequence[str]) -> int:
+@command.entry_point("norm-bench")
+def main(arguments: Sequence[str]) -> int:
     options = _parser().parse(arguments)
     if options.csv == options.json == "-":
         raise NormError("only one of --csv and --json can go to standard output")
@@ -98,10 +99,6 @@ def _measured(options: argparse.Namespace, table: TextIO) -> tuple[BenchReport, 
     if passed:
         bench.time_compiler(passed)
     return bench.report, ""
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    return command.run("norm-bench", _main, arguments)
 
 
 if __name__ == "__main__":

@@ -57,7 +57,8 @@ def _parser() -> command.Parser:
     return parser
 
 
-def _main(arguments: Sequence[str]) -> int:
+@command.entry_point("norm-compile")
+def main(arguments: Sequence[str]) -> int:
     options = _parser().parse(arguments)
     schedule = ScheduleOptions(options.target, options.alignment, options.row_length, options.tuning)
     code, source = command.read_input(options.input)
@@ -88,10 +89,6 @@ def _table(built: Build, target: str) -> str:
     headers = [field.name.replace("_", " ") for field in dataclasses.fields(Statistics)]
     note = f"The last four columns are for one row, counted in the {target} simulator. They are not times."
     return f"{tabulate(rows, headers, floatfmt='.10g')}\n\n{note}"
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    return command.run("norm-compile", _main, arguments)
 
 
 if __name__ == "__main__":

@@ -87,7 +87,8 @@ def _kernels(options: argparse.Namespace, code: str | bytes | None) -> list[Kern
     return kept
 
 
-def _main(arguments: Sequence[str]) -> int:
+@command.entry_point("norm-gen")
+def main(arguments: Sequence[str]) -> int:
     options = _parser().parse(arguments)
     if options.cmake_dir:
         print(blobs.LIBRARY)
@@ -105,10 +106,6 @@ def _main(arguments: Sequence[str]) -> int:
     if options.list_blobs:
         blobs.list_blobs(folder, kernels)
     return 0
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    return command.run("norm-gen", _main, arguments)
 
 
 if __name__ == "__main__":

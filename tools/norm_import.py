@@ -88,7 +88,8 @@ def _from_pytorch(options: argparse.Namespace) -> ir.Module:
         return importer.import_program(program)
 
 
-def _main(arguments: Sequence[str]) -> int:
+@command.entry_point("norm-import")
+def main(arguments: Sequence[str]) -> int:
     options = _parser().parse(arguments)
     _check_flags(options)
     module, source = _read(options)
@@ -105,10 +106,6 @@ def _main(arguments: Sequence[str]) -> int:
     command.write_output(options.output, text)
     print(summary, file=sys.stderr)
     return 0
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    return command.run("norm-import", _main, arguments)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from norm_mlir.dialect.context import session
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.tools import command
 from norm_mlir.tools.opt import pipeline
-from norm_mlir.tools.opt.driver import Driver
+from norm_mlir.tools.opt.driver import OptDriver
 from norm_mlir.tools.opt.registry import PASSES, USUAL_UPSTREAM, describe_passes
 
 _SWITCHES = {
@@ -40,10 +40,11 @@ def _parser() -> command.Parser:
     return parser
 
 
-def _main(arguments: Sequence[str]) -> int:
+@command.entry_point("norm-opt")
+def main(arguments: Sequence[str]) -> int:
     parser = _parser()
     with session() as context:
-        elements, others = list[pipeline.Element](), []
+        elements, others = list[pipeline.Item](), []
         for word in arguments:
             name, _, pass_options = word.lstrip("-").partition("=")
             if not word.startswith("-") or not name or {f"-{name}", f"--{name}"} & set(parser.flags):
@@ -64,13 +65,9 @@ def _main(arguments: Sequence[str]) -> int:
             elements += pipeline.from_text(options.pass_pipeline)
         context.allow_unregistered_dialects = options.allow_unregistered_dialect
         try:
-            return Driver(options, elements).run()
+            return OptDriver(options, elements).run()
         finally:
             context.allow_unregistered_dialects = False
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    return command.run("norm-opt", _main, arguments)
 
 
 if __name__ == "__main__":

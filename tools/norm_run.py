@@ -54,7 +54,8 @@ def _parser() -> command.Parser:
     return parser
 
 
-def _main(arguments: Sequence[str]) -> int:
+@command.entry_point("norm-run")
+def main(arguments: Sequence[str]) -> int:
     options = _parser().parse(arguments)
     machine = machine_for(options.target, options.simulate)
     code, source = command.read_input(options.input)
@@ -120,26 +121,14 @@ def _load(path: str, type_: Tensor) -> Array:
             f"cannot read {path} as a .npy file: {getattr(error, 'strerror', None) or error}"
         ) from None
     wanted = type_.element.dtype
-    if (
-        array.dtype.kind == "V"
-        and array.dtype.names is None
-        and wanted.kind == "V"
-        and array.itemsize == wanted.itemsize
-    ):
-        # NumPy stores ml_dtypes' types as bare bytes.
-        return (
-            array.view(f"{'>' if is_big_endian else '<'}u{array.itemsize}")
-            .astype(f"u{array.itemsize}")
-            .view(wanted)
-        )
+    is_raw = array.dtype.kind == "V" and array.dtype.names is None  # As NumPy stores ml_dtypes' types.
+    if is_raw and wanted.kind == "V" and array.itemsize == wanted.itemsize:
+        bits = f"u{array.itemsize}"
+        return array.view((">" if is_big_endian else "<") + bits).astype(bits).view(wanted)
     if array.dtype.kind not in "fiu" or (type_.element.limits and array.dtype.newbyteorder("=") != wanted):
         raise NormError(f"{path} holds {array.dtype}, which cannot be read as {type_.element}")
     with np.errstate(over="ignore"):
         return array.astype(wanted, order="C")
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    return command.run("norm-run", _main, arguments)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,8 @@ def _parser() -> command.Parser:
     return parser
 
 
-def _main(arguments: Sequence[str]) -> int:
+@command.entry_point("norm-tune")
+def main(arguments: Sequence[str]) -> int:
     options = _parser().parse(arguments)
     deadline, target = workload.deadline(options), machine_for(options.target, False).target
     jobs: dict[object, tuple[Case, Space, Entry]] = {}
@@ -125,10 +126,6 @@ def _fields(schedule: Schedule, default: Schedule | None = None) -> str:
 def _gain(outcome: Outcome, unit: str) -> str:
     default = "was discarded" if outcome.default_cost is None else f"{outcome.default_cost:.2f}"
     return f"{outcome.cost:.2f} {unit}, the default {default}, best of {outcome.tried}"
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    return command.run("norm-tune", _main, arguments)
 
 
 if __name__ == "__main__":

@@ -93,7 +93,9 @@ def _insertions(kernel: str, backend: Backend) -> list[Edit]:
             if matches := kernel in defined and stage in backend.insertions:
                 edits.append(Edit(stage, file, text, variable))
             setting = f"{variable}={file}, which defines {', '.join(defined)},"
-            unmatched.record(unmatched.Line(setting, f"{kernel} for {backend.target.name}", matches, matches))
+            unmatched.record(
+                unmatched.Lookup(setting, f"{kernel} for {backend.target.name}", matches, matches)
+            )
     return edits
 
 
@@ -105,7 +107,7 @@ def choose(
     root = environment.path(environment.OVERRIDE_DIR)
     if root and (backend or found):
         setting = f"{environment.OVERRIDE_DIR}={root}"
-        unmatched.record(unmatched.Line(setting, place.folder, found is not None, bool(found)))
+        unmatched.record(unmatched.Lookup(setting, place.folder, found is not None, bool(found)))
     edits: list[Edit] = [*(found or ()), *(_insertions(name, backend) if backend else ())]
     if not edits:
         return None

@@ -15,7 +15,7 @@ from norm_mlir.dialect.errors import NormError
 from norm_mlir.lowering import environment
 
 
-class Line(NamedTuple):
+class Lookup(NamedTuple):
     """Records whether one variable's files matched one kernel, and whether one of them was inserted."""
 
     setting: str
@@ -28,7 +28,7 @@ def tell(message: str) -> None:
     print(f"norm-mlir: {message}", file=sys.stderr, flush=True)
 
 
-def record(line: Line) -> None:
+def record(line: Lookup) -> None:
     if file := environment.path(environment.LEDGER):
         with file.open("a") as lines:
             print(json.dumps(line), file=lines)
@@ -37,9 +37,9 @@ def record(line: Line) -> None:
 
 
 @functools.cache
-def _own_lines() -> list[Line]:
+def _own_lines() -> list[Lookup]:
     """Returns this process's records, which are checked at exit: the right kernel may come at any time."""
-    lines: list[Line] = []
+    lines: list[Lookup] = []
 
     @atexit.register
     def complain() -> None:
@@ -64,10 +64,10 @@ def kept() -> Iterator[None]:
             yield
         finally:
             os.environ[environment.LEDGER] = outer
-        _settle([Line(*json.loads(line)) for line in Path(file.name).read_text().splitlines()])
+        _settle([Lookup(*json.loads(line)) for line in Path(file.name).read_text().splitlines()])
 
 
-def _settle(lines: list[Line]) -> None:
+def _settle(lines: list[Lookup]) -> None:
     for setting in dict.fromkeys(line.setting for line in lines):
         own = [line for line in lines if line.setting == setting]
         if not any(line.matched for line in own):

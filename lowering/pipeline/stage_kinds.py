@@ -109,9 +109,8 @@ class LLVM(Stage):
 class Assembly(Stage):
     def make(self, job: Compilation) -> str:
         text = job.products["llvm"]
-        return job.backend.assembly(text, not job.inserted) + checks.comments_in(
-            text, job.backend.comment_mark
-        )
+        comments = checks.comments_in(text, job.backend.comment_mark)
+        return job.backend.assembly(text, not job.inserted) + comments
 
     def check(self, job: Compilation, original: Interface) -> None:
         job.backend.check_assembly(job.products["asm"], job.interfaces[0])

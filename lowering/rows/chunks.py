@@ -36,11 +36,11 @@ class Chunk:
         return column
 
 
-Step = Callable[[list[Chunk], list[Value]], list[Value]]
+SweepStep = Callable[[list[Chunk], list[Value]], list[Value]]
 """A function from some chunks and the running state to the next state."""
 
 
-class Row:
+class ChunkedRow:
     def __init__(self, schedule: Schedule, length: Value) -> None:
         self.schedule, self.length = schedule, length
         self.held: list[Chunk] = []
@@ -75,7 +75,7 @@ class Row:
         source: Value = chunk.source_of(own)
         return source.apply(arith.index_castui, chunk.column.type)
 
-    def sweep(self, state: Sequence[Value], step: Step, backwards: bool = False) -> list[Value]:
+    def sweep(self, state: Sequence[Value], step: SweepStep, backwards: bool = False) -> list[Value]:
         """Emits one pass over the row. A resident row reuses its chunks, and their values, in every pass."""
         if self.schedule.resident:
             return step(self.held, list(state))
@@ -92,11 +92,8 @@ class Row:
         split = index(known // tile * tile) if known else self.length // tile * tile
 
         def tiles(state: Sequence[Value]) -> list[Value]:
-            if backwards:
-                return loop(
-                    index(0), split, tile, state, lambda done, state: whole(split - tile - done, state)
-                )
-            return loop(index(0), split, tile, state, whole)
+            body = (lambda done, state: whole(split - tile - done, state)) if backwards else whole
+            return loop(index(0), split, tile, state, body)
 
         def remainder(state: Sequence[Value]) -> list[Value]:
             return list(state) if known and known % tile == 0 else loop(split, self.length, size, state, rest)

@@ -10,7 +10,7 @@ from norm_mlir.dialect.types import BF16, Tensor
 from norm_mlir.dialect.values import Value, constant, element_of, f32
 from norm_mlir.lowering.expand.bf16 import SHORT_NAN
 from norm_mlir.lowering.rows.addresses import Addresses
-from norm_mlir.lowering.rows.chunks import Chunk, Row
+from norm_mlir.lowering.rows.chunks import Chunk, ChunkedRow
 from norm_mlir.lowering.rows.memory import RowMemory
 from norm_mlir.lowering.rows.prefetch import Prefetcher
 from norm_mlir.lowering.rows.reducers import Reducer, add_terms, reduce_groups, reducer_for, spread_groups
@@ -25,7 +25,7 @@ class RowEmitter:
     def __init__(self, program: RowProgram, addresses: Addresses) -> None:
         self._program, self._schedule = program, addresses.interface.schedule
         self._prefetcher = Prefetcher(program, addresses)
-        self._row = Row(self._schedule, addresses.length)
+        self._row = ChunkedRow(self._schedule, addresses.length)
         divides = any(name_of(op) in (*elementwise.DIVISIONS, "arith.remf") for op in program.ops)
         self._memory = RowMemory(addresses, self._row, fill_with_zeros=divides)
         self._inputs = {program.inputs[position]: position for position in program.used}
@@ -79,7 +79,7 @@ class RowEmitter:
             if not program.varies(value) and program.depth(value) == phase:
                 self._scalar(value)
         reducers = [reducer_for(op, self._row, self._vector) for op in self._reductions(phase)]
-        starts = [reducer.start() for reducer in reducers]
+        starts, stores = [reducer.start() for reducer in reducers], self._stores(phase, whole_rows=True)
 
         def step(chunks: list[Chunk], state: list[Value]) -> list[Value]:
             if len(chunks) == self._schedule.chunks and chunks[0].mask is None:
@@ -87,14 +87,12 @@ class RowEmitter:
             for batch in self._batches(phase, chunks):
                 parts = zip(reducers, _split(state, starts))
                 state = [value for reducer, part in parts for value in reducer.step(batch, part)]
-                for chunk, (position, value) in itertools.product(
-                    batch, self._stores(phase, whole_rows=True)
-                ):
+                for chunk, (position, value) in itertools.product(batch, stores):
                     self._store(position, value, chunk)
             return state
 
         backwards = self._schedule.backwards and not reducers  # So it never changes the order of a sum.
-        if reducers or self._stores(phase, whole_rows=True):
+        if reducers or stores:
             state = self._row.sweep([value for start in starts for value in start], step, backwards)
             self._finish(list(zip(reducers, _split(state, starts))))
         for position, value in self._stores(phase, whole_rows=False):
@@ -225,11 +223,8 @@ class RowEmitter:
         if isinstance(op, ops.Broadcast) and (size := op.option("group_size")):
             return spread_groups(self._vector(op.operands[0], chunk, size), size)
         copy = self._copy(op, [self._vector(operand, chunk, grain) for operand in op.operands], type_)
-        if (
-            not chunk.maps
-            and (sharing := _columns_sharing(op))
-            and sharing % self._schedule.vector_width == 0
-        ):
+        sharing = None if chunk.maps else _columns_sharing(op)
+        if sharing and sharing % self._schedule.vector_width == 0:
             copy.ir.owner.attributes[UNIFORM] = ir.UnitAttr.get()
         return copy
 

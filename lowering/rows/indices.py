@@ -17,7 +17,7 @@ class RowIndices:
     def __init__(
         self, interface: Interface, arguments: Mapping[Argument, Value], row: Value, step: Value | None
     ) -> None:
-        """In a kernel that sums, `row` is the workspace's, and `step` counts along the summed axes."""
+        """Computes the indices. If the kernel sums, `row` is the workspace's and `step` counts the terms."""
         self._interface, self._arguments = interface, arguments
         self._shape = interface.inputs[interface.x].shape
         known = interface.schedule.row_length

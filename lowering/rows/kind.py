@@ -18,7 +18,7 @@ from norm_mlir.lowering.threads.workgroups import to_workgroups
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule import ScheduleOptions, schedule_rows
 from norm_mlir.passes.schedule.record import SCHEDULE, Schedule
-from norm_mlir.passes.schedule.tiling import Layout, misfit
+from norm_mlir.passes.schedule.tiling import RowLayout, misfit
 from norm_mlir.passes.targets import Target, find_target
 
 _FRAMES_AN_OP = 4
@@ -68,7 +68,7 @@ def _stack_for(program: RowProgram) -> Iterator[None]:
 def _check(kernel: ir.OpView, program: RowProgram, schedule: Schedule) -> None:
     if not re.fullmatch(r"[A-Za-z_]\w+|[A-Za-z]", program.name, re.ASCII):
         raise IRError.at(kernel, f"a kernel's name must be an identifier, but is '{program.name}'")
-    layout = Layout(schedule.threads_per_row, schedule.vector_width, schedule.chunks, schedule.resident)
+    layout = RowLayout(schedule.threads_per_row, schedule.vector_width, schedule.chunks, schedule.resident)
     if reason := misfit(program, layout, schedule.row_length, find_target(schedule.target)):
         raise IRError.at(kernel, f"bad {SCHEDULE}: {reason}")
     passes = 1 if schedule.resident else program.passes

@@ -11,7 +11,7 @@ from norm_mlir.dialect.types import I1
 from norm_mlir.dialect.values import Value, constant, f32, index, integer, integer_attribute, when
 from norm_mlir.lowering.abi import Argument
 from norm_mlir.lowering.rows.addresses import Addresses
-from norm_mlir.lowering.rows.chunks import Chunk, Row
+from norm_mlir.lowering.rows.chunks import Chunk, ChunkedRow
 
 WINDOW = "norm.window"
 """On `vector.gather`: each thread's indices are its least one plus these, so one load serves them."""
@@ -22,7 +22,7 @@ STREAMS = "norm.streams"
 
 
 class RowMemory:
-    def __init__(self, addresses: Addresses, row: Row, fill_with_zeros: bool) -> None:
+    def __init__(self, addresses: Addresses, row: ChunkedRow, fill_with_zeros: bool) -> None:
         """Sets up the row's views. Lanes past its end are poison, or zero for a program that divides."""
         self._addresses, self._interface, self._row = addresses, addresses.interface, row
         self._fill_with_zeros = fill_with_zeros

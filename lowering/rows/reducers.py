@@ -6,7 +6,7 @@ from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import arith, ir, vector
 from norm_mlir.dialect.rewriting import producer
 from norm_mlir.dialect.values import Value, constant, f32, fma, integer, select
-from norm_mlir.lowering.rows.chunks import Chunk, Row
+from norm_mlir.lowering.rows.chunks import Chunk, ChunkedRow
 from norm_mlir.passes.targets import find_target
 
 Evaluate = Callable[[ir.Value, Chunk], Value]
@@ -21,7 +21,7 @@ def add_terms(total: Value, terms: ir.Value, chunk: Chunk, evaluate: Evaluate) -
 class Reducer:
     combiner = vector.CombiningKind.ADD
 
-    def __init__(self, op: ops.Reduce, row: Row, evaluate: Evaluate) -> None:
+    def __init__(self, op: ops.Reduce, row: ChunkedRow, evaluate: Evaluate) -> None:
         self.op, self._row, self._evaluate = op, row, evaluate
         self._x = op.operands[0]
 
@@ -103,7 +103,7 @@ class _Amax(_OfBits):
         return total.maxnum(magnitudes) if kind == vector.CombiningKind.MAXNUMF else total.maximum(magnitudes)
 
 
-def _maximum_for(op: ops.Reduce, row: Row) -> vector.CombiningKind:
+def _maximum_for(op: ops.Reduce, row: ChunkedRow) -> vector.CombiningKind:
     """Picks a float maximum where one serves, because that takes the absolute value for free."""
     if op.option("kind") == "amaxnum":
         return vector.CombiningKind.MAXNUMF
@@ -167,13 +167,13 @@ class _WelfordVariance(Reducer):
         return fma(count * offset, offset, squares.to(f32()))
 
 
-def reducer_for(op: ops.Reduce, row: Row, evaluate: Evaluate) -> Reducer:
+def reducer_for(op: ops.Reduce, row: ChunkedRow, evaluate: Evaluate) -> Reducer:
     variance = _CentredVariance if row.schedule.resident else _WelfordVariance
     kinds = {"mean": _Mean, "sum": _Sum, "amax": _Amax, "amaxnum": _Amax, "or": _Or, "variance": variance}
     return kinds[op.option("kind")](op, row, evaluate)
 
 
-def reduce_groups(op: ops.Reduce, row: Row, values: Value) -> Value:
+def reduce_groups(op: ops.Reduce, row: ChunkedRow, values: Value) -> Value:
     """Returns the amax of each group in a chunk. A group lies wholly inside the row or wholly outside it."""
     size, magnitudes, kind = op.option("group_size"), abs(values), _maximum_for(op, row)
     if kind == vector.CombiningKind.MAXUI:

@@ -22,11 +22,9 @@ class Combiner:
     combine: Callable[[Value, Value], Value]
 
 
-_ADD, MAXUI, _OR = (
-    Combiner("add", operator.add),
-    Combiner("maxui", Value.maximum),
-    Combiner("or", operator.or_),
-)
+_ADD = Combiner("add", operator.add)
+MAXUI = Combiner("maxui", Value.maximum)
+_OR = Combiner("or", operator.or_)
 _OPS = {_ADD: "arith.addf", MAXUI: "arith.maxui", _OR: "arith.ori"}
 
 FLOAT_MAXIMA = {"maxnumf": Value.maxnum, "maximumf": Value.maximum}
@@ -129,7 +127,7 @@ class _SignedNarrower(_Narrower):
 
 
 def _is_maximum_of_magnitudes(wide: ir.Value) -> bool:
-    """Whether a chain of integer maxima of float magnitudes, some perhaps masked, leads from 0 to `wide`."""
+    """Returns whether `wide` is a chain of integer maxima of float magnitudes, perhaps masked, from 0."""
     masked_off: set[ir.Value] = set()
     while (op := producer(wide)) is not None and not _is_zeros(op):
         if name_of(op) == "arith.select" and producer(op.condition, "vector.broadcast"):

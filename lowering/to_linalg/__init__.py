@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from norm_mlir.dialect import columns, elementwise, ops
+from norm_mlir.dialect import columns, ops
 from norm_mlir.dialect.bindings import arith, ir, tensor
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import before, body_of, clone_with, name_of, producer, replace, users, walk
@@ -46,8 +46,7 @@ class ToLinalg(FunctionPass):
     def rewrite_function(self, function: ir.OpView) -> None:
         if is_kernel(function) or any(isinstance(op, _ROW_OPS) for op in walk(function)):
             foreign = set()
-            for op in filter(elementwise.is_elementwise, walk(function)):
-                compute_in_f32(op)
+            compute_in_f32(function, constants=False)
         else:
             foreign = {op.result for op in walk(function) if _is_elementwise(op)}
         results = {value for op in walk(function, *LAYER_OP_NAMES) for value in decompose(op)}
@@ -72,7 +71,7 @@ def _is_row_op(op: ir.OpView) -> bool:
 
 
 def _looks_up(op: ir.OpView) -> bool:
-    """Whether `op` reads its first operand at other columns than its own, which no indexing map can say."""
+    """Returns whether `op` reads other columns of its first operand, which no indexing map can express."""
     return isinstance(op, ops.Gather) or (isinstance(op, ops.Broadcast) and "group_size" in op.attributes)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from norm_mlir.dialect import elementwise, ops
 from norm_mlir.dialect.bindings import ir, math
-from norm_mlir.dialect.rewriting import before, clone_with, name_of, replace, walk
+from norm_mlir.dialect.rewriting import before, clone_with, name_of, pattern, replace, walk
 from norm_mlir.dialect.types import BF16, F16, Tensor
 from norm_mlir.dialect.values import Value, constant, element_of, f32, fma, integer, select, with_element
 from norm_mlir.passes.base import tidy
@@ -29,9 +29,7 @@ class Decompose(KernelPass):
     name = "norm-decompose"
 
     def rewrite_function(self, function: ir.OpView) -> None:
-        for op in walk(function):
-            if elementwise.is_elementwise(op) or elementwise.is_constant(op):
-                compute_in_f32(op)
+        compute_in_f32(function, constants=True)
         for op in walk(function, *LAYER_OP_NAMES):
             decompose(op)
         tidy(function)
@@ -106,29 +104,28 @@ def _fused_add(op: ops.NormOp, x: Value, residual: Value) -> list[Value]:
     return [x + residual]
 
 
-def compute_in_f32(op: ir.OpView) -> None:
+@pattern(*elementwise.NAMES, "arith.constant")
+def compute_in_f32(op: ir.OpView, constants: bool) -> Value | None:
     """Widens an arith or math op's 16-bit operands and rounds its result, so that the IR shows both."""
+    if not (elementwise.is_elementwise(op) or (constants and elementwise.is_constant(op))):
+        return None
     name, result = name_of(op), op.result.type
     if "fastmath" in op.attributes:  # With such flags LLVM deletes roundings.
         op.attributes["fastmath"] = ir.Attribute.parse("#arith.fastmath<none>")
-    is_float = isinstance(element_of(result), ir.FloatType)
-    with before(op):
-        if name == "arith.constant":
-            scalar = elementwise.scalar_of(op).value
-            lowered = constant(scalar, f32() if is_float else element_of(result)).broadcast(result)
-        elif name in ("arith.extf", "arith.truncf", "arith.convertf"):
-            lowered = Value(op.operands[0]).to(f32())
-        elif name in ("arith.select", "arith.bitcast"):
-            return
-        else:
-            operands = [_widened(operand).ir for operand in op.operands]
-            if name in elementwise.DIVISIONS:
-                operands[1] = _safe_divisor(name.endswith("si"), *map(Value, operands)).ir
-            copy = clone_with(op, operands)
-            copy.result.set_type(with_element(result, f32()) if is_float else result)
-            lowered = Value(copy.result)
-        replace_with = lowered.to(element_of(result))
-    replace(op, [replace_with.ir])
+    if name in ("arith.select", "arith.bitcast"):
+        return None
+    element = element_of(result)
+    working = f32() if isinstance(element, ir.FloatType) else element
+    if name == "arith.constant":
+        return constant(elementwise.scalar_of(op).value, working).broadcast(result).to(element)
+    if name in ("arith.extf", "arith.truncf", "arith.convertf"):
+        return Value(op.operands[0]).to(working).to(element)
+    operands = [_widened(operand).ir for operand in op.operands]
+    if name in elementwise.DIVISIONS:
+        operands[1] = _safe_divisor(name.endswith("si"), *map(Value, operands)).ir
+    copy = clone_with(op, operands)
+    copy.result.set_type(with_element(result, working))
+    return Value(copy.result).to(element)
 
 
 def _safe_divisor(signed: bool, dividend: Value, divisor: Value) -> Value:

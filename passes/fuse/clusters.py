@@ -116,13 +116,9 @@ def _joint_shape(first: Cluster, second: Cluster, edge: ir.Value) -> Shape | Non
     if is_grouped or not nests or (earlier and _turns(second)) or _sums_clash(first.ops + second.ops):
         return None
     for whole, other in ((first, second), (second, first)):
-        fits = other.shape == whole.shape or (other.shape == per_row(whole.shape) and not other.norm_ops)
-        if (
-            whole.shape
-            and fits
-            and _is_plain(edge)
-            and shape_of(edge.type) in (whole.shape, per_row(whole.shape))
-        ):
+        shapes = whole.shape, per_row(whole.shape)
+        fits = other.shape == whole.shape or (other.shape in shapes and not other.norm_ops)
+        if whole.shape and fits and _is_plain(edge) and shape_of(edge.type) in shapes:
             return whole.shape
     return None
 
@@ -175,7 +171,7 @@ def _ancestor_in(block: ir.Block, op: ir.OpView) -> ir.OpView | None:
 
 
 def _is_movable(op: ir.OpView) -> bool:
-    """Whether `op` only computes values. The bindings cannot ask for its effects, so this errs towards no."""
+    """Returns whether `op` is surely pure, going by its types, as the bindings cannot query effects."""
     if op.regions and not name_of(op).startswith("linalg."):
         return False
     types = [str(value.type) for value in (*op.operands, *op.results)]

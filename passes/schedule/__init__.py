@@ -8,7 +8,7 @@ from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule.pins import Pins, Tuning, pinned_layout
 from norm_mlir.passes.schedule.record import MAX_ACCESS, MAX_ROW_LENGTH, Schedule
 from norm_mlir.passes.schedule.tiling import (
-    Layout,
+    RowLayout,
     choose_layout,
     column_bytes,
     facts_of,
@@ -101,7 +101,7 @@ def _cache_hint(program: RowProgram, target: Target) -> str:
     return "stream_residual" if streams else "none"
 
 
-def _rows_per_block(program: RowProgram, layout: Layout, target: Target) -> int:
+def _rows_per_block(program: RowProgram, layout: RowLayout, target: Target) -> int:
     if not target.is_gpu or layout.threads > target.wave:
         return 1
     if program.gathers:  # These take more registers, of which a smaller workgroup wastes fewer.
@@ -109,7 +109,7 @@ def _rows_per_block(program: RowProgram, layout: Layout, target: Target) -> int:
     return target.heuristics.short_row_block(layout.chunks * layout.width) // layout.threads
 
 
-def _prefetch(program: RowProgram, layout: Layout) -> int:
+def _prefetch(program: RowProgram, layout: RowLayout) -> int:
     streamed = streamed_bytes(program)
     cached = column_bytes(program) - streamed
     if not layout.resident:  # A CPU has too few registers to load ahead, and its hardware does that anyway.

@@ -13,7 +13,7 @@ from norm_mlir.dialect.sizes import ceil_div, power_of_two, round_up
 from norm_mlir.dialect.types import PARTIAL_SUMS
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule.record import MAX_CHUNKS, Schedule
-from norm_mlir.passes.schedule.tiling import Layout
+from norm_mlir.passes.schedule.tiling import RowLayout
 from norm_mlir.passes.targets import Target
 
 Pins = Mapping[str, Any]
@@ -118,7 +118,9 @@ def kernel_key(program: RowProgram) -> str:
     return " ".join(f"{name}={'+'.join(sorted(words))}" for name, words in parts.items() if words)
 
 
-def pinned_layout(default: Layout, pins: Pins, program: RowProgram, length: int, target: Target) -> Layout:
+def pinned_layout(
+    default: RowLayout, pins: Pins, program: RowProgram, length: int, target: Target
+) -> RowLayout:
     """Returns the layout that has the pinned fields, with the others adjusted to fit them."""
     if not pins.keys() & {"threads_per_row", "vector_width", "chunks", "resident", "passes"}:
         return default
@@ -138,6 +140,6 @@ def pinned_layout(default: Layout, pins: Pins, program: RowProgram, length: int,
         room = min(_MOST_HELD // width, MAX_CHUNKS) if target.is_gpu else default.resident
         resident = 0 < needed <= pins.get("chunks", MAX_CHUNKS if program.gathers else room)
     chunks = pins.get("chunks", max(needed, 1) if resident else min(default.chunks, needed or MAX_CHUNKS))
-    return Layout(
+    return RowLayout(
         threads, width, chunks, resident, default.wide_sums and not resident, default.lookahead and resident
     )

@@ -27,7 +27,7 @@ def registers(program: RowProgram, width: int, lookahead: bool) -> int:
 
 
 def is_plain_backward(program: RowProgram) -> bool:
-    """Whether `program` is at most one whole backward op and an add, which `registers` is fitted to."""
+    """Returns whether `program` is at most one backward op and an add, the case that `registers` models."""
     varying = [program.inputs[i] for i in program.used if program.varies(program.inputs[i])]
     names = {name_of(op) for op in program.ops if program.varies(op.result)}
     is_plain = names <= _PLAIN_OPS and len(varying) <= 4 and len(program.sums) <= 2 and program.passes <= 2

@@ -29,7 +29,7 @@ _F32_STEPS = 64
 """On the CPU, the most additions in a chain before a running sum moves to f64."""
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
     threads: int
     width: int
     chunks: int
@@ -38,16 +38,16 @@ class Layout(NamedTuple):
     lookahead: bool = False
 
 
-def choose_layout(program: RowProgram, length: int, target: Target) -> Layout:
+def choose_layout(program: RowProgram, length: int, target: Target) -> RowLayout:
     """Returns the default layout for rows of `length`, which is 0 if the kernel takes it as an argument."""
     if program.adds_slices:
         if not target.is_gpu:
-            return Layout(1, target.wave // 2, 1, resident=False, wide_sums=True)
-        return Layout(BLOCK if length > slices.FEW_SLICES else 16, 1, 8, resident=False)
+            return RowLayout(1, target.wave // 2, 1, resident=False, wide_sums=True)
+        return RowLayout(BLOCK if length > slices.FEW_SLICES else 16, 1, 8, resident=False)
     return (_gpu_layout if target.is_gpu else _cpu_layout)(program, length, target)
 
 
-def misfit(program: RowProgram, layout: Layout, length: int, target: Target) -> str | None:
+def misfit(program: RowProgram, layout: RowLayout, length: int, target: Target) -> str | None:
     """Returns the reason why `layout` cannot run `program`, or None if it can."""
     together = min(layout.threads, target.wave)
     for group in program.groups:
@@ -149,7 +149,7 @@ def _width(program: RowProgram, length: int, target: Target, widest: int) -> int
     )
 
 
-def _gpu_layout(program: RowProgram, length: int, target: Target) -> Layout:
+def _gpu_layout(program: RowProgram, length: int, target: Target) -> RowLayout:
     width = _width(program, length, target, MAX_ACCESS // _narrowest(program))
     row, limits = facts_of(program, length, width), target.heuristics.resident
     # A smaller workgroup leaves each thread more registers.
@@ -170,27 +170,27 @@ def _gpu_layout(program: RowProgram, length: int, target: Target) -> Layout:
         if 0 < row.vectors <= limit.chunks(row) * threads:
             layout = _resident(row.vectors, width, range(fewest, threads + 1), limit.chunks(row), target.wave)
             return layout._replace(lookahead=limit.lookahead)
-    return Layout(looping_threads if length else BLOCK, width, min(max(step, 1), 8), resident=False)
+    return RowLayout(looping_threads if length else BLOCK, width, min(max(step, 1), 8), resident=False)
 
 
-def _resident(vectors: int, width: int, threads: range, most_chunks: int, wave: int) -> Layout:
+def _resident(vectors: int, width: int, threads: range, most_chunks: int, wave: int) -> RowLayout:
     """Returns the resident layout with the fewest threads among those that leave few lanes idle."""
     valid = [count for count in threads if count and (wave % count == 0 or count % wave == 0)]
-    layouts = [Layout(count, width, ceil_div(vectors, count), resident=True) for count in valid]
+    layouts = [RowLayout(count, width, ceil_div(vectors, count), resident=True) for count in valid]
     return min(
         (layout for layout in layouts if layout.chunks <= most_chunks),
         key=lambda layout: (layout.threads * layout.chunks > vectors * 1.2, layout.threads),
     )
 
 
-def _cpu_layout(program: RowProgram, length: int, target: Target) -> Layout:
+def _cpu_layout(program: RowProgram, length: int, target: Target) -> RowLayout:
     width = 4 * target.wave  # Four registers at a time hide the latency of an addition.
     if program.groups or program.gathers:
         width = _width(program, length, target, width)
     elif 0 < length < width:
         width = power_of_two(length)
     if program.gathers or 0 < length <= width:
-        return Layout(1, width, ceil_div(length, width), resident=True)
+        return RowLayout(1, width, ceil_div(length, width), resident=True)
     long = not 0 < length <= _F32_STEPS * 4 * width
     unrolls = width <= 64 and (long or length > _F32_STEPS * width)
-    return Layout(1, width, 4 if unrolls else 1, resident=False, wide_sums=long)
+    return RowLayout(1, width, 4 if unrolls else 1, resident=False, wide_sums=long)

@@ -19,8 +19,8 @@ from norm_mlir.tools.opt.expectations import mismatches
 _SEPARATOR = "// -----"
 
 
-class Driver:
-    def __init__(self, options: argparse.Namespace, elements: Sequence[pipeline.Element]) -> None:
+class OptDriver:
+    def __init__(self, options: argparse.Namespace, elements: Sequence[pipeline.Item]) -> None:
         self._options, self._elements = options, elements
         self._seconds: dict[str, float] = {}
 
@@ -59,11 +59,8 @@ class Driver:
     def _output(self, module: ir.Module, source: Source) -> bytes:
         if self._options.emit_bytecode or self._options.mlir_print_debuginfo:
             _name_locations(module, source.name.encode(errors="replace").decode())
-        return (
-            to_bytecode(module.operation)
-            if self._options.emit_bytecode
-            else self._text(module.operation).encode()
-        )
+        op = module.operation
+        return to_bytecode(op) if self._options.emit_bytecode else self._text(op).encode()
 
     def _text(self, op: ir.Operation) -> str:
         options = self._options

@@ -31,15 +31,15 @@ class Nested:
     """A pipeline that runs on each child op named `anchor`."""
 
     anchor: str
-    elements: tuple["Element", ...]
+    elements: tuple["Item", ...]
 
 
-Element: TypeAlias = Pass | Upstream | Nested
+Item: TypeAlias = Pass | Upstream | Nested
 Observer = Callable[[str, ir.Operation], AbstractContextManager[None]]
 """Wraps the run of each pass, given its name and the op."""
 
 
-def run(elements: Sequence[Element], op: ir.Operation, observe: Observer) -> None:
+def run(elements: Sequence[Item], op: ir.Operation, observe: Observer) -> None:
     for element in elements:
         if isinstance(element, Nested):
             for child in [child for region in op.regions for block in region for child in block]:
@@ -56,7 +56,7 @@ def _is_isolated(op: ir.OpView) -> bool:
     return bool(op.operation.has_trait(ir.IsIsolatedFromAboveTrait))
 
 
-def from_flag(name: str, options: str) -> Element:
+def from_flag(name: str, options: str) -> Item:
     """Returns the pass for `--name=options`. As in mlir-opt, a function pass is nested automatically."""
     if name not in PASSES:
         text = f"{name}{{{options}}}" if options else name
@@ -71,7 +71,7 @@ def is_pass(name: str) -> bool:
     )
 
 
-def from_text(text: str) -> tuple[Element, ...]:
+def from_text(text: str) -> tuple[Item, ...]:
     """Parses `builtin.module(pass, func.func(pass{key=value}))`."""
     match = re.fullmatch(r"\s*(?:builtin\.module|any)\s*\((.*)\)\s*", text, re.DOTALL)
     if not match:
@@ -79,10 +79,10 @@ def from_text(text: str) -> tuple[Element, ...]:
     return _elements(match[1], "builtin.module", 0)
 
 
-def _elements(text: str, anchor: str, depth: int) -> tuple[Element, ...]:
+def _elements(text: str, anchor: str, depth: int) -> tuple[Item, ...]:
     if depth > _MAX_NESTING:
         raise NormError(f"--pass-pipeline nests more than {_MAX_NESTING} deep")
-    elements: list[Element] = []
+    elements: list[Item] = []
     for part in _split(text) if text.strip() else ():
         match = re.fullmatch(r"([\w.-]+)\s*(?:\((.*)\)|\{(.*)\})?", part.strip(), re.DOTALL)
         if not match:
@@ -113,7 +113,7 @@ def _split(text: str) -> Iterator[str]:
     yield text[start:]
 
 
-def _pass(name: str, options: str, anchor: str) -> Element:
+def _pass(name: str, options: str, anchor: str) -> Item:
     if name in PASSES:
         if anchor != "any" and anchor not in PASSES[name].anchors:
             raise NormError(f"{name} runs on {' or '.join(PASSES[name].anchors)}, not on {anchor}")

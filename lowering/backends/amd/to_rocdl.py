@@ -61,9 +61,8 @@ class ToROCDL(Pass):
             if not target.native_bf16:
                 emulate_bf16(module, _high_halves)
             avoid_miscompiles(module)
-            lower_wave_reductions(
-                module, target.wave, _reduce_wave64 if target.wave == 64 else _reduce_wave32
-            )
+            reduce = _reduce_wave64 if target.wave == 64 else _reduce_wave32
+            lower_wave_reductions(module, target.wave, reduce)
             lower_math(module, rsqrt="llvm.amdgcn.rsq", reciprocal="llvm.amdgcn.rcp")
             options = f"chipset={target.name} use-bare-ptr-memref-call-conv=true"
             convert_to_llvm(module, f"convert-gpu-to-rocdl{{{options}}}")
