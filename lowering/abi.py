@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
+from norm_mlir.dialect.ops import Role
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import PARTIAL_SUMS, SHUFFLE_ROWS, SHUFFLED, Tensor
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule.record import Schedule
 
 _T = TypeVar("_T")
-_Kind = Literal["input", "output", "rows", "first_row", "slices", "size", "input_stride", "output_stride"]
+_Kind = Literal[
+    "input", "output", "rows", "first_row", "slices", "size", "input_stride", "output_stride", "scalar"
+]
 Size = tuple[int, int, int]
 LaunchAttribute = Literal["programmatic_dependent_launch"]
 """A hint to the driver. One that does not know it launches without it."""
@@ -26,7 +29,7 @@ MAX_ROWS = (1 << 31) - 1
 
 @dataclass(frozen=True)
 class Argument:
-    """One 64-bit argument: a pointer, a count, a size of x, or a stride in elements."""
+    """One argument of a kernel: a pointer, a count, a size of x, a stride in elements, or an f32."""
 
     kind: _Kind
     index: int | None = None
@@ -38,8 +41,8 @@ class Argument:
 
     @property
     def format(self) -> str:
-        """The argument's type, as a format character of the `struct` module."""
-        return "q"
+        """The argument's type, as a format character of the `struct` module. An f32 is given as its bits."""
+        return "I" if self.kind == "scalar" else "q"
 
 
 def packer(arguments: Sequence[Argument]) -> struct.Struct:
@@ -64,9 +67,8 @@ class Interface:
     outputs: tuple[Tensor, ...]
     x: int
     """The input whose shape is the kernel's."""
-    used: tuple[int, ...]
-    tables: tuple[int, ...]
-    """The inputs whose rows are picked by position."""
+    roles: tuple[Role, ...]
+    """The role of each input."""
     output_grains: tuple[int, ...]
     schedule: Schedule
     optional: tuple[int, ...] = ()
@@ -80,10 +82,24 @@ class Interface:
     @staticmethod
     def of(program: RowProgram, schedule: Schedule) -> "Interface":
         types, grains = (program.input_types, program.output_types), program.output_grains
-        used, tables = tuple(program.used), tuple(program.tables)
         return Interface(
-            program.name, *types, program.x, used, tables, grains, schedule, program.optional, program.summed
+            program.name, *types, program.x, program.roles, grains, schedule, program.optional, program.summed
         )
+
+    def inputs_with(self, *roles: Role) -> tuple[int, ...]:
+        return tuple(position for position, role in enumerate(self.roles) if role in roles)
+
+    @functools.cached_property
+    def used(self) -> tuple[int, ...]:
+        """The inputs that are passed as pointers."""
+        return self.inputs_with(Role.STREAMED, Role.SHARED, Role.TABLE)
+
+    @property
+    def tables(self) -> tuple[int, ...]:
+        return self.inputs_with(Role.TABLE)
+
+    def role(self, pointer: Argument) -> Role:
+        return Role.DESTINATION if pointer.kind == "output" else self.roles[pointer.index or 0]
 
     @property
     def target(self) -> str:
@@ -128,6 +144,7 @@ class Interface:
         axes = [axis for axis in range(0 if sums else 1, len(leading)) if leading[axis] is None]
         return (
             *pointers,
+            *(Argument("scalar", position) for position in self.inputs_with(Role.SCALAR)),
             Argument("rows"),
             *((Argument("first_row"), Argument("slices")) if sums else ()),
             *(
@@ -145,7 +162,7 @@ class Interface:
         return self.tensor(pointer).layout == PARTIAL_SUMS
 
     def is_table(self, pointer: Argument) -> bool:
-        return pointer.kind == "input" and pointer.index in self.tables
+        return self.role(pointer) is Role.TABLE
 
     def grain(self, pointer: Argument) -> int:
         """The columns that share one of the tensor's elements; 0 if the whole row does."""

@@ -11,6 +11,7 @@ the options that are constants. The arguments are named by role, and a step is b
     counted                     Limits RMSNorm's statistics to some columns; see `_normalize_by_part`.
     gate                        `silu(gate)` multiplies the norm's result or its input.
     smooth, scale               The quantiser's smoothing factors, or its static scale.
+    amax_max                    An upper bound on the quantiser's amax, as one f32.
     table, positions            Rope's angles, and the row of them that each token takes.
     dy, mean, rstd, dtotal      The backward pass: y's gradient, the saved statistics, the sum's gradient.
 """
@@ -184,7 +185,8 @@ def _quantize(rows: RowBuilder, quant: Quantizer, given: _ByRole, y: ir.Value) -
     *leading, length = rows.shape
     groups = (length and length // quant.group_size) if quant.group_size else 1
     scales = Tensor((*leading, groups), E8M0 if quant.mx else F32, quant.scale_layout)
-    results = build_op(ops.Quant, [y, given.get("smooth")], [codes, scales], attributes)
+    op = ops.QuantBounded if "amax_max" in given else ops.Quant
+    results = build_op(op, [y, given.get("amax_max"), given.get("smooth")], [codes, scales], attributes)
     return dict(zip(("y", "scale"), results))
 
 

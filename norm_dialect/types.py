@@ -117,12 +117,15 @@ class Tensor:
     @staticmethod
     def of(value: ir.Value) -> "Tensor":
         """Returns the type of a value that a verifier has accepted."""
-        type_ = value.type
+        if isinstance(type_ := value.type, ir.F32Type):
+            return SCALAR
         layout = None if type_.encoding is None else type_.encoding.value
         return Tensor(shape_of(type_), ELEMENTS[str(type_.element_type)], layout)
 
     @property
     def type(self) -> ir.Type:
+        if self == SCALAR:
+            return self.element.type
         return tensor_type(self.shape, self.element.type, self.layout)
 
     @property
@@ -136,8 +139,18 @@ class Tensor:
         return (*shape[:-1], shape[-1] // self.element.per_byte) if shape else ()
 
     def __str__(self) -> str:
+        if self == SCALAR:
+            return self.element.name
         encoding = f', "{self.layout}"' if self.layout else ""
         return f"tensor<{'x'.join([*_sizes(self.shape), self.element.name])}{encoding}>"
+
+
+SCALAR = Tensor((), F32, "by_value")
+"""Stands for the plain type `f32`, which a function or a kernel may take beside its tensors."""
+
+
+def is_argument(type_: ir.Type) -> bool:
+    return is_supported(type_) or isinstance(type_, ir.F32Type)
 
 
 def is_supported(type_: ir.Type) -> bool:
@@ -151,7 +164,7 @@ def is_supported(type_: ir.Type) -> bool:
 
 
 def shape_of(type_: ir.Type) -> Shape:
-    return tuple(None if size < 0 else size for size in type_.shape)
+    return tuple(None if size < 0 else size for size in getattr(type_, "shape", ()))
 
 
 def tensor_type(shape: Shape, element: ir.Type, layout: str | None = None) -> ir.Type:

@@ -13,10 +13,12 @@ from norm_mlir.dialect.types import (
     FLOATS,
     INTEGERS,
     PARTIAL_SUMS,
+    SCALAR,
     Shape,
     Tensor,
     broadcasts_to,
     format_shape,
+    is_argument,
     is_supported,
     per_row,
     shape_of,
@@ -52,7 +54,8 @@ class RowProgram:
             _check(op, pass_name)
         self.inputs = list(body_of(function).arguments)
         self.outputs = list(terminator.operands)
-        if not self.outputs or not all(is_supported(v.type) for v in (*self.inputs, *self.outputs)):
+        takes_all = all(is_argument(value.type) for value in self.inputs)
+        if not (takes_all and self.outputs and all(is_supported(value.type) for value in self.outputs)):
             raise IRError.at(function, f"a kernel maps ranked tensors to ranked tensors, not {function.type}")
         marks = function.attributes.get("res_attrs", ())
         self.optional = tuple(position for position, mark in enumerate(marks) if OPTIONAL in mark)
@@ -94,17 +97,10 @@ class RowProgram:
         return tuple(axis for axis, size in enumerate(padded[:-1]) if size == 1)
 
     def _find_tables(self) -> list[int]:
-        tables = set()
-        for op in self.gathers:
-            if ops.reads_table(op):
-                table = op.operands[0]
-                picked = (ops.reads_table(user) for user in users(table))
-                if table not in self.inputs or not all(picked):
-                    raise IRError.at(
-                        op, "a table must be an argument of the kernel that serves as nothing else"
-                    )
-                tables.add(self.inputs.index(table))
-        return sorted(tables)
+        for op in filter(ops.reads_table, self.gathers):
+            if op.operands[0] not in self.inputs or not all(map(ops.is_table, op.operands[0].uses)):
+                raise IRError.at(op, "a table must be an argument of the kernel that serves as nothing else")
+        return [position for position, value in enumerate(self.inputs) if any(map(ops.is_table, value.uses))]
 
     def _spans_row(self, value: ir.Value) -> bool:
         shape = shape_of(value.type)
@@ -141,7 +137,9 @@ class RowProgram:
         fits = (
             all(shape_of(value.type) == self.shape for value in rows)
             and all(broadcasts_to(input.shape, self.shape) for input in inputs)
-            and all(input.element.name in _MOVED and input.layout == layout for input in inputs)
+            and all(
+                input.element.name in _MOVED and input.layout in (layout, SCALAR.layout) for input in inputs
+            )
             and all(
                 shape_of(value.type) == self._shape_at(self.output_grain(value))
                 and Tensor.of(value).layout != PARTIAL_SUMS
@@ -210,6 +208,14 @@ class RowProgram:
         """The outputs of x's shape that are always stored."""
         whole = (i for i, output in enumerate(self.output_types) if output.shape == self.shape)
         return [i for i in whole if i not in self.optional and self.output_types[i].layout != PARTIAL_SUMS]
+
+    @property
+    def roles(self) -> tuple[ops.Role, ...]:
+        """The role of each input in the whole kernel. A weight as large as x is streamed like x."""
+        roles = {i: ops.Role.SCALAR if self.input_types[i] == SCALAR else ops.Role.SHARED for i in self.used}
+        roles |= dict.fromkeys(self.streamed, ops.Role.STREAMED)
+        roles |= {position: ops.Role.TABLE for position in self.tables if position in roles}
+        return tuple(roles.get(position, ops.Role.UNUSED) for position in range(len(self.inputs)))
 
     def follows_sums(self, position: int) -> bool:
         """Whether an input differs between the rows that are summed together."""

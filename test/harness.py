@@ -176,7 +176,8 @@ def _on_gpu(function, arguments, out):
 
     outs = list(out) if isinstance(out, tuple | list) else [out]
     results = function(
-        *map(upload, arguments), out=out if out is None else [a if a is None else upload(a) for a in outs]
+        *(upload(a) if isinstance(a, np.ndarray) else a for a in arguments),
+        out=out if out is None else [a if a is None else upload(a) for a in outs],
     )
     for array in outs:
         if array is not None:

@@ -5,6 +5,7 @@ it, code for rows of 8192 would pass for a kernel of the same name with rows of 
 """
 
 import re
+import struct
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -77,8 +78,8 @@ def check_lowered(module: ir.Module, interface: Interface) -> None:
 
 
 def check_arguments(found: list[str], interface: Interface, pointer: str = "ptr") -> None:
-    wanted = [pointer if argument.is_pointer else "i64" for argument in interface.arguments]
-    if found != wanted:
+    wanted = [pointer if a.is_pointer else f"i{8 * struct.calcsize(a.format)}" for a in interface.arguments]
+    if [type_.replace("float", "i32") for type_ in found] != wanted:
         raise NormError(
             f"its {interface.name} takes the arguments ({', '.join(found)}), but gets ({', '.join(wanted)})"
         )

@@ -39,6 +39,10 @@ class Addresses:
         step = self.indices.step + rows * arguments[Argument("slices")]
         return Addresses(interface, arguments, self._row, step.minimum(self.indices.steps() - 1))
 
+    def scalar(self, position: int) -> Value:
+        """Returns an input that is passed by value."""
+        return self._arguments[Argument("scalar", position)]
+
     def is_given(self, pointer: Argument) -> Value:
         """Returns whether the pointer is not null."""
         return Value(memref.extract_aligned_pointer_as_index(self._arguments[pointer].ir)).equals(0) ^ 1

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from norm_mlir.dialect.bindings import func, ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.values import Value, index, loop
+from norm_mlir.dialect.values import Value, f32, index, loop
 from norm_mlir.lowering.abi import Argument, Interface
 from norm_mlir.lowering.rows.addresses import Addresses, memory_element
 from norm_mlir.lowering.rows.emitter import RowEmitter
@@ -78,11 +78,12 @@ def _check(kernel: ir.OpView, program: RowProgram, schedule: Schedule) -> None:
 
 
 def _emit(program: RowProgram, interface: Interface) -> ir.OpView:
-    # Only a memref of static shape is passed as a bare pointer.
-    types = [
-        ir.MemRefType.get([], memory_element(interface.tensor(a))) if a.is_pointer else ir.IndexType.get()
-        for a in interface.arguments
-    ]
+    def type_of(argument: Argument) -> ir.Type:
+        if argument.is_pointer:  # Only a memref of static shape is passed as a bare pointer.
+            return ir.MemRefType.get([], memory_element(interface.tensor(argument)))
+        return f32() if argument.kind == "scalar" else ir.IndexType.get()
+
+    types = list(map(type_of, interface.arguments))
     function = func.FuncOp(interface.name, (types, []))
     interface.schedule.attach(function)
     block = function.add_entry_block()

@@ -31,7 +31,8 @@ class RowMemory:
         self._views = {p: addresses.row(p) for p in pointers if not self._interface.is_table(p)}
 
     def load_scalar(self, position: int) -> Value:
-        pointer = Argument("input", position)
+        if (pointer := Argument("input", position)) not in self._views:
+            return self._addresses.scalar(position)
         return self._as_value(pointer, Value(memref.load(self._views[pointer], [index(0).ir])))
 
     def store_scalar(self, position: int, value: Value) -> None:

@@ -76,7 +76,7 @@ def _looks_up(op: ir.OpView) -> bool:
 
 
 def _is_table(value: ir.Value) -> bool:
-    return any(ops.reads_table(user) and user.operands[0] == value for user in users(value))
+    return any(map(ops.is_table, value.uses))
 
 
 class _Lowering:

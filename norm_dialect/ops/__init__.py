@@ -1,9 +1,17 @@
 """The ops of the norm dialect. `semantics.py` defines what they compute."""
 
 from norm_mlir.dialect.ops.backward import Backward, LayerNormBackward, RMSNormBackward
-from norm_mlir.dialect.ops.base import NormDialect, NormOp
+from norm_mlir.dialect.ops.base import NormDialect, NormOp, Role, is_table
 from norm_mlir.dialect.ops.normalization import FusedAdd, LayerNorm, Normalization, RMSNorm
-from norm_mlir.dialect.ops.quantization import MX_BLOCK, SMALLEST_AMAX, Quant, Quantization, QuantStatic
+from norm_mlir.dialect.ops.quantization import (
+    MX_BLOCK,
+    SMALLEST_AMAX,
+    DynamicQuant,
+    Quant,
+    QuantBounded,
+    Quantization,
+    QuantStatic,
+)
 from norm_mlir.dialect.ops.rotary import Rope, Rotate
 from norm_mlir.dialect.ops.row import Broadcast, Column, Gather, Reduce, SumRows, reads_table
 
@@ -12,6 +20,7 @@ LAYER_OPS = (
     LayerNorm,
     FusedAdd,
     Quant,
+    QuantBounded,
     QuantStatic,
     Rope,
     Rotate,
@@ -27,6 +36,7 @@ __all__ = [
     "Backward",
     "Broadcast",
     "Column",
+    "DynamicQuant",
     "FusedAdd",
     "Gather",
     "LayerNorm",
@@ -35,13 +45,16 @@ __all__ = [
     "NormOp",
     "Normalization",
     "Quant",
+    "QuantBounded",
     "QuantStatic",
     "Quantization",
     "RMSNorm",
     "RMSNormBackward",
     "Reduce",
+    "Role",
     "Rope",
     "Rotate",
     "SumRows",
+    "is_table",
     "reads_table",
 ]

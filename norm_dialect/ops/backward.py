@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from norm_mlir.dialect import checks
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.checks import Invalid
-from norm_mlir.dialect.ops.base import NormOp, Operand, Result
+from norm_mlir.dialect.ops.base import NormOp, Operand, Result, Role
 from norm_mlir.dialect.ops.normalization import WEIGHT_OPTIONS
 from norm_mlir.dialect.types import F32, FLOATS, per_row, shape_of
 
@@ -31,7 +31,7 @@ class Backward(NormOp):
     def check(self) -> None:
         x, weight = checks.rows("x", self.operands[1]), self.operand("weight")
         checks.tensor("dy", self.operands[0], FLOATS, x.shape)
-        for role, statistic in zip(self.roles[2:-1], self.operands[2:]):
+        for role, statistic in zip(list(self.roles)[2:-1], self.operands[2:]):
             checks.tensor(role, statistic, [F32], per_row(x.shape))
         checks.tensor("dx", self.results[0], FLOATS, x.shape)
         if weight is None:
@@ -60,7 +60,7 @@ class RMSNormBackward(Backward, name="rmsnorm_backward"):  # type: ignore[call-a
 
     scaling: Sequence[Operand]
 
-    roles = ("dy", "x", "rstd", "weight")
+    roles = {"dy": Role.STREAMED, "x": Role.STREAMED, "rstd": Role.SHARED, "weight": Role.SHARED}
     operand_counts = (3, 4)
 
 
@@ -74,5 +74,5 @@ class LayerNormBackward(Backward, name="layernorm_backward"):  # type: ignore[ca
     second_statistic: Operand
     scaling: Sequence[Operand]
 
-    roles = ("dy", "x", "mean", "rstd", "weight")
+    roles = {"dy": Role.STREAMED, "x": Role.STREAMED} | dict.fromkeys(("mean", "rstd", "weight"), Role.SHARED)
     operand_counts = (4, 5)

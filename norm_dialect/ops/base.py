@@ -4,6 +4,7 @@ The bindings' generated accessors and builders need `operandSegmentSizes`, which
 the annotated fields only declare each op, and the properties and `create` below are used instead.
 """
 
+import enum
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -16,6 +17,22 @@ Operand: TypeAlias = ext.Operand[Any]
 Result: TypeAlias = ext.Result[Any]
 
 
+class Role(enum.Enum):
+    """How an op, and so a kernel, reaches a tensor."""
+
+    STREAMED = "streamed"
+    """It has x's shape, and each element is read once."""
+    SHARED = "shared"
+    """It is smaller than x, and broadcasts to it. Rows share it, so it stays in the cache."""
+    TABLE = "table"
+    """Its rows are picked by position, so it must lie in memory as a whole."""
+    DESTINATION = "destination"
+    """It is written."""
+    SCALAR = "scalar"
+    """It is an f32, which a kernel takes by value."""
+    UNUSED = "unused"
+
+
 class NormDialect(ext.Dialect, name="norm"):  # type: ignore[misc, call-arg]
     pass
 
@@ -24,14 +41,15 @@ class NormOp(ext.Operation, dialect=NormDialect, traits=[ext.Pure]):  # type: ig
     """What the ops share: builders, accessors and the frame of the verifier."""
 
     if TYPE_CHECKING:  # At run time the bindings would take an annotation for an operand.
-        roles: tuple[str, ...]
+        roles: dict[str, Role]
         result_roles: tuple[str, ...]
         operand_counts: tuple[int, ...]
         result_counts: tuple[int, ...]
         known: dict[str, checks.AttributeCheck]
         required: tuple[str, ...]
 
-    roles = ("x",)
+    roles = {"x": Role.STREAMED}
+    """The name and the role of each operand, in order."""
     operand_counts = result_counts = (1,)
     known = {}
     required = ()
@@ -53,9 +71,11 @@ class NormOp(ext.Operation, dialect=NormDialect, traits=[ext.Pure]):  # type: ig
             },
         ).results
 
-    def operand(self, role: str) -> ir.Value | None:
-        position = self.roles.index(role)
-        return self.operands[position] if position < len(self.operands) else None
+    def operand(self, name: str) -> ir.Value | None:
+        return dict(zip(self.roles, self.operands)).get(name)
+
+    def role_of(self, position: int) -> Role:
+        return list(self.roles.values())[position]
 
     def option(self, name: str) -> Any:
         """The attribute as a number, a string, an affine map or an `Element`; None if it is absent."""
@@ -68,7 +88,7 @@ class NormOp(ext.Operation, dialect=NormDialect, traits=[ext.Pure]):  # type: ig
     def verify_invariants(op: "NormOp") -> bool:
         try:
             checks.attributes(op, op.known, op.required)
-            checks.count("operands", len(op.operands), op.operand_counts, op.roles)
+            checks.count("operands", len(op.operands), op.operand_counts, tuple(op.roles))
             checks.count("results", len(op.results), op.result_counts, op.result_roles)
             op.check()
         except Invalid as reason:
@@ -78,6 +98,11 @@ class NormOp(ext.Operation, dialect=NormDialect, traits=[ext.Pure]):  # type: ig
 
     def check(self) -> None:
         raise NotImplementedError
+
+
+def is_table(use: ir.OpOperand) -> bool:
+    """Whether the op that owns `use` picks rows of that operand by position."""
+    return isinstance(use.owner, NormOp) and use.owner.role_of(use.operand_number) is Role.TABLE
 
 
 def _attribute(name: str, value: Any) -> ir.Attribute:

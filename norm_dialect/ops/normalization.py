@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from norm_mlir.dialect import checks
 from norm_mlir.dialect.checks import Invalid
-from norm_mlir.dialect.ops.base import NormOp, Operand, Result
+from norm_mlir.dialect.ops.base import NormOp, Operand, Result, Role
 from norm_mlir.dialect.types import F32, FLOATS, per_row
 
 WEIGHT_OPTIONS = {"weight_offset": checks.f32(), "round_before_weight": checks.float_type}
@@ -16,14 +16,14 @@ class Normalization(NormOp):
     normalized: Result
     saved: Sequence[Result]
 
-    roles = ("x", "weight", "bias")
+    roles = {"x": Role.STREAMED, "weight": Role.SHARED, "bias": Role.SHARED}
     operand_counts = (1, 2, 3)
     known = {"eps": checks.f32(least=0), **WEIGHT_OPTIONS}
     required = ("eps",)
 
     def check(self) -> None:
         x = checks.rows("x", self.operands[0])
-        for role, operand in zip(self.roles[1:], self.operands[1:]):
+        for role, operand in zip(("weight", "bias"), self.operands[1:]):
             checks.columns(role, operand, x)
         if len(self.operands) == 3 and (weight := self.operands[1].type) != (bias := self.operands[2].type):
             raise Invalid(f"weight and bias must have one type, but are {weight} and {bias}")
@@ -68,7 +68,7 @@ class FusedAdd(NormOp, name="fused_add"):  # type: ignore[call-arg]
     residual: Operand
     total: Result
 
-    roles, result_roles = ("x", "residual"), ("sum",)
+    roles, result_roles = {"x": Role.STREAMED, "residual": Role.STREAMED}, ("sum",)
     operand_counts = (2,)
 
     def check(self) -> None:

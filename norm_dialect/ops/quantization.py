@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from norm_mlir.dialect import checks
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.checks import Invalid
-from norm_mlir.dialect.ops.base import NormOp, Operand, Result
+from norm_mlir.dialect.ops.base import NormOp, Operand, Result, Role
 from norm_mlir.dialect.types import (
     CODES,
     E8M0,
@@ -54,26 +54,19 @@ class Quantization(NormOp):
             )
         return x
 
+    def check_single(self, name: str) -> None:
+        found = checks.tensor(name, self.operand(name), [F32])
+        if len(found.shape) > self.operands[0].type.rank or any(size != 1 for size in found.shape):
+            raise Invalid(f"{name} must hold one value and have at most x's rank, but is {found}")
+
 
 _ENCODING = {"qmax": _qmax, "rounding": checks.one_of("nearest_even", "toward_zero")}
 
 
-class Quant(Quantization, name="quant"):  # type: ignore[call-arg]
-    """Quantises each row, or each group of columns in it, by its own largest magnitude.
+class DynamicQuant(Quantization):
+    """A quantiser that computes its scales from the largest magnitudes."""
 
-    `v = x * smooth`, `amax = clamp(max|v|, amax_min, amax_max)`, `scale = max(amax / qmax, scale_min)`,
-    `q = saturate(round(v / scale))`. The scale's shape gives the groups, and an `f8E8M0FNU` scale means MX.
-
-        %q, %scale = "norm.quant"(%x) : (tensor<?x256xf32>) -> (tensor<?x256xf8E4M3FN>, tensor<?x2xf32>)
-    """
-
-    source: Operand
-    smoothing: Sequence[Operand]
-    codes: Result
-    scales: Result
-
-    roles, result_roles = ("x", "smooth"), ("q", "scale")
-    operand_counts, result_counts = (1, 2), (2,)
+    result_roles, result_counts = ("q", "scale"), (2,)
     known = {
         **_ENCODING,
         "group_size": checks.whole(least=2),
@@ -140,6 +133,48 @@ class Quant(Quantization, name="quant"):  # type: ignore[call-arg]
             raise Invalid(f"MX takes a scale for every {MX_BLOCK} columns, but x is {x} and scale is {scale}")
 
 
+class Quant(DynamicQuant, name="quant"):  # type: ignore[call-arg]
+    """Quantises each row, or each group of columns in it, by its own largest magnitude.
+
+    `v = x * smooth`, `amax = clamp(max|v|, amax_min, amax_max)`, `scale = max(amax / qmax, scale_min)`,
+    `q = saturate(round(v / scale))`. The scale's shape gives the groups, and an `f8E8M0FNU` scale means MX.
+
+        %q, %scale = "norm.quant"(%x) : (tensor<?x256xf32>) -> (tensor<?x256xf8E4M3FN>, tensor<?x2xf32>)
+    """
+
+    source: Operand
+    smoothing: Sequence[Operand]
+    codes: Result
+    scales: Result
+
+    roles = {"x": Role.STREAMED, "smooth": Role.SHARED}
+    operand_counts = (1, 2)
+
+
+class QuantBounded(DynamicQuant, name="quant_bounded"):  # type: ignore[call-arg]
+    """Does what `norm.quant` does, with an upper bound on amax that the kernel reads from a tensor.
+
+    A bound below 2^-100 counts as that.
+
+        %q, %scale = "norm.quant_bounded"(%x, %bound)
+            : (tensor<?x256xf32>, tensor<1xf32>) -> (tensor<?x256xi8>, tensor<?x1xf32>)
+    """
+
+    source: Operand
+    bound: Operand
+    smoothing: Sequence[Operand]
+    codes: Result
+    scales: Result
+
+    roles = {"x": Role.STREAMED, "amax_max": Role.SHARED, "smooth": Role.SHARED}
+    operand_counts = (2, 3)
+    known = {name: check for name, check in DynamicQuant.known.items() if name != "amax_max"}
+
+    def check(self) -> None:
+        super().check()
+        self.check_single("amax_max")
+
+
 class QuantStatic(Quantization, name="quant_static"):  # type: ignore[call-arg]
     """Quantises by one given scale: `q = saturate(round(x / scale))`.
 
@@ -150,12 +185,10 @@ class QuantStatic(Quantization, name="quant_static"):  # type: ignore[call-arg]
     scale: Operand
     codes: Result
 
-    roles, result_roles = ("x", "scale"), ("q",)
+    roles, result_roles = {"x": Role.STREAMED, "scale": Role.SHARED}, ("q",)
     operand_counts = (2,)
     known = _ENCODING
 
     def check(self) -> None:
-        x = self.check_codes()
-        scale = checks.tensor("scale", self.operands[1], [F32])
-        if len(scale.shape) > len(x.shape) or any(size != 1 for size in scale.shape):
-            raise Invalid(f"scale must hold one value and have at most x's rank, but is {scale}")
+        self.check_codes()
+        self.check_single("scale")

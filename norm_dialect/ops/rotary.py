@@ -3,7 +3,7 @@
 from norm_mlir.dialect import checks
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.checks import Invalid
-from norm_mlir.dialect.ops.base import NormOp, Operand, Result
+from norm_mlir.dialect.ops.base import NormOp, Operand, Result, Role
 from norm_mlir.dialect.types import FLOATS, Tensor
 
 _STYLE = {"style": checks.one_of("half", "interleaved")}
@@ -32,7 +32,7 @@ class Rope(NormOp, name="rope"):  # type: ignore[call-arg]
     places: Operand
     turned: Result
 
-    roles, result_roles = ("x", "table", "positions"), ("y",)
+    roles, result_roles = {"x": Role.STREAMED, "table": Role.TABLE, "positions": Role.SHARED}, ("y",)
     operand_counts = (3,)
     known = _STYLE
 

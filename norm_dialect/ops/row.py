@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from norm_mlir.dialect import checks, columns
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.checks import Invalid
-from norm_mlir.dialect.ops.base import NormOp, Operand, Result
+from norm_mlir.dialect.ops.base import NormOp, Operand, Result, Role
 from norm_mlir.dialect.types import (
     F32,
     FLOATS,
@@ -41,7 +41,7 @@ class Reduce(NormOp, name="reduce"):  # type: ignore[call-arg]
     about: Sequence[Operand]
     reduced: Result
 
-    roles, result_roles = ("x", "centre"), ("reduced",)
+    roles, result_roles = {"x": Role.STREAMED, "centre": Role.SHARED}, ("reduced",)
     operand_counts = (1, 2)
     known = {"kind": checks.one_of("mean", "variance", "amax", "amaxnum", "sum", "or"), **_GROUPS}
     required = ("kind",)
@@ -147,10 +147,13 @@ class Gather(NormOp, name="gather"):  # type: ignore[call-arg]
     places: Sequence[Operand]
     gathered: Result
 
-    roles, result_roles = ("x", "positions"), ("y",)
+    roles, result_roles = {"x": Role.STREAMED, "positions": Role.SHARED}, ("y",)
     operand_counts = (1, 2)
     known = {"columns": _column_map}
     required = ("columns",)
+
+    def role_of(self, position: int) -> Role:
+        return Role.TABLE if position == 0 and len(self.operands) == 2 else super().role_of(position)
 
     def check(self) -> None:
         x = checks.rows("x", self.operands[0])
@@ -167,7 +170,7 @@ class Gather(NormOp, name="gather"):  # type: ignore[call-arg]
 
 def reads_table(op: ir.OpView) -> bool:
     """Whether `op` is a gather that picks its rows by position."""
-    return isinstance(op, Gather) and op.operand("positions") is not None
+    return isinstance(op, Gather) and op.role_of(0) is Role.TABLE
 
 
 class Column(NormOp, name="column"):  # type: ignore[call-arg]
@@ -178,7 +181,7 @@ class Column(NormOp, name="column"):  # type: ignore[call-arg]
 
     indices: Result
 
-    roles, result_roles = (), ("indices",)
+    roles, result_roles = {}, ("indices",)
     operand_counts = (0,)
 
     def check(self) -> None:

@@ -38,7 +38,7 @@ def _is_table(value: ir.Value) -> bool:
             callee = ir.SymbolTable(user.parent.parent)[user.callee.value]
             if _is_table(body_of(callee).arguments[use.operand_number]):
                 return True
-        elif isinstance(user, ops.Rope) and use.operand_number == 1:
+        elif ops.is_table(use):
             return True
     return False
 
@@ -83,7 +83,7 @@ def _step(op: ir.OpView, callers: tuple[ir.OpView, ...]) -> _Step:
     if isinstance(op, ops.Quantization):
         options.pop("qmax", None)
         options.update(limits=op.limits, codes=Tensor.of(op.results[0]).element)
-    if isinstance(op, ops.Quant):
+    if isinstance(op, ops.DynamicQuant):
         options.update(
             group_size=op.group, scale_rule=options.get("scale_rule", "round_up" if op.is_mx else None)
         )

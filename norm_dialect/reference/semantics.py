@@ -83,6 +83,10 @@ def _quant(
     ]
 
 
+def _quant_bounded(x: Estimate, bound: Estimate, *smooth: Estimate, **options: Any) -> list[Estimate]:
+    return _quant(x, *smooth, amax_max=np.maximum(bound.value.item(), ops.SMALLEST_AMAX), **options)
+
+
 def _scale(
     amax: Estimate,
     qmax: float,
@@ -177,6 +181,7 @@ SEMANTICS: dict[type, Callable[..., list[Estimate]]] = {
     ops.LayerNormBackward: _layernorm_backward,
     ops.FusedAdd: _fused_add,
     ops.Quant: _quant,
+    ops.QuantBounded: _quant_bounded,
     ops.QuantStatic: _quant_static,
     ops.Rope: _rope,
     ops.Rotate: _rotate,

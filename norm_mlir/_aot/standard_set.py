@@ -10,7 +10,7 @@ from norm_mlir.dialect.context import session
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.layer import Layer, Quantizer, build_layer
 from norm_mlir.dialect.rewriting import before, walk
-from norm_mlir.dialect.types import E4M3, E4M3_FNUZ, ELEMENTS, F32, Element, Tensor
+from norm_mlir.dialect.types import E4M3, E4M3_FNUZ, ELEMENTS, F32, SCALAR, Element, Tensor
 from norm_mlir.dialect.user_input import find_float
 from norm_mlir.dialect.values import Value
 from norm_mlir.passes.decompose import Decompose
@@ -105,7 +105,7 @@ def _function(variant: _Variant, target: Target) -> Function:
         weight=columns,
         bias=variant.api == "layernorm" and columns,
         smooth=variant.quant == "smooth" and Tensor(_COLUMNS, F32),
-        epsilon=Tensor((), F32),
+        epsilon=SCALAR,
     )
     layer = Layer(
         variant.api,

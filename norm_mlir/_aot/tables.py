@@ -20,6 +20,7 @@ _KINDS = {
     "size": "SIZE",
     "input_stride": "STRIDE",
     "output_stride": "STRIDE",
+    "scalar": "VALUE",
 }
 _CPU_FEATURES = (
     *("sse4.2", "avx", "avx2", "fma", "bmi", "bmi2"),
@@ -108,14 +109,8 @@ def _tensors(interface: Interface) -> list[Argument]:
 
 def _operand(interface: Interface, pointer: Argument, role: str) -> str:
     tensor = interface.tensor(pointer)
-    if pointer.kind == "output":
-        use = "OPTIONAL" if pointer.index in interface.optional else "OUTPUT"
-    elif pointer.index not in interface.used:
-        use = "UNUSED"
-    elif interface.is_table(pointer):
-        use = "TABLE"
-    else:
-        use = "STREAMED" if tensor.shape == interface.inputs[interface.x].shape else "SHARED"
+    is_optional = pointer.kind == "output" and pointer.index in interface.optional
+    use = "OPTIONAL" if is_optional else interface.role(pointer).name
     element = _type(tensor.element), tensor.element.size, tensor.element.per_byte
     padding = SHUFFLE_PADDING if tensor.layout == SHUFFLED else (0, 0)
     shape = ["DYNAMIC" if size is None else size for size in tensor.shape]
@@ -135,8 +130,12 @@ def _kernel(source: _Source, kernel: Kernel, interface: Interface, traits: str, 
     if kernel.target.is_gpu:
         source.lines.append(f"EMBED({code}, {_string(kernel.file)});")
     else:
-        values = ", ".join(f"v[{position}]" for position in range(count))
-        source.lines.append(f"HIDDEN void {kernel.name}({', '.join(['int64_t'] * count)});")
+        floats = [argument.kind == "scalar" for argument in interface.arguments]
+        values = ", ".join(
+            f"norm_float(v[{i}])" if is_float else f"v[{i}]" for i, is_float in enumerate(floats)
+        )
+        types = ", ".join("float" if is_float else "int64_t" for is_float in floats)
+        source.lines.append(f"HIDDEN void {kernel.name}({types});")
         source.lines.append(f"static void {code}(const int64_t *v) {{ {kernel.name}({values}); }}")
     lengths = schedule.lengths[0], schedule.lengths[-1], schedule.lengths.step
     info = _braces([_string(kernel.name), _string(kernel.target.name), traits, *lengths])

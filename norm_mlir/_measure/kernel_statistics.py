@@ -7,6 +7,7 @@ import numpy as np
 
 from norm_mlir._measure.checking import fixed_sizes
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.ops import Role
 from norm_mlir.dialect.reference.interval import Array
 from norm_mlir.dialect.sizes import ceil_div, round_up
 from norm_mlir.dialect.types import PARTIAL_SUMS, Tensor
@@ -99,5 +100,6 @@ def _count(build: Build, interface: Interface, columns: int) -> tuple[float, flo
     pointers, rows = interface.pointers(inputs, outputs), min(per_block, planned.rows)
     one_workgroup = planned._replace(geometry=interface.geometry(rows))
     launch = SimulatedLaunch(SimulatedExecutable(build), one_workgroup, pointers)
-    counts = launch.simulate([view.address for view in pointers])
+    scalars = [0] * len(interface.inputs_with(Role.SCALAR))
+    counts = launch.simulate([*(view.address for view in pointers), *scalars])
     return counts.instructions / rows, counts.bytes_read / rows, counts.bytes_written / rows, counts.barriers

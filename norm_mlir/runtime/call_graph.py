@@ -7,7 +7,7 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.ops import NormOp
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of
-from norm_mlir.dialect.types import Tensor, is_supported
+from norm_mlir.dialect.types import Tensor, is_argument
 from norm_mlir.passes.kernels import is_kernel
 from norm_mlir.runtime.function import CallGraph, KernelCall
 from norm_mlir.runtime.kernel import JitKernel
@@ -23,7 +23,7 @@ def argument_names(function: ir.OpView) -> list[str]:
     names = []
     for position, argument in enumerate(body_of(function).arguments):
         uses = [use for use in argument.uses if isinstance(use.owner, NormOp)]
-        role = f" ({uses[-1].owner.roles[uses[-1].operand_number]})" if uses else ""
+        role = f" ({list(uses[-1].owner.roles)[uses[-1].operand_number]})" if uses else ""
         names.append(f"argument {position}{role}")
     return names
 
@@ -61,9 +61,11 @@ class GraphReader:
         """Raises an `IRError` at the first thing in `function` that is not a launch of a kernel."""
         try:
             for argument in body_of(function).arguments:
-                if not is_supported(argument.type):
+                if not is_argument(argument.type):
                     raise _CannotRun(function, f"it takes {argument.type}")
             body = self._body(symbol_of(function), ())
+            if ir.F32Type.get() in function.type.results:
+                raise _CannotRun(function, "it returns f32")
         except _CannotRun as refusal:
             op, reason = refusal.args
             error = IRError.at(op, f"@{symbol_of(function)} cannot run: {reason}")

@@ -1,12 +1,16 @@
 """A compiled function: a list of kernel launches, and the checks on what callers pass to it."""
 
 import functools
+import math
+import numbers
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.types import Tensor
+from norm_mlir.dialect.types import F32, SCALAR, Tensor
 from norm_mlir.runtime.arrays import HOST, NUMPY, Arrays, Place, View, library_of
 from norm_mlir.runtime.kernel import JitKernel
 from norm_mlir.runtime.machine import Machine
@@ -69,6 +73,7 @@ class CallGraph:
 class CompiledFunction:
     """Takes NumPy arrays or torch tensors, and returns the same kind: one result bare, several as a tuple.
 
+    An argument of the type `f32` takes a number.
     `out` takes a tensor for each result, or None in the place of one to allocate. A tensor there may overlap
     the arguments in any way, but must not share memory with another result or between its own elements.
     """
@@ -77,15 +82,22 @@ class CompiledFunction:
         self.name = name
         self._graph, self._machine = graph, machine
         self._types = graph.types
+        self._scalars = [position for position, type_ in enumerate(graph.arguments) if type_ == SCALAR]
         self._shapes_by_arguments: dict[tuple[Any, ...], list[Sizes]] = {}
 
     def __call__(self, *arguments: Any, out: Any = None) -> Any:
         graph = self._graph
         if len(arguments) != len(graph.arguments):
             raise NormError(f"@{self.name} takes {len(graph.arguments)} arguments, but got {len(arguments)}")
+        scalars = {position: _bits(arguments[position], graph.names[position]) for position in self._scalars}
+        if scalars:  # A tensor stands in for each, so that the rest decide the library and the device.
+            tensor = next((each for i, each in enumerate(arguments) if i not in scalars), np.empty((), "f"))
+            arguments = tuple(tensor if i in scalars else each for i, each in enumerate(arguments))
         arrays = library_of(arguments[0], graph.names[0]) if arguments else NUMPY
         place = arrays.place(arguments, graph.names)
         views = list(map(arrays.view, arguments, graph.names))
+        for position, bits in scalars.items():
+            views[position] = View(bits, (), (), F32)
         shapes = self._shapes(views)
         outs = (
             [None] * len(graph.returned) if out is None else self._check_out(out, arrays, arguments, shapes)
@@ -93,7 +105,7 @@ class CompiledFunction:
         if place.memory == self._machine.memory:
             results = self._run_in_place(arrays, place, list(arguments), views, shapes, outs)
         elif arrays is NUMPY:
-            results = self._run_staged(arguments, shapes)
+            results = self._run_staged(arguments, views, shapes)
         else:
             if place == HOST:
                 _ = self._machine.driver  # That there is no such GPU at all is the better message.
@@ -160,7 +172,7 @@ class CompiledFunction:
             position: copy_of(value) for position, value in enumerate(returned) if value < count
         }
         for value in range(count):
-            if views[value].needs_copy:
+            if views[value].needs_copy and value not in self._scalars:
                 values[value] = copy_of(value)
                 views[value] = arrays.view(values[value], "")
         wanted = dict(zip(returned, outs)) if self._graph.writes_in_place else {}
@@ -188,9 +200,10 @@ class CompiledFunction:
             kernel.would_overwrite(i, views[operands[i]], view) for i in kernel.used
         )
 
-    def _run_staged(self, arguments: Sequence[Any], shapes: Sequence[Sizes]) -> list[Any]:
+    def _run_staged(self, arguments: Sequence[Any], views: list[View], shapes: Sequence[Sizes]) -> list[Any]:
         with Staging(self._machine.driver) as staging:
-            views = list(map(staging.upload, arguments, self._types))
+            inputs = zip(arguments, views, self._types)
+            views = [view if type_ == SCALAR else staging.upload(a, type_) for a, view, type_ in inputs]
             views += map(staging.empty, shapes[len(views) :], self._types[len(views) :])
             self._launch(views, staging.place)
             return [staging.download(views[value], self._types[value]) for value in self._graph.returned]
@@ -209,6 +222,14 @@ class CompiledFunction:
 def graph_of(function: CompiledFunction) -> CallGraph:
     """Returns a function's graph, which is kept out of the public API of `CompiledFunction`."""
     return function._graph
+
+
+def _bits(number: Any, name: str) -> int:
+    """Returns the bits of an f32 argument, which take the place of an address."""
+    value = number.item() if getattr(number, "shape", None) == () else number
+    if not isinstance(value, numbers.Real) or float(np.finfo(np.float32).max) < abs(float(value)) < math.inf:
+        raise NormError(f"{name} must be a number within f32's range, but is {number!r}")
+    return int(np.float32(float(value)).view(np.uint32))
 
 
 def _check_type(view: View, declared: Tensor, name: str) -> None:

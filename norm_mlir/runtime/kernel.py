@@ -63,7 +63,7 @@ class JitKernel(KernelShapes):
         if 0 in inputs[self.x].shape and (self.summed is None or all(0 in view.shape for view in outputs)):
             return
         views = [*(inputs[position] for position in self.used), *outputs]
-        addresses = [view.address for view in views]
+        addresses = [view.address for view in (*views, *(inputs[position] for position in self.scalars))]
         for launch in self.plan(inputs, outputs, views, place.device).launches:
             launch.run(addresses, place.stream)
 

@@ -46,6 +46,8 @@ def plan_launches(
                 strides = (0,) * interface.missing_axes(argument) + strides_of(view)
                 skipped = 0 if interface.is_table(argument) else sum(map(int.__mul__, start, strides))
                 offsets.append(skipped * view.element.size)
+            elif argument.kind == "scalar":
+                offsets.append(0)
             elif argument.axis is None:
                 scalars.append(counts[argument.kind])
             else:

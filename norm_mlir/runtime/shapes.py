@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.ops import Role
 from norm_mlir.dialect.types import PARTIAL_SUMS, SHUFFLED, Shape, Tensor, format_shape
 from norm_mlir.lowering.abi import MAX_ROWS
 from norm_mlir.passes.row_program import RowProgram
@@ -18,7 +19,9 @@ class KernelShapes:
     """What a kernel asks of its tensors. It keeps no IR, so it can be used without the compiler's lock."""
 
     def __init__(self, program: RowProgram) -> None:
-        self.name, self.x, self.used, self.streamed = program.name, program.x, program.used, program.streamed
+        self.name, self.x, self.streamed = program.name, program.x, program.streamed
+        self.scalars = [position for position in program.used if program.roles[position] is Role.SCALAR]
+        self.used = [position for position in program.used if position not in self.scalars]
         self.inputs, self.outputs = program.input_types, program.output_types
         self.summed, self.adds_slices = program.summed, program.adds_slices
         self._tables, self._grains = program.tables, program.output_grains

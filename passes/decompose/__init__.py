@@ -147,6 +147,7 @@ _RULES: dict[type, Callable[..., list[Value]]] = {
     ops.LayerNormBackward: _layernorm_backward,
     ops.FusedAdd: _fused_add,
     ops.Quant: quantization.quant,
+    ops.QuantBounded: quantization.quant_bounded,
     ops.QuantStatic: quantization.quant_static,
     ops.Rope: rotary.rope,
     ops.Rotate: rotary.rotate,

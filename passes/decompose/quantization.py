@@ -12,12 +12,18 @@ _MANTISSA_BITS = 23
 _MANTISSA = (1 << _MANTISSA_BITS) - 1
 
 
-def quant(op: ops.Quant, x: Value, smooth: Value | None = None) -> list[Value]:
+def quant_bounded(op: ops.QuantBounded, x: Value, bound: Value, smooth: Value | None = None) -> list[Value]:
+    return quant(op, x, smooth, bound.maximum(ops.SMALLEST_AMAX))
+
+
+def quant(
+    op: ops.DynamicQuant, x: Value, smooth: Value | None = None, bound: Value | None = None
+) -> list[Value]:
     v = x if smooth is None else x * smooth
     amax = reduce("amax", v, group=op.group)
     if amax_min := op.option("amax_min"):
         amax = amax.maximum(amax_min)
-    if amax_max := op.option("amax_max"):
+    if amax_max := bound or op.option("amax_max"):
         amax = amax.minimum(amax_max)
     scale, inverse = _mx_scale(op, amax) if op.is_mx else _f32_scale(op, amax)
     if op.option("rounding") == "toward_zero" and not op.is_mx:
@@ -41,7 +47,7 @@ def quant_static(op: ops.QuantStatic, x: Value, scale: Value) -> list[Value]:
     return [_encode(op, _saturate(op, scaled))]
 
 
-def _f32_scale(op: ops.Quant, amax: Value) -> tuple[Value, Value]:
+def _f32_scale(op: ops.DynamicQuant, amax: Value) -> tuple[Value, Value]:
     """Returns the f32 scale to store, and the factor by which to multiply the values."""
     stored = divisor = amax * (1 / op.limits[1])
     if scale_min := op.option("scale_min"):
@@ -60,7 +66,7 @@ def _f32_scale(op: ops.Quant, amax: Value) -> tuple[Value, Value]:
     return stored, inverse
 
 
-def _mx_scale(op: ops.Quant, amax: Value) -> tuple[Value, Value]:
+def _mx_scale(op: ops.DynamicQuant, amax: Value) -> tuple[Value, Value]:
     """Returns the E8M0 scale and its reciprocal. Each rule is an exact integer add to the bits of amax."""
     top = int(np.float32(op.limits[1]).view(np.uint32))
     carries = {"round_up": _MANTISSA - (top & _MANTISSA), "even": 1 << (_MANTISSA_BITS - 2), "floor": 0}

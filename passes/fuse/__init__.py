@@ -8,7 +8,7 @@ from norm_mlir.dialect.bindings import func, ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.elementwise import is_constant
 from norm_mlir.dialect.rewriting import before, body_of, clone_with, name_of, producer, symbol_of, users, walk
-from norm_mlir.dialect.types import is_supported, shape_of
+from norm_mlir.dialect.types import is_argument, shape_of
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.fuse.clusters import Cluster, find_clusters, is_fusable
 from norm_mlir.passes.kernels import add_kernel, is_kernel, name_kernel
@@ -47,9 +47,12 @@ class _Outliner:
         results = {value for op in body for value in op.results}
         inputs = list(dict.fromkeys(value for op in body for value in op.operands if value not in results))
         for op in body:
-            if any(value in inputs and not isinstance(value.type, ir.ShapedType) for value in op.operands):
+            if any(
+                value in inputs and not isinstance(value.type, ir.ShapedType | ir.F32Type)
+                for value in op.operands
+            ):
                 raise IRError.at(
-                    op, "a kernel's scalars must be constants; pass this one as a tensor of rank 0"
+                    op, "a kernel's scalars must be constants or f32; pass this one as a tensor of rank 0"
                 )
         outputs = [v for op in cluster.ops for v in op.results if any(u not in cluster.ops for u in users(v))]
         inputs, outputs = _own_signature(function, body, outputs) or (inputs, outputs)
@@ -84,7 +87,8 @@ def _recomputed(cluster: Cluster) -> list[ir.OpView]:
     found: list[ir.OpView] = []
 
     def visit(op: ir.OpView, depth: int) -> None:
-        for source in map(producer, op.operands[::2] if isinstance(op, ops.Rope) else op.operands):
+        roles = op.roles.values() if isinstance(op, ops.NormOp) else itertools.repeat(None)
+        for source in (producer(x) for x, role in zip(op.operands, roles) if role is not ops.Role.TABLE):
             if (
                 source is None
                 or source in cluster.ops
@@ -113,4 +117,4 @@ def _own_signature(
     returned = list(last.operands)
     if len(returned) != len(outputs) or set(returned) != set(outputs):
         return None
-    return (list(block.arguments), returned) if all(is_supported(a.type) for a in block.arguments) else None
+    return (list(block.arguments), returned) if all(is_argument(a.type) for a in block.arguments) else None

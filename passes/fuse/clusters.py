@@ -69,7 +69,7 @@ def find_clusters(function: ir.OpView) -> list[Cluster]:
             if source is None or source not in cluster_of or source.operation.block != op.operation.block:
                 continue
             first, second = cluster_of[source], cluster_of[op]
-            is_table = isinstance(op, ops.Rope) and position == 1
+            is_table = isinstance(op, ops.NormOp) and op.role_of(position) is ops.Role.TABLE
             shape = None if first is second or is_table else _joint_shape(first, second, operand)
             if shape is not None and _gather(first.ops, second.ops, cluster_of, order):
                 joined = Cluster(first.ops + second.ops, shape)
@@ -112,7 +112,7 @@ def _joint_shape(first: Cluster, second: Cluster, edge: ir.Value) -> Shape | Non
     )
     source = producer(edge)
     # In a dynamic row, scales by group have the same type as the row itself.
-    is_grouped = isinstance(source, ops.Quant) and source.group and edge == source.results[1]
+    is_grouped = isinstance(source, ops.DynamicQuant) and source.group and edge == source.results[1]
     if is_grouped or not nests or (earlier and _turns(second)) or _sums_clash(first.ops + second.ops):
         return None
     for whole, other in ((first, second), (second, first)):
@@ -124,7 +124,7 @@ def _joint_shape(first: Cluster, second: Cluster, edge: ir.Value) -> Shape | Non
 
 
 def _groups(cluster: Cluster) -> list[int]:
-    return [op.group for op in cluster.ops if isinstance(op, ops.Quant) and op.group]
+    return [op.group for op in cluster.ops if isinstance(op, ops.DynamicQuant) and op.group]
 
 
 def _sums_clash(together: list[ir.OpView]) -> bool:

@@ -24,17 +24,10 @@ int cuDevicePrimaryCtxRetain(void **context, int device) { return *context = &sm
 int cuCtxGetCurrent(void **context) { return *context = current, sm ? SUCCESS : NOT_INITIALIZED; }
 int cuCtxSetCurrent(void *context) { return current = context, contexts++, 0; }
 int cuCtxGetId(void *context, unsigned long long *id) { return *id = contexts, 0; }
-int cuStreamSynchronize(void *stream) { return 0; }
-int cuMemcpyHtoD_v2(void *to, const void *from, size_t size) { return memcpy(to, from, size), 0; }
 
 int cuCtxGetDevice(int *device) {
   NEED_CONTEXT;
   return *device = 0;
-}
-
-int cuMemAlloc_v2(void **address, size_t size) {
-  NEED_CONTEXT;
-  return *address = malloc(size), 0;
 }
 
 int cuModuleLoadData(const char **module, const char *ptx) {
@@ -47,11 +40,11 @@ int cuModuleGetFunction(const char **function, const char *module, const char *n
   return (*function = strstr(module, name)) ? SUCCESS : NOT_FOUND;
 }
 
-// In the tests' kernel, the third argument is the address of epsilon.
+// In the tests' kernel, the fourth argument is epsilon.
 int cuLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                    unsigned block_y, unsigned block_z, unsigned shared_bytes, void *stream, void **parameters,
                    void **extra) {
   NEED_CONTEXT;
-  printf("launch on %p with %g\n", stream, **(float **)parameters[2]);
+  printf("launch on %p with %g\n", stream, *(float *)parameters[3]);
   return fflush(stdout);
 }

@@ -18,7 +18,7 @@ from harness import assert_within_tolerance, inputs_for, one_op
 
 WIDE, NARROW = "rmsnorm_bf16_noadd_noquant_n128_v8", "rmsnorm_bf16_noadd_noquant_n256_v1"
 FLAGS = "--receipt=1", "--api=rmsnorm", "--traits=add=none,quant=none"
-LOADS = "hipGetDeviceProperties", "hipModuleLoadData", "hipMalloc"
+LOADS = "hipGetDeviceProperties", "hipModuleLoadData"
 
 PRELUDE = """
 import ctypes, os, sys, threading
@@ -103,18 +103,15 @@ def test_threads_on_several_chips_load_everything_once(on_amd):
         print(outcomes)"""
     outcomes, gpus = on_amd(script, "gfx942", "gfx1100", "gfx942", rocm="none: the program's own is used")
     assert outcomes == [(c.OK, None)] * 12 + [(c.OK, WIDE)] * 36
-    assert list(map(gpus.calls.count, LOADS)) == [3, 3, 6]
-    seen = []
-    for launch in gpus.launches:
-        device, epsilon = gpus.allocations[struct.unpack_from("<Q", launch.arguments, 16)[0]]
-        assert device == launch.device and launch.stream
-        seen.append((device, *struct.unpack("<f", epsilon)))
+    assert list(map(gpus.calls.count, LOADS)) == [3, 3] and not gpus.allocations
+    assert all(launch.stream for launch in gpus.launches)
+    seen = [(launch.device, *struct.unpack_from("<f", launch.arguments, 24)) for launch in gpus.launches]
     assert sorted(seen) == [(device, eps) for device in range(3) for eps in [0.5] * 8 + [2] * 4]
 
 
 def test_a_repeated_call_only_launches(on_amd):
     """That is all that a graph capture allows."""
-    _, gpus = on_amd("print([call(), call(x=0x5000, rows=9)])")
+    _, gpus = on_amd("print([call(), call(x=0x5000, rows=9, epsilon=3)])")
     assert gpus.calls[-3:] == ["hipModuleGetFunction", *["hipModuleLaunchKernel"] * 2]
 
 
@@ -124,7 +121,7 @@ def test_a_batch_of_more_than_2_to_the_32_threads_is_split(on_amd):
     assert outcome == (c.OK, WIDE) and len(gpus.launches) == 3
     done = 0
     for launch in gpus.launches:
-        x, weight, _, y, count, *rest = struct.unpack("<8q", launch.arguments)
+        x, weight, y, _, count, *rest = struct.unpack("@3qf4q", launch.arguments)
         assert (x, weight, y, *rest) == (0x1000 + 256 * done, 0x2000, 0x3000 + 272 * done, 128, 128, 136)
         done += count
     assert done == rows
@@ -161,7 +158,6 @@ def test_a_chip_that_was_not_built(on_amd):
     ("function", "action"),
     [
         ("hipGetDeviceProperties", "finding an AMD GPU"),
-        ("hipMalloc", "storing a new epsilon (which a graph capture forbids)"),
         ("hipModuleLoadData", "loading the kernel"),
         ("hipModuleLaunchKernel", "the launch"),
     ],

@@ -6,8 +6,9 @@ from compat_harness import BF16, FP8, launched, operands, row
 from pytorch.torch_harness import on_each_device
 from torch_oracle import assert_matches, encoded, quantized, rms, rope
 
-from norm_mlir import NormError
+from norm_mlir import NormError, record_launches
 from norm_mlir.compat import vllm
+from norm_mlir.lowering.backends.base import Backend
 
 FNUZ = torch.float8_e4m3fnuz
 LIMITS = {
@@ -90,19 +91,22 @@ def test_per_block(shape, transposed, alignment, scale_shape, strides, device):
     assert found[1].stride() == strides
 
 
-@pytest.mark.parametrize(("inference", "reads"), [(False, 2), (True, 4)])
 @on_each_device
-def test_scale_ub_is_read_once_for_each_version(inference, reads, device, monkeypatch):
-    (x, _, weight), seen, item = operands(device), [], torch.Tensor.item
-    monkeypatch.setattr(torch.Tensor, "item", lambda tensor: seen.append(tensor) or item(tensor))
-    with torch.inference_mode(inference):
-        bound = torch.zeros(1, device=device)
-        for value, scale in ((0.5, 0.5 / 448), (-1.0, 1 / (512 * 448))):
-            bound.fill_(value)
-            for _ in range(2):
-                _, scales = launched(vllm.rms_norm_dynamic_per_token_quant, x, weight, 1e-6, FP8, bound)
-                assert_matches(scales, torch.full((14, 1), scale))
-    assert len(seen) == reads
+def test_the_kernel_reads_scale_ub_so_a_new_value_compiles_nothing(device, monkeypatch):
+    x, weight, bound = (
+        torch.randn(3, 256, device=device),
+        torch.ones(256, device=device),
+        torch.ones(1, device=device),
+    )
+    vllm.rms_norm_dynamic_per_token_quant(x, weight, 1e-6, FP8, bound)
+    monkeypatch.setattr(torch.Tensor, "item", lambda _: pytest.fail("the host read a tensor"))
+    monkeypatch.setattr(Backend, "optimise", lambda *_: pytest.fail("a kernel was compiled"))
+    for value, scale in ((0.5, 0.5 / 448), (-1.0, 1 / (512 * 448))):
+        bound.data.fill_(value)
+        with record_launches() as launches:
+            _, scales = vllm.rms_norm_dynamic_per_token_quant(x, weight, 1e-6, FP8, bound)
+        assert scales.flatten().tolist() == pytest.approx([scale] * 3)
+        assert all(bound.data_ptr() in launch.arguments for launch in launches) and launches
 
 
 @pytest.mark.parametrize(("head", "rotary", "is_neox"), [(128, 128, True), (96, 48, False)])

@@ -417,3 +417,11 @@ func.func @f(%x: tensor<64x?xf32>) {
   %r = "norm.reduce"(%x) {kind = "sum"} : (tensor<64x?xf32>) -> tensor<64xf32>
   return
 }
+
+// -----
+
+func.func @bound(%x: tensor<4x64xf32>, %bound: tensor<4x1xf32>) {
+  // expected-error @+1 {{amax_max must hold one value}}
+  %q, %scale = "norm.quant_bounded"(%x, %bound) : (tensor<4x64xf32>, tensor<4x1xf32>) -> (tensor<4x64xi8>, tensor<4x1xf32>)
+  return
+}

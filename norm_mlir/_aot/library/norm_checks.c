@@ -80,7 +80,7 @@ static norm_status measure(Call *call) {
 static int64_t matching_size(const Call *call, const Operand *operand, int axis) {
   const norm_tensor *x = &call->tensors[call->function->x];
   int64_t size = x->sizes[x->rank - operand->rank + axis];
-  if (operand->use < OUTPUT) return operand->shape[axis] == 1 ? 1 : size;
+  if (operand->use < DESTINATION) return operand->shape[axis] == 1 ? 1 : size;
   if (axis == operand->rank - 1) size = operand->grain ? size / operand->grain / operand->per_byte : 1;
   int64_t step = operand->padding[0] ? operand->padding[axis] : 1;
   return size + (step - size % step) % step;
@@ -90,7 +90,7 @@ static norm_status check_sizes(const Call *call, int position) {
   const Operand *operand = &call->function->operands[position];
   for (int axis = 0; axis < operand->rank; axis++) {
     int64_t size = call->tensors[position].sizes[axis], wanted = size;
-    if (operand->use < OUTPUT && operand->shape[axis] != DYNAMIC) wanted = operand->shape[axis];
+    if (operand->use < DESTINATION && operand->shape[axis] != DYNAMIC) wanted = operand->shape[axis];
     if (size == wanted && operand->use != TABLE) wanted = matching_size(call, operand, axis);
     if (size != wanted)
       return refuse(call, position, "must have size %" PRId64 " on axis %d, but has %" PRId64, wanted, axis,
@@ -115,7 +115,7 @@ static norm_status check_memory(const Call *call, int position) {
   if (operand->grain == 1 && tensor->sizes[last] > 1 && tensor->strides[last] != 1)
     return refuse(call, position, "must have stride 1 on its last axis, but has %" PRId64,
                   tensor->strides[last]);
-  if (operand->use < OUTPUT) return NORM_OK;
+  if (operand->use < DESTINATION) return NORM_OK;
   uint64_t least = operand->grain == 1 ? tensor->sizes[last] : 1;
   for (int axis = 0; axis < tensor->rank - (operand->grain == 1); axis++)
     if (tensor->sizes[axis] > 1 && magnitude(tensor->strides[axis]) < least)

@@ -11,12 +11,6 @@ norm_status norm_current_device(Device **device, int *chip) {
   return NORM_OK;
 }
 
-norm_status norm_constant(Device *device, const float *value, void **address) {
-  (void)device;
-  *address = (void *)value;
-  return NORM_OK;
-}
-
 norm_status norm_start(Device *device, const Kernel *kernel, int64_t rows, int64_t *values, void *stream) {
   (void)device, (void)rows, (void)stream;
   kernel->entry(values);

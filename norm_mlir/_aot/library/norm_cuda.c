@@ -27,9 +27,6 @@ norm_status norm_open_driver(Driver *driver) {
   BIND(library, "cuModuleLoadData", driver->load_module);
   BIND(library, "cuModuleGetFunction", driver->get_function);
   BIND(library, "cuLaunchKernel", driver->launch);
-  BIND(library, "cuMemAlloc_v2", driver->allocate);
-  BIND(library, "cuMemcpyHtoD_v2", driver->upload);
-  BIND(library, "cuStreamSynchronize", driver->synchronize);
   BIND(library, "cuInit", init);
   BIND(library, "cuGetErrorString", get_error_string);
   BIND(library, "cuDeviceGet", get_device);

@@ -52,6 +52,11 @@ static int64_t value_of(const Argument *argument, const Call *call, const Part *
   const Operand *operand = &call->function->operands[argument->tensor];
   if (argument->kind == ROWS) return part->rows;
   if (!tensor->data) return 0;
+  if (argument->kind == VALUE) {  // The drivers read its four bytes from the start of the slot.
+    int64_t slot = 0;
+    memcpy(&slot, tensor->data, sizeof(float));
+    return slot;
+  }
   if (argument->kind == SIZE) return tensor->sizes[argument->axis];
   if (argument->kind == STRIDE) return norm_stride(tensor, argument->axis);
   int missing_axes = call->tensors[call->function->x].rank - tensor->rank;

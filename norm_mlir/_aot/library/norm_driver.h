@@ -14,9 +14,6 @@ typedef struct {
   int (*launch)(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                 unsigned block_y, unsigned block_z, unsigned shared_bytes, void *stream, void **parameters,
                 void **extra);
-  int (*allocate)(void **address, size_t size);
-  int (*upload)(void *to, const void *from, size_t size);
-  int (*synchronize)(void *stream);
 } Driver;
 
 // norm_hip.c or norm_cuda.c

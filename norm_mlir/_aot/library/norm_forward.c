@@ -42,7 +42,7 @@ norm_status norm_forward(const norm_traits *traits, const norm_args *args, void 
     return norm_fail(NORM_INVALID_ARGUMENT, "epsilon must be finite and at least 0, but is %g",
                      args->epsilon);
   Device *device;
-  int chip, epsilon = 0;
+  int chip;
   Call call;
   TRY(norm_current_device(&device, &chip));
   TRY(find(traits, chip, &call.function));
@@ -73,12 +73,9 @@ norm_status norm_forward(const norm_traits *traits, const norm_args *args, void 
         .strides = has_stride ? strides[operand->role] : packed,
     };
     unused[operand->role] = NULL;
-    if (operand->role == ROLE_EPSILON) epsilon = position;
   }
   for (Role role = ROLE_X; role < ROLES; role++)
     if (unused[role]) return refuse_unused(call.function, role);
   TRY(norm_check(&call));
-  // A kernel reads every operand from memory.
-  TRY(norm_constant(device, &args->epsilon, &call.tensors[epsilon].data));
   return norm_dispatch(&call, device, stream);
 }

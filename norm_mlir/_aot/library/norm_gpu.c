@@ -1,7 +1,7 @@
-// Loads kernels and constants on each GPU when they are first needed, and launches them.
+// Loads kernels on each GPU when they are first needed, and launches them.
 //
-// Nothing is ever freed, since a captured graph may use it for as long as the process runs. So the lists
-// only grow, at their heads, and a call that finds what it needs takes no lock.
+// Nothing is ever freed, since a captured graph may use it for as long as the process runs. So the list
+// of devices only grows, at its head, and a call that finds what it needs takes no lock.
 
 #include <dlfcn.h>
 #include <pthread.h>
@@ -12,18 +12,11 @@
 
 #include "norm_driver.h"
 
-typedef struct Constant {
-  const struct Constant *next;
-  float value;
-  void *address;
-} Constant;
-
 struct Device {
   Device *next;
   uint64_t key;
   int chip;
   char name[64];
-  const Constant *_Atomic constants;
   void *_Atomic functions[];  // One for each of norm_kernels.
 };
 
@@ -85,32 +78,6 @@ norm_status norm_current_device(Device **device, int *chip) {
   if (*chip < 0)
     return norm_fail(NORM_NOT_BUILT, "the kernels were built for %s, but this GPU is %s", norm_chip_list,
                      (*device)->name);
-  return NORM_OK;
-}
-
-static void *find_constant(Device *device, float value) {
-  const Constant *constant = device->constants;
-  while (constant && constant->value != value) constant = constant->next;
-  return constant ? constant->address : NULL;
-}
-
-static norm_status add_constant(Device *device, float value) {
-  if (find_constant(device, value)) return NORM_OK;
-  const char *action = "storing a new epsilon (which a graph capture forbids)";
-  Constant made = {device->constants, value, NULL};
-  TRY(norm_driver_status(driver.allocate(&made.address, sizeof value), action));
-  TRY(norm_driver_status(driver.upload(made.address, &value, sizeof value), action));
-  // The copy may return before it has arrived, and not every stream waits for the default one.
-  TRY(norm_driver_status(driver.synchronize(NULL), action));
-  Constant *constant = malloc(sizeof made);
-  if (!constant) return out_of_memory();
-  *constant = made;
-  device->constants = constant;
-  return NORM_OK;
-}
-
-norm_status norm_constant(Device *device, const float *value, void **address) {
-  while (!(*address = find_constant(device, *value))) TRY_LOCKED(add_constant(device, *value));
   return NORM_OK;
 }
 

@@ -82,9 +82,6 @@ norm_status norm_open_driver(Driver *driver) {
   BIND(library, "hipModuleLoadData", driver->load_module);
   BIND(library, "hipModuleGetFunction", driver->get_function);
   BIND(library, "hipModuleLaunchKernel", driver->launch);
-  BIND(library, "hipMalloc", driver->allocate);
-  BIND(library, "hipMemcpyHtoD", driver->upload);
-  BIND(library, "hipStreamSynchronize", driver->synchronize);
   BIND(library, "hipGetDevice", get_device);
   BIND(library, "hipGetLastError", get_last_error);
   BIND(library, "hipGetErrorString", get_error_string);

@@ -34,7 +34,8 @@ typedef enum {
   STREAMED,  // An input of x's shape.
   SHARED,    // An input that broadcasts to it.
   TABLE,     // An input whose rows are picked by position.
-  OUTPUT,
+  SCALAR,    // An f32 in the host's memory, which is passed by value.
+  DESTINATION,
   OPTIONAL,  // An output that a null pointer skips.
 } Use;
 
@@ -51,7 +52,7 @@ typedef struct {
 
 // `tensor` counts a function's inputs, and then its outputs.
 typedef struct {
-  enum { POINTER, ROWS, SIZE, STRIDE } kind;
+  enum { POINTER, ROWS, SIZE, STRIDE, VALUE } kind;
   uint8_t tensor, axis;
   uint8_t alignment;  // In bytes, of each row behind a pointer.
 } Argument;
@@ -118,8 +119,6 @@ typedef struct Device Device;
 
 // This thread's device, and its place in norm_chips.
 norm_status norm_current_device(Device **device, int *chip);
-// Where the device can read `*value`. A GPU keeps one copy of each distinct value.
-norm_status norm_constant(Device *device, const float *value, void **address);
 norm_status norm_start(Device *device, const Kernel *kernel, int64_t rows, int64_t *values, void *stream);
 
 // norm_checks.c and norm_dispatch.c
@@ -135,6 +134,11 @@ extern const char *const norm_role_names[ROLES];
 norm_status norm_check(Call *call);
 // For a call that has been checked.
 norm_status norm_dispatch(const Call *call, Device *device, void *stream);
+
+// Returns the f32 at the start of an argument's slot.
+static inline float norm_float(int64_t slot) {
+  return (union { int64_t slot; float value; }){slot}.value;
+}
 
 // An axis of one element may claim any stride. Here it has 0.
 static inline int64_t norm_stride(const norm_tensor *tensor, int axis) {

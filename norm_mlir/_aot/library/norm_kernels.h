@@ -84,13 +84,13 @@ typedef struct {
   int64_t x_stride, residual_stride, y_stride, sum_stride;
 } norm_args;
 
-// On a GPU, the first call with each kernel and each epsilon loads it. Make that call before capturing a
-// graph.
+// On a GPU, the first call with each kernel loads it. Make that call before capturing a graph.
 norm_status norm_forward(const norm_traits *traits, const norm_args *args, void *stream);
 
 // The functions of an IR file.
 
 // Sizes and strides count elements, but for NORM_F4E2M1FN, where they count bytes of two codes each.
+// An argument of the type f32 is a tensor of rank 0 in the host's memory.
 typedef struct {
   void *data;
   norm_type type;

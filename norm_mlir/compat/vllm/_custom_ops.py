@@ -7,9 +7,9 @@ import torch
 
 import norm_mlir.torch as norm
 from norm_mlir.compat._arguments import FP8, fp8_format, require
-from norm_mlir.compat._scale_bound import amax_bound
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.sizes import round_up
+from norm_mlir.torch._api.functional import bounded_rms_norm
 
 _QMAX = {dtype: torch.finfo(dtype).max for dtype in FP8} | {torch.float8_e4m3fnuz: 224.0}
 _SCALE_FLOORS = {torch.int8: 2.0**-23} | {dtype: 1 / (512 * qmax) for dtype, qmax in _QMAX.items()}
@@ -64,7 +64,7 @@ def rms_norm_dynamic_per_token_quant(
     residual: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the codes, and scales of shape `(tokens, 1)`. Writes the sum to `residual`."""
-    codes, scales = _dynamic(input, weight, epsilon, _quant(quant_dtype, scale_ub), residual)
+    codes, scales = _dynamic(input, weight, epsilon, _quant(quant_dtype), scale_ub, residual)
     return codes, _by_token(scales)
 
 
@@ -86,10 +86,11 @@ def rms_norm_per_block_quant(
     if tma_alignment not in (0, 4):
         raise NormError(f"tma_alignment must be 0 or 4, but is {tma_alignment!r}")
     layout = "column_major" if is_scale_transposed else "row_major"
-    quant = _quant(quant_dtype, scale_ub, group_size=columns, scale_layout=layout)
+    quant = _quant(quant_dtype, group_size=columns, scale_layout=layout)
     if is_scale_transposed and tma_alignment:
-        return _dynamic(input, weight, epsilon, quant, residual, _tma_scales(input, columns, tma_alignment))
-    codes, scales = _dynamic(input, weight, epsilon, quant, residual)
+        padded = _tma_scales(input, columns, tma_alignment)
+        return _dynamic(input, weight, epsilon, quant, scale_ub, residual, padded)
+    codes, scales = _dynamic(input, weight, epsilon, quant, scale_ub, residual)
     return codes, _by_token(scales)
 
 
@@ -120,11 +121,10 @@ def fused_qk_norm_rope(
     )
 
 
-def _quant(dtype: torch.dtype, scale_ub: torch.Tensor | None, **groups: Any) -> norm.Quant:
+def _quant(dtype: torch.dtype, **groups: Any) -> norm.Quant:
     if not isinstance(dtype, torch.dtype) or dtype not in _SCALE_FLOORS:
         raise NormError(f"quant_dtype must be torch.int8 or an fp8 dtype, but is {dtype!r}")
-    bound = None if scale_ub is None else amax_bound(scale_ub)
-    return norm.Quant(dtype, qmax=_QMAX.get(dtype), amax_max=bound, scale_min=_SCALE_FLOORS[dtype], **groups)
+    return norm.Quant(dtype, qmax=_QMAX.get(dtype), scale_min=_SCALE_FLOORS[dtype], **groups)
 
 
 def _dynamic(
@@ -132,15 +132,17 @@ def _dynamic(
     weight: torch.Tensor,
     epsilon: float,
     quant: norm.Quant,
+    scale_ub: torch.Tensor | None,
     residual: torch.Tensor | None,
     scales: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Unlike the other ops, these normalise the unrounded sum, and round before the weight."""
     require(input=input)
-    codes, computed, *_ = norm.rms_norm(
+    codes, computed, *_ = bounded_rms_norm(
         input,
         weight,
         epsilon,
+        scale_ub,
         residual=residual,
         round_sum=False,
         round_before_weight=input.dtype,

@@ -17,7 +17,7 @@ from norm_mlir.lowering.environment import host_threads
 
 _NEXT, _COUNT, _FUNCTION, _BASES, _CALLS = range(5)
 """The words of a job: the next call to take, the number of calls, two addresses, and the calls' slots."""
-_TYPES = {"q": ir.IntType(64), "f": ir.FloatType()}
+_TYPES = {"q": ir.IntType(64), "I": ir.FloatType()}
 
 _forked = False
 

@@ -1,9 +1,11 @@
-"""The public functions `rms_norm`, `layer_norm` and `quantize`, and a partial norm for the drop-ins."""
+"""The public functions `rms_norm`, `layer_norm` and `quantize`, and two variants for the drop-ins."""
 
 from typing import Any, Literal
 
 import torch
 
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.torch._api.checks import no_tensor
 from norm_mlir.torch._api.request import Options, request
 from norm_mlir.torch._api.training import train
 from norm_mlir.torch._execution.call import Out, call
@@ -124,6 +126,26 @@ def partial_rms_norm(
     counted = constant(x, _counted, x.shape[-1], columns)
     tensors = (x, residual, weight, None, None, None, None, None, counted)
     return call(request, Options("rmsnorm", eps, **options), tensors, None)
+
+
+def bounded_rms_norm(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    scale_ub: torch.Tensor | None,
+    residual: torch.Tensor | None = None,
+    out: Out = None,
+    **options: Any,
+) -> Any:
+    """Quantises `rms_norm`'s result. The kernel itself reads `scale_ub`, an upper bound on each amax."""
+    if scale_ub is not None:
+        if not isinstance(scale_ub, torch.Tensor):
+            raise no_tensor("scale_ub", scale_ub)
+        if scale_ub.numel() != 1:
+            raise NormError(f"scale_ub must hold one value, but has shape {tuple(scale_ub.shape)}")
+        scale_ub = scale_ub.detach().reshape(()).to(x.device, torch.float32)
+    tensors = (x, residual, weight, *[None] * 6, scale_ub)
+    return call(request, Options("rmsnorm", eps, **options), tensors, out, train)
 
 
 def _counted(device: torch.device, length: int, columns: int) -> torch.Tensor:

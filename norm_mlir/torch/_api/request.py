@@ -19,7 +19,8 @@ from norm_mlir.torch._execution.call import Request
 from norm_mlir.torch._execution.description import Input, describe_layer
 from norm_mlir.torch._quant import settings_of
 
-ROLES = ("x", "residual", "weight", "bias", "smooth", "scale", "x_bias", "gate", "counted")
+ROLES = ("x", "residual", "weight", "bias", "smooth", "scale", "x_bias", "gate", "counted", "amax_max")
+_SINGLE = ("scale", "amax_max")
 _ROWS = ("x", "residual", "gate", "dy", "dtotal", "mean", "rstd")
 """The roles that have x's leading axes, and so never broadcast."""
 
@@ -50,7 +51,7 @@ def request(values: tuple[Any, ...], tensors: tuple[Any, ...], trains: bool = Fa
     given = {role: tensor for role, tensor in zip(ROLES, tensors) if tensor is not None or role == "x"}
     for role, tensor in given.items():
         check_tensor(role, tensor, given["x"], trains)
-        check_choice(f"{role}'s dtype", tensor.dtype, (torch.float32,) if role == "scale" else FLOAT_DTYPES)
+        check_choice(f"{role}'s dtype", tensor.dtype, (torch.float32,) if role in _SINGLE else FLOAT_DTYPES)
         _check_shape(role, tensor.shape, given["x"].shape)
     _check_options(options, given)
     length = specialized(given["x"].shape[-1])
@@ -69,7 +70,7 @@ def types_of(given: Mapping[str, torch.Tensor]) -> tuple[Input, ...]:
     types = []
     for role, tensor in given.items():
         leading = [1 if role not in _ROWS and size == 1 else None for size in tensor.shape[:-1]]
-        shape = (1,) * tensor.ndim if role == "scale" else (*leading, specialized(tensor.shape[-1]))
+        shape = (1,) * tensor.ndim if role in _SINGLE else (*leading, specialized(tensor.shape[-1]))
         types.append((role, shape, tensor.dtype))
     return tuple(types)
 
@@ -114,10 +115,10 @@ def _check_shape(role: str, shape: torch.Size, whole: torch.Size) -> None:
     elif role in _ROWS:
         if shape != whole:
             raise NormError(f"{role} must have x's shape {tuple(whole)}, but has {tuple(shape)}")
-    elif role == "scale":
+    elif role in _SINGLE:
         if shape.numel() != 1 or len(shape) > len(whole):
             raise NormError(
-                f"scale must hold one value and have at most x's rank, but has shape {tuple(shape)}"
+                f"{role} must hold one value and have at most x's rank, but has shape {tuple(shape)}"
             )
     elif not (
         0 < len(shape) <= len(whole)

@@ -95,7 +95,7 @@ def _describe(site: Site) -> str:
 
 def _with_operands(step: Step) -> str:
     assert not isinstance(step.op, str)
-    roles = () if step.op is ops.FusedAdd else step.op.roles[1 : len(step.operands)]
+    roles = () if step.op is ops.FusedAdd else list(step.op.roles)[1 : len(step.operands)]
     return f"{step.op.OPERATION_NAME}({', '.join(roles)})" if roles else str(step.op.OPERATION_NAME)
 
 

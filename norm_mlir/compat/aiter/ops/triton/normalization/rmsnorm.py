@@ -3,11 +3,11 @@
 from torch import Tensor
 
 import norm_mlir.torch as norm
-from norm_mlir.compat._scale_bound import amax_bound
 from norm_mlir.compat.aiter._arguments import drop_in, drop_in_with_autograd
 from norm_mlir.compat.aiter._buffers import add_and_normalize
 from norm_mlir.compat.aiter._conventions import adding, triton
 from norm_mlir.compat.aiter._scales import row_major
+from norm_mlir.torch._api.functional import bounded_rms_norm
 
 
 @drop_in_with_autograd
@@ -49,11 +49,12 @@ def rmsnorm2d_fwd_with_dynamicquant(
     dump_rms_norm: bool = False,
 ) -> Tensor | None:
     """`scale_ub` bounds each row's amax. With `dump_rms_norm`, returns y before it is quantised."""
-    bound = None if scale_ub is None else amax_bound(scale_ub)
-    bounds = {} if bound is None else {"amax_min": min(1e-12, bound), "amax_max": bound}
-    quant, dumps = triton(out.dtype, clamp_out, **bounds), bool(dump_rms_norm)
+    quant = triton(out.dtype, clamp_out, amax_min=None if scale_ub is None else 1e-12)
+    dumps = bool(dump_rms_norm)
     outs = (out, row_major(yscale, input), *[None] * dumps)
-    results = norm.rms_norm(input, weight, epsilon, quant=quant, return_unquantized=dumps, out=outs)
+    results = bounded_rms_norm(
+        input, weight, epsilon, scale_ub, quant=quant, return_unquantized=dumps, out=outs
+    )
     return results[2] if dumps else None
 
 
