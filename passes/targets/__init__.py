@@ -1,5 +1,6 @@
 """The chips that we compile for, and the names by which they are found. Each vendor's are in its own file."""
 
+import copyreg
 import functools
 import re
 
@@ -49,3 +50,7 @@ def _names() -> dict[str, Target]:
         for other in (name, *target.products.split(), *[f"{name}a"] * (target.vendor == "nvidia")):
             names[_NOISE.sub("", other.lower())] = target
     return names
+
+
+# A target travels to norm-gen's worker processes by name, since pickle cannot hold its heuristics' lambdas.
+copyreg.pickle(Target, lambda target: (find_target, (target.name,)))
