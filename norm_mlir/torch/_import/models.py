@@ -77,21 +77,15 @@ def load_program(path: Path) -> torch.export.ExportedProgram:
 def _unregistered_ops(file: BinaryIO) -> list[str]:
     """Returns the ops that a saved program calls and that this process does not have."""
     with zipfile.ZipFile(file) as archive:
-        graphs = [
-            archive.read(name) for name in archive.namelist() if re.search(r"models/[^/]*\.json$", name)
-        ]
-    names = {
-        name.decode() for graph in graphs for name in re.findall(rb'"torch\.ops\.(\w+\.\w+\.\w+)"', graph)
-    }
-    return sorted(f"torch.ops.{name}" for name in names if not _is_registered(name))
-
-
-def _is_registered(name: str) -> bool:
-    try:
-        operator.attrgetter(name)(torch.ops)
-    except AttributeError:
-        return False
-    return True
+        graphs = [name for name in archive.namelist() if re.search(r"models/[^/]*\.json$", name)]
+        text = b"".join(map(archive.read, graphs)).decode()
+    missing = []
+    for name in sorted(set(re.findall(r'"torch\.ops\.(\w+\.\w+\.\w+)"', text))):
+        try:
+            operator.attrgetter(name)(torch.ops)
+        except AttributeError:
+            missing.append(f"torch.ops.{name}")
+    return missing
 
 
 def _check_sums(file: BinaryIO) -> None:
