@@ -7,8 +7,6 @@ import subprocess
 from pathlib import Path
 from subprocess import PIPE
 
-import ziglang
-
 from norm_mlir.dialect.errors import NormError
 
 TRIPLE = "amdgcn-amd-amdhsa"
@@ -35,6 +33,8 @@ def object_file(text: str, triple: str, chip: str) -> bytes:
 
 def _run(arguments: list[str], data: bytes, failure: str) -> bytes:
     """Runs a Zig tool through pipes, so that it needs no disk space and leaves no files if killed."""
+    import ziglang
+
     command = [str(Path(ziglang.__file__).with_name("zig")), *arguments, "-o", "-"]
     seconds = _BASE_SECONDS + len(data) // _BYTES_PER_SECOND
     with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as process:

@@ -97,7 +97,7 @@ def test_the_fingerprint_follows_the_source_wherever_it_is_installed(tmp_path, m
     ):
         (copy / name).write_text((copy / name).read_text().swapcase())
         seen.append(fingerprint.fingerprint(copy))
-    monkeypatch.delitem(sys.modules, "ziglang")
+    monkeypatch.delitem(sys.modules, "ziglang", raising=False)
     for version in ("1", "2"):
         (tmp_path / "ziglang").mkdir(exist_ok=True)
         (tmp_path / "ziglang" / "__init__.py").touch()

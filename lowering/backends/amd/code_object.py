@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from elftools.elf.elffile import ELFFile
 
 from norm_mlir.dialect.errors import NormError
 
@@ -23,6 +22,8 @@ class KernelInfo:
 
 def read(binary: bytes) -> dict[str, KernelInfo]:
     """Returns the kernels of `binary`, by name."""
+    from elftools.elf.elffile import ELFFile  # It is slow to import.
+
     try:
         return _kernels(ELFFile(io.BytesIO(binary)), binary)
     except Exception as error:  # On damaged bytes, pyelftools and msgspec raise errors of any class.

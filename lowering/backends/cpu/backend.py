@@ -5,7 +5,6 @@ import io
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from elftools.elf.elffile import ELFFile
 from llvmlite import binding as llvm
 
 from norm_mlir.dialect.errors import NormError
@@ -34,6 +33,8 @@ class CPU(Backend):
         return llvm_child.object_file(llvm_ir.encode(), HOST)  # This spares starting the assembler.
 
     def check_binary(self, binary: bytes, interface: Interface) -> None:
+        from elftools.elf.elffile import ELFFile  # It is slow to import.
+
         run_llvm(llvm_child.load, f"{interface.name}\n".encode() + binary, HOST, trusted=False)
         # LLVM's loader says nothing of a symbol that it cannot find, and the kernel would then crash.
         elf: Any = ELFFile(io.BytesIO(binary))
