@@ -1,5 +1,6 @@
 """Runs kernels on this machine's cores."""
 
+import ctypes
 from collections.abc import Sequence
 
 from llvmlite import binding as llvm
@@ -9,7 +10,7 @@ from norm_mlir.lowering.backends.cpu.backend import HOST
 from norm_mlir.lowering.environment import host_threads
 from norm_mlir.lowering.pipeline.stages import Build
 from norm_mlir.runtime.arrays import View
-from norm_mlir.runtime.devices.threads import ParallelCalls, shares_openmp
+from norm_mlir.runtime.devices.threads import prepare, run_on_threads, shares_openmp
 from norm_mlir.runtime.executable import BoundLaunch, Executable
 from norm_mlir.runtime.planning import PlannedLaunch
 
@@ -42,11 +43,16 @@ class CPULaunch(BoundLaunch):
         arguments = executable.interface.arguments
         formats = "".join(argument.format for argument in arguments)
         calls = [each.packed(arguments) for each in planned]
-        self._run = ParallelCalls(executable.address, formats, calls, self._slots).run
+        self._worker, self._job = prepare(executable.address, formats, calls, self._slots)
+        self._address, self._threads = ctypes.addressof(self._job), min(len(calls), host_threads())
         # Each call adds its own arguments to the slots, which hold only what the caller supplies.
         self._slots[:] = [0] * len(arguments)
 
     def start(self, values: Sequence[int], stream: int) -> int:
         self._fill(*values)
-        self._run()
+        self._job[0] = 0
+        if self._threads == 1:
+            self._worker(self._address)  # ctypes releases the GIL.
+        else:
+            run_on_threads(self._worker, self._address, self._threads)
         return 0

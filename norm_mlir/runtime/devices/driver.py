@@ -1,7 +1,8 @@
 """Calls a GPU's driver through ctypes. HIP's module API mirrors CUDA's, so one class drives both."""
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any, ClassVar, NamedTuple
 
@@ -106,19 +107,11 @@ class Driver:
     def leave(self, previous: int) -> None:
         raise NotImplementedError
 
-    def on(self, device: int) -> "_OnDevice":
-        return _OnDevice(self, device)
-
-
-class _OnDevice:
-    """Makes a device current inside a `with` block. `contextlib` would add a microsecond to every launch."""
-
-    def __init__(self, driver: Driver, device: int) -> None:
-        self._driver, self._device = driver, device
-
-    def __enter__(self) -> None:
-        self._previous = self._driver.enter(self._device)
-
-    def __exit__(self, *exception: object) -> None:
-        if self._previous is not None:
-            self._driver.leave(self._previous)
+    @contextmanager
+    def on(self, device: int) -> Iterator[None]:
+        previous = self.enter(device)
+        try:
+            yield
+        finally:
+            if previous is not None:
+                self.leave(previous)

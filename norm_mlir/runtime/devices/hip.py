@@ -114,10 +114,7 @@ def find_library() -> ctypes.CDLL:
 
 
 def _loaded() -> list[Path]:
-    try:
-        maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
-    except OSError:
-        return []
+    maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
     # A wheel may add a hash to the name of a library that it bundles.
     return [Path(path) for path in re.findall(rf" (/(?:.*/)?{_LIBRARY}[-\w]*\.so[-.\w]*)", maps)]
 

@@ -22,36 +22,28 @@ _TYPES = {"q": ir.IntType(64), "I": ir.FloatType()}
 _forked = False
 
 
-class ParallelCalls:
-    """Calls of a native function, which threads share out among them. Only one thread may `run` it."""
+def prepare(function: int, formats: str, calls: Sequence[bytes], bases: Any) -> tuple[Any, Any]:
+    """Returns a worker, and the job that has it make `calls` of the native `function`.
 
-    def __init__(self, function: int, formats: str, calls: Sequence[bytes], bases: Any) -> None:
-        """`formats` are the arguments' types, as `struct` spells them. Each call has a word for each.
+    `formats` are the arguments' types, as `struct` spells them. An argument is the sum of the call's word
+    and the one that the array `bases` has at the time. The job's first word must be zeroed for each run.
+    """
+    job = struct.pack("4q", 0, len(calls), function, ctypes.addressof(bases)) + b"".join(calls)
+    with LOCK:  # Of two workers made at once the cache would keep one, and the other's code be freed.
+        return _worker(formats)[0], (ctypes.c_int64 * (len(job) // 8)).from_buffer_copy(job)
 
-        An argument is the sum of that word and the one that the array `bases` has at the time.
-        """
-        job = struct.pack("4q", 0, len(calls), function, ctypes.addressof(bases)) + b"".join(calls)
-        self._words = (ctypes.c_int64 * (len(job) // 8)).from_buffer_copy(job)
-        with LOCK:  # Of two workers made at once the cache would keep one, and the other's code be freed.
-            self._worker, _ = _worker(formats)
-        self._threads = min(len(calls), host_threads())
 
-    def run(self) -> None:
-        """Makes the calls, and waits for all of them."""
-        words, worker = self._words, self._worker
-        words[_NEXT] = 0
-        if self._threads == 1:
-            worker(words)  # ctypes releases the GIL.
-            return
-        if shares_openmp():
-            process = _process()
-            process.GOMP_parallel(worker, words, min(self._threads, process.omp_get_max_threads()), 0)
-            return
-        others = [_pool().submit(worker, words) for _ in range(self._threads - 1)]
-        try:
-            worker(words)
-        finally:  # The caller may free the tensors as soon as this returns.
-            futures.wait([other for other in others if not other.cancel()])
+def run_on_threads(worker: Any, job: int, threads: int) -> None:
+    """Runs the worker on several threads, which share the job at that address, and waits for them."""
+    if shares_openmp():
+        process = _process()
+        process.GOMP_parallel(worker, ctypes.c_void_p(job), min(threads, process.omp_get_max_threads()), 0)
+        return
+    others = [_pool().submit(worker, job) for _ in range(threads - 1)]
+    try:
+        worker(job)
+    finally:  # The caller may free the tensors as soon as this returns.
+        futures.wait([other for other in others if not other.cancel()])
 
 
 def shares_openmp() -> bool:

@@ -16,7 +16,6 @@ from norm_mlir.runtime.huge_pages import advise_huge_pages
 DTYPES: dict[Element, torch.dtype] = {
     element: torch.float4_e2m1fn_x2 if element is E2M1 else getattr(torch, element.dtype_name)
     for element in ELEMENTS.values()
-    if element is E2M1 or hasattr(torch, element.dtype_name)
 }
 ELEMENT_OF = {dtype: element for element, dtype in DTYPES.items()}
 _STORED_ELEMENT_OF = {**ELEMENT_OF, DTYPES[E2M1]: BYTE}
