@@ -9,6 +9,7 @@ from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
+from torch import _C
 
 from norm_mlir.dialect.types import F32, PARTIAL_SUMS, SHUFFLED
 from norm_mlir.passes.schedule.record import MAX_ACCESS
@@ -25,7 +26,7 @@ Outs = Sequence[torch.Tensor | None] | None
 """The tensors that a caller gives for the results."""
 
 # What Inductor's own code allocates with. They skip the dispatcher, and use the current device.
-_allocators: Any = torch._C._dynamo.guards
+_allocators: Any = _C._dynamo.guards
 
 
 def _empty_on_huge_pages(*layout: Any) -> torch.Tensor:
@@ -80,7 +81,8 @@ class Replay:
         `zeroed` lists the results that have padding, which the kernel does not write.
         """
         self._zeroed, self._hazards = zeroed, hazards
-        self._launch, self._gpu = launch, None if place == HOST else place.device
+        self._start, self._record = launch.start, launch.record
+        self._gpu = None if place == HOST else place.device
         self._pointers = [(i, (*inputs, *results)[i].data_ptr() % MAX_ACCESS) for i in pointers]
         self._layouts = [(tuple(result.shape), result.stride(), result.dtype) for result in results]
         if place != HOST:
@@ -110,12 +112,12 @@ class Replay:
             for result, other, low, high, is_harmful in self._hazards:
                 if low < (distance := addresses[result] - addresses[other]) < high and is_harmful(distance):
                     return None  # The general path goes through a copy, or refuses the call.
-        if (gpu := self._gpu) is not None and torch._C._cuda_getDevice() != gpu:
-            return None
-        if self._launch.start(addresses, 0 if gpu is None else torch._C._cuda_getCurrentRawStream(gpu)):
-            return None  # The general path sets the thread's context and tries again, or reports the error.
+        if (gpu := self._gpu) is None:
+            self._start(addresses, 0)
+        elif _C._cuda_getDevice() != gpu or self._start(addresses, _C._cuda_getCurrentRawStream(gpu)):
+            return None  # The general path switches device and tries again, or reports the driver's error.
         if recorders:
-            self._launch.record(addresses)
+            self._record(addresses)
         if outs:
             torch.autograd.graph.increment_version(results)
         return results
