@@ -1,5 +1,8 @@
 """Inputs that have broken other norm kernels. P is the row [1, 2, 3, 4] repeated, and Q its RMSNorm."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from harness import BF16, inputs_for, one_op, same_bits, variant
@@ -116,3 +119,37 @@ def test_a_nan_is_not_lost_in_rounding(machine):
     text = one_op("rmsnorm", ["?x128xbf16", "128xf32"], ["?x128xbf16"], "eps = 1.0e-6 : f32")
     (y,) = machine.run(text, repeated(P, (2, 128), BF16), weight)
     assert np.array_equal(np.isnan(y), np.broadcast_to(np.arange(128) == 5, y.shape))
+
+
+FRAGMENTED = """
+import ctypes, mmap, sys
+import norm_mlir
+from norm_mlir.lowering.backends.cpu.backend import HOST
+from norm_mlir.runtime.devices import cpu
+
+libc = ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_size_t
+
+def reserve(size):
+    return libc.mmap(None, ctypes.c_size_t(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, None)
+
+def machine(machine=HOST.machine()):
+    start = reserve(1 << 33)
+    while reserve(mmap.PAGESIZE) > start:
+        pass
+    libc.munmap(ctypes.c_size_t(start + (1 << 32)), mmap.PAGESIZE)
+    print("fragmented")
+    return machine
+
+cpu.HOST = type("Host", (), {"machine": staticmethod(machine)})
+import numpy as np
+(function,) = norm_mlir.compile(sys.argv[1], target="cpu").values()
+print(function(np.full((1, 8), 2, "f"), np.ones(8, "f"))[0].round(3))
+"""
+
+
+def test_a_cpu_kernel_loads_when_the_first_free_page_is_far_from_the_next():
+    """Code reaches its constants by 32-bit offsets, and LLVM aborts if it has put them further apart."""
+    command = [sys.executable, "-c", FRAGMENTED, variant("rmsnorm", 8, "f32")]
+    found = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert found.stdout.startswith("fragmented\n[") and "1. 1. 1." in found.stdout, found.stderr

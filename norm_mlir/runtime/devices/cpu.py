@@ -21,7 +21,8 @@ _OPENMP_SHARE, _POOL_SHARE = 1 << 16, 1 << 18
 class CPUExecutable(Executable):
     def __init__(self, build: Build) -> None:
         super().__init__(build)
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), HOST.machine())
+        # llvmlite's memory manager keeps code and constants within reach of 32-bit offsets.
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), HOST.machine(), use_lmm=True)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(self.binary))
         self._engine.finalize_object()
         self.address = self._engine.get_function_address(self.interface.name)

@@ -76,7 +76,7 @@ def _worker(formats: str) -> tuple[Any, Any]:
     signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments]).as_pointer()
     build.call(build.inttoptr(build.load(build.gep(job, [word(_FUNCTION)])), signature), arguments)
     build.branch(take)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), HOST.machine())
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), HOST.machine(), use_lmm=True)
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("worker")), engine
 
 
