@@ -329,7 +329,7 @@ NEAR_MISSES = {
     "fp8_rounded_twice": Case(lambda x: (rms(x) / 0.1).round().to(E4M3), [RMS], "rounds to an integer"),
     "fp8_static_unclamped": Case(lambda x, scale: (rms(x) / scale).to(E4M3), [RMS], "saturates at -inf"),
     "fp8_bounded_unclamped": Case(
-        lambda x: ((y := rms(x)) / (amax(y).clamp(max=2) / 448)).to(E4M3), [RMS], "saturates at -inf"
+        lambda x: ((y := rms(x)) / (amax(y).clamp(max=200) / 448)).to(E4M3), [RMS], "saturates at -inf"
     ),
     "groups_of_twelve": Case(lambda x: per_row(rms(x).view(3, 5, 4, 12)), [RMS], "every 12 elements"),
     "integer_cast_alone": Case(lambda x, scale: (x.float() * scale).to(torch.int8), []),

@@ -257,7 +257,7 @@ def test_the_cache_key_covers_all_that_the_matcher_reads(monkeypatch):
     read, read_bytes = set(), Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda path: read.add(path.name) or read_bytes(path))
     _source_digest.__wrapped__()
-    assert {"regions.py", "clusters.py", "types.py", "_splice.py"} <= read
+    assert {"regions.py", "clusters.py", "types.py", "splice.py"} <= read
 
 
 @pytest.mark.parametrize("given_as", ["option", "config"])

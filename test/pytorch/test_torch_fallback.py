@@ -245,6 +245,7 @@ def test_the_fast_path_of_an_encoder_layer_is_named(way, uncached):
 
 
 @with_each_backend_slowly
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="this PyTorch traces the checkpoint")
 def test_a_checkpoint_that_dynamo_skips_is_named(backend):
     sizes = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
     config = AutoConfig.for_model("llama", **sizes, num_hidden_layers=1, use_cache=False)

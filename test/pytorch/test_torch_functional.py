@@ -295,5 +295,5 @@ def test_each_keyword_reaches_the_option_and_the_role_of_its_name(norm, monkeypa
     """The functions pack their arguments by position, for speed."""
     monkeypatch.setattr("norm_mlir.torch._api.functional.call", lambda _, *packed: packed)
     options, tensors, *_ = norm(**{name: name for name in inspect.signature(norm).parameters})
-    assert options[1:] == Options._fields[1:] and tensors == ROLES[:-1]
+    assert options[1:] == Options._fields[1:] and tensors == ROLES[: ROLES.index("counted")]
     assert set(Options._fields) <= set(Layer._fields)

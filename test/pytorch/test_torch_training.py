@@ -1,5 +1,6 @@
 """Training under the backends "norm" and "norm_eager"."""
 
+import contextlib
 import copy
 import re
 
@@ -310,8 +311,6 @@ def other_axis(x, weight):
         (detached_statistic, "not all its steps can be followed"),
         (statistic_without_gradients, "not all its steps can be followed"),
         (written_while_it_runs, "may be written while it runs"),
-        (hooked_copy, "a hook .* one of its steps"),
-        (hooked_offset_weight, "a hook .* one of its steps"),
         (other_axis, "norm not raised: .* axis"),
     ],
     ids=lambda each: getattr(each, "__name__", ""),
@@ -321,6 +320,17 @@ def test_what_only_looks_like_a_norm_is_left(function, message):
     with norm_mlir.record_launches() as launches, pytest.warns(LeftToPyTorchWarning, match=message):
         found = gradients(torch.compile(function, backend="norm_eager"), inputs)
     assert not launches
+    assert_close(found, gradients(function, inputs))
+
+
+@pytest.mark.parametrize("function", [hooked_copy, hooked_offset_weight])
+def test_a_hook_on_a_step_of_a_norm_runs(function):
+    """PyTorch 2.11 ends the graph at the hook, so the hooked value is a result and the norm can be raised."""
+    inputs, traced = block_inputs(3)[1:], torch.__version__ >= "2.12"
+    warns = pytest.warns(LeftToPyTorchWarning, match="a hook .* one of its steps")
+    with norm_mlir.record_launches() as launches, warns if traced else contextlib.nullcontext():
+        found = gradients(torch.compile(function, backend="norm_eager"), inputs)
+    assert bool(launches) != traced
     assert_close(found, gradients(function, inputs))
 
 
