@@ -18,7 +18,7 @@ from norm_mlir._simulator.registers import NAMED, SCC, VGPR
 from norm_mlir._simulator.scalar_table import SCALAR
 from norm_mlir._simulator.values import ZERO, Array, Value, moved, nonzero, raw
 from norm_mlir._simulator.vector_table import vector_table
-from norm_mlir.lowering.backends.amd.assembly import parse_instruction
+from norm_mlir.lowering.backends.amd.dataflow import halves_of
 
 _SDWA_FIELDS = {
     **{f"BYTE_{index}": Field(8 * index, 8) for index in range(4)},
@@ -198,8 +198,8 @@ def _both(first: Writer, second: Writer) -> Writer:
 def _dual(decoder: Decoder) -> list[_Part]:
     pair, parts = decoder.instruction, []
     decoder.modifiers.clear()
-    for text in pair.text.split("::"):
-        decoder.instruction = parse_instruction(pair.line, text.strip())
+    for instruction in halves_of(pair):
+        decoder.instruction = instruction
         decoder.modifiers.update(decoder.instruction.modifiers)
         half = _plain(decoder, decoder.instruction.mnemonic.replace("_dual", ""))
         if not half:

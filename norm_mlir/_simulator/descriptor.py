@@ -50,66 +50,45 @@ def bit_field(word: int, low: int, width: int = 1) -> int:
     return word >> low & ((1 << width) - 1)
 
 
-@dataclass(frozen=True)
 class Descriptor:
-    chip_name: str
-    chip: Chip
-    lanes: int
-    lds_size: int
-    vgprs: int
-    """The number of vector registers allocated, accumulation registers included."""
-    first_agpr: int
-    user_sgprs: dict[str, int]
-    """The first SGPR of each enabled user value."""
-    preloaded: dict[int, int]
-    """For each SGPR that starts with a dword of the arguments, which dword that is."""
-    workgroup_id_sgprs: dict[int, int]
-    """The SGPR of each enabled axis."""
-    workitem_axes: int
-    denormals: int
-    """MODE.FP_DENORM: keep f32 inputs, f32 outputs, f16 inputs, f16 outputs, from bit 0 up."""
-    ieee: bool
-    clamp_nan_to_zero: bool
-
-
-def parse_descriptor(kernel: str, chip_name: str, descriptor: bytes) -> Descriptor:
-    if chip_name not in CHIPS:
-        raise NormError(f"cannot simulate kernel {kernel}: {unknown('chip', chip_name, CHIPS)}")
-    chip = CHIPS[chip_name]
-    if len(descriptor) != _FIELDS.size:
-        raise NormError(f"the descriptor of kernel {kernel} has {len(descriptor)} bytes, not {_FIELDS.size}")
-    lds_size, rsrc3, rsrc1, rsrc2, properties, preload = _FIELDS.unpack(descriptor)
-    if lds_size > chip.lds_bytes:
-        raise NormError(
-            f"kernel {kernel} asks for {lds_size} bytes of LDS, but {chip_name} has {chip.lds_bytes}"
-        )
-    if bit_field(rsrc1, 12, 4) or bit_field(rsrc1, 26):
-        raise NormError(
-            f"cannot simulate kernel {kernel}: its descriptor sets float_round_mode or fp16_overflow, "
-            "and only rounding to nearest even, with overflow to infinity, is modelled"
-        )
-    user_sgprs, position = {}, 0
-    for bit, (name, size) in enumerate(_USER_SGPRS.items()):
-        if bit_field(properties, bit):
-            user_sgprs[name] = position
-            position += size
-    axes = [axis for axis in range(3) if bit_field(rsrc2, 7 + axis)]
-    lanes = 32 if bit_field(properties, 10) else 64
-    # gfx908 keeps its accumulation registers in a second file, with as many allocated as in the first.
-    vgprs = (bit_field(rsrc1, 0, 6) + 1) * (8 if chip.cdna >= 2 or lanes == 32 else 4)
-    return Descriptor(
-        chip_name=chip_name,
-        chip=chip,
-        lanes=lanes,
-        lds_size=lds_size,
-        vgprs=2 * vgprs if chip.cdna == 1 else vgprs,
-        first_agpr=vgprs if chip.cdna == 1 else (bit_field(rsrc3, 0, 6) + 1) * 4,
-        preloaded={position + n: bit_field(preload, 7, 9) + n for n in range(bit_field(preload, 0, 7))},
-        user_sgprs=user_sgprs,
-        workgroup_id_sgprs={axis: bit_field(rsrc2, 1, 5) + index for index, axis in enumerate(axes)},
-        workitem_axes=bit_field(rsrc2, 11, 2) + 1,
-        denormals=bit_field(rsrc1, 16, 4),
+    def __init__(self, kernel: str, chip_name: str, data: bytes) -> None:
+        if chip_name not in CHIPS:
+            raise NormError(f"cannot simulate kernel {kernel}: {unknown('chip', chip_name, CHIPS)}")
+        self.chip_name = chip_name
+        self.chip = chip = CHIPS[chip_name]
+        if len(data) != _FIELDS.size:
+            raise NormError(f"the descriptor of kernel {kernel} has {len(data)} bytes, not {_FIELDS.size}")
+        self.lds_size, rsrc3, rsrc1, rsrc2, properties, preload = _FIELDS.unpack(data)
+        if self.lds_size > chip.lds_bytes:
+            raise NormError(
+                f"kernel {kernel} asks for {self.lds_size} bytes of LDS, but {chip_name} has {chip.lds_bytes}"
+            )
+        if bit_field(rsrc1, 12, 4) or bit_field(rsrc1, 26):
+            raise NormError(
+                f"cannot simulate kernel {kernel}: its descriptor sets float_round_mode or fp16_overflow, "
+                "and only rounding to nearest even, with overflow to infinity, is modelled"
+            )
+        self.lanes = 32 if bit_field(properties, 10) else 64
+        # gfx908 keeps its accumulation registers in a second file, with as many allocated as in the first.
+        vgprs = (bit_field(rsrc1, 0, 6) + 1) * (8 if chip.cdna >= 2 or self.lanes == 32 else 4)
+        self.vgprs = 2 * vgprs if chip.cdna == 1 else vgprs
+        """The number of vector registers allocated, accumulation registers included."""
+        self.first_agpr = vgprs if chip.cdna == 1 else (bit_field(rsrc3, 0, 6) + 1) * 4
+        self.user_sgprs: dict[str, int] = {}
+        """The first SGPR of each enabled user value."""
+        position = 0
+        for bit, (name, size) in enumerate(_USER_SGPRS.items()):
+            if bit_field(properties, bit):
+                self.user_sgprs[name] = position
+                position += size
+        self.preloaded = {position + n: bit_field(preload, 7, 9) + n for n in range(bit_field(preload, 0, 7))}
+        """For each SGPR that starts with a dword of the arguments, which dword that is."""
+        axes = [axis for axis in range(3) if bit_field(rsrc2, 7 + axis)]
+        self.workgroup_id_sgprs = {axis: bit_field(rsrc2, 1, 5) + index for index, axis in enumerate(axes)}
+        """The SGPR of each enabled axis."""
+        self.workitem_axes = bit_field(rsrc2, 11, 2) + 1
+        self.denormals = bit_field(rsrc1, 16, 4)
+        """MODE.FP_DENORM: keep f32 inputs, f32 outputs, f16 inputs, f16 outputs, from bit 0 up."""
         # gfx12 gave these two bits other meanings.
-        ieee=chip.generation < 12 and bool(bit_field(rsrc1, 23)),
-        clamp_nan_to_zero=chip.generation >= 12 or bool(bit_field(rsrc1, 21)),
-    )
+        self.ieee = chip.generation < 12 and bool(bit_field(rsrc1, 23))
+        self.clamp_nan_to_zero = chip.generation >= 12 or bool(bit_field(rsrc1, 21))

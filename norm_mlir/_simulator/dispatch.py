@@ -114,10 +114,7 @@ class Dispatch:
         thread, (width, height, _) = wave * lanes + np.arange(lanes), self.block
         coordinates = (thread % width, thread // width % height, thread // (width * height))
         mask = lanes_to_mask(thread < math.prod(self.block)).astype(np.uint64)
-        initial: dict[int, Any] = {
-            EXEC: mask,
-            EXEC + 1: mask >> 32,
-        }
+        initial: dict[int, Any] = {EXEC: mask, EXEC + 1: mask >> 32}
         enabled = coordinates[: descriptor.workitem_axes]
         if descriptor.chip.packs_workitem_ids:
             initial[VGPR] = sum(coordinate << 10 * axis for axis, coordinate in enumerate(enabled))

@@ -43,7 +43,8 @@ class Gang:
         return array if array.shape == shape else np.broadcast_to(array, shape)
 
     def read_wide(self, register: int) -> Value:
-        return combined(self.registers[register], self.registers[register + 1], _join)
+        low, high = self.registers[register : register + 2]
+        return combined(low, high, lambda low, high: high.astype(np.uint64) << 32 | low)
 
     def write_lanes(self, register: int, value: Value, lanes: Array | None) -> None:
         self.registers[register] = (
@@ -99,8 +100,3 @@ Action = Callable[[Gang], Array | None]
 
 def never_written(what: str) -> str:
     return f"{what} depends on a register or an LDS byte that was never written"
-
-
-def _join(low: Array, high: Array) -> Array:
-    wide: Array = high.astype(np.uint64) << 32 | low
-    return wide

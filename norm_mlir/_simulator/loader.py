@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from norm_mlir._simulator.counts import Counts
-from norm_mlir._simulator.descriptor import parse_descriptor
+from norm_mlir._simulator.descriptor import Descriptor
 from norm_mlir._simulator.dispatch import Dispatch
 from norm_mlir._simulator.memory import Region
 from norm_mlir._simulator.program import Code, decode_kernel
@@ -24,7 +24,7 @@ class CodeObject:
         self.kernels = kernels
         self._listings = listings
         self._descriptors = {
-            name: parse_descriptor(name, kernel.chip, kernel.descriptor) for name, kernel in kernels.items()
+            name: Descriptor(name, kernel.chip, kernel.descriptor) for name, kernel in kernels.items()
         }
         self._decoded: dict[str, Code] = {}
 

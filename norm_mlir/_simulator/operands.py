@@ -9,7 +9,7 @@ import numpy as np
 
 from norm_mlir._simulator.descriptor import Descriptor
 from norm_mlir._simulator.faults import FaultKind, Trap, unsupported
-from norm_mlir._simulator.gang import Gang
+from norm_mlir._simulator.gang import Action, Gang
 from norm_mlir._simulator.registers import NAMED, NULL, TTMP, VGPR, halves
 from norm_mlir._simulator.values import (
     UNSIGNED,
@@ -78,6 +78,8 @@ def integer(text: str) -> int:
 class Decoder:
     """Decodes one instruction, and notes which registers and modifiers it has used."""
 
+    run: Action
+
     def __init__(self, instruction: Instruction, descriptor: Descriptor) -> None:
         self.instruction, self.descriptor, self.chip = instruction, descriptor, descriptor.chip
         self.modifiers = dict(instruction.modifiers)
@@ -86,6 +88,7 @@ class Decoder:
         """The queue whose earlier loads this one is sure to follow."""
         self.ends_block = False
         self.target: str | None = None
+        """The label that it may branch to."""
 
     def flag(self, name: str) -> bool:
         return self.modifiers.pop(name, None) is not None

@@ -10,11 +10,8 @@ from norm_mlir._simulator.alu import decode_alu
 from norm_mlir._simulator.control import decode_control
 from norm_mlir._simulator.descriptor import Descriptor
 from norm_mlir._simulator.faults import FaultKind, SimulatorFault, Trap, unsupported
-from norm_mlir._simulator.gang import Action
 from norm_mlir._simulator.lanes import decode_lanes
 from norm_mlir._simulator.operands import Decoder
-from norm_mlir._simulator.registers import EXEC, halves
-from norm_mlir._simulator.waits import Queue
 from norm_mlir.lowering.backends.amd.assembly import Instruction, Listing
 from norm_mlir.lowering.backends.amd.hazard_rules import Separator
 from norm_mlir.lowering.backends.amd.hazards import hazards_in
@@ -23,22 +20,9 @@ _MOST_IN_256_BYTES = 32
 """The instructions that surely fit in 256 bytes, as those of the chips that preload have at most 8."""
 
 
-@dataclass(frozen=True, slots=True)
-class DecodedStep:
-    instruction: Instruction
-    run: Action
-    reads: int
-    writes: int
-    overwrites: Queue | None
-    writes_exec: bool
-    ends_block: bool
-    target: int | None
-    """The index of the instruction that it may branch to."""
-
-
 @dataclass(frozen=True)
 class Block:
-    steps: list[DecodedStep]
+    steps: list[Decoder]
     target: int | None
     """The index of the block that its last step may branch to."""
     mnemonics: Counter[str]
@@ -64,13 +48,15 @@ def decode_kernel(name: str, listing: Listing, descriptor: Descriptor) -> Code:
             raise SimulatorFault(FaultKind.HAZARD, hazard.detail, name, line, text)
     entry = _preloaded_entry(name, listing) if descriptor.preloaded else 0
     ends = {index + 1 for index, step in enumerate(steps) if step.ends_block}
-    targets = {step.target for step in steps if step.target is not None}
+    targets = {listing.labels[step.target] for step in steps if step.target is not None}
     starts = sorted({0, entry, len(steps), *ends, *targets})
     blocks = []
     for start, end in pairwise(starts):
         body, target = steps[start:end], steps[end - 1].target
         mnemonics = Counter(_counted_as(step.instruction) for step in body)
-        blocks.append(Block(body, None if target is None else starts.index(target), mnemonics))
+        blocks.append(
+            Block(body, None if target is None else starts.index(listing.labels[target]), mnemonics)
+        )
     return Code(blocks, starts.index(entry))
 
 
@@ -86,7 +72,7 @@ def _preloaded_entry(name: str, listing: Listing) -> int:
     return entry
 
 
-def _decode(instruction: Instruction, listing: Listing, descriptor: Descriptor) -> DecodedStep:
+def _decode(instruction: Instruction, listing: Listing, descriptor: Descriptor) -> Decoder:
     decoder = Decoder(instruction, descriptor)
     run = decode_control(decoder) or decode_access(decoder) or decode_lanes(decoder) or decode_alu(decoder)
     if run is None:
@@ -95,16 +81,8 @@ def _decode(instruction: Instruction, listing: Listing, descriptor: Descriptor) 
         raise unsupported(f"unknown modifier '{next(iter(decoder.modifiers))}' for this instruction")
     if decoder.target is not None and decoder.target not in listing.labels:
         raise unsupported(f"'{decoder.target}' is not a label of this kernel")
-    return DecodedStep(
-        instruction,
-        run,
-        decoder.reads,
-        decoder.writes,
-        decoder.overwrites,
-        writes_exec=bool(decoder.writes & halves(EXEC, 0, 64)),
-        ends_block=decoder.ends_block,
-        target=None if decoder.target is None else listing.labels[decoder.target],
-    )
+    decoder.run = run
+    return decoder
 
 
 def _counted_as(instruction: Instruction) -> str:

@@ -8,11 +8,13 @@ from norm_mlir._simulator.counts import Counts
 from norm_mlir._simulator.dispatch import Dispatch
 from norm_mlir._simulator.faults import FaultKind, SimulatorFault, Trap
 from norm_mlir._simulator.gang import Gang, State
-from norm_mlir._simulator.program import Code, DecodedStep
-from norm_mlir._simulator.registers import register_name
+from norm_mlir._simulator.operands import Decoder
+from norm_mlir._simulator.program import Code
+from norm_mlir._simulator.registers import EXEC, halves, register_name
 
 # Enough to hide NumPy's cost for each call, and few enough for the registers in use to stay in cache.
 _LANES_IN_A_BATCH = 16384
+_EXEC_HALVES = halves(EXEC, 0, 64)
 
 
 class Scheduler:
@@ -91,7 +93,7 @@ class Scheduler:
                 if gang.waits.busy & (step.reads | step.writes):
                     gang.waits.check(step.reads, step.writes, step.overwrites)
                 taken = step.run(gang)
-                if step.writes_exec:
+                if step.writes & _EXEC_HALVES:
                     gang.refresh_active()
             if gang.executed > self._limit:
                 detail = f"it has executed more than {self._limit} instructions, so this loop may never end"
@@ -125,7 +127,7 @@ class Scheduler:
         self._barriers += int(complete.sum())
         return waiting
 
-    def _fault(self, trap: Trap, gang: Gang, step: DecodedStep) -> SimulatorFault:
+    def _fault(self, trap: Trap, gang: Gang, step: Decoder) -> SimulatorFault:
         dispatch, instruction = self._dispatch, step.instruction
         index, wave = divmod(int(gang.waves[trap.row]), dispatch.waves_per_workgroup)
         place = (dispatch.workgroup_id(self._batch[index]), wave, trap.lane)

@@ -1,6 +1,7 @@
 """Parses the size and type of a load or store from its mnemonic, and maps its bytes to registers."""
 
 import re
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,7 +56,7 @@ class Transfer:
         return [decoder.reader(source, f"u{self.size}", Field(16 * (self.half or 0), 8 * self.size))]
 
 
-class Lanes:
+class Lanes(AbstractContextManager["Lanes"]):
     """The lanes that take part in an access, as a flat list."""
 
     def __init__(self, gang: Gang, on: Array | None) -> None:
@@ -73,10 +74,6 @@ class Lanes:
         full[self._on] = flat
         return full
 
-    def place(self, index: int) -> tuple[int, int]:
-        """Returns the row and lane of entry `index`."""
-        return divmod(index if self._on is None else int(np.flatnonzero(self._on)[index]), self._gang.lanes)
-
     def to_bytes(self, columns: list[Array]) -> Array:
         return np.stack([self.flatten(column) for column in columns], axis=1).view(np.uint8)
 
@@ -85,10 +82,8 @@ class Lanes:
         masks = [None] * len(columns) if undefined is None else map(if_any, transfer.dwords(undefined))
         return [moved(value, self.spread) for value in zip(columns, masks)]
 
-    def __enter__(self) -> "Lanes":
-        return self
-
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Gives a fault in the flat list its wave and lane."""
         if isinstance(error, AccessTrap):
-            raise Trap(error.kind, error.detail, *self.place(error.index))
+            index = error.index if self._on is None else int(np.flatnonzero(self._on)[error.index])
+            raise Trap(error.kind, error.detail, *divmod(index, self._gang.lanes))
