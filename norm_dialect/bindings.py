@@ -23,27 +23,6 @@ from torch_mlir.dialects import (
 from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.passmanager import PassManager
 
-__all__ = [
-    "PassManager",
-    "arith",
-    "ext",
-    "func",
-    "fx_importer",
-    "gpu",
-    "ir",
-    "linalg",
-    "llvm",
-    "math",
-    "memref",
-    "rewrite",
-    "rocdl",
-    "scf",
-    "tensor",
-    "torch_dialect",
-    "ub",
-    "vector",
-]
-
 # The bindings look for a dialect's module at every op that they wrap, until they have found one.
 for _name in ("torch_mlir.dialects.norm", "torch_mlir.dialects.torch_c"):
     sys.modules.setdefault(_name, ModuleType(_name))

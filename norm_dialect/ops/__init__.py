@@ -28,33 +28,3 @@ LAYER_OPS = (
     LayerNormBackward,
 )
 """The ops that people and the importer write, as opposed to those of a row program."""
-
-__all__ = [
-    "LAYER_OPS",
-    "MX_BLOCK",
-    "SMALLEST_AMAX",
-    "Backward",
-    "Broadcast",
-    "Column",
-    "DynamicQuant",
-    "FusedAdd",
-    "Gather",
-    "LayerNorm",
-    "LayerNormBackward",
-    "NormDialect",
-    "NormOp",
-    "Normalization",
-    "Quant",
-    "QuantBounded",
-    "QuantStatic",
-    "Quantization",
-    "RMSNorm",
-    "RMSNormBackward",
-    "Reduce",
-    "Role",
-    "Rope",
-    "Rotate",
-    "SumRows",
-    "is_table",
-    "reads_table",
-]
