@@ -46,8 +46,6 @@ def window(read: Any, width: int) -> tuple[list[int], int] | None:
     """Checks whether each vector of `width` columns can get the columns `read` by a load and a shuffle.
 
     Returns that shuffle, which all vectors share, and a number that divides every load's first column.
-
-    Gives that shuffle of the loaded elements, and a number that divides every load's first column.
     """
     if len(read) % width:
         return None

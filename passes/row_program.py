@@ -57,6 +57,8 @@ class RowProgram:
         takes_all = all(is_argument(value.type) for value in self.inputs)
         if not (takes_all and self.outputs and all(is_supported(value.type) for value in self.outputs)):
             raise IRError.at(function, f"a kernel maps ranked tensors to ranked tensors, not {function.type}")
+        self.input_types = tuple(map(Tensor.of, self.inputs))
+        self.output_types = tuple(map(Tensor.of, self.outputs))
         marks = function.attributes.get("res_attrs", ())
         self.optional = tuple(position for position, mark in enumerate(marks) if OPTIONAL in mark)
         every_reduction = [op for op in self.ops if isinstance(op, ops.Reduce)]
@@ -221,14 +223,6 @@ class RowProgram:
         """Whether an input differs between the rows that are summed together."""
         padded = with_rank(shape_of(self.inputs[position].type), len(self.shape))
         return any(padded[axis] != 1 for axis in self.summed or ())
-
-    @property
-    def input_types(self) -> tuple[Tensor, ...]:
-        return tuple(map(Tensor.of, self.inputs))
-
-    @property
-    def output_types(self) -> tuple[Tensor, ...]:
-        return tuple(map(Tensor.of, self.outputs))
 
     @property
     def output_grains(self) -> tuple[int, ...]:

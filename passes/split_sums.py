@@ -1,5 +1,6 @@
 """The --norm-split-sums pass, which splits a sum over rows into partial sums and a finishing kernel."""
 
+import functools
 from dataclasses import dataclass
 
 from norm_mlir.dialect import ops
@@ -23,14 +24,12 @@ class SplitSums(Pass):
     name = "norm-split-sums"
 
     def rewrite(self, op: ir.OpView) -> None:
-        tables: dict[ir.Operation, ir.SymbolTable] = {}
+        symbols_of = functools.cache(ir.SymbolTable)
         for kernel in kernels(op, self.name):
             require_decomposed(kernel, self.name)
             if any(not total.is_partial for total in walk(kernel, "norm.sum_rows")):
-                if kernel.parent not in tables:
-                    tables[kernel.parent] = ir.SymbolTable(kernel.parent)
                 with before(kernel):
-                    _split(kernel, tables[kernel.parent])
+                    _split(kernel, symbols_of(kernel.parent))
 
 
 def _split(kernel: ir.OpView, symbols: ir.SymbolTable) -> None:

@@ -36,6 +36,10 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise NormError(message)
 
+    def several(self, flag: str, metavar: str, read: Callable[[str], object], help: str) -> None:
+        """Adds a flag that takes one value or more, and may be repeated."""
+        self.add_argument(flag, metavar=metavar, type=read, nargs="+", action="extend", default=[], help=help)
+
     @property
     def flags(self) -> list[str]:
         return list(self._option_string_actions)

@@ -26,13 +26,11 @@ def _parser() -> command.Parser:
     workload.add_flags(parser)
     command.add_tuning_flag(parser)
     add = parser.add_argument
-    add(
+    parser.several(
         "--peer",
-        type=workload.one_of("peer", (*PEERS, "none")),
-        nargs="+",
-        action="extend",
-        metavar="NAME",
-        help=f"{', '.join(PEERS)}, or none (default: all)",
+        "NAME",
+        workload.one_of("peer", (*PEERS, "none")),
+        f"{', '.join(PEERS)}, or none (default: all)",
     )
     add("--csv", metavar="FILE", help="also write the rows as CSV; - is standard output")
     add("--json", metavar="FILE", help="also write everything as JSON; - is standard output")

@@ -40,13 +40,7 @@ def _parser() -> command.Parser:
     add("--target", help="default: this machine's GPU, or else the CPU")
     add("--simulate", action="store_true", help="run an AMD target's machine code in the simulator")
     add("--function", action="append", metavar="NAME", help="run only this function; may be repeated")
-    add(
-        "--inputs",
-        nargs="+",
-        action="extend",
-        metavar="NPY",
-        help="a .npy file for each argument (default: random)",
-    )
+    parser.several("--inputs", "NPY", str, "a .npy file for each argument (default: random)")
     add("--rows", type=_count, default=16, help="the size of a dynamic batch axis (default: %(default)s)")
     add("--columns", type=_count, default=4096, help="the size of a dynamic last axis (default: %(default)s)")
     add("--seed", type=_count, default=0, help="for the random inputs (default: %(default)s)")

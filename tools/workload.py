@@ -53,23 +53,20 @@ def _size(text: str) -> Size:
 
 
 def add_flags(parser: command.Parser) -> None:
-    def several(flag: str, read: Callable[[str], object], metavar: str, help: str) -> None:
-        parser.add_argument(
-            flag, type=read, nargs="+", action="extend", default=[], metavar=metavar, help=help
-        )
-
     rows, columns = SITE_SIZE
     parser.add_argument("input", nargs="?", help="an IR file, such as an imported model: take its kernels")
-    several("--suite", one_of("suite", SUITES), "NAME", f"{', '.join(SUITES)} (default: standard)")
-    several("--variant", one_of("variant", VARIANTS), "NAME", f"{', '.join(VARIANTS)} (default: the suite's)")
-    several(
+    parser.several("--suite", "NAME", one_of("suite", SUITES), f"{', '.join(SUITES)} (default: standard)")
+    parser.several(
+        "--variant", "NAME", one_of("variant", VARIANTS), f"{', '.join(VARIANTS)} (default: the suite's)"
+    )
+    parser.several(
         "--shape",
-        _size,
         "ROWSxCOLUMNS",
+        _size,
         f"take these shapes; with a file, the sizes of its dynamic axes (default: {rows}x{columns})",
     )
-    several("--width", _width, "N", "the row lengths of the suites widths and decode")
-    several("--type", find_float, "TYPE", "bf16, f16 or f32 (default: the suite's, or bf16)")
+    parser.several("--width", "N", _width, "the row lengths of the suites widths and decode")
+    parser.several("--type", "TYPE", find_float, "bf16, f16 or f32 (default: the suite's, or bf16)")
     parser.add_argument(
         "--elements",
         type=positive,

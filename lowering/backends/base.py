@@ -22,6 +22,7 @@ class Backend:
 
     passes: ClassVar[Mapping[str, Pass]]
     """The last passes in order, each under the name of the stage that it leaves."""
+    triple: ClassVar[str]
     assembly_ending: ClassVar[str]
     binary_ending: ClassVar[str]
     comment_mark: ClassVar[str]
@@ -36,7 +37,7 @@ class Backend:
 
     @property
     def processor(self) -> Processor:
-        raise NotImplementedError
+        return Processor(self.triple, self.target.name, self.target.llvm_features)
 
     def optimise(self, text: str) -> str:
         """Runs LLVM's optimiser on LLVM IR."""

@@ -39,8 +39,7 @@ def high_halves_of(halves: ir.Value) -> ir.Value | None:
     """Returns the words from which `high_halves` made `halves`, or None if it did not make them."""
     cut = producer(halves, "arith.trunci")
     shift = None if cut is None else producer(cut.operands[0], "arith.shrui")
-    is_match = shift is not None and _shifts_by_half(shift) and element_of(halves.type) == integer(16)
-    return shift.lhs if shift is not None and is_match else None
+    return shift.lhs if shift and _shifts_by_half(shift) and element_of(halves.type) == integer(16) else None
 
 
 def widening_of(op: ir.OpView) -> ir.Value | None:

@@ -1,5 +1,6 @@
 """Reduces a row on a GPU in three steps: within a thread, across a wave, then across the workgroup."""
 
+import itertools
 from collections.abc import Callable
 
 from norm_mlir.dialect.bindings import gpu, ir, memref, vector
@@ -64,13 +65,8 @@ def in_group(op: ir.OpView, magnitudes: Value, threads: int) -> Value:
 
 def _groups(kernel: ir.OpView) -> list[list[ir.OpView]]:
     """Returns the runs of adjacent reductions. None needs another's result, as no op lies between."""
-    groups: list[list[ir.OpView]] = [[]]
-    for op in walk(kernel):
-        if name_of(op) == "vector.reduction":
-            groups[-1].append(op)
-        elif groups[-1]:
-            groups.append([])
-    return [group for group in groups if group]
+    runs = itertools.groupby(walk(kernel), name_of)
+    return [list(run) for name, run in runs if name == "vector.reduction"]
 
 
 def _in_wave(value: Value, combiner: Combiner, lanes: int) -> Value:

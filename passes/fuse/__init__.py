@@ -1,5 +1,6 @@
 """The --norm-fuse pass, which moves connected norm ops into kernel functions."""
 
+import functools
 import itertools
 from dataclasses import dataclass
 
@@ -27,14 +28,10 @@ class Fuse(Pass):
     name = "norm-fuse"
 
     def rewrite(self, op: ir.OpView) -> None:
-        outliners: dict[ir.Operation, _Outliner] = {}
-        for function in walk(op, "func.func"):
-            if is_kernel(function):
-                continue
-            if function.parent not in outliners:
-                outliners[function.parent] = _Outliner(function.parent)
+        outliner_of = functools.cache(_Outliner)
+        for function in itertools.filterfalse(is_kernel, walk(op, "func.func")):
             for cluster in find_clusters(function):
-                outliners[function.parent].outline(cluster, function)
+                outliner_of(function.parent).outline(cluster, function)
 
 
 class _Outliner:

@@ -43,17 +43,14 @@ def run(elements: Sequence[Item], op: ir.Operation, observe: Observer) -> None:
     for element in elements:
         if isinstance(element, Nested):
             for child in [child for region in op.regions for block in region for child in block]:
-                if element.anchor == name_of(child) or (element.anchor == "any" and _is_isolated(child)):
+                is_isolated = child.operation.has_trait(ir.IsIsolatedFromAboveTrait)
+                if element.anchor == name_of(child) or (element.anchor == "any" and is_isolated):
                     run(element.elements, child.operation, observe)
         elif isinstance(element, Lower):
             run(list(mlir_stages(element).values()), op, observe)
         else:
             with observe(element.name, op):
                 element.run(op)
-
-
-def _is_isolated(op: ir.OpView) -> bool:
-    return bool(op.operation.has_trait(ir.IsIsolatedFromAboveTrait))
 
 
 def from_flag(name: str, options: str) -> Item:

@@ -14,7 +14,6 @@ from norm_mlir.lowering.backends.amd import code_object
 from norm_mlir.lowering.backends.amd.hazards import checked_assembly, find_hazards
 from norm_mlir.lowering.backends.amd.to_rocdl import ToROCDL
 from norm_mlir.lowering.backends.base import Backend, run_llvm
-from norm_mlir.lowering.backends.llvm_child import Processor
 from norm_mlir.lowering.dump_and_insert.checks import check_arguments, check_block, check_facts
 from norm_mlir.lowering.to_gpu import ToGPU
 from norm_mlir.passes.base import Pass
@@ -26,14 +25,11 @@ _METADATA = re.compile(r"^\s*\.amdgpu_metadata\b(.*?)^\s*\.end_amdgpu_metadata\b
 
 class AMD(Backend):
     passes: ClassVar[Mapping[str, Pass]] = {"gpu": ToGPU(), "rocdl": ToROCDL()}
+    triple = toolchain.TRIPLE
     assembly_ending, binary_ending, comment_mark = ".amdgcn", ".hsaco", ";"
     insertions = environment.INSERT
     library_sources = ("norm_driver.h", "norm_gpu.c", "norm_hip.c")
     can_simulate = True
-
-    @property
-    def processor(self) -> Processor:
-        return Processor(toolchain.TRIPLE, self.target.name, self.target.llvm_features)
 
     def optimise(self, text: str) -> str:
         # Named metadata may be given twice, and then the lists join.

@@ -6,7 +6,6 @@ cannot execute, such as spills.
 
 import functools
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from norm_mlir.lowering.backends.amd.assembly import Instruction, Listing, parse_instruction
@@ -68,15 +67,10 @@ def effects_of(instruction: Instruction) -> Effects:
 def predecessors(listing: Listing) -> list[list[int]]:
     """Returns, for each instruction, the indices of those that can run just before it."""
     found: list[list[int]] = [[] for _ in range(len(listing.instructions) + 1)]
-    for index in range(len(listing.instructions)):
-        for successor in _successors(listing, index):
-            found[successor].append(index)
+    for index, instruction in enumerate(listing.instructions):
+        if instruction.mnemonic not in ("s_branch", "s_endpgm"):
+            found[index + 1].append(index)
+        if instruction.mnemonic.startswith(("s_branch", "s_cbranch")):
+            for label in listing.labels.keys() & instruction.operands:
+                found[listing.labels[label]].append(index)
     return found
-
-
-def _successors(listing: Listing, index: int) -> Iterator[int]:
-    instruction = listing.instructions[index]
-    if instruction.mnemonic not in ("s_branch", "s_endpgm"):
-        yield index + 1
-    if instruction.mnemonic.startswith(("s_branch", "s_cbranch")):
-        yield from (listing.labels[label] for label in instruction.operands if label in listing.labels)

@@ -79,12 +79,8 @@ class Forbidden:
     """An LLVM target feature without which it is never selected."""
 
 
-def _vgprs(registers: Registers) -> Registers:
-    return registers & _EVERY_VGPR
-
-
 def _vgprs_written(effects: Effects) -> Registers:
-    return _vgprs(effects.writes)
+    return effects.writes & _EVERY_VGPR
 
 
 def _sgprs_written(effects: Effects) -> Registers:
@@ -103,7 +99,7 @@ def _unguarded_sources(pair: Effects) -> Registers:
     halves = map(effects_of, halves_of(pair.instruction))
     # The literal of `fmamk` is written between its two slots.
     sources = [half.operands[1 :: 1 + ("fmamk" in half.instruction.mnemonic)] for half in halves]
-    slots = (_vgprs(frozenset().union(*slot)) for slot in zip(*sources))
+    slots = (frozenset().union(*slot) & _EVERY_VGPR for slot in zip(*sources))
     return frozenset().union(*(both for both in slots if len(both) > len({int(r[1:]) % 2 for r in both})))
 
 

@@ -17,8 +17,6 @@ from norm_mlir.lowering.backends.amd.hazard_rules import (
     WaitStates,
 )
 
-_compiled = functools.cache(re.compile)
-
 
 @dataclass(frozen=True)
 class Hazard:
@@ -66,7 +64,6 @@ class _Search:
     def __init__(self, kernel: str, listing: Listing) -> None:
         self._kernel, self._predecessors = kernel, predecessors(listing)
         self._code = list(map(effects_of, listing.instructions))
-        self._texts = [instruction.text for instruction in listing.instructions]
         self._matching = functools.cache(self._find)
 
     def hazards(self, chip: str) -> Iterator[Hazard]:
@@ -84,12 +81,12 @@ class _Search:
             touched = of_second(self._code[index]) & anywhere
             for before, distance in self._within_reach(index, rule) if touched else ():
                 if shared := touched.intersection(exposed.get(before, ())):
-                    yield self._report(rule, self._code[before], self._code[index], _lowest(shared), distance)
+                    yield self._report(rule, self._code[before], self._code[index], shared, distance)
                     break
 
     def _find(self, pattern: str) -> set[int]:
-        match = _compiled(pattern).match
-        return {index for index, text in enumerate(self._texts) if match(text)}
+        match = re.compile(pattern).match
+        return {index for index, effects in enumerate(self._code) if match(effects.instruction.text)}
 
     def _within_reach(self, start: int, rule: WaitStates | Separator) -> Iterator[tuple[int, int]]:
         """Yields each earlier instruction that is too close for `rule`, with its distance, nearest first."""
@@ -115,8 +112,9 @@ class _Search:
         return None if is_far or index in self._matching(rule.ended_by) else distance
 
     def _report(
-        self, rule: WaitStates | Separator, first: Effects, second: Effects, register: str, distance: int
+        self, rule: WaitStates | Separator, first: Effects, second: Effects, shared: Registers, distance: int
     ) -> Hazard:
+        register = min(shared, key=lambda name: (name.endswith("_hi"), len(name), name))
         after = f"after line {first.instruction.line}"
         if isinstance(rule, WaitStates):
             repair = f"s_nop {rule.count - distance - 1}"
@@ -127,10 +125,6 @@ class _Search:
         rewritten = rule.rewrite(second.instruction) if isinstance(rule, Separator) else None
         repaired = tuple(rewritten or (repair, second.instruction.text))
         return Hazard(self._kernel, second.instruction, f"{problem}; add {repair}", rule, repaired)
-
-
-def _lowest(registers: Registers) -> str:
-    return min(registers, key=lambda name: (name.endswith("_hi"), len(name), name))
 
 
 def _wait_states(instruction: Instruction) -> int:

@@ -67,11 +67,8 @@ def _joined(split: Value) -> Value:
     if (words := high_halves_of(split.ir)) is not None:
         even, odd = parts(words)
         return (even >> 16 | odd & HIGH_HALF).as_lanes(lanes)
-    if (cut := producer(split.ir, "arith.trunci")) is not None and _bits(cut) == (32, 8):
+    cut = producer(split.ir, "arith.trunci")
+    if cut is not None and (Value(cut.operands[0]).element.width, split.element.width) == (32, 8):
         even, odd = parts(cut.operands[0])
         return (even & 0xFF | odd << 8).apply(arith.trunci, integer(16)).as_lanes(lanes)
     return split.pick([column // 2 + column % 2 * half for column in range(lanes)])
-
-
-def _bits(cast: ir.OpView) -> tuple[int, int]:
-    return Value(cast.operands[0]).element.width, Value(cast.result).element.width

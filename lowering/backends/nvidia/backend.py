@@ -7,7 +7,6 @@ from typing import ClassVar
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.lowering.abi import Interface
 from norm_mlir.lowering.backends.base import Backend
-from norm_mlir.lowering.backends.llvm_child import Processor
 from norm_mlir.lowering.backends.nvidia.to_nvvm import ToNVVM
 from norm_mlir.lowering.dump_and_insert.checks import check_arguments, check_block, check_facts
 from norm_mlir.lowering.to_gpu import ToGPU
@@ -19,12 +18,9 @@ _HEADER = re.compile(r"^\s*\.(?:version|target|address_size)\s.*", re.MULTILINE)
 
 class NVIDIA(Backend):
     passes: ClassVar[Mapping[str, Pass]] = {"gpu": ToGPU(), "nvvm": ToNVVM()}
+    triple = "nvptx64-nvidia-cuda"
     assembly_ending, binary_ending, comment_mark = ".ptx", ".ptx", "//"
     library_sources = ("norm_driver.h", "norm_gpu.c", "norm_cuda.c")
-
-    @property
-    def processor(self) -> Processor:
-        return Processor("nvptx64-nvidia-cuda", self.target.name, self.target.llvm_features)
 
     def binary(self, assembly: str, llvm_ir: str | None) -> bytes:
         return assembly.encode()  # The driver takes PTX.
