@@ -1,9 +1,10 @@
-"""The kinds of kernel, to which --norm-schedule, --norm-to-vector and --norm-to-gpu hand their work.
+"""The kinds of kernel, and --norm-schedule, which hands them its work as the later passes do.
 
 A kind has a program on tensors, a schedule, a calling convention, an emitter, and a way to spread the emitted
 code over threads. The stages, the cache, dumping and inserting, and the manifest work on any kind.
 """
 
+from dataclasses import dataclass
 from typing import Protocol
 
 from norm_mlir.dialect.bindings import ir
@@ -11,6 +12,7 @@ from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.errors import unknown
 from norm_mlir.lowering.abi import Interface
 from norm_mlir.lowering.rows.kind import Rows
+from norm_mlir.passes.kernels import KernelPass
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.targets import Target
 
@@ -45,3 +47,16 @@ def kind_of(kernel: ir.OpView) -> KernelKind:
 def keep_kind(old: ir.OpView, new: ir.OpView) -> None:
     if KIND in old.attributes:
         new.attributes[KIND] = old.attributes[KIND]
+
+
+@dataclass(frozen=True)
+class AttachSchedule(ScheduleOptions, KernelPass):
+    """Choose how each kernel's rows are spread over threads.
+
+    Needs a row program. Leaves a `norm.schedule` attribute on it, unless one for this target is there.
+    """
+
+    name = "norm-schedule"
+
+    def rewrite_function(self, function: ir.OpView) -> None:
+        kind_of(function).schedule(function, self)

@@ -1,15 +1,23 @@
 """The norm-opt command, which runs passes on MLIR as mlir-opt does."""
 
+import argparse
+import re
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from norm_mlir.dialect.context import session
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.context import parse, session, to_bytecode
+from norm_mlir.dialect.diagnostics import UNNAMED, Diagnostic, IRError, Source, listening, located_in
 from norm_mlir.dialect.errors import NormError, unknown
+from norm_mlir.dialect.rewriting import walk
 from norm_mlir.tools import command
 from norm_mlir.tools.opt import pipeline
-from norm_mlir.tools.opt.driver import OptDriver
-from norm_mlir.tools.opt.registry import PASSES, USUAL_UPSTREAM, describe_passes
+from norm_mlir.tools.opt.expectations import mismatches
+from norm_mlir.tools.opt.pipeline import PASSES, USUAL_UPSTREAM, describe_passes
 
+_SEPARATOR = "// -----"
 _SWITCHES = {
     "--split-input-file": "split the input at '// -----' and take each part by itself",
     "--verify-diagnostics": "check diagnostics against the input's expected-* comments",
@@ -22,6 +30,102 @@ _SWITCHES = {
     "--mlir-timing": "report the time of each pass",
     "--list-passes": "list the passes and their options",
 }
+
+
+class OptDriver:
+    def __init__(self, options: argparse.Namespace, elements: Sequence[pipeline.Item]) -> None:
+        self._options, self._elements = options, elements
+        self._seconds: dict[str, float] = {}
+
+    def run(self) -> int:
+        options = self._options
+        code, source = command.read_input(options.input)
+        chunks = _chunks(code) if options.split_input_file and isinstance(code, str) else [code]
+        if options.emit_bytecode and len(chunks) > 1:
+            raise NormError("--emit-bytecode writes one module, but --split-input-file found several")
+        with located_in(source):
+            outputs, passed = zip(*(self._process(chunk, source) for chunk in chunks))
+        if all(passed) or options.output == "-":
+            command.write_output(options.output, f"{_SEPARATOR}\n".encode().join(outputs))
+        if options.mlir_timing:
+            self._report_timing()
+        return 0 if all(passed) else 1
+
+    def _process(self, chunk: str | bytes, source: Source) -> tuple[bytes, bool]:
+        output, errors = b"", tuple[Diagnostic, ...]()
+        with listening() as heard:
+            try:
+                with self._timed("Parser"):
+                    module = parse(chunk)
+                pipeline.run(self._elements, module.operation, self._observe)
+                with self._timed("Output"):
+                    output = self._output(module, source)
+            except IRError as error:
+                errors = error.diagnostics
+        reported = [*heard, *errors]
+        if self._options.verify_diagnostics:
+            reported = mismatches(chunk if isinstance(chunk, str) else "", reported)
+        for diagnostic in reported:
+            print(diagnostic.render(source), file=sys.stderr)
+        return output, not any(diagnostic.severity == "error" for diagnostic in reported)
+
+    def _output(self, module: ir.Module, source: Source) -> bytes:
+        if self._options.emit_bytecode or self._options.mlir_print_debuginfo:
+            _name_locations(module, source.name.encode(errors="replace").decode())
+        op = module.operation
+        return to_bytecode(op) if self._options.emit_bytecode else self._text(op).encode()
+
+    def _text(self, op: ir.Operation) -> str:
+        options = self._options
+        text = op.get_asm(
+            enable_debug_info=options.mlir_print_debuginfo,
+            print_generic_op_form=options.mlir_print_op_generic,
+        )
+        return f"{text.rstrip()}\n\n"
+
+    @contextmanager
+    def _observe(self, name: str, op: ir.Operation) -> Iterator[None]:
+        if self._options.mlir_print_ir_before_all:
+            print(f"// -----// IR Dump Before {name} //----- //\n{self._text(op)}", end="", file=sys.stderr)
+        with self._timed(name):
+            yield
+        if self._options.mlir_print_ir_after_all:
+            print(f"// -----// IR Dump After {name} //----- //\n{self._text(op)}", end="", file=sys.stderr)
+
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._seconds[name] = self._seconds.get(name, 0.0) + time.perf_counter() - start
+
+    def _report_timing(self) -> None:
+        total = sum(self._seconds.values())
+        lines = ["===--- Execution time report ---===", f"  Total Execution Time: {total:.4f} seconds", ""]
+        for name, seconds in (*self._seconds.items(), ("Total", total)):
+            lines.append(f"  {seconds:8.4f} ({seconds / (total or 1):6.1%})  {name}")
+        print("\n".join(lines), file=sys.stderr)
+
+
+def _chunks(text: str) -> list[str]:
+    """Splits the input at `// -----`. Each part is padded with empty lines to keep its line numbers."""
+    chunks, lines = [], 0
+    for chunk in re.split(rf"(?m)^[ \t]*{_SEPARATOR}[ \t]*$", text):
+        chunks.append("\n" * lines + chunk)
+        lines += chunk.count("\n")
+    return chunks
+
+
+def _name_locations(module: ir.Module, name: str) -> None:
+    """Puts the file's name into the module's locations, as the bindings cannot name text that they parse."""
+    for op in walk(module.operation):
+        arguments = [argument for region in op.regions for block in region for argument in block.arguments]
+        for owner in (op.operation, *arguments):
+            if isinstance(place := owner.location, ir.FileLineColLoc) and place.filename == UNNAMED:
+                named = ir.Location.file(name, place.start_line, place.start_col)
+                if isinstance(owner, ir.Operation):
+                    owner.location = named
+                else:
+                    owner.set_location(named)
 
 
 def _parser() -> command.Parser:

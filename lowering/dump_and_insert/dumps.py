@@ -1,4 +1,4 @@
-"""The layout of a dump folder: writes one, and finds the edited files in a copy of one."""
+"""Names and writes the folder that holds a kernel's dumped stages."""
 
 import hashlib
 import re

@@ -9,8 +9,7 @@ from norm_mlir.lowering import environment
 from norm_mlir.lowering.backends.base import Backend
 from norm_mlir.lowering.dump_and_insert import dumps, edits, unmatched
 from norm_mlir.lowering.dump_and_insert.dumps import DumpFolder
-from norm_mlir.lowering.pipeline.compilation import Compilation, Stage, run
-from norm_mlir.lowering.pipeline.stage_kinds import OfPass
+from norm_mlir.lowering.pipeline.compilation import Compilation, OfPass, Stage, run
 from norm_mlir.passes.kernels import is_kernel, kernels
 
 

@@ -1,14 +1,28 @@
-"""The state of a compilation, the base class of its stages, and the loop that runs them."""
+"""The state of a compilation, the loop that runs its stages, and each kind of stage."""
 
+import json
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from llvmlite import binding as llvm
+
 from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.context import parse
+from norm_mlir.dialect.diagnostics import IRError
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.rewriting import symbol_of, walk
+from norm_mlir.dialect.untrusted_ir import admit
 from norm_mlir.lowering.abi import Interface
-from norm_mlir.lowering.backends.base import Backend
+from norm_mlir.lowering.backends import llvm_child, llvm_ir
+from norm_mlir.lowering.backends.base import Backend, run_llvm
+from norm_mlir.lowering.dump_and_insert import checks
 from norm_mlir.lowering.dump_and_insert.edits import Edit
+from norm_mlir.lowering.kernel_module import kernel_modules
+from norm_mlir.lowering.kinds import kind_of
+from norm_mlir.passes.base import Pass
+from norm_mlir.passes.kernels import is_kernel, kernels, require_kernels
 
 
 @dataclass
@@ -59,3 +73,113 @@ def run(job: Compilation, stages: Sequence[Stage], keep: Collection[str], edit: 
         for interface in original if edit else ():
             stage.check(job, interface)
         job.seconds[stage.name] = time.perf_counter() - start
+
+
+@dataclass(frozen=True)
+class OfPass(Stage):
+    step: Pass
+
+    def make(self, job: Compilation) -> None:
+        self.step.run(job.module.operation)
+
+
+class OfModule(OfPass):
+    def take(self, job: Compilation, content: str) -> None:
+        """Replaces the module's contents in place, since the caller holds the module."""
+        edited = parse(admit(content)[0])
+        require_kernels(edited.operation)
+        found = _signatures(edited)
+        for name, signature in _signatures(job.module).items():
+            if found.get(name) != signature:
+                raise NormError(f"it must define @{name} with the arguments and results {signature}")
+        for op in list(job.module.body.operations):
+            op.operation.erase()
+        for op in list(edited.body.operations):
+            job.module.body.append(op)
+
+
+def _signatures(module: ir.Module) -> dict[str, str]:
+    return {symbol_of(op): str(op.type) for op in walk(module.operation, "func.func") if not is_kernel(op)}
+
+
+class OfKernel(OfPass):
+    def take(self, job: Compilation, content: str) -> None:
+        job.module = parse(admit(content)[0])
+
+
+class Scheduled(OfKernel):
+    def make(self, job: Compilation) -> None:
+        super().make(job)
+        job.interfaces = _interfaces(job.module)
+
+    def take(self, job: Compilation, content: str) -> None:
+        super().take(job, content)
+        job.interfaces = _interfaces(job.module)
+
+    def check(self, job: Compilation, original: Interface) -> None:
+        checks.check_interfaces(job.interfaces, original)
+
+
+def _interfaces(module: ir.Module) -> tuple[Interface, ...]:
+    return tuple(kind_of(kernel).interface(kernel) for kernel in kernels(module.operation, "norm-to-vector"))
+
+
+class Lowered(OfKernel):
+    def check(self, job: Compilation, original: Interface) -> None:
+        checks.check_lowered(job.module, job.interfaces[0])
+
+
+class LLVM(Stage):
+    def make(self, job: Compilation) -> str:
+        found = kernel_modules(job.module.operation)
+        if len(found) != 1:
+            raise IRError.at(
+                job.module.operation, f"one binary takes one module's kernels, but {len(found)} have some"
+            )
+        return job.backend.optimise(llvm_ir.translate(found[0])) + checks.comments_for(job.interfaces)
+
+    def check(self, job: Compilation, original: Interface) -> None:
+        text, interface = job.products["llvm"], job.interfaces[0]
+        functions = json.loads(run_llvm(llvm_child.signatures, text.encode(), job.backend.processor, False))
+        if interface.name not in functions:
+            raise NormError(f"it does not define {interface.name}")
+        checks.check_arguments(
+            [each.partition(" addrspace")[0] for each in functions[interface.name]], interface
+        )
+        checks.check_comment(text, interface)
+
+    def join(self, job: Compilation, products: Sequence[str]) -> str:
+        with llvm.create_context() as context, llvm.parse_assembly(products[0], context) as module:
+            try:
+                for text in products[1:]:
+                    module.link_in(llvm.parse_assembly(text, context))
+            except RuntimeError as error:
+                raise NormError(f"cannot link the inserted LLVM IR with the other kernels: {error}") from None
+            return str(module) + checks.comments_in("".join(products), ";")
+
+
+class Assembly(Stage):
+    def make(self, job: Compilation) -> str:
+        text = job.products["llvm"]
+        comments = checks.comments_in(text, job.backend.comment_mark)
+        return job.backend.assembly(text, not job.inserted) + comments
+
+    def check(self, job: Compilation, original: Interface) -> None:
+        job.backend.check_assembly(job.products["asm"], job.interfaces[0])
+        checks.check_comment(job.products["asm"], job.interfaces[0])
+
+    def join(self, job: Compilation, products: Sequence[str]) -> str:
+        return job.backend.join(products)
+
+
+class Binary(Stage):
+    def make(self, job: Compilation) -> bytes:
+        return job.backend.binary(job.products["asm"], None if job.inserted else job.products["llvm"])
+
+    def check(self, job: Compilation, original: Interface) -> None:
+        job.backend.check_binary(job.products["binary"], job.interfaces[0])
+
+    def join(self, job: Compilation, products: Sequence[bytes]) -> bytes:
+        if self.name in job.inserted:
+            raise NormError("a binary can replace only a kernel that is compiled alone; insert its assembly")
+        return self.make(job)

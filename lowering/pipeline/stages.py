@@ -13,21 +13,23 @@ from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.types import ELEMENTS
 from norm_mlir.lowering import environment
 from norm_mlir.lowering.abi import Interface
-from norm_mlir.lowering.attach_schedule import AttachSchedule
 from norm_mlir.lowering.backends import backend_of
 from norm_mlir.lowering.dump_and_insert.run import inspect_module, inspect_stages
+from norm_mlir.lowering.kinds import AttachSchedule
 from norm_mlir.lowering.manifest import manifest
 from norm_mlir.lowering.pipeline import cache
-from norm_mlir.lowering.pipeline.compilation import Compilation, Stage, run
-from norm_mlir.lowering.pipeline.stage_kinds import (
+from norm_mlir.lowering.pipeline.compilation import (
     LLVM,
     Assembly,
     Binary,
+    Compilation,
     Lowered,
     OfKernel,
     OfModule,
     OfPass,
     Scheduled,
+    Stage,
+    run,
 )
 from norm_mlir.lowering.to_vector import ToVector
 from norm_mlir.passes.base import Pass

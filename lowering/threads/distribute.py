@@ -10,7 +10,7 @@ from norm_mlir.dialect.rewriting import before, name_of, producer, replace, rety
 from norm_mlir.dialect.values import Value, either, from_elements, index, select, when
 from norm_mlir.lowering.rows.memory import STREAMS, WINDOW
 from norm_mlir.lowering.rows.prefetch import line_of
-from norm_mlir.lowering.threads.block_reduce import in_group
+from norm_mlir.lowering.threads.reduce import in_group
 from norm_mlir.passes.schedule.record import Schedule
 from norm_mlir.passes.targets import find_target
 

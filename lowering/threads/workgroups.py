@@ -5,8 +5,8 @@ from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import body_of, name_of, retype, symbol_of
 from norm_mlir.dialect.values import Value, when
 from norm_mlir.lowering.abi import MAX_ROWS
-from norm_mlir.lowering.threads.block_reduce import address_space, lower_reductions
 from norm_mlir.lowering.threads.distribute import distribute
+from norm_mlir.lowering.threads.reduce import address_space, lower_reductions
 from norm_mlir.passes.schedule.record import Schedule
 from norm_mlir.passes.targets import Target
 

@@ -16,7 +16,7 @@ from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.lowering.abi import Interface
-from norm_mlir.lowering.attach_schedule import AttachSchedule
+from norm_mlir.lowering.kinds import AttachSchedule
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.merge_reductions import MergeReductions
 from norm_mlir.passes.schedule import ScheduleOptions

@@ -12,8 +12,7 @@ import numpy as np
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.reference import Reference
 from norm_mlir.dialect.reference.interval import Array
-from norm_mlir.dialect.reference.storage import unpack
-from norm_mlir.dialect.reference.tolerance import Verdict, judge
+from norm_mlir.dialect.reference.tolerance import Verdict, judge, unpack
 from norm_mlir.dialect.types import I1, INTEGERS, SHUFFLED, Shape, Tensor, format_shape
 from norm_mlir.lowering.environment import host_threads
 from norm_mlir.passes.schedule.record import MAX_ROW_LENGTH

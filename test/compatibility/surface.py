@@ -28,7 +28,7 @@ from norm_mlir.passes.schedule.pins import PINNABLE
 from norm_mlir.passes.targets import all_targets
 from norm_mlir.passes.targets.records import CACHE_HINTS
 from norm_mlir.runtime.recording import Launch
-from norm_mlir.tools.opt.registry import PASSES
+from norm_mlir.tools.opt.pipeline import PASSES
 from norm_mlir.torch import _backends
 
 ROOT = Path(__file__).parents[2]

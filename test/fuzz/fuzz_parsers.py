@@ -22,7 +22,7 @@ from norm_mlir.passes.schedule.pins import PINNABLE
 from norm_mlir.passes.schedule.tuning_file import as_tuning, to_yaml
 from norm_mlir.tools.opt import pipeline
 from norm_mlir.tools.opt.expectations import mismatches
-from norm_mlir.tools.opt.registry import PASSES
+from norm_mlir.tools.opt.pipeline import PASSES
 
 _TESTS = Path(__file__).parents[1]
 sys.path.append(str(_TESTS / "simulator"))

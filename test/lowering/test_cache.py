@@ -18,7 +18,7 @@ from norm_mlir.dialect.context import parse
 from norm_mlir.lowering import environment
 from norm_mlir.lowering.backends.base import Backend
 from norm_mlir.lowering.backends.cpu.backend import CPU, HOST
-from norm_mlir.lowering.pipeline import cache, fingerprint
+from norm_mlir.lowering.pipeline import cache
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.pins import Entry, Tuning
@@ -74,7 +74,7 @@ def test_what_the_key_covers(monkeypatch):
     assert not hits(tuning=Tuning((Entry((("rows_per_block", 2),)),)))
     dynamic = variant("rmsnorm", "?")
     assert not hits(dynamic, row_length=8) and not hits(dynamic, row_length=16)
-    monkeypatch.setattr(fingerprint, "COMPILER", b"another")
+    monkeypatch.setattr(cache, "COMPILER", b"another")
     assert not hits()
 
 
@@ -87,8 +87,8 @@ def test_the_key_covers_the_processors_features(monkeypatch):
 def test_the_fingerprint_follows_the_source_wherever_it_is_installed(tmp_path, monkeypatch):
     installed, copy = Path(norm_mlir.__file__).parent, tmp_path / "norm_mlir"
     shutil.copytree(installed, copy, ignore=shutil.ignore_patterns("__pycache__"))  # As a wheel has no links.
-    seen = [fingerprint.fingerprint(copy)]
-    assert seen == [fingerprint.fingerprint(installed)]
+    seen = [cache.fingerprint(copy)]
+    assert seen == [cache.fingerprint(installed)]
     for name in (
         "__init__.py",
         "dialect/ops/row.py",
@@ -96,14 +96,14 @@ def test_the_fingerprint_follows_the_source_wherever_it_is_installed(tmp_path, m
         "lowering/backends/amd/to_rocdl.py",
     ):
         (copy / name).write_text((copy / name).read_text().swapcase())
-        seen.append(fingerprint.fingerprint(copy))
+        seen.append(cache.fingerprint(copy))
     monkeypatch.delitem(sys.modules, "ziglang", raising=False)
     for version in ("1", "2"):
         (tmp_path / "ziglang").mkdir(exist_ok=True)
         (tmp_path / "ziglang" / "__init__.py").touch()
         (tmp_path / f"ziglang-{version}.dist-info").mkdir()
         monkeypatch.syspath_prepend(tmp_path)
-        seen.append(fingerprint.fingerprint(copy))
+        seen.append(cache.fingerprint(copy))
     assert len(set(seen)) == len(seen)
 
 

@@ -17,7 +17,7 @@ from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.reference import Reference
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, walk
 from norm_mlir.dialect.types import CODES, Tensor
-from norm_mlir.lowering.attach_schedule import AttachSchedule
+from norm_mlir.lowering.kinds import AttachSchedule
 from norm_mlir.lowering.to_linalg import ToLinalg
 from norm_mlir.passes.base import run_upstream
 from norm_mlir.passes.decompose import Decompose

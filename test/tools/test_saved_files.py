@@ -13,7 +13,8 @@ from norm_mlir.dialect.context import session
 from norm_mlir.dialect.user_input import find_float, rows_and_columns
 from norm_mlir.passes.targets import all_targets, find_target
 from norm_mlir.tools import norm_compile, norm_gen, norm_import, norm_opt, norm_run, norm_tune
-from norm_mlir.tools.opt import pipeline, registry
+from norm_mlir.tools.opt import pipeline
+from norm_mlir.tools.opt import pipeline as registry
 
 TEXT = f"// Größe, café\n{variant('rmsnorm', 64).strip()}\n"
 SAVED = {

@@ -10,7 +10,7 @@ from norm_mlir.lowering.backends.to_llvm_dialect import convert_to_llvm, expand_
 from norm_mlir.lowering.expand.bf16 import emulate_bf16
 from norm_mlir.lowering.kernel_module import expect, functions_of
 from norm_mlir.lowering.threads.distribute import distribute
-from norm_mlir.lowering.threads.thread_reduce import by_halves, combiner_of
+from norm_mlir.lowering.threads.reduce import by_halves, combiner_of
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.schedule.record import Schedule
 

@@ -11,8 +11,7 @@ from norm_mlir.lowering.expand import packing
 from norm_mlir.lowering.expand.bf16 import emulate_bf16
 from norm_mlir.lowering.expand.gpu_math import intrinsic, lower_math
 from norm_mlir.lowering.kernel_module import expect, functions_of
-from norm_mlir.lowering.threads.block_reduce import lower_wave_reductions, repeats
-from norm_mlir.lowering.threads.thread_reduce import Combiner
+from norm_mlir.lowering.threads.reduce import Combiner, lower_wave_reductions, repeats
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.schedule.record import Schedule
 

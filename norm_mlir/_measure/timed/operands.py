@@ -12,7 +12,7 @@ from norm_mlir._measure.checking import check
 from norm_mlir._measure.timed.timing import Call
 from norm_mlir._measure.variants import POSITIONS, Variant, key_heads
 from norm_mlir.dialect.reference.interval import Array
-from norm_mlir.dialect.reference.storage import unpack
+from norm_mlir.dialect.reference.tolerance import unpack
 from norm_mlir.dialect.types import I1, I64, INTEGERS, SHUFFLED, Element
 from norm_mlir.torch._execution.arrays import DTYPES, ELEMENT_OF
 

@@ -7,7 +7,7 @@ from norm_mlir._measure.cases import Case
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.sizes import ceil_div, round_up
-from norm_mlir.lowering.attach_schedule import AttachSchedule
+from norm_mlir.lowering.kinds import AttachSchedule
 from norm_mlir.lowering.pipeline.stages import mlir_stages
 from norm_mlir.passes.kernels import kernels
 from norm_mlir.passes.row_program import RowProgram

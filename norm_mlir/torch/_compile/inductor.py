@@ -9,7 +9,7 @@ from torch import fx
 from torch._inductor import custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-from norm_mlir.lowering.pipeline.fingerprint import fingerprint
+from norm_mlir.lowering.pipeline.cache import fingerprint
 from norm_mlir.torch._compile.editing import order_of
 from norm_mlir.torch._compile.inference import Settings, rewrite
 from norm_mlir.torch._execution.custom_ops import KERNEL
