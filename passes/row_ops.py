@@ -2,10 +2,7 @@
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import ir
-from norm_mlir.dialect.types import (
-    shape_of,
-    tensor_type,
-)
+from norm_mlir.dialect.types import shape_of, tensor_type
 from norm_mlir.dialect.values import Value, f32
 
 NORMAL = "norm.normal"

@@ -4,16 +4,7 @@ from collections.abc import Callable
 
 from norm_mlir.dialect.bindings import arith, ir
 from norm_mlir.dialect.elementwise import scalar_of
-from norm_mlir.dialect.rewriting import (
-    before,
-    name_of,
-    pattern,
-    producer,
-    replace,
-    retype,
-    users,
-    walk,
-)
+from norm_mlir.dialect.rewriting import before, name_of, pattern, producer, replace, retype, users, walk
 from norm_mlir.dialect.values import (
     Value,
     constant,

@@ -4,13 +4,7 @@ from collections.abc import Callable
 
 from norm_mlir.dialect.bindings import arith, ir
 from norm_mlir.dialect.rewriting import pattern, producer
-from norm_mlir.dialect.values import (
-    Value,
-    element_of,
-    fma,
-    from_elements,
-    integer,
-)
+from norm_mlir.dialect.values import Value, element_of, fma, from_elements, integer
 
 ROUNDER = 1.5 * 2**23
 """A constant that, added to an f32, rounds it to nearest even and leaves the integer in the low bits."""

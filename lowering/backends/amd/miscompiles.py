@@ -7,13 +7,7 @@ Most of these hide one value behind empty inline assembly, so that the faulty pa
 from collections.abc import Sequence
 
 from norm_mlir.dialect.bindings import arith, ir, llvm
-from norm_mlir.dialect.rewriting import (
-    clone_with,
-    name_of,
-    pattern,
-    producer,
-    walk,
-)
+from norm_mlir.dialect.rewriting import clone_with, name_of, pattern, producer, walk
 from norm_mlir.dialect.values import Value, element_of, elementwise, from_elements, integer, number_of
 
 _BOUNDS = ("arith.minnumf", "arith.maxnumf")

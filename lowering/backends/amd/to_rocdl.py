@@ -5,14 +5,7 @@ from dataclasses import dataclass
 from norm_mlir.dialect.bindings import ir, rocdl, ub
 from norm_mlir.dialect.rewriting import body_of, pattern, producer, walk
 from norm_mlir.dialect.types import E4M3, E4M3_FNUZ, Element
-from norm_mlir.dialect.values import (
-    Value,
-    constant,
-    integer,
-    integer_attribute,
-    number_of,
-    select,
-)
+from norm_mlir.dialect.values import Value, constant, integer, integer_attribute, number_of, select
 from norm_mlir.lowering.backends.amd import memory
 from norm_mlir.lowering.backends.amd.miscompiles import avoid_miscompiles
 from norm_mlir.lowering.backends.to_llvm_dialect import convert_to_llvm, expand_arithmetic
