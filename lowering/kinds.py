@@ -4,7 +4,6 @@ A kind has a program on tensors, a schedule, a calling convention, an emitter, a
 code over threads. The stages, the cache, dumping and inserting, and the manifest work on any kind.
 """
 
-from dataclasses import dataclass
 from typing import Protocol
 
 from norm_mlir.dialect.bindings import ir
@@ -49,7 +48,6 @@ def keep_kind(old: ir.OpView, new: ir.OpView) -> None:
         new.attributes[KIND] = old.attributes[KIND]
 
 
-@dataclass(frozen=True)
 class AttachSchedule(ScheduleOptions, KernelPass):
     """Choose how each kernel's rows are spread over threads.
 

@@ -1,7 +1,5 @@
 """The --norm-to-gpu pass, which turns vector kernels into `gpu.func` ops that one thread runs."""
 
-from dataclasses import dataclass
-
 from norm_mlir.dialect.bindings import gpu, ir
 from norm_mlir.dialect.rewriting import before
 from norm_mlir.lowering.kernel_module import TARGET, expect, functions_of
@@ -9,7 +7,6 @@ from norm_mlir.lowering.kinds import keep_kind, kind_of
 from norm_mlir.passes.base import Pass, tidy
 
 
-@dataclass(frozen=True)
 class ToGPU(Pass):
     """Spread rows over workgroups, and each chunk over the threads of its row.
 

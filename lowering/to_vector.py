@@ -1,7 +1,5 @@
 """The --norm-to-vector pass, which emits each scheduled kernel as loops in the vector dialect."""
 
-from dataclasses import dataclass
-
 from norm_mlir.dialect.bindings import func, ir
 from norm_mlir.dialect.rewriting import before, body_of, symbol_of
 from norm_mlir.lowering.kernel_module import TARGET
@@ -10,7 +8,6 @@ from norm_mlir.passes.base import Pass, tidy
 from norm_mlir.passes.kernels import KERNEL, kernels
 
 
-@dataclass(frozen=True)
 class ToVector(Pass):
     """Emit each kernel as loops over rows and chunks, on memrefs, in the vector dialect.
 

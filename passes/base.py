@@ -76,7 +76,6 @@ class Pass:
         return text
 
 
-@dataclass(frozen=True)
 class FunctionPass(Pass):
     """A pass that takes each function by itself, and so may be nested under `func.func`."""
 

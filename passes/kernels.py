@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import func, ir
 from norm_mlir.dialect.diagnostics import IRError
@@ -75,7 +74,6 @@ def kernels(root: ir.OpView, pass_name: str) -> Iterator[ir.OpView]:
             yield function
 
 
-@dataclass(frozen=True)
 class KernelPass(FunctionPass):
     """A pass that takes each kernel by itself."""
 

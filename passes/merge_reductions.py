@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from dataclasses import dataclass
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import ir
@@ -15,7 +14,6 @@ from norm_mlir.passes.row_ops import IN_RANGE, SHRINK, reduce, spread
 from norm_mlir.passes.row_program import RowProgram
 
 
-@dataclass(frozen=True)
 class MergeReductions(KernelPass):
     """Make consecutive reductions independent, so that they share a pass and a barrier.
 

@@ -1,7 +1,6 @@
 """The --norm-split-sums pass, which splits a sum over rows into partial sums and a finishing kernel."""
 
 import functools
-from dataclasses import dataclass
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import func, ir
@@ -13,7 +12,6 @@ from norm_mlir.passes.base import Pass, tidy
 from norm_mlir.passes.kernels import KERNEL, add_kernel, kernels, name_kernel, require_decomposed
 
 
-@dataclass(frozen=True)
 class SplitSums(Pass):
     """Split each kernel that sums over rows in two, so that no workgroup waits for another.
 

@@ -57,9 +57,7 @@ def main(arguments: Sequence[str]) -> int:
         program = Program(parse(code), machine, source, options.tuning)
         functions = [program[name] for name in options.function or program if graph_of(program[name]).steps]
         refusals = [] if options.function else list(program._refused.values())
-        past_limits: list[NormError] = [
-            refusal for refusal in refusals if isinstance(refusal, PastLimitError)
-        ]
+        past_limits = [refusal for refusal in refusals if isinstance(refusal, PastLimitError)]
         for error in past_limits:
             print(error, file=sys.stderr)
         if not functions:
@@ -67,7 +65,7 @@ def main(arguments: Sequence[str]) -> int:
                 "there is no function to run at the top level of the module that launches a kernel"
             )
         for refusal in refusals:
-            if refusal not in past_limits:
+            if not isinstance(refusal, PastLimitError):
                 print(f"skipped  {refusal.diagnostics[0].message}")
         module = parse(code)
         Fuse().run(module.operation)

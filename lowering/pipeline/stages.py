@@ -76,7 +76,6 @@ def mlir_stages(options: ScheduleOptions) -> dict[str, Pass]:
     return {stage.name: stage.step for stage in all_stages(options) if isinstance(stage, OfPass)}
 
 
-@dataclass(frozen=True)
 class Lower(ScheduleOptions, Pass):
     """Run every pass from --norm-fuse to the target's LLVM dialect."""
 

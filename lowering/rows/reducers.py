@@ -26,10 +26,11 @@ class Reducer:
         self._x = op.operands[0]
 
     def start(self) -> list[Value]:
-        raise NotImplementedError
+        """Returns the state that runs through the pass, if the reduction has any."""
+        return []
 
     def step(self, chunks: list[Chunk], state: list[Value]) -> list[Value]:
-        raise NotImplementedError
+        return state
 
     def partial(self, state: list[Value], centre: Value | None) -> Value:
         """Returns the vector that is left for `combiner` to reduce."""
@@ -113,12 +114,6 @@ def _maximum_for(op: ops.Reduce, row: ChunkedRow) -> vector.CombiningKind:
 
 class _CentredVariance(Reducer):
     """The variance of a row in registers, which waits for the mean and then subtracts it."""
-
-    def start(self) -> list[Value]:
-        return []
-
-    def step(self, chunks: list[Chunk], state: list[Value]) -> list[Value]:
-        return []
 
     def partial(self, state: list[Value], centre: Value | None) -> Value:
         assert centre is not None

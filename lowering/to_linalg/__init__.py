@@ -1,7 +1,6 @@
 """The --norm-to-linalg pass, which expands norm ops into upstream linalg on tensors."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 from norm_mlir.dialect import columns, ops
 from norm_mlir.dialect.bindings import arith, ir, tensor
@@ -19,7 +18,6 @@ _ROW_OPS = (ops.Reduce, ops.Broadcast, ops.Gather, ops.Column, ops.SumRows)
 _REDUCING = ops.Reduce | ops.SumRows
 
 
-@dataclass(frozen=True)
 class ToLinalg(FunctionPass):
     """Rewrite norm ops as linalg on tensors, for another compiler to take on.
 

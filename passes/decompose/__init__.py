@@ -1,7 +1,6 @@
 """The --norm-decompose pass, which expands layer ops into elementwise ops and row reductions."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from norm_mlir.passes.row_ops import mark_normal, reduce
 _LONGEST_EXACT_ROWS = {BF16: 1 << 16, F16: 1 << 13}
 
 
-@dataclass(frozen=True)
 class Decompose(KernelPass):
     """Rewrite each kernel as a row program.
 

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from dataclasses import dataclass
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import func, ir
@@ -17,7 +16,6 @@ from norm_mlir.passes.kernels import add_kernel, is_kernel, name_kernel
 _MAX_RECOMPUTED = 200
 
 
-@dataclass(frozen=True)
 class Fuse(Pass):
     """Outline each cluster of connected norm ops as a function marked norm.kernel.
 

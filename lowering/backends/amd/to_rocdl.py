@@ -1,7 +1,5 @@
 """The --norm-to-rocdl pass, with AMD's wave reductions, conversions and packing."""
 
-from dataclasses import dataclass
-
 from norm_mlir.dialect.bindings import ir, rocdl, ub
 from norm_mlir.dialect.rewriting import body_of, pattern, producer, walk
 from norm_mlir.dialect.types import E4M3, E4M3_FNUZ, Element
@@ -28,7 +26,6 @@ _ROW_BROADCAST_31 = 0x143
 _SWIZZLE_XOR_16 = 0x401F
 
 
-@dataclass(frozen=True)
 class ToROCDL(Pass):
     """Lower the kernels to the ROCDL and LLVM dialects, with DPP reductions and the chip's converts.
 

@@ -1,7 +1,5 @@
 """The --norm-to-llvm pass, which lowers CPU kernels to the LLVM dialect."""
 
-from dataclasses import dataclass
-
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.rewriting import body_of, pattern
 from norm_mlir.dialect.values import Value, index
@@ -15,7 +13,6 @@ from norm_mlir.passes.base import Pass
 from norm_mlir.passes.schedule.record import Schedule
 
 
-@dataclass(frozen=True)
 class ToLLVM(Pass):
     """Lower the kernels to the LLVM dialect, for this machine's processor.
 

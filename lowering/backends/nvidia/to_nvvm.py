@@ -1,7 +1,5 @@
 """The --norm-to-nvvm pass, with NVIDIA's warp reductions, conversions and packing."""
 
-from dataclasses import dataclass
-
 from norm_mlir.dialect.bindings import gpu, ir, llvm
 from norm_mlir.dialect.types import E4M3, Element
 from norm_mlir.dialect.values import Value, constant, elementwise, integer, integer_attribute
@@ -18,7 +16,6 @@ from norm_mlir.passes.schedule.record import Schedule
 _WARP = 32
 
 
-@dataclass(frozen=True)
 class ToNVVM(Pass):
     """Lower the kernels to the NVVM and LLVM dialects.
 
