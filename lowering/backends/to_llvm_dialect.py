@@ -7,8 +7,7 @@ from norm_mlir.dialect.rewriting import walk
 from norm_mlir.dialect.types import Element
 from norm_mlir.dialect.values import Value
 from norm_mlir.lowering.expand.elementary import lower_elementary
-from norm_mlir.lowering.expand.minifloats import Convert, lower_minifloats
-from norm_mlir.lowering.expand.packing import low_bytes, lower_int8
+from norm_mlir.lowering.expand.packing import Convert, low_bytes, lower_int8, lower_minifloats
 from norm_mlir.lowering.kernel_module import functions_of
 from norm_mlir.passes.base import run_upstream
 from norm_mlir.passes.schedule.record import SCHEDULE

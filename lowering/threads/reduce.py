@@ -33,13 +33,13 @@ class Combiner:
     """A commutative operation whose identity is 0."""
 
     name: str
+    op: str
     combine: Callable[[Value, Value], Value]
 
 
-_ADD = Combiner("add", operator.add)
-MAXUI = Combiner("maxui", Value.maximum)
-_OR = Combiner("or", operator.or_)
-_OPS = {_ADD: "arith.addf", MAXUI: "arith.maxui", _OR: "arith.ori"}
+_ADD = Combiner("add", "arith.addf", operator.add)
+MAXUI = Combiner("maxui", "arith.maxui", Value.maximum)
+_OR = Combiner("or", "arith.ori", operator.or_)
 
 FLOAT_MAXIMA = {"maxnumf": Value.maxnum, "maximumf": Value.maximum}
 
@@ -108,7 +108,7 @@ class _Narrower:
         maximum = FLOAT_MAXIMA.get(name.removeprefix("arith."))
         if maximum and self._combiner is MAXUI and producer(op.rhs, "math.absf"):
             return functools.reduce(maximum, _pairs(op.rhs), self.narrow(op.lhs))
-        if name == _OPS[self._combiner]:
+        if name == self._combiner.op:
             return self._accumulate(self.narrow(op.lhs), op.rhs)
         return None
 

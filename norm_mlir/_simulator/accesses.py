@@ -182,7 +182,7 @@ def _load(decoder: Decoder, transfer: Transfer, result: AsmOperand, pieces: _Pie
                 values += lanes.from_bytes(transfer, data)
         for write, value in zip(writers, values):
             write(gang, value, gang.active)
-        gang.waits = gang.waits.issue(Queue.VECTOR, pending)
+        gang.issue(Queue.VECTOR, pending)
 
     return run
 
@@ -199,7 +199,7 @@ def _store(decoder: Decoder, transfer: Transfer, source: AsmOperand, pieces: _Pi
             with Lanes(gang, on) as lanes:
                 gang.memory.store(lanes.flatten(addresses), lanes.to_bytes(columns))
         if counts_with_loads:
-            gang.waits = gang.waits.issue(Queue.VECTOR, Pending(line=0))
+            gang.issue(Queue.VECTOR, Pending(line=0))
 
     return run
 
@@ -229,7 +229,7 @@ def _scalar_load(decoder: Decoder, transfer: Transfer) -> Action:
         columns, masks = transfer.dwords(data[inverse]), transfer.dwords(undefined[inverse])
         for write, bits, mask in zip(writers, columns, masks):
             write(gang, (bits[:, None], if_any(mask[:, None])), None)
-        gang.waits = gang.waits.issue(Queue.SCALAR, pending)
+        gang.issue(Queue.SCALAR, pending)
 
     return run
 
@@ -264,6 +264,6 @@ def _lds(decoder: Decoder, transfer: Transfer, store: bool, paired: bool, stride
                     loaded = gang.lds.load(waves, addresses, transfer.size, gang.clock)
                     for write, value in zip(writers[index], lanes.from_bytes(transfer, *loaded)):
                         write(gang, value, gang.active)
-        gang.waits = gang.waits.issue(Queue.LDS, pending)
+        gang.issue(Queue.LDS, pending)
 
     return run

@@ -137,7 +137,9 @@ def _plain(decoder: Decoder, name: str) -> list[_Part]:
     position = op_sel[2] + 2 * op_sel[3] if operation.results[0].width == 8 else op_sel[spelt]
     writers = [_writer(decoder, name, *each, position) for each in zip(operation.results, results)]
     if writes_exec and decoder.chip.cdna:
-        writers = [_both(writers[0], decoder.mask_writer(AsmOperand(*NAMED["exec"])))]
+        compare = operation.compute  # CDNA writes the mask to EXEC as well as to its destination.
+        writers.append(decoder.mask_writer(AsmOperand(*NAMED["exec"])))
+        operation = replace(operation, results=operation.results * 2, compute=lambda *x: (compare(*x),) * 2)
     return [_Part(operation, readers, writers, not name.startswith(("s_", "v_s_")), decode_dpp(decoder))]
 
 
@@ -185,14 +187,6 @@ def _writer(decoder: Decoder, name: str, slot: Slot, operand: AsmOperand, positi
     clears = operand.first < VGPR or (decoder.chip.cdna and not _KEEPS_OTHER_HALF.match(name))
     field = Field(slot.width * (operand.half or position), slot.width)
     return decoder.field_writer(operand, field, ZERO if clears else None)
-
-
-def _both(first: Writer, second: Writer) -> Writer:
-    def write(gang: Gang, value: Value, lanes: Array | None) -> None:
-        first(gang, value, lanes)
-        second(gang, value, lanes)
-
-    return write
 
 
 def _dual(decoder: Decoder) -> list[_Part]:

@@ -50,7 +50,7 @@ def decode_control(decoder: Decoder) -> Action | None:
         return lambda gang: None
     if name in _COUNTED:
         decoder.modifiers.clear()
-        return _count_as_load
+        return lambda gang: gang.issue(Queue.VECTOR, Pending(line=0))
     if re.fullmatch(r"s_waitcnt(_\w+cnt)?|s_wait_(\w+cnt|idle)", name):
         return _wait(decoder)
     if name == "s_branch" or name in _BRANCHES:
@@ -67,10 +67,6 @@ def decode_control(decoder: Decoder) -> Action | None:
     }
     decoder.ends_block = name in actions
     return actions.get(name)
-
-
-def _count_as_load(gang: Gang) -> None:
-    gang.waits = gang.waits.issue(Queue.VECTOR, Pending(line=0))
 
 
 def _wait_counts(decoder: Decoder) -> dict[str, int]:

@@ -11,7 +11,7 @@ from norm_mlir._simulator.lds import BarrierClock, Lds
 from norm_mlir._simulator.memory import Memory
 from norm_mlir._simulator.registers import EXEC
 from norm_mlir._simulator.values import Array, Value, combined, mask_to_lanes, moved, selected
-from norm_mlir._simulator.waits import Waits
+from norm_mlir._simulator.waits import Pending, Queue, Waits
 
 
 class State(Enum):
@@ -50,6 +50,9 @@ class Gang:
         self.registers[register] = (
             value if lanes is None else selected(lanes, value, self.registers[register])
         )
+
+    def issue(self, queue: Queue, pending: Pending) -> None:
+        self.waits = self.waits.issue(queue, pending)
 
     def refresh_active(self) -> None:
         bits, undefined = self.registers[EXEC] if self.lanes == 32 else self.read_wide(EXEC)

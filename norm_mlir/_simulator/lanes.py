@@ -233,7 +233,7 @@ def _through_lds(decoder: Decoder, result: AsmOperand, fetch: Callable[[Gang], V
 
     def run(gang: Gang) -> None:
         write(gang, fetch(gang), gang.active)
-        gang.waits = gang.waits.issue(Queue.LDS, pending)
+        gang.issue(Queue.LDS, pending)
 
     return run
 

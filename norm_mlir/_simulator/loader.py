@@ -3,12 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from norm_mlir._simulator.counts import Counts
 from norm_mlir._simulator.descriptor import Descriptor
 from norm_mlir._simulator.dispatch import Dispatch
 from norm_mlir._simulator.memory import Region
 from norm_mlir._simulator.program import Code, decode_kernel
-from norm_mlir._simulator.scheduler import Scheduler
+from norm_mlir._simulator.scheduler import Counts, Scheduler
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.lowering.abi import Size
 from norm_mlir.lowering.backends import toolchain

@@ -138,7 +138,12 @@ class Decoder:
         sign = 1 << width - 1
         if operand.absolute:
             read = _mapped(read, lambda bits: bits & sign - 1)
-        return _negated(read, sign) if operand.negate else read
+
+        def read_negated(gang: Gang) -> Value:
+            bits, undefined = read(gang)
+            return bits ^ sign, undefined
+
+        return read_negated if operand.negate else read
 
     def _whole(self, operand: AsmOperand, dtype: str, field: Field | None) -> Reader:
         register, wide = operand.register, np.dtype(dtype).itemsize == 8
@@ -224,11 +229,3 @@ def _extraction(field: Field, width: int, signed: bool) -> Callable[[Array], Arr
 
 def _mapped(read: Reader, move: Callable[[Array], Array]) -> Reader:
     return lambda gang: moved(read(gang), move)
-
-
-def _negated(read: Reader, sign: int) -> Reader:
-    def read_negated(gang: Gang) -> Value:
-        bits, undefined = read(gang)
-        return bits ^ sign, undefined
-
-    return read_negated

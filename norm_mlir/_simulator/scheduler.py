@@ -1,10 +1,11 @@
 """Runs the waves of a launch: a batch of workgroups at a time, in as few gangs as their branches allow."""
 
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from norm_mlir._simulator.counts import Counts
 from norm_mlir._simulator.dispatch import Dispatch
 from norm_mlir._simulator.faults import FaultKind, SimulatorFault, Trap
 from norm_mlir._simulator.gang import Gang, State
@@ -15,6 +16,42 @@ from norm_mlir._simulator.registers import EXEC, halves, register_name
 # Enough to hide NumPy's cost for each call, and few enough for the registers in use to stay in cache.
 _LANES_IN_A_BATCH = 16384
 _EXEC_HALVES = halves(EXEC, 0, 64)
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Totals over every wave. `Counts()` is zero, so `sum(many, Counts())` works."""
+
+    mnemonics: Mapping[str, int] = field(default_factory=dict)
+    """Wave instructions executed, by mnemonic without `_e32` or `_e64`."""
+    read_by_region: Mapping[str, int] = field(default_factory=dict)
+    written_by_region: Mapping[str, int] = field(default_factory=dict)
+    barriers: int = 0
+    """How many times a workgroup passed a barrier."""
+    waves: int = 0
+    workgroups: int = 0
+
+    @property
+    def instructions(self) -> int:
+        return sum(self.mnemonics.values())
+
+    @property
+    def bytes_read(self) -> int:
+        return sum(self.read_by_region.values())
+
+    @property
+    def bytes_written(self) -> int:
+        return sum(self.written_by_region.values())
+
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(
+            Counter(self.mnemonics) + Counter(other.mnemonics),
+            Counter(self.read_by_region) + Counter(other.read_by_region),
+            Counter(self.written_by_region) + Counter(other.written_by_region),
+            self.barriers + other.barriers,
+            self.waves + other.waves,
+            self.workgroups + other.workgroups,
+        )
 
 
 class Scheduler:

@@ -1,6 +1,6 @@
 """The table of vector ALU instructions. One row holds an instruction's CDNA, RDNA 3 and RDNA 4 names."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import ml_dtypes
@@ -10,8 +10,6 @@ from norm_mlir._simulator import floats, integers
 from norm_mlir._simulator.integers import pack, shift_left, shift_right, wide
 from norm_mlir._simulator.operation import FLOAT_CONDITIONS, INTEGER_CONDITIONS, Compute, Spread, Table
 from norm_mlir._simulator.values import Array
-
-_BITWISE, _UPWARD = Spread.BITWISE, Spread.UPWARD
 
 
 @cache
@@ -43,9 +41,7 @@ def _reversed(function: Compute) -> Compute:
 
 
 def _add_bit_operations(table: Table) -> None:
-    def add(names: str, signature: str, compute: Compute) -> None:
-        table.add(names, signature, compute, _BITWISE)
-
+    add = partial(table.add, spread=Spread.BITWISE)
     for bits in (16, 32, 64):
         u, i, b, count = f"u{bits}", f"i{bits}", f"b{bits}", f"u{min(bits, 32)}!"
         add(f"v_mov_{b}", f"{u} = {u}", lambda a: a)
@@ -90,9 +86,7 @@ def _multiply_add_wide(a: Array, b: Array, c: Array) -> tuple[Array, Array]:
 
 
 def _add_integer_arithmetic(table: Table) -> None:
-    def add(names: str, signature: str, compute: Compute) -> None:
-        table.add(names, signature, compute, _UPWARD)
-
+    add = partial(table.add, spread=Spread.UPWARD)
     for t in ("u16", "i16", "u32", "i32"):
         add(f"v_add_{t} v_add_nc_{t}", f"{t} = {t} {t}", np.add)
         add(f"v_sub_{t} v_sub_nc_{t}", f"{t} = {t} {t}", np.subtract)
