@@ -1,4 +1,4 @@
-"""The files of a library, which CK calls blobs: their names, their contents, and writing them."""
+"""Lists and writes the files of a generated library. Composable Kernel (CK) calls such files blobs."""
 
 import os
 import sys
@@ -23,15 +23,15 @@ _TABLES = "norm_tables.c"
 _SHARED = ("kernels.h", "internal.h", "status.c", "checks.c", "dispatch.c", "forward.c")
 
 
-def _fixed(kernels: Sequence[Kernel]) -> list[str]:
+def _fixed_sources(kernels: Sequence[Kernel]) -> list[str]:
     return [f"norm_{name}" for name in _SHARED] + [*backend_of(kernels[0].target).library_sources]
 
 
 def list_blobs(folder: Path, kernels: Sequence[Kernel]) -> None:
-    """Leaves a list that is already right untouched, so that nothing rebuilds."""
+    """Writes the list of the library's files. An unchanged list is left alone, so that nothing rebuilds."""
     if "\n" in str(folder):
         raise NormError(f"the list has a path on each line, so it cannot name files in {str(folder)!r}")
-    names = [*_fixed(kernels), *(kernel.file for kernel in kernels), _TABLES]
+    names = [*_fixed_sources(kernels), *(kernel.file for kernel in kernels), _TABLES]
     listed = b"".join(os.fsencode(folder / name) + b"\n" for name in names)
     with _writing(folder):
         if not (folder / LIST).is_file() or (folder / LIST).read_bytes() != listed:
@@ -39,15 +39,15 @@ def list_blobs(folder: Path, kernels: Sequence[Kernel]) -> None:
 
 
 def generate_blobs(folder: Path, kernels: Sequence[Kernel], jobs: int) -> None:
-    """Writes nothing until every kernel has compiled."""
+    """Compiles the kernels and writes the library's files. It writes nothing unless all of them compile."""
     with _writing(folder):
-        _write(folder, {})  # A folder that is no use shows now, and not minutes later.
-    pace = 0.1 if sys.stderr.isatty() else 10  # A build's log keeps every redrawing.
+        _write(folder, {})  # Report an unwritable folder now, and not after minutes of compiling.
+    pace = 0.1 if sys.stderr.isatty() else 10  # A build log keeps every update of the bar.
     progress = tqdm(compile_all(kernels, jobs), "norm-gen", len(kernels), unit="kernel", mininterval=pace)
     compiled = list(zip(kernels, list(progress)))
-    files = {name: (LIBRARY / name).read_bytes() for name in _fixed(kernels)}
-    files |= {kernel.file: result.binary for kernel, result in compiled}
-    files[_TABLES] = tables([(kernel, result.interface) for kernel, result in compiled]).encode()
+    files = {name: (LIBRARY / name).read_bytes() for name in _fixed_sources(kernels)}
+    files |= {kernel.file: binary for kernel, (binary, _) in compiled}
+    files[_TABLES] = tables([(kernel, interface) for kernel, (_, interface) in compiled]).encode()
     with _writing(folder):
         _write(folder, files)
 
@@ -61,7 +61,7 @@ def _writing(folder: Path) -> Iterator[None]:
 
 
 def _write(folder: Path, files: Mapping[str, bytes]) -> None:
-    """All are on the disk before the first takes its place. A link there is replaced, and not followed."""
+    """Writes all files to a temporary folder, then moves them in. A symlink is replaced, and not followed."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".norm-gen-", dir=folder) as staging:
         for name, content in files.items():

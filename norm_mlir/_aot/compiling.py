@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
-from typing import NamedTuple
 
 from norm_mlir._aot.functions import Kernel
 from norm_mlir.dialect.bindings import ir
@@ -23,16 +22,11 @@ from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.record import Schedule
 
 _KERNELS_PER_PROCESS = 4
-"""With fewer, starting a process costs more than it saves."""
+"""The fewest kernels for which starting a process pays."""
 
 
-class Compiled(NamedTuple):
-    binary: bytes
-    interface: Interface
-
-
-def compile_all(kernels: Sequence[Kernel], jobs: int) -> Iterator[Compiled]:
-    """In order. MLIR holds Python's lock, so the work goes to processes."""
+def compile_all(kernels: Sequence[Kernel], jobs: int) -> Iterator[tuple[bytes, Interface]]:
+    """Yields each kernel's binary and interface in order. MLIR holds the GIL, so this uses processes."""
     jobs = min(jobs, len(kernels) // _KERNELS_PER_PROCESS)
     if jobs <= 1:
         yield from map(_compile, kernels)
@@ -47,7 +41,7 @@ def compile_all(kernels: Sequence[Kernel], jobs: int) -> Iterator[Compiled]:
 
 
 def _start_worker() -> None:
-    """Leaves Ctrl-C to the parent, and ends with it even if it is killed."""
+    """Makes a worker ignore Ctrl-C, which its parent handles, and exit when the parent dies."""
 
     def follow_parent() -> None:
         if parent := multiprocessing.parent_process():
@@ -58,7 +52,7 @@ def _start_worker() -> None:
     threading.Thread(target=follow_parent, daemon=True).start()
 
 
-def _compile(kernel: Kernel) -> Compiled:
+def _compile(kernel: Kernel) -> tuple[bytes, Interface]:
     with session():
         module = parse(kernel.function.bytecode)
         (function,) = module.body.operations
@@ -67,7 +61,7 @@ def _compile(kernel: Kernel) -> Compiled:
             _schedule_for_lengths(function, kernel, kernel.bucket.lengths)
         options = ScheduleOptions(kernel.target.name, kernel.bucket.alignment)
         built = build(module, options, outlined=True, cached=True)
-    return Compiled(built.products["binary"], *built.interfaces)
+    return built.products["binary"], built.interfaces[0]
 
 
 def _schedule_for_lengths(function: ir.OpView, kernel: Kernel, lengths: range) -> None:

@@ -1,4 +1,4 @@
-"""A function of the library, and the kernels that between them cover its row lengths and alignments."""
+"""Describes a function of the library, and splits its row lengths and alignments among several kernels."""
 
 import math
 from collections.abc import Iterator
@@ -14,38 +14,38 @@ from norm_mlir.passes.targets import Target
 
 _WIDE_EDGES = (128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 _NARROW_EDGES = (256, 1024, 4096)
-"""Fewer: few models have such rows, and these kernels take longer to compile."""
+"""The longest row of each bucket. Unaligned rows get fewer, as they are rare and slow to compile for."""
 _CPU_EDGES = (32, 2048)
-"""A row in registers, and then a loop whose sums can stay in f32."""
+"""The longest rows that a CPU keeps in registers, and that it can sum in f32."""
 _WIDE = 8
-"""The elements of 16 bits in the widest access."""
+"""The number of 16-bit elements in the widest memory access."""
 
 
 class Bucket(NamedTuple):
-    """The calls that one kernel serves."""
+    """The row lengths and the alignment that one kernel serves."""
 
     name: str
     alignment: int
     lengths: range | None = None
     """None if the function fixes its row length or its schedule."""
     typical: int = 0
-    """The length whose default schedule they all get."""
+    """The row length whose default schedule is used for the whole bucket."""
 
 
 @dataclass(frozen=True)
 class Function:
     names: tuple[str, ...]
-    """What C calls it. These may be any text."""
+    """The names by which `norm_launch` finds it. They need not be C identifiers."""
     stem: str
     """An identifier, which starts the names of its kernels and their files."""
     bytecode: bytes
-    """Its row program."""
+    """Its IR after `norm-decompose`."""
     buckets: tuple[Bucket, ...]
     """In the order in which the dispatcher tries them."""
     traits: tuple[tuple[str, str], ...] = ()
-    """If `norm_forward` reaches it: each field of `norm_traits`, and the constant that it holds."""
+    """For a function of the standard set, each field of the C struct `norm_traits` and its value."""
     roles: tuple[str, ...] = ()
-    """And then the field of `norm_args` behind each input and each output."""
+    """For a function of the standard set, the field of `norm_args` that holds each input and output."""
 
 
 class Kernel(NamedTuple):
@@ -63,23 +63,22 @@ class Kernel(NamedTuple):
 
 
 def read_kernel(kernel: ir.OpView, target: Target) -> tuple[bytes, tuple[Bucket, ...]]:
-    """The bytecode and the buckets of a decomposed kernel."""
+    """Returns the bytecode of a decomposed kernel, and the buckets to compile it for."""
     program = RowProgram(kernel, "norm-schedule")
+    step = program.length_multiple
     if SCHEDULE in kernel.attributes:
         buckets = [Bucket("pinned", MAX_ACCESS)]
     elif length := program.shape[-1]:
         buckets = [Bucket(f"n{length}_a{size}", size) for size in (MAX_ACCESS, 1)[not target.is_gpu :]]
+    elif target.is_gpu:
+        buckets = [*_buckets(_WIDE_EDGES, step, _WIDE), *_buckets(_NARROW_EDGES, step, 1)]
     else:
-        step = program.length_multiple
-        if target.is_gpu:
-            buckets = [*_buckets(_WIDE_EDGES, step, _WIDE), *_buckets(_NARROW_EDGES, step, 1)]
-        else:
-            buckets = [*_buckets(_CPU_EDGES, step, 0)]
+        buckets = [*_buckets(_CPU_EDGES, step, 0)]
     return to_bytecode(kernel.operation), tuple(buckets)
 
 
 def _buckets(edges: tuple[int, ...], step: int, width: int) -> Iterator[Bucket]:
-    """Lengths are multiples of `step`. A `width` of 0 leaves the vectors to the schedule."""
+    """Yields buckets of lengths that `step` and the vector `width` divide. A `width` of 0 allows any."""
     step = math.lcm(step, width or 1)
     for low, high in zip((0, *edges), (*edges, MAX_ROW_LENGTH)):
         if lengths := range(low - low % step + step, high + 1, step):

@@ -1,4 +1,4 @@
-"""The functions of an IR file, which `norm_launch` reaches by name."""
+"""Turns the kernels of an IR file into library functions, which C calls by name through `norm_launch`."""
 
 from collections.abc import Iterator
 
@@ -12,11 +12,11 @@ from norm_mlir.passes.kernels import free_identifier, is_kernel, require_kernels
 from norm_mlir.passes.targets import Target
 
 _MAX_STEM = 100
-"""It leaves room in a file's name for the rest."""
+"""The longest stem, which leaves room in a file name for the bucket and the target."""
 
 
 def model_functions(code: str | bytes, target: Target) -> list[Function]:
-    """One for each kernel. It goes by its name, and by that of each function that is this kernel alone."""
+    """Returns a function for each kernel, named after it and after each function that only calls it."""
     found: dict[str, Function] = {}
     with session():
         module = parse(code)

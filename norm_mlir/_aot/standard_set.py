@@ -1,8 +1,7 @@
-"""The functions that `norm_forward` reaches, and the flags that choose among them."""
+"""Builds the standard set: the functions that C calls through `norm_forward`, as chosen by flags."""
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from norm_mlir._aot.functions import Function, read_kernel
 from norm_mlir.dialect.bindings import ir
@@ -31,29 +30,13 @@ TRAITS: Choices = {
 RECEIPTS: dict[int, Choices] = {0: {}, 1: {"type": ("bf16",), "stats": ("no",)}}
 
 _MLIR_NAMES = {"fp16": "f16", "int8": "i8"}
-_ROWS, _COLUMNS = (None, None), (None,)
 _RESULTS = ("y", "sum", "scale", "mean", "rstd")
 _ANY_EPS = 2.0**-140
-"""Stands for the argument until the norm is decomposed. As it is subnormal, no pass assumes more."""
-
-
-class _Variant(NamedTuple):
-    api: str
-    type: str
-    add: str
-    quant: str
-    codes: str | None
-    stats: bool
-
-    @property
-    def stem(self) -> str:
-        add = "noadd" if self.add == "none" else f"{self.add}add"
-        quant = f"{self.quant}_{self.codes}" if self.codes else "noquant"
-        return f"{self.api}_{self.type}_{add}_{quant}"
+"""A placeholder for the epsilon argument. It is subnormal, so no pass assumes that epsilon is larger."""
 
 
 def choices(api: str, traits: str, receipt: int) -> Choices:
-    """The values to build for `api` and for each trait: those that all three flags allow."""
+    """Returns the values to build for `api` and for each trait, namely those that all three flags allow."""
     if receipt not in RECEIPTS:
         raise NormError(unknown("receipt", str(receipt), map(str, RECEIPTS)))
     allowed, wanted = TRAITS | RECEIPTS[receipt], dict[str, list[str]]()
@@ -87,7 +70,7 @@ def standard_set(chosen: Choices, target: Target) -> Iterator[Function]:
     for api, type_, add, quant in itertools.product(*(chosen[k] for k in ("api", "type", "add", "quant"))):
         for codes in [None] if quant == "none" else chosen["codes"]:
             # A kernel that can save statistics serves both kinds of caller.
-            yield _function(_Variant(api, type_, add, quant, codes, "yes" in chosen["stats"]), target)
+            yield _function(target, api, type_, add, quant, codes, "yes" in chosen["stats"])
 
 
 def _element(name: str, target: Target) -> Element:
@@ -96,43 +79,37 @@ def _element(name: str, target: Target) -> Element:
     return ELEMENTS[_MLIR_NAMES.get(name, name)]
 
 
-def _function(variant: _Variant, target: Target) -> Function:
-    element, y_element = _element(variant.type, target), _element(variant.codes or variant.type, target)
-    rows, columns = Tensor(_ROWS, element), Tensor(_COLUMNS, element)
-    inputs = _present(
-        x=rows,
-        residual=variant.add != "none" and rows,
-        weight=columns,
-        bias=variant.api == "layernorm" and columns,
-        smooth=variant.quant == "smooth" and Tensor(_COLUMNS, F32),
-        epsilon=SCALAR,
-    )
+def _function(
+    target: Target, api: str, type_: str, add: str, quant: str, codes: str | None, stats: bool
+) -> Function:
+    stem = f"{api}_{type_}_{'no' if add == 'none' else add}add_{f'{quant}_{codes}' if codes else 'noquant'}"
+    element, y_element = _element(type_, target), _element(codes or type_, target)
+    rows, columns, smooth = Tensor((None, None), element), Tensor((None,), element), Tensor((None,), F32)
+    types = {"x": rows, "residual": rows, "weight": columns, "bias": columns, "smooth": smooth}
+    absent = {"residual": add == "none", "bias": api != "layernorm", "smooth": quant != "smooth"}
+    inputs = {role: types[role] for role in types if not absent.get(role)} | {"epsilon": SCALAR}
     layer = Layer(
-        variant.api,
+        api,
         _ANY_EPS,
-        round_sum=variant.add == "pre",  # If the sum is stored, the norm sees the stored value.
-        quant=Quantizer(y_element) if variant.codes else None,
-        return_sum=variant.add == "pre",
-        return_stats=variant.stats,
+        round_sum=add == "pre",  # If the sum is stored, the norm sees the stored value.
+        quant=Quantizer(y_element) if codes else None,
+        return_sum=add == "pre",
+        return_stats=stats,
     )
     traits = {
-        "op": variant.api,
+        "op": api,
         "x_type": element.name,
         "y_type": y_element.name,
-        "add": f"add_{variant.add}",
-        "quant": f"quant_{variant.quant}",
+        "add": f"add_{add}",
+        "quant": f"quant_{quant}",
     }
     with session():
         module = ir.Module.create()
-        kernel, outputs = build_layer(module, layer, inputs, variant.stem, _RESULTS)
+        kernel, outputs = build_layer(module, layer, inputs, stem, _RESULTS)
         _make_row_program(kernel, outputs)
         bytecode, buckets = read_kernel(kernel, target)
     constants = tuple((field, f"NORM_{value.upper()}") for field, value in traits.items())
-    return Function((variant.stem,), variant.stem, bytecode, buckets, constants, (*inputs, *outputs))
-
-
-def _present(**tensors: Tensor | bool) -> dict[str, Tensor]:
-    return {role: tensor for role, tensor in tensors.items() if isinstance(tensor, Tensor)}
+    return Function((stem,), stem, bytecode, buckets, constants, (*inputs, *outputs))
 
 
 def _make_row_program(kernel: ir.OpView, outputs: list[str]) -> None:
