@@ -11,7 +11,7 @@ FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.floa
 
 
 def require(**tensors: Any) -> None:
-    """For arguments that are read here, or whose None `norm_mlir.torch` would take for another request."""
+    """Checks that each is a tensor, for arguments that a drop-in reads itself or that must not be None."""
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor):
             raise no_tensor(name, tensor)

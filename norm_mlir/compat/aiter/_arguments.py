@@ -1,4 +1,4 @@
-"""Checks a drop-in's arguments, and words each error in that function's own names."""
+"""Checks a drop-in's arguments, and rewrites errors to use AITER's names for them."""
 
 import functools
 import inspect
@@ -25,20 +25,11 @@ _OURS = {
 }
 """What `norm_mlir.torch` calls each of AITER's arguments."""
 _WRITTEN = ("out", "y", "yscale", "scale", "out_before_quant", "residual_out")
-"""In the order of our results."""
+"""AITER's output arguments, in the order in which `norm_mlir.torch` returns their values."""
 
 
-def drop_in(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """For a function that autograd does not see in AITER, and that so takes a parameter in any grad mode."""
-    return _checked(function, ignores_gradients=True)
-
-
-def drop_in_with_autograd(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """For a function that AITER differentiates."""
-    return _checked(function, ignores_gradients=False)
-
-
-def _checked(function: Callable[_P, _R], ignores_gradients: bool) -> Callable[_P, _R]:
+def drop_in(function: Callable[_P, _R], ignores_gradients: bool = True) -> Callable[_P, _R]:
+    """Adds the checks to `function`. Like most of AITER's, it by default runs unseen by autograd."""
     parameters = inspect.signature(function).parameters
     names = tuple(parameters)
     tensors = tuple(
@@ -67,6 +58,10 @@ def _checked(function: Callable[_P, _R], ignores_gradients: bool) -> Callable[_P
     return checked
 
 
+def drop_in_with_autograd(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    return drop_in(function, ignores_gradients=False)
+
+
 def _their_words(names: tuple[str, ...], given: Mapping[str, object]) -> dict[str, str]:
     skipped = "out_before_quant" if given.get("out_before_quant") is None else None
     written = [name for name in _WRITTEN if name in names and name != skipped]
@@ -81,7 +76,7 @@ def _their_words(names: tuple[str, ...], given: Mapping[str, object]) -> dict[st
 
 
 def reworded(error: NormError, words: Mapping[str, str]) -> NormError:
-    """`error` with each of our argument names replaced by its entry in `words`."""
+    """Returns `error` with each of our argument names replaced by its entry in `words`."""
     name = r"(?<!'s )(?<![\w.<])[a-z_]+(\.[a-z_]+|\[\d])?(?!\w)"
     return NormError(re.sub(name, lambda found: words.get(found[0], found[0]), str(error)))
 

@@ -1,4 +1,4 @@
-"""The `with_add` norms that have gradients, although they write into the caller's tensors."""
+"""Implements the `with_add` norms that write into the caller's tensors and yet have gradients."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ from norm_mlir.torch._execution.dispatcher import may_skip_dispatcher
 def add_and_normalize(
     norm: Callable[..., Any], outs: tuple[Tensor, Tensor], residual: Tensor, *arguments: Any, **options: Any
 ) -> Tensor:
-    """Fills `outs` with y and the sum, and returns the first. With a gradient, both are copied there."""
+    """Writes y and the sum to `outs`, and returns y. If autograd is recording, it writes them by a copy."""
     options |= adding(residual, outs[1]) | {"dtype": outs[0].dtype}
     inputs = [each for each in (*arguments, *options.values()) if isinstance(each, Tensor)]
     if torch.is_grad_enabled():

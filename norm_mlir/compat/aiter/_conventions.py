@@ -45,7 +45,7 @@ def _truncating(dtype: torch.dtype) -> Literal["toward_zero"] | None:
 
 
 def floored(dtype: torch.dtype, **options: Any) -> Quant:
-    """The HIP kernel, and Triton's group quantiser."""
+    """Quantises as AITER's HIP kernel and Triton group quantiser do, with a lower bound on amax."""
     return Quant(dtype, rounding=_truncating(dtype), amax_min=_AMAX_FLOOR, **options)
 
 
@@ -58,18 +58,18 @@ def ck(dtype: torch.dtype) -> Quant:
 
 
 def triton(dtype: torch.dtype, clamped: bool = False, **options: Any) -> Quant:
-    """A clamp is symmetric, so it leaves out int8's -128."""
+    """Quantises as AITER's Triton kernels do. Their clamp is symmetric, so it leaves out int8's -128."""
     qmax = 127 if clamped and dtype == torch.int8 else None
     return Quant(dtype, rounding=_truncating(dtype), qmax=qmax, **options)
 
 
 def picks_hip(x: Tensor, sensitive: int) -> bool:
-    """Whether AITER gives a call with one f32 scale a row to its HIP kernel, and not to opus."""
+    """Returns whether AITER runs a per-row quantiser on its HIP kernel, and not on the one it calls opus."""
     return not sensitive and x.ndim == 2 and x.element_size() == 2 and x.shape[-1] <= 8192
 
 
 def roundings(x: Tensor, sensitive: int = 0) -> dict[str, Any]:
-    """The C++ kernels round nothing on the way, unless the model is said to be sensitive."""
+    """Returns the rounding options of AITER's C++ kernels, which round steps only for a sensitive model."""
     return {"round_sum": bool(sensitive), "round_before_weight": x.dtype if sensitive else None}
 
 

@@ -1,4 +1,4 @@
-"""`aiter.*` layernorm, which is CK's: the norm sees the sum unrounded."""
+"""AITER's top-level layernorm functions. As in its Composable Kernel code, they normalise the f32 sum."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""`aiter.*` rmsnorm with no quantiser. The HIP and opus kernels agree on these."""
+"""AITER's top-level rmsnorm functions with no quantiser, on which its HIP and opus kernels agree."""
 
 from torch import Tensor
 
@@ -46,15 +46,8 @@ def rmsnorm2d_fwd_with_add(
     use_model_sensitive_rmsnorm: int = 0,
 ) -> None:
     options = adding(residual_in, residual_out) | roundings(input, use_model_sensitive_rmsnorm)
-    norm.rms_norm(
-        input,
-        weight,
-        epsilon,
-        weight_offset=float(gemma_norm),
-        dtype=out.dtype,
-        out=(out, residual_out),
-        **options,
-    )
+    offset, outs = float(gemma_norm), (out, residual_out)
+    norm.rms_norm(input, weight, epsilon, weight_offset=offset, dtype=out.dtype, out=outs, **options)
 
 
 @drop_in

@@ -1,4 +1,4 @@
-"""`aiter.*` rmsnorm with a quantiser, whose format is `out`'s type."""
+"""AITER's top-level rmsnorm functions that quantise their result to `out`'s dtype."""
 
 from typing import Any
 
@@ -101,7 +101,7 @@ def rmsnorm2d_fwd_with_add_smoothquant(
     out_before_quant: Tensor | None = None,
     use_model_sensitive_rmsnorm: int = 0,
 ) -> None:
-    """`out_before_quant` gets what the quantiser sees, and so includes `xscale`."""
+    """`out_before_quant` receives the quantiser's input, which is already multiplied by `xscale`."""
     outs, options = [out, yscale, residual_out], adding(residual_in, residual_out)
     if out_before_quant is not None:
         outs.insert(2, out_before_quant)
@@ -126,7 +126,7 @@ def _dispatch(
 
 
 def _is_mx(outs: list[Tensor]) -> bool:
-    """fp4 takes byte scales whatever the type of the buffer that they go to."""
+    """Returns whether the scales are MX bytes. With fp4 codes they are, whatever their buffer's dtype."""
     return outs[0].dtype == dtypes.fp4x2 or outs[1].element_size() == 1
 
 

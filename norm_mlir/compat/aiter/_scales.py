@@ -1,4 +1,4 @@
-"""AITER's kernels fill a scale buffer from its first byte, whatever its shape. These are the views of it."""
+"""Views a caller's scale buffer as AITER's kernels fill it: from its first byte, whatever its shape."""
 
 import math
 
@@ -30,7 +30,7 @@ def shuffled_shape(rows: int, groups: int) -> tuple[int, int]:
 
 
 def start_of(buffer: Tensor, count: int, mx: bool) -> Tensor:
-    """The first `count` scales. Errors call the buffer by its place among our results."""
+    """Returns the first `count` scales. Errors say `out[1]`, which `drop_in` rewrites to AITER's name."""
     if not buffer.is_contiguous():
         raise NormError(f"out[1] must be contiguous, but has strides {buffer.stride()}")
     flat = buffer.view(-1).view(E8M0) if mx else buffer.view(-1)

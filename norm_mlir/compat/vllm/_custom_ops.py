@@ -17,7 +17,7 @@ _STATIC = {dtype: norm.Quant(dtype, qmax=qmax) for dtype, qmax in _QMAX.items()}
 
 
 def rms_norm(out: torch.Tensor, input: torch.Tensor, weight: torch.Tensor | None, epsilon: float) -> None:
-    """A weight with two axes has a row for each index of input's first axis."""
+    """Writes the norm to `out`. A weight with two axes has a row for each index of input's first axis."""
     require(out=out, input=input)
     if isinstance(weight, torch.Tensor) and weight.ndim == 2 < input.ndim:
         weight = weight.unflatten(0, (-1, *[1] * (input.ndim - 2)))  # type: ignore[no-untyped-call]
@@ -79,7 +79,7 @@ def rms_norm_per_block_quant(
     is_scale_transposed: bool = False,
     tma_alignment: int = 0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """As the per-token op, with `group_size` `[1, columns]`. `tma_alignment` pads transposed scales."""
+    """Quantises groups of `group_size`, which is `[1, columns]`. `tma_alignment` pads transposed scales."""
     columns = group_size[1] if isinstance(group_size, Sequence) and len(group_size) == 2 else None
     if not isinstance(columns, int) or columns < 2 or group_size[0] != 1:
         raise NormError(f"group_size must be [1, columns], with two or more columns, but is {group_size!r}")
@@ -108,7 +108,7 @@ def fused_qk_norm_rope(
     position_ids: torch.Tensor,
     forced_token_heads_per_warp: int = -1,
 ) -> None:
-    """In place on the queries and keys. `forced_token_heads_per_warp` tunes vLLM's kernel, and not ours."""
+    """Normalises and rotates the queries and keys in place. It ignores `forced_token_heads_per_warp`."""
     require(qkv=qkv)
     counts = (num_heads_q, num_heads_k, num_heads_v)
     if min(counts) < 0 or head_dim < 1 or qkv.shape[-1:] != (sum(counts) * head_dim,):
@@ -136,21 +136,12 @@ def _dynamic(
     residual: torch.Tensor | None,
     scales: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Unlike the other ops, these normalise the unrounded sum, and round before the weight."""
+    """Runs a dynamic quantiser. Only these ops normalise the unrounded sum and round before the weight."""
     require(input=input)
-    codes, computed, *_ = bounded_rms_norm(
-        input,
-        weight,
-        epsilon,
-        scale_ub,
-        residual=residual,
-        round_sum=False,
-        round_before_weight=input.dtype,
-        dtype=input.dtype,
-        quant=quant,
-        out=(None, scales) if residual is None else (None, scales, residual),
-    )
-    return codes, computed
+    roundings: dict[str, Any] = {"round_sum": False, "round_before_weight": input.dtype, "dtype": input.dtype}
+    out = (None, scales) if residual is None else (None, scales, residual)
+    results = bounded_rms_norm(input, weight, epsilon, scale_ub, residual, out, quant=quant, **roundings)
+    return results[0], results[1]
 
 
 def _by_token(scales: torch.Tensor) -> torch.Tensor:
@@ -158,7 +149,7 @@ def _by_token(scales: torch.Tensor) -> torch.Tensor:
 
 
 def _tma_scales(input: torch.Tensor, columns: int, alignment: int) -> torch.Tensor:
-    """Each matrix of a batch is column-major and padded by itself."""
+    """Allocates scales in which each matrix of the batch is column-major, with padded columns."""
     require(input=input)
     if input.ndim < 2:
         raise NormError(

@@ -34,7 +34,7 @@ def fused_add_rms_norm(
 def _normalize(
     x: torch.Tensor, weight: torch.Tensor | None, epsilon: float, variance_size: int | None, **options: Any
 ) -> Any:
-    """The product with the weight is taken in the weight's type, and only then cast to x's."""
+    """Runs the norm, and multiplies by the weight in the weight's dtype. The caller casts to x's."""
     if isinstance(weight, torch.Tensor) and weight.dtype != torch.float32:
         options |= {"round_before_weight": weight.dtype, "dtype": weight.dtype}
     if variance_size is None:

@@ -1,4 +1,4 @@
-"""AITER's functional Triton rmsnorm: the norm sees the sum unrounded."""
+"""AITER's Triton rmsnorm that returns new tensors. It normalises the sum before rounding it."""
 
 from typing import Any
 
@@ -10,5 +10,5 @@ from norm_mlir.compat.aiter._arguments import drop_in
 
 @drop_in
 def fused_rmsnorm_add(x: Tensor, weight: Tensor, epsilon: float, res1: Tensor | None = None) -> Any:
-    """The result, or with `res1` the result and the sum."""
+    """Returns y, or with `res1` y and the sum."""
     return norm.rms_norm(x, weight, epsilon, residual=res1, round_sum=False)

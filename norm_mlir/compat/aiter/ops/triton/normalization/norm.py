@@ -1,4 +1,4 @@
-"""AITER's Triton layernorm: the norm sees the rounded sum, and int8 codes are truncated."""
+"""AITER's Triton layernorm functions. They normalise the rounded sum, and truncate int8 codes."""
 
 from torch import Tensor
 

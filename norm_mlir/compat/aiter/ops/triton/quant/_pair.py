@@ -1,4 +1,4 @@
-"""What the fused quantisers share: a norm that is quantised, and a second one that is not."""
+"""The two norms of AITER's fused quantisers: the first is quantised, and the optional second is not."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def first_norm(
     scales: Tensor | None = None,
     **options: Any,
 ) -> tuple[Any, Tensor | None, Tensor | None]:
-    """The codes, with their scales if those are computed; y if asked for; and the sum if there is one."""
+    """Returns the codes (paired with their scales, if computed), then y or None, then the sum or None."""
     extras = bool(unquantized) + (residual is not None)
     if scales is not None:
         options["out"] = (None, scales, *[None] * extras)
@@ -34,7 +34,7 @@ def first_norm(
 def second_norm(
     name: str, x: Tensor | None, weight: Tensor | None, eps: float | None, first: Tensor
 ) -> Tensor | None:
-    """The norm of the argument called `name`, in the type of the first input."""
+    """Returns the norm of the optional argument called `name`, in the dtype of the first input."""
     if x is None:
         return None
     words = {"x": name, "weight": f"{name}_weight", "eps": f"{name}_epsilon"}

@@ -24,21 +24,11 @@ def fused_rms_fp8_per_tensor_static_quant(
     output_unquantized_inp1: bool = False,
     rmsnorm_convert_to_inp1_type: bool = False,
 ) -> tuple[Any, ...]:
-    """`(q, y1, y2, sum)`, with None for each that was not asked for."""
-    quant, dtype = (
-        triton(resolved(dtype_quant), clamped=True),
-        inp1.dtype if rmsnorm_convert_to_inp1_type else None,
-    )
-    q, y1, total = first_norm(
-        inp1,
-        inp1_weight,
-        inp1_epsilon,
-        res1,
-        output_unquantized_inp1,
-        quant=quant,
-        scale=inp1_scale,
-        dtype=dtype,
-    )
+    """Returns `(q, y1, y2, sum)`, with None for each that was not asked for."""
+    quant = triton(resolved(dtype_quant), clamped=True)
+    dtype = inp1.dtype if rmsnorm_convert_to_inp1_type else None
+    options: dict[str, Any] = {"quant": quant, "scale": inp1_scale, "dtype": dtype}
+    q, y1, total = first_norm(inp1, inp1_weight, inp1_epsilon, res1, output_unquantized_inp1, **options)
     return q, y1, second_norm("inp2", inp2, inp2_weight, inp2_epsilon, inp1), total
 
 
@@ -57,7 +47,7 @@ def fused_rms_fp8_group_quant(
     transpose_scale: bool = False,
     is_x_scale_strided: bool = False,
 ) -> tuple[Any, ...]:
-    """`((q, scales), y1, y2, sum)`, with None for each that was not asked for.
+    """Returns `((q, scales), y1, y2, sum)`, with None for each that was not asked for.
 
     `transpose_scale` stores the scales by columns. Their strides say so only with `is_x_scale_strided`.
     """

@@ -12,7 +12,7 @@ from norm_mlir.compat.aiter._scales import row_major
 def fused_rms_mxfp8_quant(
     x: Tensor, weight: Tensor, eps: float, y: Tensor | None = None, scale: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The codes, by default OCP e4m3 on every chip, and their scales as bytes."""
+    """Returns the codes, by default OCP e4m3 on every chip, and their scales as bytes."""
     groups = matrix_shape(x)[1] // 32
     quant = norm.Quant(torch.float8_e4m3fn if y is None else y.dtype, mx=True, scale_rule="even")
     outs = (y, None if scale is None else row_major(scale, x, groups, mx=True))
