@@ -82,7 +82,8 @@ def _element(name: str, target: Target) -> Element:
 def _function(
     target: Target, api: str, type_: str, add: str, quant: str, codes: str | None, stats: bool
 ) -> Function:
-    stem = f"{api}_{type_}_{'no' if add == 'none' else add}add_{f'{quant}_{codes}' if codes else 'noquant'}"
+    quant_name = f"{quant}_{codes}" if codes else "noquant"
+    stem = "_".join([api, type_, "noadd" if add == "none" else f"{add}add", quant_name])
     element, y_element = _element(type_, target), _element(codes or type_, target)
     rows, columns, smooth = Tensor((None, None), element), Tensor((None,), element), Tensor((None,), F32)
     types = {"x": rows, "residual": rows, "weight": columns, "bias": columns, "smooth": smooth}

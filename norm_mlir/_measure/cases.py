@@ -108,23 +108,17 @@ class Case:
 
 def _case(suite: str, function: ir.OpView, size: Size, variant: Variant | None = None) -> Case:
     reference, types = Reference(function), tuple(map(Tensor.of, function.arguments))
-    sized = [
-        replace(type_, shape=(type_.shape[0] or POSITIONS, *type_.shape[1:]))
-        if i in reference.tables
-        else type_
-        for i, type_ in enumerate(types)
-    ]
+    sized = list(types)
+    for i in reference.tables:
+        sized[i] = replace(types[i], shape=(types[i].shape[0] or POSITIONS, *types[i].shape[1:]))
     text, shapes = function.get_asm(use_local_scope=True), tuple(input_shapes(sized, *size))
-    match = (
-        VariantMatch(variant, tuple(range(len(reference.results)))) if variant else match_variant(function)
-    )
+    in_order = tuple(range(len(reference.results)))
+    match = VariantMatch(variant, in_order) if variant else match_variant(function)
     *body, terminator = body_of(function).operations
     totals = [total for op in body if isinstance(op, ops.Backward) for total in op.sums]
     sums = tuple(position for position, result in enumerate(terminator.operands) if result in totals)
-    reducing = [op for op in body if not isinstance(op, ops.FusedAdd)]
-    return Case(
-        suite, symbol_of(function), text, types, shapes, reference, variant, match, sums, len(reducing) == 1
-    )
+    by_column = sum(not isinstance(op, ops.FusedAdd) for op in body) == 1
+    return Case(suite, symbol_of(function), text, types, shapes, reference, variant, match, sums, by_column)
 
 
 def variant_case(suite: str, variant: Variant, size: Size, element: Element) -> Case:
@@ -154,13 +148,12 @@ class Selection:
     def _sizes(self, suite: str) -> Sequence[tuple[Size, Element]]:
         if suite == "standard":
             return _STANDARD
-        sizes = {
-            "widths": [
-                (max(self.sweep_elements // width, 1), width) for width in self.widths or _SWEEP_WIDTHS
-            ],
-            "decode": [(rows, width) for width in self.widths or _DECODE_WIDTHS for rows in _DECODE_ROWS],
-        }
-        return [(size, BF16) for size in sizes.get(suite, self.sizes)]
+        sizes = self.sizes
+        if suite == "widths":
+            sizes = [(max(self.sweep_elements // width, 1), width) for width in self.widths or _SWEEP_WIDTHS]
+        elif suite == "decode":
+            sizes = [(rows, width) for width in self.widths or _DECODE_WIDTHS for rows in _DECODE_ROWS]
+        return [(size, BF16) for size in sizes]
 
 
 def site_cases(code: str | bytes, source: Source, sizes: Sequence[Size]) -> list[Case]:
@@ -169,9 +162,6 @@ def site_cases(code: str | bytes, source: Source, sizes: Sequence[Size]) -> list
         module = parse(code)
         require_kernels(module.operation)
         Fuse().run(module.operation)
-        found = [
-            _case("sites", kernel, size)
-            for kernel in kernels(module.operation, Fuse.name)
-            for size in sizes or [SITE_SIZE]
-        ]
+        functions = kernels(module.operation, Fuse.name)
+        found = [_case("sites", kernel, size) for kernel in functions for size in sizes or [SITE_SIZE]]
     return list({(case.name, case.shapes): case for case in found if 0 not in case.shape}.values())

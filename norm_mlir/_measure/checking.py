@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -76,29 +76,22 @@ def check(reference: Reference, arguments: Sequence[Array], results: Sequence[Ar
             judge(unpack(result, type_, len(np.atleast_1d(expected.value))), expected, type_.element)
             for result, type_, expected in zip(results, reference.results, reference(arguments))
         ]
-    whole = max(
-        (a for i, a in enumerate(arguments) if i not in reference.tables),
-        key=lambda array: (array.ndim, array.size),
-    )
-    rows = next(
-        (len(a) for a, t in zip(results, reference.results) if a.ndim and t.layout != SHUFFLED), len(whole)
-    )
+    tables = reference.tables
+    whole = max((a for i, a in enumerate(arguments) if i not in tables), key=lambda a: (a.ndim, a.size))
+    unpadded = (a for a, type_ in zip(results, reference.results) if a.ndim and type_.layout != SHUFFLED)
+    rows = len(next(unpadded, whole))
     results = [unpack(result, type_, rows) for result, type_ in zip(results, reference.results)]
     elements = [type_.element for type_ in reference.results]
 
     def is_batched(array: Array) -> bool:
         return array.ndim == whole.ndim and len(array) == len(whole)
 
-    def judge_rows(rows: slice | None) -> list[Verdict]:
-        def cut(arrays: Sequence[Array], tables: Collection[int] = ()) -> list[Array]:
-            return [
-                a[rows] if rows and is_batched(a) and i not in tables else a for i, a in enumerate(arrays)
-            ]
-
-        return list(map(judge, cut(results), reference(cut(arguments, reference.tables)), elements))
+    def judge_rows(rows: slice) -> list[Verdict]:
+        cut = [a[rows] if is_batched(a) and i not in tables else a for i, a in enumerate(arguments)]
+        return list(map(judge, (result[rows] for result in results), reference(cut), elements))
 
     if whole.ndim < 2 or whole.size <= _SLICE_ELEMENTS or not all(map(is_batched, results)):
-        return judge_rows(None)
+        return list(map(judge, results, reference(arguments), elements))
     step = max(1, _SLICE_ELEMENTS // math.prod(whole.shape[1:]))
     with ThreadPoolExecutor(host_threads()) as pool:
         parts = list(pool.map(judge_rows, [slice(row, row + step) for row in range(0, len(whole), step)]))

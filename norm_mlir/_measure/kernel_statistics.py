@@ -54,18 +54,14 @@ def statistics(build: Build, target: Target) -> list[Statistics]:
         by_registers = file.registers // round_up(max(vgprs, 1), file.granule)
         workgroups = min(min(by_registers, target.max_waves) * SIMDS // waves, file.lds_bytes // max(lds, 1))
         occupancy = f"{workgroups * waves / SIMDS:g}/{target.max_waves}"
-        bounded = schedule.row_length or schedule.max_length
-        columns = (
-            schedule.lengths[-1]
-            if bounded
-            else _fixed_sizes(interface).get(-1)
-            or round_up(_ANY_LENGTH, math.lcm(*filter(None, interface.output_grains)))
-        )
-        resources = vgprs, metadata[".sgpr_count"], lds, metadata[".private_segment_fixed_size"], occupancy
-        spills = metadata[".private_segment_fixed_size"] > 0  # The simulator has no scratch memory.
-        counts = (
-            (math.nan,) * 4 if spills else _count(replace(build, interfaces=(interface,)), interface, columns)
-        )
+        if schedule.row_length or schedule.max_length:
+            columns = schedule.lengths[-1]
+        else:
+            grain = math.lcm(*filter(None, interface.output_grains))
+            columns = _fixed_sizes(interface).get(-1) or round_up(_ANY_LENGTH, grain)
+        scratch = metadata[".private_segment_fixed_size"]  # The simulator has no scratch memory.
+        counts = (math.nan,) * 4 if scratch else _count(build, interface, columns)
+        resources = vgprs, metadata[".sgpr_count"], lds, scratch, occupancy
         found.append(Statistics(interface.name, columns, schedule.block, *resources, *counts))
     return found
 
@@ -87,10 +83,7 @@ def _count(build: Build, interface: Interface, columns: int) -> tuple[float, flo
             return np.moveaxis(np.zeros((per_block, *one_slice.shape), one_slice.dtype), 0, -1)
         *leading, last = type_.shape or (1,)
         axes = enumerate(leading, -len(leading) - 1)
-        shape = (
-            *(fixed.get(a, per_block) if size is None else max(size, 1) for a, size in axes),
-            last or columns,
-        )
+        shape = (*(fixed.get(a, per_block) if n is None else max(n, 1) for a, n in axes), last or columns)
         return np.zeros(type_.stored_shape(shape[: len(type_.shape)]), type_.stored_element.dtype)
 
     arrays = list(map(zeros, (*interface.inputs, *interface.outputs)))
@@ -98,8 +91,8 @@ def _count(build: Build, interface: Interface, columns: int) -> tuple[float, flo
     inputs, outputs = views[: len(interface.inputs)], views[len(interface.inputs) :]
     planned = plan_launches(interface, inputs, outputs, interface.max_rows)[0]
     pointers, rows = interface.pointers(inputs, outputs), min(per_block, planned.rows)
-    one_workgroup = planned._replace(geometry=interface.geometry(rows))
-    launch = SimulatedLaunch(SimulatedExecutable(build), one_workgroup, pointers)
+    executable = SimulatedExecutable(replace(build, interfaces=(interface,)))
+    launch = SimulatedLaunch(executable, planned._replace(geometry=interface.geometry(rows)), pointers)
     scalars = [0] * len(interface.inputs_with(Role.SCALAR))
     counts = launch.simulate([*(view.address for view in pointers), *scalars])
     return counts.instructions / rows, counts.bytes_read / rows, counts.bytes_written / rows, counts.barriers

@@ -28,6 +28,11 @@ def draw(report: BenchReport, format_: str) -> bytes:
     for number, ((suite, title), cases) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(len(panels), 1, number)
         (_lines if suite == "widths" else _bars)(axes, cases, colours)
+        if suite == "decode":
+            axes.set_ylabel("device time, us (less is better)")
+        else:
+            axes.set_ylabel("% of the streaming ceiling")
+            axes.axhline(100, color="grey", linestyle="--", linewidth=1)
         axes.set_title(title, loc="left", parse_math=False)
         axes.set_ylim(bottom=0)
         axes.grid(axis="y", alpha=0.3)
@@ -46,11 +51,6 @@ def _series(cases: _Cases, names: Sequence[str], figure: str) -> dict[str, list[
     }
 
 
-def _ceiling(axes: Any) -> None:
-    axes.axhline(100, color="grey", linestyle="--", linewidth=1)
-    axes.set_ylabel("% of the streaming ceiling")
-
-
 def _lines(axes: Any, cases: _Cases, colours: Mapping[str, str]) -> None:
     def width(rows: Mapping[str, Measurement]) -> str:
         return next(iter(rows.values())).shape.rpartition("x")[2]
@@ -60,7 +60,6 @@ def _lines(axes: Any, cases: _Cases, colours: Mapping[str, str]) -> None:
         axes.plot(shares, "o-", label=name, color=colours[name], markersize=4, zorder=2 + (name == OURS))
     axes.set_xticks(range(len(cases)), map(width, cases), rotation=45)
     axes.set_xlabel("row length")
-    _ceiling(axes)
 
 
 def _bars(axes: Any, cases: _Cases, colours: Mapping[str, str]) -> None:
@@ -73,7 +72,3 @@ def _bars(axes: Any, cases: _Cases, colours: Mapping[str, str]) -> None:
         axes.bar(places, values, step, label=name, color=colours[name])
     labels = [{"decode": r.shape, "sites": f"{r.variant}\n{r.shape}"}.get(r.suite, r.variant) for r in firsts]
     axes.set_xticks(range(len(cases)), labels, rotation=25, ha="right", fontsize=8, parse_math=False)
-    if is_decode:
-        axes.set_ylabel("device time, us (less is better)")
-    else:
-        _ceiling(axes)

@@ -76,19 +76,8 @@ class BenchReport(msgspec.Struct, forbid_unknown_fields=True, tag_field="version
 
 _LINE = "{:<23} {:>12} {:<4} {:<9} "
 _FIGURES = "{:>9} {:>7} {:>9} {:>7} {:>7} {:>7} {:>8}"
-HEADER = (_LINE + _FIGURES).format(
-    "variant",
-    "shape",
-    "type",
-    "contender",
-    "device us",
-    "spread",
-    "wall us",
-    "spread",
-    "GB/s",
-    "ceiling",
-    "speed-up",
-)
+HEADER = _LINE.format("variant", "shape", "type", "contender")
+HEADER += _FIGURES.format("device us", "spread", "wall us", "spread", "GB/s", "ceiling", "speed-up")
 
 
 def line(row: Measurement) -> str:
@@ -118,26 +107,12 @@ def preamble(report: BenchReport) -> str:
 def summary(report: BenchReport) -> str:
     """Returns a table with one line for each case, and our speed-up over each other contender."""
     others = [name for name in report.contenders if name != OURS]
-    table = [
-        [
-            *case[1:],
-            ours.device_us,
-            ours.wall_us,
-            ours.percent_of_ceiling,
-            *(rows[name].speed_up if name in rows else None for name in others),
-        ]
-        for case, rows in report.cases().items()
-        if (ours := rows.get(OURS))
-    ]
-    headers = [
-        "variant",
-        "shape",
-        "type",
-        "device us",
-        "wall us",
-        "% ceiling",
-        *(f"x {name}" for name in others),
-    ]
+    headers = ["variant", "shape", "type", "device us", "wall us", "% ceiling", *(f"x {n}" for n in others)]
+    table = []
+    for case, rows in report.cases().items():
+        if ours := rows.get(OURS):
+            speed_ups = [rows[name].speed_up if name in rows else None for name in others]
+            table.append([*case[1:], ours.device_us, ours.wall_us, ours.percent_of_ceiling, *speed_ups])
     text = str(tabulate(table, headers, floatfmt=[*[".2f"] * 5, ".1f", *[".3f"] * len(others)]))
     if report.compile_seconds is not None:
         text += f"\n\ncompiling one kernel in a warm process: {report.compile_seconds:.3f} s"

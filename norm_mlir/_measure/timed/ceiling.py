@@ -3,7 +3,6 @@
 import itertools
 import statistics
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
@@ -16,14 +15,11 @@ _HINTS = {"": ("", ""), ", streaming its loads": (".cg", ""), ", streaming both"
 """Triton's cache modifiers for a load and a store. On AMD these two make an access non-temporal."""
 
 
-class Stream(NamedTuple):
-    gb_per_s: float
-    mix: str
-    """The bytes read for each that is written, as in "2:1"."""
+def streaming_rates(watch: Stopwatch, rounds: int, with_triton: bool) -> dict[str, tuple[float, str]]:
+    """Times several mixes of reads and writes on a GPU, since no one mix is the fastest on every chip.
 
-
-def streaming_rates(watch: Stopwatch, rounds: int, with_triton: bool) -> dict[str, Stream]:
-    """Times several mixes of reads and writes on a GPU, since no one mix is the fastest on every chip."""
+    Returns each kernel's GB/s, and its ratio of bytes read to bytes written, as in "2:1".
+    """
     first, second, third, wide = torch.randn(4, _ELEMENTS, device=watch.device, dtype=torch.bfloat16)
     narrow = torch.empty_like(wide, dtype=torch.int8)
     kernels: dict[str, tuple[Call, int, int]] = {
@@ -46,9 +42,7 @@ def streaming_rates(watch: Stopwatch, rounds: int, with_triton: bool) -> dict[st
         timers[name] = watch.device_timer([launch], (read + written) * _ELEMENTS)
     samples = interleaved(timers, rounds)
     return {
-        name: Stream(
-            (read + written) * _ELEMENTS / statistics.median(samples[name]) / 1e3, f"{read // written}:1"
-        )
+        name: ((read + written) * _ELEMENTS / statistics.median(samples[name]) / 1e3, f"{read // written}:1")
         for name, (_, read, written) in kernels.items()
     }
 

@@ -1,5 +1,6 @@
 """Attributes each error or device fault in a benchmark to the contender that caused it."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -37,18 +38,17 @@ class FailureLog:
     def times(self, timers: Mapping[str, Timer], rounds: int) -> dict[str, tuple[float, float]]:
         """Times the contenders in turn, and returns the median and spread of each that did not fail."""
         taken = interleaved({name: partial(self._sample, name, timers[name]) for name in timers}, rounds)
-        samples = {name: [time for time in times if time is not None] for name, times in taken.items()}
-        return {
-            name: median_and_spread(times)
-            for name, times in samples.items()
-            if times and name not in self.failures
-        }
+        found = {}
+        for name, times in taken.items():
+            if name not in self.failures and (samples := [time for time in times if not math.isnan(time)]):
+                found[name] = median_and_spread(samples)
+        return found
 
-    def _sample(self, name: str, timer: Timer) -> float | None:
+    def _sample(self, name: str, timer: Timer) -> float:
         if not self.culprit and name not in self.failures:
             with self.attributed_to(name):
                 return timer()
-        return None
+        return math.nan
 
 
 def reason(error: Exception) -> str:

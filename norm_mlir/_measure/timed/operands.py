@@ -137,10 +137,8 @@ class Sample:
             for position in positions:
                 stored, expected = results[position], estimates[position].value
                 found = unpack(stored, self._reference.results[position], len(stored)).astype(np.float64)
-                error, size = (
-                    np.linalg.norm(found.reshape(expected.shape) - expected),
-                    np.linalg.norm(expected),
-                )
+                error = np.linalg.norm(found.reshape(expected.shape) - expected)
+                size = np.linalg.norm(expected)
                 if not error <= _PEER_ERROR * size:
                     return f"result {position} is wrong by {error / size if size else math.inf:.0%}"
         return ""

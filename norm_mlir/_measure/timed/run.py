@@ -62,9 +62,8 @@ class Bench:
                 self._peers[name] = LOADERS[name]()
             except Exception as error:  # Importing a library built for other hardware can raise anything.
                 absent[name] = reason(error)
-        machine = (
-            f"{watch.name}, target {target.name}, torch {torch.__version__}{', tuned' * bool(tuning.entries)}"
-        )
+        tuned = ", tuned" if tuning.entries else ""
+        machine = f"{watch.name}, target {target.name}, torch {torch.__version__}{tuned}"
         streaming = {}
         if watch.is_gpu:
             try:
@@ -72,9 +71,7 @@ class Bench:
             except Exception as error:  # Triton may be installed and yet lack a C compiler.
                 absent["Triton's streaming kernels"] = reason(error)
             streaming = streaming or streaming_rates(watch, rounds, with_triton=False)
-        self.report = BenchReport(
-            machine, {name: stream.gb_per_s for name, stream in streaming.items()}, absent
-        )
+        self.report = BenchReport(machine, {name: rate for name, (rate, _) in streaming.items()}, absent)
         self.report.streaming_by_mix = {mix: rate for rate, mix in sorted(streaming.values())}
 
     def measure(self, case: Case) -> list[Measurement]:
@@ -131,27 +128,25 @@ class Bench:
         found: dict[str, _Contender] = {OURS: (partial(self._ours, case), sample.fault)}
         if not self._watch.is_gpu:  # There, the page faults of a fresh result can outweigh the kernel.
             if not (case.variant and case.variant.rope):
-                found[PREALLOCATED] = (
-                    lambda: partial(_preallocated, self._ours(case, takes_out=True)),
-                    sample.fault,
-                )
+                found[PREALLOCATED] = partial(self._preallocated, case), sample.fault
             found[COPY] = lambda: lambda _: copy_of(case.bytes_moved), lambda _: ""
         for name, peer in self._peers.items():
             found[name] = partial(_peer, peer, case), sample.peer_fault
         return found
 
+    def _preallocated(self, case: Case) -> Binder:
+        bind = self._ours(case, takes_out=True)
+        return lambda operands: partial(call := bind(operands), out=call())
+
     def _ours(self, case: Case, takes_out: bool = False) -> Binder:
         """Binds our kernel by the path that a user's call takes: `rms_norm`, `layer_norm` or autograd's."""
         variant, target = case.variant, self._target.name
         is_usual = not self._tuning.entries and target in ("cpu", default_target())
-        if (
-            variant
-            and is_usual
-            and not (variant.group or variant.rope or variant.post_norm or variant.backward)
-        ):
-            return partial(_functional, variant)
-        if variant and is_usual and variant.backward and not takes_out:
-            return lambda operands: partial(launch, case.text, operands)
+        if variant and is_usual:
+            if not (variant.group or variant.rope or variant.post_norm or variant.backward):
+                return partial(_functional, variant)
+            if variant.backward and not takes_out:
+                return lambda operands: partial(launch, case.text, operands)
         function = compile(case.text, target, tuning=self._tuning)[case.name]
         if variant and variant.rope:
             return partial(in_place_on_qkv, lambda x, *others: function(x, *others, out=x))
@@ -194,8 +189,3 @@ def _functional(variant: Variant, operands: Tensors) -> Call:
     if variant.centred:
         return partial(layer_norm, x, weight, eps=variant.eps, **keywords)
     return partial(rms_norm, x, weight, variant.eps, **keywords)
-
-
-def _preallocated(bind: Callable[[Tensors], Callable[..., Any]], operands: Tensors) -> Call:
-    call = bind(operands)
-    return partial(call, out=call())

@@ -9,8 +9,8 @@ import torch
 from norm_mlir._measure.cases import Case
 from norm_mlir._measure.timed.operands import Sample, as_sequence, random_operands
 from norm_mlir._measure.timed.timing import Stopwatch, Timer, interleaved
+from norm_mlir._measure.tune.search import refuse_spills
 from norm_mlir._measure.tune.space import pinning
-from norm_mlir._measure.tune.spills import refuse_spills
 from norm_mlir._program import compile
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.passes.schedule.record import Schedule

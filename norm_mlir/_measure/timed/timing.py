@@ -13,11 +13,10 @@ import torch
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.passes.targets import Target
 
-Call = Callable[[], Any]
+Call = Callable[..., Any]
 Timer = Callable[[], float]
 """Takes one sample, in microseconds for a call."""
 _Key = TypeVar("_Key")
-_Sample = TypeVar("_Sample")
 
 _GPU_CACHE = 256 << 20
 """The largest GPU cache to flush, in bytes: MI300's last level, which PyTorch does not report."""
@@ -35,9 +34,7 @@ class Stopwatch:
             raise NormError(
                 f"timing {target.name} code needs a GPU that PyTorch can use; the target cpu does not"
             )
-        self.device = (
-            torch.device("cuda", torch.cuda.current_device()) if self.is_gpu else torch.device("cpu")
-        )
+        self.device = torch.device(f"cuda:{torch.cuda.current_device()}" if self.is_gpu else "cpu")
         self._span = 2 * (_GPU_CACHE if self.is_gpu else _cpu_cache())
         self._ballast = torch.ones(self._span // 4, device=self.device)
 
@@ -92,10 +89,10 @@ class Stopwatch:
         return lambda: _host_microseconds(burst) / count
 
 
-def interleaved(timers: Mapping[_Key, Callable[[], _Sample]], rounds: int) -> dict[_Key, list[_Sample]]:
+def interleaved(timers: Mapping[_Key, Timer], rounds: int) -> dict[_Key, list[float]]:
     """Returns the samples of each timer, after a warm-up round. Each round starts with another timer."""
     keys = list(timers)
-    samples: dict[_Key, list[_Sample]] = {key: [] for key in keys}
+    samples: dict[_Key, list[float]] = {key: [] for key in keys}
     for number in range(1 + rounds):
         for place in range(len(keys)):
             key = keys[(number + place) % len(keys)]
@@ -135,7 +132,6 @@ def _graph_timer(burst: Call) -> Timer:
 
 
 def _cpu_cache() -> int:
-    sizes = [
-        path.read_text().strip() for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
-    ]
+    paths = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    sizes = [path.read_text().strip() for path in paths]
     return max((int(size[:-1]) << 10 for size in sizes if size.endswith("K")), default=_USUAL_CPU_CACHE)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from norm_mlir._measure.cases import Case
 from norm_mlir._measure.checking import check, random_inputs
 from norm_mlir._measure.kernel_statistics import statistics
+from norm_mlir._measure.tune.search import refuse_spills
 from norm_mlir._measure.tune.space import pinning
-from norm_mlir._measure.tune.spills import refuse_spills
 from norm_mlir.dialect.context import parse
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.lowering.pipeline.stages import build
@@ -71,9 +71,8 @@ class SimulatedJudge:
         ]
         for result in results:  # Fresh memory may hold the last candidate's right answer.
             result.view(f"i{result.itemsize}")[...] = -1
-        inputs, outputs = (
-            [NUMPY.view(array, "") for array in arrays] for arrays in (self._arguments, results)
-        )
+        inputs = [NUMPY.view(array, "") for array in self._arguments]
+        outputs = [NUMPY.view(array, "") for array in results]
         launches = plan_launches(interface, inputs, outputs, interface.max_rows)
         executable.run(launches, interface.pointers(inputs, outputs), HOST)
         for position, verdict in enumerate(check(self._case.reference, self._arguments, results)):

@@ -5,7 +5,10 @@ from typing import NamedTuple, Protocol
 
 from norm_mlir._measure.tune.space import Space
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.lowering.backends import backend_of
 from norm_mlir.passes.schedule.record import Schedule
+from norm_mlir.runtime.executable import Executable
+from norm_mlir.runtime.machine import Machine
 
 _LEAST_GAIN = 0.003
 """The relative gain that a candidate needs to replace the best so far. A smaller one is noise."""
@@ -22,6 +25,13 @@ class Judge(Protocol):
 
     def costs(self, schedules: Sequence[Schedule]) -> list[float]:
         """Returns the costs of candidates that `admit` accepted, measured in the same rounds."""
+
+
+def refuse_spills(executable: Executable, machine: Machine, device: int = 0) -> None:
+    """Raises if the kernel spills, which the binary says for one vendor and the driver for another."""
+    spilt = backend_of(machine.target).spilt_bytes(executable.binary, executable.interface.name)
+    if spilt := spilt or executable.spilt_bytes(device):
+        raise NormError(f"it spills {spilt} bytes a thread")
 
 
 class Outcome(NamedTuple):
@@ -60,9 +70,7 @@ def search(space: Space, judge: Judge, budget: int, observe: Observer) -> Outcom
     while best != start:
         start = best
         for coordinate in space.coordinates(sees_caches=not judge.is_estimate):
-            untried = [
-                schedule for schedule in space.neighbours(best, coordinate) if schedule not in admitted
-            ]
+            untried = [near for near in space.neighbours(best, coordinate) if near not in admitted]
             if challengers := list(filter(admit, untried[: budget - len(admitted)])):
                 best, costs = winner(best, challengers)
                 for schedule in challengers:

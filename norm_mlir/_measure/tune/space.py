@@ -1,7 +1,6 @@
 """The search space of one kernel: its default schedule, and the steps from a schedule to its neighbours."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 
 from norm_mlir._measure.cases import Case
 from norm_mlir.dialect.context import parse, session
@@ -72,21 +71,15 @@ class Space:
         """Returns the coordinates, most important first. Cache settings need a judge that `sees_caches`."""
         if not self._target.is_gpu:
             return [self._widths, _chunks, self._residence]
-        caches: list[Coordinate] = (
-            [partial(_varied, "cache_hint", CACHE_HINTS), _direction] if sees_caches else []
-        )
-        ahead = partial(_varied, "lookahead", (False, True)) if self._has_sums else _warming
-        return [
-            self._threads,
-            _rows,
-            ahead,
-            *caches,
-            self._residence,
-            _chunks,
-            _prefetch,
-            self._waves,
-            self._widths,
-        ]
+        waves = [self._target.max_waves * quarters // 4 for quarters in (0, 2, 3, 4)]
+        rows = _varying("rows_per_block", lambda s: [s.rows_per_block * n // 4 for n in (1, 2, 8)])
+        lookahead = _varying("lookahead", lambda _: (False, True))
+        ahead = lookahead if self._has_sums else _varying("warm_rows", lambda _: (0, 1, 17, 65, 257))
+        hint = _varying("cache_hint", lambda _: CACHE_HINTS)
+        direction = _varying("backwards", lambda s: () if s.resident else (False, True))
+        prefetch = _varying("prefetch", lambda s: (0, s.chunks - 1, 2 * s.chunks - 1))
+        minor = [self._residence, _chunks, prefetch, _varying("waves_per_eu", lambda _: waves), self._widths]
+        return [self._threads, rows, ahead, *([hint, direction] if sees_caches else []), *minor]
 
     def _threads(self, schedule: Schedule) -> Iterable[Pins]:
         """Tries the two nearest thread counts on each side, among powers of two and those the row fills."""
@@ -111,26 +104,10 @@ class Space:
     def _residence(self, schedule: Schedule) -> Iterable[Pins]:
         return [{**pins_of(schedule, ("threads_per_row", "vector_width")), "resident": not schedule.resident}]
 
-    def _waves(self, schedule: Schedule) -> Iterable[Pins]:
-        most = self._target.max_waves
-        return _varied("waves_per_eu", (0, most // 2, most * 3 // 4, most), schedule)
 
-
-def _varied(name: str, values: Iterable[object], schedule: Schedule) -> Iterable[Pins]:
-    return [{**pins_of(schedule), name: value} for value in values]
-
-
-def _rows(schedule: Schedule) -> Iterable[Pins]:
-    rows = schedule.rows_per_block
-    return _varied("rows_per_block", (rows // 4, rows // 2, rows * 2), schedule)
-
-
-def _warming(schedule: Schedule) -> Iterable[Pins]:
-    return _varied("warm_rows", (0, 1, 17, 65, 257), schedule)
-
-
-def _direction(schedule: Schedule) -> Iterable[Pins]:
-    return _varied("backwards", () if schedule.resident else (False, True), schedule)
+def _varying(name: str, values: Callable[[Schedule], Iterable[object]]) -> Coordinate:
+    """Returns the coordinate that tries `values` for one field of a schedule, and keeps the others."""
+    return lambda schedule: [{**pins_of(schedule), name: value} for value in values(schedule)]
 
 
 def _chunks(schedule: Schedule) -> Iterable[Pins]:
@@ -138,7 +115,3 @@ def _chunks(schedule: Schedule) -> Iterable[Pins]:
         return []
     kept = pins_of(schedule, (name for name in PINNABLE if name != "prefetch"))
     return [{**kept, "chunks": chunks} for chunks in (schedule.chunks // 2, schedule.chunks * 2) if chunks]
-
-
-def _prefetch(schedule: Schedule) -> Iterable[Pins]:
-    return _varied("prefetch", (0, schedule.chunks - 1, 2 * schedule.chunks - 1), schedule)
