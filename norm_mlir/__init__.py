@@ -11,7 +11,7 @@ from norm_mlir import _interrupts as _interrupts  # It has to come before the sl
 from norm_mlir._program import Program, compile
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.runtime.arrays import LOADERS as _LOADERS
-from norm_mlir.runtime.recording import record_launches
+from norm_mlir.runtime.executable import record_launches
 
 __version__ = "0.1.0"
 __all__ = ["NormError", "Program", "compile", "record_launches"]

@@ -19,8 +19,8 @@ from norm_mlir.dialect.reference.interval import Array
 from norm_mlir.dialect.types import Tensor, format_shape
 from norm_mlir.passes.fuse import Fuse
 from norm_mlir.runtime.call_graph import PastLimitError
+from norm_mlir.runtime.executable import record_launches
 from norm_mlir.runtime.function import CompiledFunction, graph_of
-from norm_mlir.runtime.recording import record_launches
 from norm_mlir.tools import command
 
 

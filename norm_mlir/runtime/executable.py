@@ -3,14 +3,15 @@
 import ctypes
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from norm_mlir.lowering.abi import packer
 from norm_mlir.lowering.pipeline.stages import Build
 from norm_mlir.runtime.arrays import Place, View
 from norm_mlir.runtime.planning import PlannedLaunch
-from norm_mlir.runtime.recording import Launch, recorders
 
 if TYPE_CHECKING:
     from norm_mlir._simulator import Counts
@@ -77,3 +78,32 @@ class BoundLaunch:
             arguments = (*each.moved(values), *each.scalars)
             for launches in list(recorders.values()):
                 launches.append(Launch(name, target, each.rows, grid, block, arguments, self.counts))
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel launch that was made. On the CPU, each thread's share of the rows is one."""
+
+    kernel: str
+    target: str
+    rows: int
+    grid: int
+    block: int
+    arguments: tuple[int, ...]
+    """As the manifest lists them."""
+    counts: "Counts | None"
+    """What the simulator counted, if it ran the kernel."""
+
+
+recorders: dict[int, list[Launch]] = {}
+
+
+@contextmanager
+def record_launches() -> Iterator[list[Launch]]:
+    """Collects the launches that any thread makes while the block runs."""
+    launches: list[Launch] = []
+    recorders[id(launches)] = launches
+    try:
+        yield launches
+    finally:
+        del recorders[id(launches)]

@@ -47,20 +47,16 @@ class CallGraph:
         """Whether kernels may write straight to `out`, which needs later steps to read only workspaces."""
         return all(step.kernel.adds_slices for step in self.steps[1:])
 
-    def shapes(self, arguments: Iterable[Sizes]) -> list[Sizes]:
-        """Checks the arguments' shapes against each other, and returns the stored shape of every value."""
-        shapes = list(arguments)
-        for kernel, operands in self.steps:
-            kernel.check(inputs := [shapes[i] for i in operands], [self.names[i] for i in operands])
-            shapes += kernel.result_shapes(inputs[kernel.x], kernel.slices(inputs[kernel.x]))
-        return shapes
+    def shapes(self, arguments: Iterable[Sizes], workspaces: bool = True) -> list[Sizes]:
+        """Checks the arguments' shapes against each other, and returns the stored shape of every value.
 
-    def check(self, arguments: Iterable[Sizes]) -> None:
-        """Checks the shapes of the arguments as `shapes` does, but compiles nothing. They may be symbolic."""
+        Without `workspaces` it gives each of those one slice and compiles nothing, so sizes may be symbolic.
+        """
         shapes = list(arguments)
         for kernel, operands in self.steps:
             kernel.check(inputs := [shapes[i] for i in operands], [self.names[i] for i in operands])
-            shapes += kernel.result_shapes(inputs[kernel.x], slices=1)
+            shapes += kernel.result_shapes(x := inputs[kernel.x], kernel.slices(x) if workspaces else 1)
+        return shapes
 
     def returned_shapes(self, arguments: Iterable[Sizes]) -> list[Sizes]:
         """Returns the results' shapes on any target. It checks nothing, so the sizes may be symbolic."""
@@ -99,9 +95,7 @@ class CompiledFunction:
         for position, bits in scalars.items():
             views[position] = View(bits, (), (), F32)
         shapes = self._shapes(views)
-        outs = (
-            [None] * len(graph.returned) if out is None else self._check_out(out, arrays, arguments, shapes)
-        )
+        outs = self._check_out(out, arrays, arguments, shapes)
         if place.memory == self._machine.memory:
             results = self._run_in_place(arrays, place, list(arguments), views, shapes, outs)
         elif arrays is NUMPY:
@@ -132,6 +126,8 @@ class CompiledFunction:
     def _check_out(
         self, out: Any, arrays: Arrays, arguments: Sequence[Any], shapes: Sequence[Sizes]
     ) -> list[Any]:
+        if out is None:
+            return [None] * len(self._graph.returned)
         outs, returned = list(out) if isinstance(out, tuple | list) else [out], self._graph.returned
         if len(outs) != len(returned):
             raise NormError(

@@ -1,7 +1,8 @@
 """One kernel of a program, compiled on demand for each row length and alignment that it meets."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from threading import get_ident
 from typing import NamedTuple
 
@@ -9,15 +10,15 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse, session, to_bytecode
 from norm_mlir.dialect.diagnostics import Source, located_in
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.lowering import environment
 from norm_mlir.lowering.abi import Interface
-from norm_mlir.lowering.pipeline.stages import mlir_stages
+from norm_mlir.lowering.pipeline.stages import build, mlir_stages
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.pins import Tuning
 from norm_mlir.passes.schedule.record import MAX_ACCESS, MAX_ROW_LENGTH
 from norm_mlir.passes.schedule.slices import FEW_SLICES, count_slices
 from norm_mlir.runtime.arrays import Place, View
-from norm_mlir.runtime.compiling import compile_kernel
 from norm_mlir.runtime.executable import BoundLaunch, Executable
 from norm_mlir.runtime.machine import Machine
 from norm_mlir.runtime.planning import count_rows, plan_launches, strides_of
@@ -103,8 +104,22 @@ class JitKernel(KernelShapes):
     def _executable(self, length: int, alignment: int, tuning: Tuning) -> Executable:
         if self.adds_slices:  # Two kernels serve every number of slices.
             length = FEW_SLICES if length <= FEW_SLICES else MAX_ROW_LENGTH
+        options = ScheduleOptions(self.machine.target.name, alignment, length, tuning)
+        # While dumping or inserting, programs share nothing, so a new one dumps again and reads the latest
+        # edit. Each has its own bytecode object, whose id the remembered entry keeps from being used again.
+        settings = environment.inspection()
+        sharing_key = (id(self._bytecode), *settings.items()) if settings else None
         with located_in(self._source):
-            return compile_kernel(self._bytecode, self.machine, length, alignment, tuning)
+            return load_kernel(self._bytecode, self.machine, options, sharing_key)
+
+
+@functools.lru_cache(maxsize=512)
+def load_kernel(
+    bytecode: bytes, machine: Machine, options: ScheduleOptions, sharing_key: Hashable
+) -> Executable:
+    """Compiles and loads a kernel, once for all the programs that have the same one."""
+    with session():
+        return machine.load(build(parse(bytecode), options, outlined=True, cached=True))
 
 
 def _alignment(views: Sequence[View], interface: Interface) -> int:

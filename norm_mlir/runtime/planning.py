@@ -38,7 +38,7 @@ def plan_launches(
     def view_of(argument: Argument) -> View:
         return (outputs if argument.kind.startswith("output") else inputs)[argument.index or 0]
 
-    def launch(start: tuple[int, ...], **counts: int) -> PlannedLaunch:
+    def launch(start: tuple[int, ...], rows: int, **counts: int) -> PlannedLaunch:
         offsets, scalars = [], []
         for argument in interface.arguments:
             view = view_of(argument)
@@ -49,12 +49,10 @@ def plan_launches(
             elif argument.kind == "scalar":
                 offsets.append(0)
             elif argument.axis is None:
-                scalars.append(counts[argument.kind])
+                scalars.append(rows if argument.kind == "rows" else counts[argument.kind])
             else:
                 scalars.append((view.shape if argument.kind == "size" else strides_of(view))[argument.axis])
-        return PlannedLaunch(
-            counts["rows"], interface.geometry(counts["rows"]), tuple(offsets), tuple(scalars)
-        )
+        return PlannedLaunch(rows, interface.geometry(rows), tuple(offsets), tuple(scalars))
 
     if interface.summed is not None:
         rows, slices = count_rows(interface, inputs, outputs), _workspace(interface, outputs).shape[-1]

@@ -27,7 +27,7 @@ from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.pins import PINNABLE
 from norm_mlir.passes.targets import all_targets
 from norm_mlir.passes.targets.records import CACHE_HINTS
-from norm_mlir.runtime.recording import Launch
+from norm_mlir.runtime.executable import Launch
 from norm_mlir.tools.opt.pipeline import PASSES
 from norm_mlir.torch import _backends
 

@@ -22,11 +22,11 @@ from norm_mlir._simulator import SimulatorFault
 from norm_mlir.lowering.abi import Interface
 from norm_mlir.lowering.backends.toolchain import assemble
 from norm_mlir.passes.targets import find_target
-from norm_mlir.runtime import compiling
 from norm_mlir.runtime import machine as devices
 from norm_mlir.runtime.arrays import Place
 from norm_mlir.runtime.devices.hip import HIP
 from norm_mlir.runtime.function import graph_of
+from norm_mlir.runtime.kernel import load_kernel
 from norm_mlir.torch._execution import arrays, replay
 
 VARIANTS = Path(__file__).parents[1].joinpath("inputs", "variants.mlir").read_text().replace("8192", "128")
@@ -88,7 +88,7 @@ def major():
 def bench(libraries, major, monkeypatch):
     def forget_drivers():
         devices._open.cache_clear()
-        compiling.load_kernel.cache_clear()
+        load_kernel.cache_clear()
 
     def load(machine, build, load=devices.Machine.load):
         gpus.register(build.products["binary"], build.products["asm"])

@@ -22,7 +22,7 @@ from norm_mlir.lowering.pipeline import cache
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.pins import Entry, Tuning
-from norm_mlir.runtime.compiling import load_kernel
+from norm_mlir.runtime.kernel import load_kernel
 from norm_mlir.tools import norm_compile
 
 TEXT = variant("rmsnorm", 8)

@@ -13,7 +13,7 @@ from norm_mlir.dialect.values import constant
 from norm_mlir.lowering.backends.cpu import lanes
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
-from norm_mlir.runtime.compiling import load_kernel
+from norm_mlir.runtime.kernel import load_kernel
 
 
 def llvm_of(text):

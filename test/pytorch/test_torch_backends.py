@@ -27,7 +27,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from zoo import ZOO
 
 import norm_mlir
-from norm_mlir.runtime import compiling
+from norm_mlir.runtime.kernel import load_kernel
 from norm_mlir.torch import InductorPass, LeftToPyTorchWarning
 from norm_mlir.torch._compile.inductor import _source_digest
 
@@ -56,14 +56,14 @@ def matching_kernels(function, inputs, backend, **options):
 def test_new_lengths_compile_nothing(backend, device):
     compiled = torch.compile(add_then_norm, backend=backend, dynamic=True)
     compiled(*block_inputs(2, 5, device=device), 1e-6)
-    kernels_compiled = compiling.load_kernel.cache_info().misses
+    kernels_compiled = load_kernel.cache_info().misses
     # PyTorch makes another graph for a size of 1.
     for leading, stance in (((3, 11), "fail_on_recompile"), ((1, 1), "default")):
         inputs = block_inputs(*leading, device=device)
         with kernels_run() as kernels, torch.compiler.set_stance(stance):
             assert_close(compiled(*inputs, 1e-6), add_then_norm(*inputs))
         assert kernels == ["add_rmsnorm"]
-    assert compiling.load_kernel.cache_info().misses == kernels_compiled
+    assert load_kernel.cache_info().misses == kernels_compiled
 
 
 @with_each_backend

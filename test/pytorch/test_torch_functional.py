@@ -15,7 +15,7 @@ from torch_harness import GPU, kernels_run, on_each_device, randn, spelt_out
 import norm_mlir
 from norm_mlir import NormError
 from norm_mlir.dialect.layer import Layer
-from norm_mlir.runtime import compiling
+from norm_mlir.runtime.kernel import load_kernel
 from norm_mlir.torch import LayerNorm, RMSNorm, layer_norm, rms_norm
 from norm_mlir.torch._api.request import ROLES, Options
 
@@ -146,10 +146,10 @@ def test_a_lazily_negated_tensor():
 
 def test_new_batch_sizes_compile_nothing():
     rms_norm(randn(1, 1, 72))
-    compiled = compiling.load_kernel.cache_info().misses
+    compiled = load_kernel.cache_info().misses
     for shape in ((2, 1), (1, 9), (3, 50)):
         assert_close(rms_norm(x := randn(*shape, 72)), F.rms_norm(x, (72,)))
-    assert compiling.load_kernel.cache_info().misses == compiled
+    assert load_kernel.cache_info().misses == compiled
 
 
 @on_each_device

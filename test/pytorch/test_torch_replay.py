@@ -16,9 +16,9 @@ from norm_mlir.lowering.abi import Argument, Geometry
 from norm_mlir.runtime.arrays import HOST, Place
 from norm_mlir.runtime.devices.cuda import CUDA
 from norm_mlir.runtime.devices.gpu import GPULaunch
+from norm_mlir.runtime.executable import record_launches
 from norm_mlir.runtime.function import CompiledFunction, graph_of
 from norm_mlir.runtime.planning import PlannedLaunch
-from norm_mlir.runtime.recording import record_launches
 from norm_mlir.torch import rms_norm
 from norm_mlir.torch._execution import replay
 

@@ -13,7 +13,7 @@ from norm_mlir.compat.flashinfer.cute_dsl import add_rmsnorm_fp4quant as add_rms
 from norm_mlir.compat.flashinfer.cute_dsl import rmsnorm_fp4quant as rmsnorm_fp4quant
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.torch import layer_norm, rms_norm
-from norm_mlir.torch._execution.constants import constant
+from norm_mlir.torch._execution.call import constant
 
 
 def rmsnorm(

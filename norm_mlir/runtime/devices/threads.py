@@ -18,6 +18,7 @@ from norm_mlir.lowering.environment import host_threads
 _NEXT, _COUNT, _FUNCTION, _BASES, _CALLS = range(5)
 """The words of a job: the next call to take, the number of calls, two addresses, and the calls' slots."""
 _TYPES = {"q": ir.IntType(64), "I": ir.FloatType()}
+_PROCESS = ctypes.CDLL(None)
 
 _forked = False
 
@@ -36,8 +37,7 @@ def prepare(function: int, formats: str, calls: Sequence[bytes], bases: Any) -> 
 def run_on_threads(worker: Any, job: int, threads: int) -> None:
     """Runs the worker on several threads, which share the job at that address, and waits for them."""
     if shares_openmp():
-        process = _process()
-        process.GOMP_parallel(worker, ctypes.c_void_p(job), min(threads, process.omp_get_max_threads()), 0)
+        _PROCESS.GOMP_parallel(worker, ctypes.c_void_p(job), min(threads, _PROCESS.omp_get_max_threads()), 0)
         return
     others = [_pool().submit(worker, job) for _ in range(threads - 1)]
     try:
@@ -51,7 +51,7 @@ def shares_openmp() -> bool:
 
     PyTorch's OpenMP threads spin between its ops, and would hold up any others.
     """
-    return not _forked and hasattr(_process(), "GOMP_parallel")
+    return not _forked and hasattr(_PROCESS, "GOMP_parallel")
 
 
 @functools.cache
@@ -78,11 +78,6 @@ def _worker(formats: str) -> tuple[Any, Any]:
     build.branch(take)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), HOST.machine(), use_lmm=True)
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("worker")), engine
-
-
-@functools.cache
-def _process() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
 
 
 @functools.cache

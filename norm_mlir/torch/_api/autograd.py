@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.torch._api.request import Options, request, types_of
 from norm_mlir.torch._execution.call import call
-from norm_mlir.torch._execution.custom_ops import KERNEL, LIBRARY, implement_with_autograd
+from norm_mlir.torch._execution.custom_ops import KERNEL, define_with_autograd
 from norm_mlir.torch._execution.description import describe_layer
 from norm_mlir.torch._execution.dispatcher import may_skip_dispatcher
 from norm_mlir.torch._execution.launch import Tensors, allocate, launch_and_remember, repeat
@@ -59,8 +59,7 @@ def _gradients(ctx: Any, run: Callable[..., Tensors], dy: Any, others: Sequence[
         "dx_dtypes": dx_dtypes,
         "sums": sums,
     }
-    results = run(given, layer)
-    found = dict(zip((*dx_dtypes, *sums), results))
+    found = dict(zip((*dx_dtypes, *sums), run(given, layer)))
     return *map(found.get, (*dtypes, "weight", "bias")), None
 
 
@@ -197,11 +196,9 @@ def kernels_of(
 
 
 # Dynamo keeps this op whole, and AOTAutograd then traces it into two calls of `norm_mlir::kernel`.
-LIBRARY.define(
+NORM = define_with_autograd(
     "norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, str kind, float? eps, "
     "ScalarType? residual_dtype, bool round_sum, float weight_offset, ScalarType? round_before_weight, "
     "ScalarType? dtype) -> Tensor[]",
-    tags=(torch.Tag.pt2_compliant_tag,),
+    _norm,
 )
-implement_with_autograd("norm", _norm)
-NORM: Any = torch.ops.norm_mlir.norm.default

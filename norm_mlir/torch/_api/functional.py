@@ -8,8 +8,7 @@ from norm_mlir.dialect.errors import NormError
 from norm_mlir.torch._api.checks import no_tensor
 from norm_mlir.torch._api.request import Options, request
 from norm_mlir.torch._api.training import train
-from norm_mlir.torch._execution.call import Out, call
-from norm_mlir.torch._execution.constants import constant
+from norm_mlir.torch._execution.call import Out, call, constant
 from norm_mlir.torch._quant import Quant
 
 

@@ -14,8 +14,7 @@ from norm_mlir.torch._api.checks import (
     check_number,
     check_tensor,
 )
-from norm_mlir.torch._execution.call import Request, call
-from norm_mlir.torch._execution.constants import constant
+from norm_mlir.torch._execution.call import Request, call, constant
 from norm_mlir.torch._execution.description import describe_layer
 
 

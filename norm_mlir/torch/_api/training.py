@@ -16,7 +16,7 @@ from norm_mlir.torch._api.autograd import NORM, are_alike, differentiable
 from norm_mlir.torch._api.checks import check_choice
 from norm_mlir.torch._api.request import ROLES, Options, request, specialized
 from norm_mlir.torch._execution.call import call
-from norm_mlir.torch._execution.custom_ops import LIBRARY, implement_with_autograd
+from norm_mlir.torch._execution.custom_ops import define_with_autograd
 from norm_mlir.torch._execution.dispatcher import needs_gradient
 
 
@@ -65,14 +65,8 @@ class _Substitute(torch.autograd.Function):
         return gradient, None
 
 
-def _substitute(carrier: torch.Tensor, value: torch.Tensor) -> Any:
-    return _Substitute.apply(carrier, value)  # type: ignore[no-untyped-call]
-
-
 # Dynamo keeps an op whole, but under vmap it would inline the function and lose the gradient.
-LIBRARY.define("substitute(Tensor carrier, Tensor value) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-implement_with_autograd("substitute", _substitute)
-_SUBSTITUTE: Any = torch.ops.norm_mlir.substitute.default
+_SUBSTITUTE = define_with_autograd("substitute(Tensor carrier, Tensor value) -> Tensor", _Substitute.apply)
 
 
 def _with_values_of_one_kernel(
@@ -104,19 +98,10 @@ def _composed(
             totals = [x.to(stored)]
             x, residual, stored = totals[0] if options.round_sum else x, None, None
         x, gate = x.float() * silu(gate.float()), None
-    y, *others = NORM(
-        x,
-        residual,
-        weight,
-        bias,
-        options.norm,
-        specialized(options.eps),
-        stored,
-        options.round_sum,
-        specialized(options.weight_offset),
-        options.round_before_weight,
-        dtype if gate is None and not options.activation else torch.float32,
-    )
+    eps, offset = specialized(options.eps), specialized(options.weight_offset)
+    y_dtype = dtype if gate is None and not options.activation else torch.float32
+    settings = options.norm, eps, stored, options.round_sum, offset, options.round_before_weight, y_dtype
+    y, *others = NORM(x, residual, weight, bias, *settings)
     if options.activation:
         y = silu(y)
     if gate is not None:

@@ -32,7 +32,7 @@ def require_buildable(text: str, shapes: Sequence[Sequence[Any]], device: torch.
     target = _target(device)
     graph = _graph(text, target)
     try:
-        graph.check(map(tuple, shapes))
+        graph.shapes(map(tuple, shapes), workspaces=False)
     except GuardOnDataDependentSymNode:
         raise NormError("one of its sizes depends on the data, and may be past a kernel's limits") from None
     length = shapes[graph.steps[0].operands[graph.steps[0].kernel.x]][-1]

@@ -1,5 +1,7 @@
 """Registers PyTorch as an array library of the runtime: its types, and how tensors are read and made."""
 
+import ctypes
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +13,6 @@ from norm_mlir.dialect.types import BYTE, COLUMN_MAJOR, E2M1, ELEMENTS, SHUFFLED
 from norm_mlir.runtime.arrays import HOST, LIBRARIES, Place, View, unsupported_type
 from norm_mlir.runtime.devices.cuda import CUDA
 from norm_mlir.runtime.devices.hip import HIP
-from norm_mlir.runtime.huge_pages import advise_huge_pages
 
 DTYPES: dict[Element, torch.dtype] = {
     element: torch.float4_e2m1fn_x2 if element is E2M1 else getattr(torch, element.dtype_name)
@@ -22,6 +23,11 @@ _STORED_ELEMENT_OF = {**ELEMENT_OF, DTYPES[E2M1]: BYTE}
 
 # A ROCm build of PyTorch calls its devices "cuda" too.
 GPU_VENDOR = (HIP if torch.version.hip else CUDA).vendor
+
+LARGE = 4 << 20
+"""Bytes that hold a whole huge page wherever they start. NumPy gives the same advice from this size."""
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class TorchArrays:
@@ -71,7 +77,11 @@ TORCH = LIBRARIES[torch.Tensor] = TorchArrays()
 
 
 def on_huge_pages(fresh: torch.Tensor) -> torch.Tensor:
-    advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
+    """Asks Linux for huge pages for a large CPU result, whose page faults would cost more than a kernel."""
+    if fresh.nbytes >= LARGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -fresh.data_ptr() % mmap.PAGESIZE
+        size = (fresh.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+        _madvise(fresh.data_ptr() + skipped, size, mmap.MADV_HUGEPAGE)
     return fresh
 
 

@@ -1,5 +1,6 @@
 """Routes a public function's call to its kernel: as a replay, as a direct launch, or by the custom ops."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -100,3 +101,18 @@ def _results_of(text: str) -> tuple[tuple[Any, ...], ...]:
         (*result.stored_shape((1, result.shape[-1] or 0)), DTYPES[result.stored_element], result.layout)
         for result in signature(text).results
     )
+
+
+def constant(x: torch.Tensor, make: Callable[..., torch.Tensor], *arguments: int) -> torch.Tensor:
+    """Returns the extra input `make(x.device, *arguments)`, made once unless a trace or a mode is on."""
+    if is_compiling() or not may_skip_dispatcher([x]):
+        return make(x.device, *arguments)
+    return _kept(make, x.device, arguments)
+
+
+@functools.cache  # Never evicted, because a captured graph holds the address.
+def _kept(
+    make: Callable[..., torch.Tensor], device: torch.device, arguments: tuple[int, ...]
+) -> torch.Tensor:
+    # A copy from the host is complete on return, so any stream may read it.
+    return make(torch.device("cpu"), *arguments).to(device)

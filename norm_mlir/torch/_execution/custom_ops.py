@@ -24,21 +24,19 @@ KERNEL: Any = torch.ops.norm_mlir.kernel.default
 KERNEL_OUT: Any = torch.ops.norm_mlir.kernel_out.default
 
 
-def implement_with_autograd(name: str, function: Callable[..., Any]) -> None:
-    """Implements an op of `LIBRARY` by a function that applies an `autograd.Function`."""
+def define_with_autograd(schema: str, function: Callable[..., Any]) -> Any:
+    """Defines and returns an op that is implemented by a function that applies an `autograd.Function`."""
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     LIBRARY.impl(name, function, "CompositeImplicitAutograd")
     # Under torch.func, the function has to be applied before the transform takes the call apart.
     LIBRARY.impl(name, function, "FuncTorchDynamicLayerFrontMode")
+    return getattr(torch.ops.norm_mlir, name).default
 
 
 def _kernel_out(ir: str, inputs: Tensors, outs: Tensors) -> None:
     if not outs:
         raise NormError("outs must have a tensor for each result, but is empty")
     launch(ir, inputs, (), outs)
-
-
-def _fake_kernel_out(ir: str, inputs: Tensors, outs: Tensors) -> None:
-    return None
 
 
 def _without_gradients(op: Any) -> Callable[..., Any]:
@@ -56,7 +54,7 @@ def _without_gradients(op: Any) -> Callable[..., Any]:
     return call
 
 
-for _op, _real, _fake in ((KERNEL, launch, allocate), (KERNEL_OUT, _kernel_out, _fake_kernel_out)):
+for _op, _real, _fake in ((KERNEL, launch, allocate), (KERNEL_OUT, _kernel_out, lambda *_: None)):
     LIBRARY.impl(_op, _real, "CompositeExplicitAutograd")
     LIBRARY.impl(_op, _without_gradients(_op), "Autograd")
     torch.library.register_fake(_op, _fake, lib=LIBRARY)

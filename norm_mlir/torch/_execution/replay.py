@@ -14,13 +14,11 @@ from torch import _C
 from norm_mlir.dialect.types import F32, PARTIAL_SUMS, SHUFFLED
 from norm_mlir.passes.schedule.record import MAX_ACCESS
 from norm_mlir.runtime.arrays import HOST, Place, View
-from norm_mlir.runtime.executable import BoundLaunch
+from norm_mlir.runtime.executable import BoundLaunch, recorders
 from norm_mlir.runtime.function import CallGraph, KernelCall
-from norm_mlir.runtime.huge_pages import LARGE
 from norm_mlir.runtime.kernel import JitKernel
 from norm_mlir.runtime.overlap import near_distances, share_memory
-from norm_mlir.runtime.recording import recorders
-from norm_mlir.torch._execution.arrays import TORCH, on_huge_pages
+from norm_mlir.torch._execution.arrays import LARGE, TORCH, on_huge_pages
 
 Outs = Sequence[torch.Tensor | None] | None
 """The tensors that a caller gives for the results."""
