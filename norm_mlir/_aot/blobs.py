@@ -3,7 +3,7 @@
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -69,13 +69,9 @@ def _write(folder: Path, files: Mapping[str, bytes]) -> None:
                 raise NormError(f"cannot write {folder / name}: it is a folder")
             Path(staging, name).write_bytes(content)
         try:
-            _move(files, staging, folder)
+            for name in files:
+                os.replace(Path(staging, name), folder / name)
         except KeyboardInterrupt:  # New kernels must not be left beside old tables.
-            _move(files, staging, folder)
+            for name in os.listdir(staging):
+                os.replace(Path(staging, name), folder / name)
             raise
-
-
-def _move(names: Iterable[str], staging: str, folder: Path) -> None:
-    for name in names:
-        if (staged := Path(staging, name)).exists():
-            os.replace(staged, folder / name)

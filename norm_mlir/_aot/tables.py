@@ -60,9 +60,7 @@ def tables(built: Sequence[tuple[Kernel, Interface]]) -> str:
         kernels += [_kernel(source, *pair, traits, first + i) for i, pair in enumerate(members)]
         roles = itertools.chain(function.roles, itertools.repeat("none"))
         operands = [_operand(interface, pointer, role) for pointer, role in zip(_tensors(interface), roles)]
-        grains = (
-            o.element.per_byte * (grain or 1) for o, grain in zip(interface.outputs, interface.output_grains)
-        )
+        grains = [o.element.per_byte * (n or 1) for o, n in zip(interface.outputs, interface.output_grains)]
         counts = len(interface.inputs), len(interface.outputs), interface.x, math.lcm(*grains), MAX_ROW_LENGTH
         chip, table = chips.index(target.name), source.array("Operand", operands)
         rest = chip, traits, *counts, table, first, len(members)
@@ -93,10 +91,8 @@ def _check_limits(name: str, interfaces: list[Interface]) -> None:
 
 
 def _tensors(interface: Interface) -> list[Argument]:
-    return [
-        *(Argument("input", index) for index in range(len(interface.inputs))),
-        *(Argument("output", index) for index in range(len(interface.outputs))),
-    ]
+    inputs = [Argument("input", index) for index in range(len(interface.inputs))]
+    return inputs + [Argument("output", index) for index in range(len(interface.outputs))]
 
 
 def _operand(interface: Interface, pointer: Argument, role: str) -> str:

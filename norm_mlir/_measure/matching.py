@@ -29,23 +29,18 @@ def match_variant(kernel: ir.OpView) -> VariantMatch | None:
     middle = [op for op in body if op is not add and op is not quant]
     if len(middle) != 1 or not isinstance(norm := middle[0], ops.RMSNorm | ops.LayerNorm):
         return None
-    returned, is_dynamic = list(terminator.operands), isinstance(quant, ops.Quant)
+    returned = list(terminator.operands)
     variant = Variant(
         "",
         centred=isinstance(norm, ops.LayerNorm),
         add=add is not None,
         post_norm=add is not None and add.results[0] not in returned,
         statistics=len(norm.results) > 1,
+        codes=None if quant is None else Tensor.of(quant.results[0]).element,
+        static=quant is not None and not isinstance(quant, ops.Quant),
     )
-    if quant is not None:
-        variant = replace(
-            variant,
-            codes=Tensor.of(quant.results[0]).element,
-            static=not is_dynamic,
-            smooth=is_dynamic and len(quant.operands) == 2,
-            group=(is_dynamic and quant.group) or 0,
-            mx=is_dynamic and quant.is_mx,
-        )
+    if isinstance(quant, ops.Quant):
+        variant = replace(variant, smooth=len(quant.operands) == 2, group=quant.group or 0, mx=quant.is_mx)
     arguments = [body[0].operands[0], *(operand for op in body for operand in list(op.operands)[1:])]
     totals = [add.results[0]] if add is not None and variant.stores_sum else []
     results = [*([norm.results[0]] if quant is None else quant.results), *totals, *list(norm.results)[1:]]

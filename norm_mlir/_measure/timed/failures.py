@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
-from norm_mlir._measure.timed.timing import Stopwatch, Timer, interleaved, median_and_spread
+import numpy as np
+
+from norm_mlir._measure.timed.timing import Stopwatch, Timer, interleaved
 
 _LONGEST_REASON = 160
 
@@ -36,12 +38,13 @@ class FailureLog:
             self.failures[name], self.culprit = f"it broke the device: {reason(error)}", name
 
     def times(self, timers: Mapping[str, Timer], rounds: int) -> dict[str, tuple[float, float]]:
-        """Times the contenders in turn, and returns the median and spread of each that did not fail."""
+        """Times the contenders in turn, and returns each survivor's median and interquartile range."""
         taken = interleaved({name: partial(self._sample, name, timers[name]) for name in timers}, rounds)
         found = {}
         for name, times in taken.items():
             if name not in self.failures and (samples := [time for time in times if not math.isnan(time)]):
-                found[name] = median_and_spread(samples)
+                low, median, high = map(float, np.percentile(samples, (25, 50, 75)))
+                found[name] = median, high - low
         return found
 
     def _sample(self, name: str, timer: Timer) -> float:

@@ -83,11 +83,8 @@ class Bench:
             device = log.times(timers, self._rounds)
             timers = {name: self._watch.wall_timer(firsts[name], time) for name, (time, _) in device.items()}
             wall = log.times(timers, self._rounds)
-        rates = {
-            name: case.bytes_moved / time / 1e3
-            for name, (time, _) in device.items()
-            if name not in log.failures
-        }
+        device = {name: figures for name, figures in device.items() if name not in log.failures}
+        rates = {name: case.bytes_moved / time / 1e3 for name, (time, _) in device.items()}
         ceiling = max(self.report.streaming.values(), default=rates.get(COPY, float("nan")))
         if case.variant and case.variant.backward:  # It reads dy, x and maybe dtotal, and writes dx.
             ceiling = self.report.streaming_by_mix.get(f"{2 + case.variant.add}:1", ceiling)
@@ -154,11 +151,9 @@ class Bench:
 
     def _workspace_percent(self, case: Case) -> float:
         graph = graph_of(compile(case.text, self._target.name, tuning=self._tuning)[case.name])
-        sizes = [
-            (type_.layout, math.prod(shape) * type_.element.size)
-            for type_, shape in zip(graph.types, graph.shapes(case.shapes))
-        ]
-        return 100 * sum(size for layout, size in sizes if layout == PARTIAL_SUMS) / sizes[case.x][1]
+        shapes = graph.shapes(case.shapes)
+        sizes = [math.prod(shape) * type_.element.size for type_, shape in zip(graph.types, shapes)]
+        return 100 * sum(n for n, t in zip(sizes, graph.types) if t.layout == PARTIAL_SUMS) / sizes[case.x]
 
     def time_compiler(self, cases: Sequence[Case]) -> None:
         """Times the compiler from IR text to a binary on a few of `cases`, and reports the median."""

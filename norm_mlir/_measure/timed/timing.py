@@ -2,7 +2,6 @@
 
 import functools
 import math
-import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -98,14 +97,6 @@ def interleaved(timers: Mapping[_Key, Timer], rounds: int) -> dict[_Key, list[fl
             key = keys[(number + place) % len(keys)]
             samples[key].append(timers[key]())
     return {key: found[1:] for key, found in samples.items()}
-
-
-def median_and_spread(samples: Sequence[float]) -> tuple[float, float]:
-    """Returns the median and the interquartile range."""
-    if len(samples) == 1:
-        return samples[0], 0.0
-    low, median, high = statistics.quantiles(samples, method="inclusive")
-    return median, high - low
 
 
 def _host_microseconds(burst: Call) -> float:

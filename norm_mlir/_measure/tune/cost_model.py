@@ -40,10 +40,10 @@ class SimulatedJudge:
         self._case, self._machine = case, Machine(target, simulate=True)
         self._scores: dict[Schedule, float] = {}
         self._shape = _first_rows(case.shape)
-        types = [
-            replace(type_, shape=shape if i in case.reference.tables else _within(shape, self._shape))
-            for i, (type_, shape) in enumerate(zip(case.types, case.shapes))
-        ]
+        types = []
+        for i, (type_, shape) in enumerate(zip(case.types, case.shapes)):
+            cut = tuple(map(min, shape, self._shape[len(self._shape) - len(shape) :]))
+            types.append(replace(type_, shape=shape if i in case.reference.tables else cut))
         self._arguments = random_inputs(types, rows=0, columns=0, seed=0)
 
     def admit(self, schedule: Schedule) -> None:
@@ -90,7 +90,3 @@ def _first_rows(shape: tuple[int, ...]) -> tuple[int, ...]:
         min(size, max(wanted // math.prod(shape[axis + 1 : -1]), 1)) for axis, size in enumerate(shape[:-1])
     ]
     return (*leading, shape[-1])
-
-
-def _within(shape: tuple[int, ...], whole: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(map(min, shape, whole[len(whole) - len(shape) :]))

@@ -26,10 +26,9 @@ def needs_gradient(tensor: Any) -> bool:
 
 def may_need_gradient(tensor: Any) -> bool:
     """Returns `needs_gradient`, or True for a tensor under vmap that Dynamo traces and cannot unwrap."""
-    is_hidden = (
-        is_compiling() and isinstance(tensor, torch.Tensor) and torch._C._functorch.is_batchedtensor(tensor)
-    )
-    return is_hidden or needs_gradient(tensor)
+    if is_compiling() and isinstance(tensor, torch.Tensor) and torch._C._functorch.is_batchedtensor(tensor):
+        return True
+    return needs_gradient(tensor)
 
 
 def may_skip_dispatcher(tensors: Sequence[Any]) -> bool:

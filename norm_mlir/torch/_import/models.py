@@ -64,11 +64,9 @@ def load_program(path: Path) -> torch.export.ExportedProgram:
                 raise
     except Exception as error:  # Its message only points to a logged traceback.
         if missing:
-            remedy = (
-                "import it in Python, and give torch.export.load's result to norm_mlir.torch.import_model"
-            )
             raise NormError(
-                f"{path} uses {', '.join(missing)}, of a library that is not imported; {remedy}"
+                f"{path} uses {', '.join(missing)}, of a library that is not imported; import it in Python, "
+                "and give torch.export.load's result to norm_mlir.torch.import_model"
             ) from error
         reason = f"is not a file from torch.export.save that PyTorch {torch.__version__} can read"
         raise NormError(f"{path} is damaged, or {reason}") from error
@@ -116,23 +114,13 @@ def export_pretrained(name: str, example: Example, trust_remote_code: bool) -> t
         if "auto_map" in settings and not is_builtin and not trust_remote_code:
             raise NormError("the model brings its own code; give --trust-remote-code to run it")
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-    return export_config(config, example, trust_remote_code)
-
-
-def export_config(
-    config: Any, example: Example, trust_remote_code: bool = False
-) -> torch.export.ExportedProgram:
-    model, inputs = instantiate(config, example, trust_remote_code)
-    dynamic = {
-        name: dict.fromkeys(range(2 if name.endswith("input_ids") else 1), torch.export.Dim.AUTO)
-        for name in inputs
-    }
+    model, inputs = _instantiate(config, example, trust_remote_code)
+    auto = torch.export.Dim.AUTO
+    dynamic = {key: {0: auto, 1: auto} if key.endswith("input_ids") else {0: auto} for key in inputs}
     return export(model, (inputs,), None, (dynamic,) if example.dynamic else None)
 
 
-def instantiate(
-    config: Any, example: Example, trust_remote_code: bool = False
-) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
+def _instantiate(config: Any, example: Example, trust_remote_code: bool) -> tuple[Any, dict[str, Any]]:
     """Builds the model with fake weights that take no memory, and returns it with its example inputs."""
     dtype = _DTYPES[example.dtype] if example.dtype else config.dtype or torch.float32
     with failing_as(f"cannot build a '{config.model_type}' model"):
@@ -186,9 +174,9 @@ class _TensorsOnly(torch.nn.Module):
 
     def forward(self, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
         outputs = self.model(**inputs)
-        values = outputs.values() if isinstance(outputs, dict) else outputs
         if isinstance(outputs, torch.Tensor):
             return (outputs,)
+        values = outputs.values() if isinstance(outputs, dict) else outputs
         return tuple(value for value in values if isinstance(value, torch.Tensor))
 
 

@@ -52,11 +52,8 @@ def fused_rms_fp8_group_quant(
     `transpose_scale` stores the scales by columns. Their strides say so only with `is_x_scale_strided`.
     """
     matrix_shape(inp1)
-    quant = floored(
-        resolved(dtype_quant),
-        group_size=group_size,
-        scale_layout="column_major" if transpose_scale else "row_major",
-    )
+    layout = "column_major" if transpose_scale else "row_major"
+    quant = floored(resolved(dtype_quant), group_size=group_size, scale_layout=layout)
     (q, scales), y1, total = first_norm(
         inp1, inp1_weight, inp1_epsilon, res1, output_unquantized_inp1, quant=quant
     )
