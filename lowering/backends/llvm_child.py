@@ -66,7 +66,7 @@ def load(name_and_object: bytes, processor: Processor) -> bytes:
     name, _, code = name_and_object.partition(b"\n")
     if code[_ELF_IDENTITY] != object_file(b"", processor)[_ELF_IDENTITY]:
         raise RuntimeError(f"it is not an object file for {processor.triple}")
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), processor.machine())
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), processor.machine(), use_lmm=True)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     if not engine.get_function_address(name.decode()):

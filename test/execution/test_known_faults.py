@@ -153,3 +153,22 @@ def test_a_cpu_kernel_loads_when_the_first_free_page_is_far_from_the_next():
     command = [sys.executable, "-c", FRAGMENTED, variant("rmsnorm", 8, "f32")]
     found = subprocess.run(command, capture_output=True, text=True, check=False)
     assert found.stdout.startswith("fragmented\n[") and "1. 1. 1." in found.stdout, found.stderr
+
+
+CALLS_MEMSET = """
+import sys, types
+from norm_mlir.lowering.backends import backend_of
+from norm_mlir.passes.targets import find_target
+from norm_mlir.runtime.devices.cpu import CPUExecutable
+
+llvm_ir = '''declare ptr @memset(ptr, i32, i64)
+define void @f(ptr %p, i64 %n) { call ptr @memset(ptr %p, i32 0, i64 %n) ret void }'''
+binary = backend_of(find_target("cpu")).binary("", llvm_ir)
+build = types.SimpleNamespace(interfaces=[types.SimpleNamespace(name="f")], products={"binary": binary})
+sys.exit(not CPUExecutable(build).address)
+"""
+
+
+def test_a_cpu_kernel_that_calls_the_c_library_loads():
+    """LLVM turns a loop that stores zeros, as in a backward pass, into a call of memset."""
+    subprocess.run([sys.executable, "-c", CALLS_MEMSET], check=True)

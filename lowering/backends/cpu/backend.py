@@ -28,9 +28,12 @@ class CPU(Backend):
         return HOST
 
     def binary(self, assembly: str, llvm_ir: str | None) -> bytes:
+        # A call of memset needs a GOT. llvmlite's loader has room for one only in an object with writable
+        # data, and otherwise aborts the process, so every object gets a byte of it.
         if llvm_ir is None:
-            return toolchain.object_file(assembly, HOST.triple, HOST.chip)
-        return llvm_child.object_file(llvm_ir.encode(), HOST)  # This spares starting the assembler.
+            return toolchain.object_file(f"{assembly}\n.data\n.byte 1\n", HOST.triple, HOST.chip)
+        padded = f"{llvm_ir}\n@.got_room = private global i8 1\n"
+        return llvm_child.object_file(padded.encode(), HOST)  # This spares starting the assembler.
 
     def check_binary(self, binary: bytes, interface: Interface) -> None:
         from elftools.elf.elffile import ELFFile  # It is slow to import.
