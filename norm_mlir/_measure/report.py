@@ -15,7 +15,7 @@ PREALLOCATED = "norm out="
 COPY = "copy"
 INPUTS = "inputs"
 """The contender's name in the row of a case whose input tensors could not be made."""
-PEERS = ("eager", "inductor", "liger", "aiter", "flashinfer", "vllm")
+PEERS = ("eager", "inductor", "inductor_tuned", "liger", "aiter", "flashinfer", "vllm")
 _VERSION = 1
 
 

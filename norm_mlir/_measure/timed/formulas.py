@@ -47,6 +47,10 @@ def evaluate(formula: Formula, *tensors: torch.Tensor) -> tuple[torch.Tensor, ..
         y = functional.rms_norm(total, x.shape[-1:], weight, variant.eps)
     if variant.rope:
         cos, sin = given["table"][given["positions"][..., 0]].chunk(2, -1)
+        if not formula.native:  # Inductor does far better out of place, and with no `cat`.
+            halves, sign = y.unflatten(-1, (2, -1)), torch.arange(-1, 2, 2, device=y.device)[:, None]
+            turned = halves * cos.unsqueeze(-2) + halves.flip(-2) * sign * sin.unsqueeze(-2)
+            return (turned.flatten(-2).to(x.dtype),)
         first, second = y.chunk(2, -1)
         return (x.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1)),)
     results = [y.to(x.dtype)] if formula.codes is None else _quantise(formula, y.float(), given)
@@ -56,7 +60,7 @@ def evaluate(formula: Formula, *tensors: torch.Tensor) -> tuple[torch.Tensor, ..
 def _quantise(formula: Formula, y: torch.Tensor, given: dict[str, torch.Tensor]) -> list[torch.Tensor]:
     variant = formula.variant
     if variant.static:
-        return [_encode(formula, y / given["scale"])]
+        return [_encode(formula, (y * given["scale"].reciprocal()).clamp(-formula.qmax, formula.qmax))]
     if variant.smooth:
         y = y * given["smooth"]
     if variant.group:
@@ -65,7 +69,7 @@ def _quantise(formula: Formula, y: torch.Tensor, given: dict[str, torch.Tensor])
     if variant.mx:
         exponent = scale.log2().ceil()
         scale, stored = exponent.exp2(), (exponent + _E8M0_BIAS).to(torch.uint8)
-    codes = _encode(formula, y / scale)
+    codes = _encode(formula, y * scale.reciprocal())  # No element exceeds qmax, so nothing is clamped.
     return [codes.flatten(-2), stored.squeeze(-1)] if variant.group else [codes, stored]
 
 
@@ -77,4 +81,4 @@ def _encode(formula: Formula, scaled: torch.Tensor) -> torch.Tensor:
         return nibbles[..., ::2] + nibbles[..., 1::2] * 16
     if formula.variant.codes is I8:
         scaled = scaled.round()
-    return scaled.clamp(-formula.qmax, formula.qmax).to(formula.codes)
+    return scaled.to(formula.codes)

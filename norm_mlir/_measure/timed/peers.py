@@ -63,9 +63,8 @@ def _eager(variant: Variant) -> Binder:
     return _plain(variant, partial(evaluate, Formula.of(variant, native=True)))
 
 
-def _inductor(variant: Variant) -> Binder:
+def _inductor(mode: str | None, variant: Variant) -> Binder:
     formula = Formula.of(variant, native=False)
-    torch.compiler.reset()  # Every case compiles the same code object, and Dynamo allows that only 8 times.
 
     def forward(*tensors: torch.Tensor) -> Tensors:
         return evaluate(formula, *tensors)
@@ -74,14 +73,15 @@ def _inductor(variant: Variant) -> Binder:
         return backward_peers.by_aten(variant.centred, *tensors)
 
     function = backward if variant.backward else forward
-    return _plain(variant, torch.compile(function, dynamic=False, fullgraph=True))
+    function.__code__ = function.__code__.replace()  # Dynamo compiles one code object only 8 times.
+    return _plain(variant, torch.compile(function, dynamic=False, fullgraph=True, mode=mode))
 
 
-def _load_inductor() -> Peer:
+def _load_inductor(mode: str | None = None) -> Peer:
     # A pool of compilers takes longer to start than one kernel takes, and would disturb the wall times.
     config: Any = importlib.import_module("torch._inductor.config")
     config.compile_threads = 1
-    return _inductor
+    return partial(_inductor, mode)
 
 
 def _liger(ops: ModuleType, variant: Variant) -> Binder | None:
@@ -201,6 +201,7 @@ def _from_module(name: str, peer: Callable[[ModuleType, Variant], Binder | None]
 LOADERS: Mapping[str, Callable[[], Peer]] = {
     "eager": lambda: _eager,
     "inductor": _load_inductor,
+    "inductor_tuned": partial(_load_inductor, "max-autotune-no-cudagraphs"),
     "liger": _from_module("liger_kernel.ops", _liger),
     "aiter": _load_aiter,
     "flashinfer": _from_module("flashinfer.norm", _flashinfer),
