@@ -125,7 +125,7 @@ class Interface:
 
     @property
     def attributes(self) -> tuple[LaunchAttribute, ...]:
-        return ()
+        return ("programmatic_dependent_launch",) if self.schedule.dependent_launch else ()
 
     def grid(self, rows: int) -> Size:
         return ceil_div(rows, self.rows_per_block), 1, 1

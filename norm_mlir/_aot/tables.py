@@ -129,9 +129,8 @@ def _kernel(source: _Source, kernel: Kernel, interface: Interface, traits: str, 
     info = _braces([_string(kernel.name), _string(kernel.target.name), traits, *lengths])
     arguments = source.array("Argument", (_argument(interface, argument) for argument in interface.arguments))
     entries = (code, "NULL") if kernel.target.is_gpu else ("NULL", code)
-    return _braces(
-        [info, schedule.block, schedule.rows_per_block, interface.max_rows, count, arguments, *entries]
-    )
+    launch = schedule.block, schedule.rows_per_block, int(schedule.dependent_launch), interface.max_rows
+    return _braces([info, *launch, count, arguments, *entries])
 
 
 def _type(element: Element) -> str:

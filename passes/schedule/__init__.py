@@ -86,6 +86,7 @@ def choose(program: RowProgram, length: int, alignment: int, target: Target, pin
         backwards=rereads,
         waves_per_eu=heuristics.sum_waves(row, held, layout.threads * rows_per_block) if program.sums else 0,
         warm_rows=heuristics.warm_rows(row, layout.threads, layout.resident) if length else 0,
+        dependent_launch=target.dependent_launch,
         # A load that comes in pieces takes a register for each.
         lookahead=layout.lookahead and alignment >= min(layout.width * 2, 4),
     )

@@ -57,6 +57,8 @@ class Schedule:
     """Whether a kernel that sums over rows loads the next row before it works on this one."""
     warm_rows: int = 0
     """The furthest row that is prefetched into the L2 cache, counting the current one as 1. 0 is none."""
+    dependent_launch: bool = False
+    """Whether the kernel may start before the previous one ends. It waits for that before any access."""
     min_length: int = 1
     max_length: int = 0
     """Bounds on a row length that is an argument; 0 sets none. With one, the row can be resident."""
@@ -128,6 +130,8 @@ class Schedule:
                 raise NormError(f"{name} must be from {low} to {high}, but is {value}")
         if self.wide_sums and (target.is_gpu or self.resident):
             raise NormError("wide_sums is only for a loop on the CPU")
+        if self.dependent_launch and not target.dependent_launch:
+            raise NormError(f"{target.name} has no dependent_launch")
         if self.lookahead and not self.resident:
             raise NormError("lookahead needs a resident row")
         if self.alignment.bit_count() != 1:

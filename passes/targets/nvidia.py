@@ -104,6 +104,7 @@ _HEURISTICS = Heuristics(
 _turing = partial(Target, vendor="nvidia", heuristics=_HEURISTICS, wave=_WARP, max_waves=8)
 _ampere = partial(_turing, max_waves=16, native_bf16=True, native_maximum=True)
 _ada = partial(_ampere, native_codes=(E4M3, E5M2))
+_hopper = partial(_ada, dependent_launch=True)
 
 TARGETS = (
     _turing("sm_75", products="T4 T4G RTX2060 RTX2070 RTX2080 RTX2080Ti"),
@@ -112,9 +113,9 @@ TARGETS = (
     _ampere("sm_87"),
     # PTX 8.1 gave sm_89 its fp8 converts. For the later chips, LLVM's own choice of version has them.
     _ada("sm_89", products="L4 L40 L40S RTX4090", llvm_features="+ptx81"),
-    _ada("sm_90", products="H100 H200 H20 H800 GH200"),
-    _ada("sm_100", products="B200 GB200"),
-    _ada("sm_103", products="B300 GB300"),
-    _ada("sm_120", products="RTX5090"),
-    _ada("sm_121", products="GB10"),
+    _hopper("sm_90", products="H100 H200 H20 H800 GH200"),
+    _hopper("sm_100", products="B200 GB200"),
+    _hopper("sm_103", products="B300 GB300"),
+    _hopper("sm_120", products="RTX5090"),
+    _hopper("sm_121", products="GB10"),
 )

@@ -129,6 +129,8 @@ class Target:
     """The cache policy that makes an AMD buffer access non-temporal."""
     streams_by_default: bool = False
     """Whether rows that are read once are loaded past the cache, unless a tuning file says otherwise."""
+    dependent_launch: bool = False
+    """Whether a kernel can start while the one before it in the stream is still running."""
     preloads_arguments: bool = False
     """Whether a wave can start with the kernel's first arguments in its scalar registers."""
 

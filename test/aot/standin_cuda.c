@@ -40,6 +40,15 @@ int cuModuleGetFunction(const char **function, const char *module, const char *n
   return (*function = strstr(module, name)) ? SUCCESS : NOT_FOUND;
 }
 
+// The stream is at byte 32 of a CUlaunchConfig, and the attributes and their count follow it.
+int cuLaunchKernelEx(void **config, void *function, void **parameters, void **extra) {
+  NEED_CONTEXT;
+  int *attribute = config[5];
+  printf("%d attribute %d = %d, ", *(int *)&config[6], attribute[0], attribute[2]);
+  printf("launch on %p with %g\n", config[4], *(float *)parameters[3]);
+  return fflush(stdout);
+}
+
 // In the tests' kernel, the fourth argument is epsilon.
 int cuLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                    unsigned block_y, unsigned block_z, unsigned shared_bytes, void *stream, void **parameters,

@@ -193,15 +193,16 @@ def on_nvidia(nvidia):
 @pytest.mark.parametrize(("sm", "chip"), [(80, "sm_80"), (89, "sm_80"), (90, "sm_90"), (120, "sm_90")])
 def test_the_newest_ptx_that_fits_is_used(on_nvidia, nvidia, sm, chip):
     size = (nvidia / f"{WIDE}.{chip}.ptx").stat().st_size
+    dependent = "1 attribute 6 = 1, " * (chip == "sm_90")
     assert on_nvidia(sm, "call(epsilon=2), call(stream=0x70)") == [
         f"load {chip} of {size} bytes",
-        "launch on (nil) with 2",
-        "launch on 0x70 with 1e-06",
+        f"{dependent}launch on (nil) with 2",
+        f"{dependent}launch on 0x70 with 1e-06",
     ]
 
 
 def test_a_new_context_at_an_old_address_gets_its_own_kernels(on_nvidia):
-    lines = on_nvidia(90, "call(), ctypes.CDLL('libcuda.so.1').cuCtxSetCurrent(None), call()")
+    lines = on_nvidia(80, "call(), ctypes.CDLL('libcuda.so.1').cuCtxSetCurrent(None), call()")
     assert [line.split()[0] for line in lines] == ["load", "launch"] * 2
 
 

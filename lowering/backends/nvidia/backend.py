@@ -37,6 +37,8 @@ class NVIDIA(Backend):
             raise NormError(f"it does not define {interface.name}")
         for chip in re.findall(r"\.target\s+(sm_\d+)", text):
             check_facts({"target": chip}, interface)
+        if interface.attributes and "griddepcontrol.wait" not in text[entry.end() :].partition(".entry")[0]:
+            raise NormError(f"its {interface.name} lacks the griddepcontrol.wait of a dependent launch")
         widths = re.findall(r"\.param\s[^,]*?\.[a-z](\d+)\b", entry[1])
         check_arguments([f"i{width}" for width in widths], interface, pointer="i64")
         bounds = {name: int(size) for name, size in re.findall(r"\.(reqntid|maxntid)\s+(\d+)", entry[2])}

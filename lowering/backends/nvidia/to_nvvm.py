@@ -1,6 +1,7 @@
 """The --norm-to-nvvm pass, with NVIDIA's warp reductions, conversions and packing."""
 
 from norm_mlir.dialect.bindings import gpu, ir, llvm
+from norm_mlir.dialect.rewriting import body_of
 from norm_mlir.dialect.types import E4M3, Element
 from norm_mlir.dialect.values import Value, constant, elementwise, integer, integer_attribute
 from norm_mlir.lowering.backends.nvidia.cache_hints import lower_cache_hints
@@ -27,7 +28,10 @@ class ToNVVM(Pass):
     def rewrite(self, op: ir.OpView) -> None:
         for module, target in expect(op, self.name, "gpu.func", lambda target: target.vendor == "nvidia"):
             for kernel in functions_of(module):
-                if blocks := Schedule.of(kernel, self.name).blocks_per_unit:
+                schedule = Schedule.of(kernel, self.name)
+                if schedule.dependent_launch:
+                    _wait_for_previous_kernel(kernel)
+                if blocks := schedule.blocks_per_unit:
                     kernel.attributes["nvvm.minctasm"] = integer_attribute(blocks, 32)
             expand_arithmetic(module, _low_bytes, target.native_codes, _to_fp8)
             if not target.native_bf16:
@@ -36,6 +40,17 @@ class ToNVVM(Pass):
             lower_math(module, rsqrt="llvm.nvvm.rsqrt.approx.ftz.f", reciprocal="llvm.nvvm.rcp.approx.ftz.f")
             convert_to_llvm(module, "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=true}")
             lower_cache_hints(module)
+
+
+def _wait_for_previous_kernel(kernel: ir.OpView) -> None:
+    """Makes the kernel wait for all earlier work before it touches memory, and then lets the next one start.
+
+    The previous kernel may have written any operand, so not even a weight is loaded early. The next one
+    starts only after the wait, so that it overlaps this kernel alone.
+    """
+    with ir.InsertionPoint.at_block_begin(body_of(kernel)), kernel.location:
+        text = "griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;"
+        llvm.inline_asm(None, [], text, "~{memory}", has_side_effects=True)
 
 
 def _low_bytes(words: Value) -> Value:

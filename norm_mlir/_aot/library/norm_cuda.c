@@ -20,6 +20,26 @@ static int (*get_context_id)(void *context, unsigned long long *id);  // Since C
 
 #define FIND(call) TRY(norm_driver_status(call, "finding an NVIDIA GPU"))
 
+// CUlaunchAttribute and CUlaunchConfig.
+typedef struct {
+  int id;
+  _Alignas(8) int value[16];
+} LaunchAttribute;
+typedef struct {
+  unsigned grid[3], block[3], shared_bytes;
+  void *stream;
+  const LaunchAttribute *attributes;
+  unsigned attribute_count;
+} LaunchConfig;
+enum { PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
+static int (*launch_with_config)(const LaunchConfig *config, void *function, void **parameters, void **extra);
+
+static int launch_dependent(void *function, unsigned grid, unsigned block, void *stream, void **parameters) {
+  const LaunchAttribute dependent = {PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
+  const LaunchConfig config = {{grid, 1, 1}, {block, 1, 1}, 0, stream, &dependent, 1};
+  return launch_with_config(&config, function, parameters, NULL);
+}
+
 norm_status norm_open_driver(Driver *driver) {
   int (*init)(unsigned flags);
   void *library = dlopen("libcuda.so.1", RTLD_NOW);
@@ -36,6 +56,7 @@ norm_status norm_open_driver(Driver *driver) {
   BIND(library, "cuCtxSetCurrent", set_context);
   BIND(library, "cuCtxGetDevice", get_context_device);
   norm_bind(library, "cuCtxGetId", &get_context_id);
+  if (norm_bind(library, "cuLaunchKernelEx", &launch_with_config)) driver->launch_dependent = launch_dependent;
   FIND(init(0));
   return NORM_OK;
 }

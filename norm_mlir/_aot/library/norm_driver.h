@@ -14,6 +14,8 @@ typedef struct {
   int (*launch)(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                 unsigned block_y, unsigned block_z, unsigned shared_bytes, void *stream, void **parameters,
                 void **extra);
+  // Launches a kernel that waits for the previous one by itself. It is NULL if the driver cannot.
+  int (*launch_dependent)(void *function, unsigned grid, unsigned block, void *stream, void **parameters);
 } Driver;
 
 // norm_hip.c or norm_cuda.c

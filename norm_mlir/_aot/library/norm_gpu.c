@@ -96,6 +96,8 @@ norm_status norm_start(Device *device, const Kernel *kernel, int64_t rows, int64
   void *parameters[MAX_ARGUMENTS];
   for (int i = 0; i < kernel->argument_count; i++) parameters[i] = &values[i];
   unsigned grid = (rows + kernel->rows_per_block - 1) / kernel->rows_per_block;
-  return norm_driver_status(
-      driver.launch(*function, grid, 1, 1, kernel->block, 1, 1, 0, stream, parameters, NULL), "the launch");
+  int code = kernel->is_dependent && driver.launch_dependent
+                 ? driver.launch_dependent(*function, grid, kernel->block, stream, parameters)
+                 : driver.launch(*function, grid, 1, 1, kernel->block, 1, 1, 0, stream, parameters, NULL);
+  return norm_driver_status(code, "the launch");
 }

@@ -60,6 +60,7 @@ typedef struct {
 typedef struct {
   norm_kernel info;
   unsigned block, rows_per_block;
+  bool is_dependent;  // Whether it may start before the previous kernel ends.
   int64_t max_rows;
   int argument_count;
   const Argument *arguments;

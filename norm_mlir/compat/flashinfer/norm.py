@@ -1,6 +1,6 @@
 """Mirrors `flashinfer.norm`. A sum is normalised before it is rounded.
 
-`enable_pdl` lets FlashInfer's launch overlap the one before it. It changes no result, and has no effect here.
+`enable_pdl` lets FlashInfer's launch overlap the one before it. Ours always does, on sm_90 and later.
 """
 
 import warnings
