@@ -1,14 +1,45 @@
 """Builds ops and functions from plain descriptions of them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from norm_mlir.dialect.bindings import func, ir
 from norm_mlir.dialect.ops import LAYER_OPS, Broadcast, NormOp
 from norm_mlir.dialect.types import F32, Element, Shape, Tensor
 from norm_mlir.dialect.values import constant, integer_attribute
 
-OpKind = type[NormOp] | str
+
+class Part(NamedTuple):
+    """One op of a `Composite`. Its one result has the leading axes of the composite's first operand."""
+
+    kind: type[NormOp] | str
+    operands: tuple[int, ...]
+    """The positions of earlier parts. -1 is the composite's first operand in f32, and -2 its second."""
+    columns: int | None
+    element: Element
+    attributes: tuple[tuple[str, Any], ...]
+
+
+class Composite(NamedTuple):
+    """Several ops that together stand where one op of the class `like` would."""
+
+    like: type[NormOp]
+    parts: tuple[Part, ...]
+    results: tuple[int, ...]
+    """The positions of the parts that give its results."""
+
+    def build(self, operands: Sequence[ir.Value]) -> list[ir.Value]:
+        leading = Tensor.of(operands[0]).shape[:-1]
+        values = {
+            -1 - i: RowBuilder(Tensor.of(each).shape).converted(each) for i, each in enumerate(operands)
+        }
+        for position, part in enumerate(self.parts):
+            rows, inputs = RowBuilder((*leading, part.columns)), [values[i] for i in part.operands]
+            values[position] = rows.apply(part.kind, *inputs, element=part.element, **dict(part.attributes))
+        return [values[position] for position in self.results]
+
+
+OpKind = type[NormOp] | str | Composite
 """A norm op's class, or an arith or math op's name. `arith.constant` fills a tensor with its `value`."""
 
 
@@ -16,6 +47,8 @@ def build_op(
     kind: OpKind, operands: Sequence[ir.Value], results: Sequence[Tensor], attributes: Mapping[str, Any]
 ) -> list[ir.Value]:
     """Builds an op at the insertion point. The attributes of an arith or math op must be integers."""
+    if isinstance(kind, Composite):
+        return kind.build(operands)
     types = [result.type for result in results]
     if not isinstance(kind, str):
         return list(kind.create(operands, types, **attributes))

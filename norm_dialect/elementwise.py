@@ -20,7 +20,9 @@ _Function = Callable[..., Any]
 
 ERROR_BOUNDS = {
     "math.exp": 2.0**-22,
+    "math.exp2": 2.0**-22,
     "math.log": 2.0**-22,
+    "math.log2": 2.0**-22,
     "math.tanh": 2.0**-21,
     "math.erf": 2.0**-22,
     "math.rsqrt": 2.0**-22,
@@ -45,10 +47,14 @@ _FLOAT_OPS: dict[str, _Function] = {
     "math.absf": np.abs,
     "math.fma": lambda a, b, c: a * b + c,
     "math.roundeven": np.rint,
+    "math.floor": np.floor,
+    "math.ceil": np.ceil,
     "math.sqrt": np.sqrt,
     "math.rsqrt": lambda x: 1 / np.sqrt(x),
     "math.exp": np.exp,
+    "math.exp2": np.exp2,
     "math.log": np.log,
+    "math.log2": np.log2,
     "math.tanh": np.tanh,
     "math.erf": np.vectorize(math.erf, otypes=[np.float64]),
 }

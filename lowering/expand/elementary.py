@@ -18,10 +18,18 @@ _LOG_ERFC = (-0.00059229333, -1.1260688, -0.6398398, -0.10163688, 0.02113699, -0
 """A least-squares fit of log(erfc(x)) from 1 to 4, weighted by erfc."""
 
 
-@pattern("math.exp", "math.log", "math.tanh", "math.erf", "arith.remf")
+@pattern("math.exp", "math.exp2", "math.log", "math.log2", "math.tanh", "math.erf", "arith.remf")
 def lower_elementary(op: ir.OpView) -> Value:
     functions: dict[str, Callable[..., Value]]
-    functions = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf, "remf": _remainder}
+    functions = {
+        "exp": _exp,
+        "exp2": _exp2,
+        "log": _log,
+        "log2": _log2,
+        "tanh": _tanh,
+        "erf": _erf,
+        "remf": _remainder,
+    }
     return functions[name_of(op).partition(".")[2]](*map(Value, op.operands))
 
 
@@ -41,8 +49,18 @@ def _reduced_expm1(x: Value) -> tuple[Value, Value]:
     shifted = fma(x, 1 / math.log(2), ROUNDER)
     n = shifted - ROUNDER
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    e = _expm1_near_zero(r)
+    return _low_bits(shifted), e
+
+
+def _expm1_near_zero(r: Value) -> Value:
     taylor = _polynomial(r, [1 / math.factorial(power) for power in range(2, 8)])
-    return shifted.bitcast(integer(32)) - constant(ROUNDER, f32()).bitcast(integer(32)), fma(r * r, taylor, r)
+    return fma(r * r, taylor, r)
+
+
+def _low_bits(shifted: Value) -> Value:
+    """Returns the whole number that was added to `ROUNDER`, as an integer."""
+    return shifted.bitcast(integer(32)) - constant(ROUNDER, f32()).bitcast(integer(32))
 
 
 def _power_of_two(n: Value) -> Value:
@@ -51,11 +69,33 @@ def _power_of_two(n: Value) -> Value:
 
 def _exp(x: Value) -> Value:
     n, e = _reduced_expm1(_at_most(select(x < -104.0, -104.0, x), 89.0))
+    return _times_power_of_two(e + 1.0, n)
+
+
+def _exp2(x: Value) -> Value:
+    """Computes 2^x, exactly if x is a whole number."""
+    bounded = _at_most(select(x < -151.0, -151.0, x), 129.0)
+    shifted = bounded + ROUNDER
+    e = _expm1_near_zero((bounded - (shifted - ROUNDER)) * math.log(2))
+    return _times_power_of_two(e + 1.0, _low_bits(shifted))
+
+
+def _times_power_of_two(x: Value, n: Value) -> Value:
     half = Value(arith.shrsi(n.ir, constant(1, n.type).ir))  # Two factors reach subnormals and infinity.
-    return (e + 1.0) * _power_of_two(half) * _power_of_two(n - half)
+    return x * _power_of_two(half) * _power_of_two(n - half)
 
 
 def _log(x: Value) -> Value:
+    return _logarithm(x, lambda exponent, rest: fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, rest)))
+
+
+def _log2(x: Value) -> Value:
+    """Computes the binary logarithm, exactly if x is a power of two."""
+    return _logarithm(x, lambda exponent, rest: fma(rest, 1 / math.log(2), exponent))
+
+
+def _logarithm(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Splits x into 2^exponent * m with m near 1. `combine` takes that exponent and ln(m)."""
     tiny = x < 2.0**-126
     # Shifted so that the exponent field steps at the square root of 2, and the mantissa lies around 1.
     root_half = 0x3F3504F3
@@ -65,7 +105,7 @@ def _log(x: Value) -> Value:
     s = f / (f + 2.0)
     # log(1 + f) = 2 atanh(s), and 2s = f - s f, which leaves the largest term exact.
     tail = s * s * _polynomial(s * s, [2 / 3, 2 / 5, 2 / 7, 2 / 9])
-    finite = fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, fma(s, tail - f, f)))
+    finite = combine(exponent, fma(s, tail - f, f))
     not_positive = select(x.equals(0.0), -math.inf, select(x < 0.0, math.nan, x))
     return select(x > 0.0, select(x < math.inf, finite, x), not_positive)
 

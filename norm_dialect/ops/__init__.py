@@ -6,6 +6,7 @@ from norm_mlir.dialect.ops.normalization import FusedAdd, LayerNorm, Normalizati
 from norm_mlir.dialect.ops.quantization import (
     MX_BLOCK,
     SMALLEST_AMAX,
+    Amax,
     DynamicQuant,
     Quant,
     QuantBounded,
@@ -22,6 +23,7 @@ LAYER_OPS = (
     Quant,
     QuantBounded,
     QuantStatic,
+    Amax,
     Rope,
     Rotate,
     RMSNormBackward,

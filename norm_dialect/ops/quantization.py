@@ -11,6 +11,7 @@ from norm_mlir.dialect.types import (
     CODES,
     E8M0,
     F32,
+    FLOATS,
     I8,
     SHUFFLED,
     Tensor,
@@ -178,17 +179,51 @@ class QuantBounded(DynamicQuant, name="quant_bounded"):  # type: ignore[call-arg
 class QuantStatic(Quantization, name="quant_static"):  # type: ignore[call-arg]
     """Quantises by one given scale: `q = saturate(round(x / scale))`.
 
-    %q = "norm.quant_static"(%x, %scale) : (tensor<?x64xf32>, tensor<1xf32>) -> tensor<?x64xi8>
+    Without a scale, x is taken as scaled already.
+
+        %q = "norm.quant_static"(%x, %scale) : (tensor<?x64xf32>, tensor<1xf32>) -> tensor<?x64xi8>
     """
 
     source: Operand
-    scale: Operand
+    scale: Sequence[Operand]
     codes: Result
 
     roles, result_roles = {"x": Role.STREAMED, "scale": Role.SHARED}, ("q",)
-    operand_counts = (2,)
+    operand_counts = (1, 2)
     known = _ENCODING
 
     def check(self) -> None:
         self.check_codes()
-        self.check_single("scale")
+        if self.operand("scale") is not None:
+            self.check_single("scale")
+
+
+class Amax(NormOp, name="amax"):  # type: ignore[call-arg]
+    """Gives the largest magnitude of each row, or of each group of columns. It is NaN if any element is.
+
+    The result's last axis counts the groups. With elementwise ops, `norm.broadcast` and `norm.quant_static`,
+    this makes a quantiser with any formula for its scales.
+
+        %amax = "norm.amax"(%x) : (tensor<?x256xbf16>) -> tensor<?x2xf32>
+    """
+
+    source: Operand
+    largest: Result
+
+    result_roles = ("amax",)
+
+    @property
+    def group(self) -> int | None:
+        """The number of columns in a group, or None for a whole row."""
+        length, groups = shape_of(self.operands[0].type)[-1], shape_of(self.results[0].type)[-1]
+        return length // groups if length and groups and groups > 1 else None
+
+    def check(self) -> None:
+        x, amax = checks.rows("x", self.operands[0]), checks.tensor("amax", self.results[0], FLOATS)
+        if len(amax.shape) != len(x.shape) or amax.shape[:-1] != x.shape[:-1]:
+            raise Invalid(
+                f"amax must have x's leading axes, as {format_shape(per_row(x.shape))}, but is {amax}"
+            )
+        length, groups = x.shape[-1], amax.shape[-1]
+        if groups != 1 and not (length and groups and groups < length and length % groups == 0):
+            raise Invalid(f"the rows of {x} do not divide into groups of a static size for {amax}")

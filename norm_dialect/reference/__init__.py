@@ -87,6 +87,8 @@ def _step(op: ir.OpView, callers: tuple[ir.OpView, ...]) -> _Step:
         options.update(
             group_size=op.group, scale_rule=options.get("scale_rule", "round_up" if op.is_mx else None)
         )
+    if isinstance(op, ops.Amax):
+        options["group_size"] = op.group
     elements = [Tensor.of(result).element for result in op.results]
     semantics = SEMANTICS[type(op)]
 

@@ -73,8 +73,7 @@ def _quant(
     encoding = {name: options.pop(name) for name in ("limits", "codes", "rounding") if name in options}
     v = x if smooth is None else x * smooth
     *leading, length = v.value.shape
-    size = group_size or length
-    groups = v.rearranged(lambda values: values.reshape(*leading, length // size, size))
+    groups = _in_groups(v, group_size)
     scale, divisor = _scale(groups.amax(), encoding["limits"][1], **options)
     (q,) = _quant_static(groups, divisor, **encoding)
     return [
@@ -122,7 +121,7 @@ def _mx_scale(amax: Array, qmax: float, rule: str) -> Array:
 
 def _quant_static(
     x: Estimate,
-    scale: Estimate,
+    scale: Estimate | None = None,
     *,
     limits: tuple[float, float],
     codes: Element,
@@ -136,7 +135,18 @@ def _quant_static(
         whole: Array = np.rint(clamped) if rounding == "nearest_even" else np.trunc(clamped * (1 + 2.0**-50))
         return whole
 
-    return [(x / scale).through(encode)]
+    return [(x if scale is None else x / scale).through(encode)]
+
+
+def _amax(x: Estimate, *, group_size: int | None) -> list[Estimate]:
+    return [_in_groups(x, group_size).amax().rearranged(lambda amax: amax[..., 0])]
+
+
+def _in_groups(x: Estimate, size: int | None) -> Estimate:
+    """Splits the last axis into groups of `size`, or into one group if that is None."""
+    *leading, length = x.value.shape
+    size = size or length
+    return x.rearranged(lambda values: values.reshape(*leading, length // size, size))
 
 
 def _rotate(x: Estimate, *, style: str = "half") -> list[Estimate]:
@@ -183,6 +193,7 @@ SEMANTICS: dict[type, Callable[..., list[Estimate]]] = {
     ops.Quant: _quant,
     ops.QuantBounded: _quant_bounded,
     ops.QuantStatic: _quant_static,
+    ops.Amax: _amax,
     ops.Rope: _rope,
     ops.Rotate: _rotate,
     ops.Broadcast: _broadcast,

@@ -147,6 +147,7 @@ _RULES: dict[type, Callable[..., list[Value]]] = {
     ops.Quant: quantization.quant,
     ops.QuantBounded: quantization.quant_bounded,
     ops.QuantStatic: quantization.quant_static,
+    ops.Amax: quantization.amax,
     ops.Rope: rotary.rope,
     ops.Rotate: rotary.rotate,
 }

@@ -41,10 +41,16 @@ def quant(
     return [_encode(op, _saturate(op, scaled) if overflows else scaled), scale]
 
 
-def quant_static(op: ops.QuantStatic, x: Value, scale: Value) -> list[Value]:
+def quant_static(op: ops.QuantStatic, x: Value, scale: Value | None = None) -> list[Value]:
+    if scale is None:
+        return [_encode(op, _saturate(op, x))]
     # Through a reciprocal, an exact multiple of the scale could be cut to one less.
     scaled = x / scale if op.option("rounding") == "toward_zero" else x * (1.0 / scale)
     return [_encode(op, _saturate(op, scaled))]
+
+
+def amax(op: ops.Amax, x: Value) -> list[Value]:
+    return [reduce("amax", x, group=op.group)]
 
 
 def _f32_scale(op: ops.DynamicQuant, amax: Value) -> tuple[Value, Value]:

@@ -48,7 +48,7 @@ class _Order:
 
 def is_fusable(op: ir.OpView) -> bool:
     if isinstance(op, ops.Broadcast):
-        return "group_size" not in op.attributes and _is_plain(op.result)
+        return _is_plain(op.result)
     return isinstance(op, ops.LAYER_OPS) or is_elementwise(op)
 
 
@@ -116,7 +116,8 @@ def _joint_shape(first: Cluster, second: Cluster, edge: ir.Value) -> Shape | Non
     if is_grouped or not nests or (earlier and _turns(second)) or _sums_clash(first.ops + second.ops):
         return None
     for whole, other in ((first, second), (second, first)):
-        shapes = whole.shape, per_row(whole.shape)
+        by_group = (shape_of(op.result.type) for op in whole.ops if isinstance(op, ops.Amax))
+        shapes = whole.shape, per_row(whole.shape), *by_group
         fits = other.shape == whole.shape or (other.shape in shapes and not other.norm_ops)
         if whole.shape and fits and _is_plain(edge) and shape_of(edge.type) in shapes:
             return whole.shape
@@ -124,7 +125,7 @@ def _joint_shape(first: Cluster, second: Cluster, edge: ir.Value) -> Shape | Non
 
 
 def _groups(cluster: Cluster) -> list[int]:
-    return [op.group for op in cluster.ops if isinstance(op, ops.DynamicQuant) and op.group]
+    return [op.group for op in cluster.ops if isinstance(op, ops.DynamicQuant | ops.Amax) and op.group]
 
 
 def _sums_clash(together: list[ir.OpView]) -> bool:

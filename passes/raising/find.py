@@ -1,6 +1,6 @@
 """Runs the matchers over a graph, and assembles their matches into sites, fusions and near misses."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import filterfalse
@@ -12,10 +12,11 @@ from norm_mlir.passes.raising.graph import STORABLE, Node, NodeGraph
 from norm_mlir.passes.raising.grow.fusions import to_fusions
 from norm_mlir.passes.raising.grow.regions import find_regions
 from norm_mlir.passes.raising.match.affine import Affine, left_outside, match_affine
+from norm_mlir.passes.raising.match.custom_scales import match_custom_scales
 from norm_mlir.passes.raising.match.normalization import Core, match_core
 from norm_mlir.passes.raising.match.quantization import QuantMatch, match_quantization
 from norm_mlir.passes.raising.match.residual import Residual, match_residual
-from norm_mlir.passes.raising.match.statistics import Statistic, find_statistics
+from norm_mlir.passes.raising.match.statistics import Statistic, Statistics, find_statistics
 from norm_mlir.passes.raising.match.tracing import (
     Miss,
     Unseen,
@@ -93,18 +94,24 @@ def find_in_graph(graph: NodeGraph, f32_statistics: bool, unseen: Unseen | None 
     explained.update(*(norm.nodes for norm in norms.values()))
     rows = {result: norm.core.shape for result, norm in norms.items()}
     quantisers: list[Step] = []
-    for node in live:
+    quantised: set[Node] = set()
+    said = len(misses)
+    for node in reversed(live):  # The codes come first, since a zero point is a cast to int8 too.
+        if node in quantised:
+            continue
         with explaining("quantisation"):
-            if quantization := match_quantization(node, statistics, rows):
+            if quantization := _quantization(node, graph, statistics, rows):
+                quantised.update(quantization.nodes)
                 if quantization.source not in norms:
                     if operand := as_operand(quantization.source, quantization.rows):
-                        quantisers.append(_quant_step(quantization, operand))
+                        quantisers.insert(0, _quant_step(quantization, operand))
                 elif depends_on(quantization.operands, [quantization.source]):
                     raise Miss(node, "its scale is computed from the norm's result")
                 else:
-                    norms[quantization.source].quantizations.append(quantization)
+                    norms[quantization.source].quantizations.insert(0, quantization)
             else:
                 explain_quantization(node, statistics, explained)
+    misses[said:] = reversed(misses[said:])
     sites = tuple(_sites(list(norms.values())))
     steps = [*dict.fromkeys(step for site in sites for step in site.steps), *quantisers]
     regions = find_regions(steps, graph, unseen)
@@ -114,6 +121,19 @@ def find_in_graph(graph: NodeGraph, f32_statistics: bool, unseen: Unseen | None 
         if miss and miss.node not in fused and not reads_returned(miss.node):
             misses.append(NearMiss(miss.node.op, f"left outside the norm: {miss}"))
     return Findings(sites, to_fusions(regions), tuple(misses))
+
+
+def _quantization(
+    codes: Node, graph: NodeGraph, statistics: Statistics, norms: Mapping[Node, Shape]
+) -> QuantMatch | None:
+    """Prefers one op, whose kernel is faster, to a translation of the model's own arithmetic."""
+    try:
+        found = match_quantization(codes, statistics, norms)
+    except Miss:
+        if found := match_custom_scales(codes, graph, norms):
+            return found
+        raise
+    return found or match_custom_scales(codes, graph, norms)
 
 
 def _norms(core: Core, f32_statistics: bool) -> list[_NormMatch]:
@@ -206,10 +226,12 @@ def _norm_step(norm: _NormMatch, x: Operand) -> Step:
 def _quant_step(quantization: QuantMatch, x: Operand) -> Step:
     codes, scales, site = quantization.codes, quantization.scales, set(quantization.nodes)
     results = [_result([codes], x.type.shape, quantization.format, site)]
-    if scales is not None:
-        results.append(_result(scales, (*x.type.shape[:-1], quantization.groups), F32, site))
-    op = ops.QuantStatic if scales is None else ops.Quant
-    anchor = in_order([codes, *(scales or ())])[0].op
+    composite, scale_shape = quantization.composite, (*x.type.shape[:-1], quantization.groups)
+    for position, nodes in enumerate(scales or (), 1):
+        element = composite.parts[composite.results[position]].element if composite else F32
+        results.append(_result(nodes, scale_shape, element, site))
+    op = composite or (ops.QuantStatic if scales is None else ops.Quant)
+    anchor = in_order([codes, *(node for nodes in scales or () for node in nodes)])[0].op
     operands = (x, *quantization.operands)
     return Step(
         op,

@@ -49,7 +49,11 @@ class Kind(enum.StrEnum):
     ABS = "math.absf"
     ROUND = "math.roundeven"
     """Rounds to the nearest integer, with ties to even."""
+    FLOOR = "math.floor"
+    CEIL = "math.ceil"
     EXP = "math.exp"
+    EXP2 = "math.exp2"
+    LOG2 = "math.log2"
     LOG = "math.log"
     TANH = "math.tanh"
     ERF = "math.erf"
@@ -60,19 +64,41 @@ class Kind(enum.StrEnum):
     ROTATE = enum.auto()
     """Swaps and negates pairs of columns, as `norm.rotate` does."""
     LESS = enum.auto()
+    LESS_OR_EQUAL = enum.auto()
     EQUAL = enum.auto()
     SELECT = enum.auto()
     SUM = enum.auto()
     """Sums over `axes`. Like the other reductions, it keeps them at size 1."""
     MEAN = enum.auto()
     AMAX = enum.auto()
+    AMIN = enum.auto()
+    BITCAST = enum.auto()
+    """Reads the bits of an f32 as an i32, or the other way round."""
+    NOT = enum.auto()
+    """Negates a truth value."""
+    AND = enum.auto()
+    OR = enum.auto()
+    SHIFT_LEFT = enum.auto()
+    SHIFT_RIGHT = enum.auto()
     OTHER = enum.auto()
     """An op that no kernel computes. It is read only so that a near miss can be followed through it."""
 
 
 ARITHMETIC = tuple(kind for kind in Kind if kind in elementwise.NAMES)
 RESHAPES = (Kind.VIEW, Kind.RESHAPE)
-_EXACT = (*RESHAPES, Kind.BROADCAST, Kind.MAX, Kind.MIN, Kind.ABS, Kind.ROUND, Kind.SELECT, Kind.AMAX)
+_EXACT = (
+    *RESHAPES,
+    Kind.BROADCAST,
+    Kind.MAX,
+    Kind.MIN,
+    Kind.ABS,
+    Kind.ROUND,
+    Kind.SELECT,
+    Kind.AMAX,
+    Kind.AMIN,
+    Kind.FLOOR,
+    Kind.CEIL,
+)
 _FOLDS: dict[Kind, Callable[..., float]] = {
     Kind.ADD: operator.add,
     Kind.SUB: operator.sub,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import ir
-from norm_mlir.dialect.building import OpKind
+from norm_mlir.dialect.building import Composite, OpKind
 from norm_mlir.dialect.ops import Normalization, NormOp
 from norm_mlir.dialect.types import Element, Shape, Tensor
 from norm_mlir.passes.raising.graph import Node
@@ -48,7 +48,8 @@ class Step:
     nodes: frozenset[Node] = frozenset()
 
     def is_a(self, kind: type[NormOp] | tuple[type[NormOp], ...]) -> bool:
-        return isinstance(self.op, type) and issubclass(self.op, kind)
+        op = self.op.like if isinstance(self.op, Composite) else self.op
+        return isinstance(op, type) and issubclass(op, kind)
 
 
 @dataclass(frozen=True)

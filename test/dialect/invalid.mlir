@@ -425,3 +425,11 @@ func.func @bound(%x: tensor<4x64xf32>, %bound: tensor<4x1xf32>) {
   %q, %scale = "norm.quant_bounded"(%x, %bound) : (tensor<4x64xf32>, tensor<4x1xf32>) -> (tensor<4x64xi8>, tensor<4x1xf32>)
   return
 }
+
+// -----
+
+func.func @amax_of_uneven_groups(%x: tensor<?x64xf32>) {
+  // expected-error @+1 {{the rows of tensor<?x64xf32> do not divide into groups of a static size}}
+  %amax = "norm.amax"(%x) : (tensor<?x64xf32>) -> tensor<?x3xf32>
+  return
+}

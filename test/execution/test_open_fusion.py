@@ -112,10 +112,18 @@ def test_the_error_bound_of_each_function(machine, name):
     assert np.array_equal(np.signbit(y[rounded == 0]), np.signbit(rounded[rounded == 0]))
 
 
+def test_powers_of_two_are_exact(machine):
+    exponents = np.arange(-149, 128, dtype=np.float32)[None]
+    powers = np.exp2(exponents.astype(np.float64)).astype(np.float32)
+    for name, x, expected in (("exp2", exponents, powers), ("log2", powers, exponents)):
+        y, _ = machine.run(after_an_add(f"math.{name} %a : {{a}}", ["f32"], "f32", x.size), x)
+        assert np.array_equal(y, expected)
+
+
 def lines():
     for name in ("addf", "subf", "mulf", "divf", "remf", "maximumf", "minimumf", "maxnumf", "minnumf"):
         yield f"arith.{name} %a, %b : {{a}}", ["bf16", "bf16"], "bf16"
-    for name in ("arith.negf", "math.absf", "math.roundeven"):
+    for name in ("arith.negf", "math.absf", "math.roundeven", "math.floor", "math.ceil"):
         yield f"{name} %a : {{a}}", ["f16"], "f16"
     integers = [
         "addi",

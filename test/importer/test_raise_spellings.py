@@ -328,21 +328,24 @@ NEAR_MISSES = {
     ),
     "fp8_rounded_twice": Case(lambda x: (rms(x) / 0.1).round().to(E4M3), [RMS], "rounds to an integer"),
     "fp8_static_unclamped": Case(lambda x, scale: (rms(x) / scale).to(E4M3), [RMS], "saturates at -inf"),
-    "fp8_bounded_unclamped": Case(
-        lambda x: ((y := rms(x)) / (amax(y).clamp(max=200) / 448)).to(E4M3), [RMS], "saturates at -inf"
-    ),
     "groups_of_twelve": Case(lambda x: per_row(rms(x).view(3, 5, 4, 12)), [RMS], "every 12 elements"),
     "integer_cast_alone": Case(lambda x, scale: (x.float() * scale).to(torch.int8), []),
     "quant_truncates": Case(lambda x: (rms(x) / 0.1).clamp(-128, 127).to(torch.int8), [RMS], "truncates"),
-    "quant_in_bf16": Case(lambda x: per_row(rms(x).to(x.dtype)), [RMS], "rounds its scale"),
-    "quant_clips": Case(lambda x: per_row(rms(x), lambda v: amax(v) / 200), [RMS], "scales to 200"),
     "quant_by_columns": Case(
         lambda x: per_row(rms(x), lambda v: v.abs().amax(1, keepdim=True) / 127), [RMS], "reduces axis 1"
     ),
-    "quant_amax_used": Case(with_amax, [RMS], "another user"),
     "quant_static_uneven": Case(lambda x, scale: codes(rms(x) / scale, 0), [RMS], "saturates at 0 and 127"),
 }
-CASES = SITES | NEAR_MISSES
+CUSTOM = [RMS, "amax(1)", "quant_static(1)"]
+CUSTOM_SCALES = {
+    "fp8_bounded_unclamped": Case(
+        lambda x: ((y := rms(x)) / (amax(y).clamp(max=200) / 448)).to(E4M3), CUSTOM
+    ),
+    "quant_in_bf16": Case(lambda x: per_row(rms(x).to(x.dtype)), CUSTOM),
+    "quant_clips": Case(lambda x: per_row(rms(x), lambda v: amax(v) / 200), CUSTOM),
+    "quant_amax_used": Case(with_amax, CUSTOM),
+}
+CASES = SITES | CUSTOM_SCALES | NEAR_MISSES
 
 
 def raised(raw, form, **options):

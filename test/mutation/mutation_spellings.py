@@ -152,6 +152,19 @@ def fp8_static(x, r, w, s):
     return fp8(llama(total, w).float() / s), total
 
 
+def int8_from_both_ends(x, w):
+    y = llama(x, w)
+    low, high = y.amin(-1, keepdim=True).clamp(max=0), y.amax(-1, keepdim=True).clamp(min=0)
+    scale = (torch.maximum(-low, high) / 127.5).clamp(min=1e-4)
+    return int8(y * (1 / scale.float())), scale
+
+
+def fp8_power_of_two(x):
+    groups = x.unflatten(-1, (-1, 16))
+    scale = torch.exp2(torch.log2(amax(groups).float().clamp(min=1e-4) / 448).ceil())
+    return fp8(groups / scale).flatten(-2), scale.squeeze(-1)
+
+
 def rope(x, w, cos, sin):
     q = llama(x, w)
     return q * cos + torch.cat((-q[..., N // 2 :], q[..., : N // 2]), -1) * sin
@@ -166,7 +179,7 @@ SPELLINGS = [
     *(llama, gemma, pre_norm, scaled_residual, sum_of_squares, scaled_terms, two_norm, gated, adaln),
     *(built_in_layer_norm, cohere, bert, from_variance, one_pass_variance, rope, rope_interleaved),
     *(int8_per_token, int8_by_inverse, int8_smoothed, int8_unless_positive, int8_static),
-    *(fp8_per_token, fp8_bounded, fp8_groups, fp8_static),
+    *(fp8_per_token, fp8_bounded, fp8_groups, fp8_static, fp8_power_of_two, int8_from_both_ends),
 ]
 OVERFLOW_TO_NAN = (one_pass_variance, built_in_layer_norm, adaln)
 """PyTorch's variance is NaN in these if it overflows f32, and a kernel's is infinite, as documented."""

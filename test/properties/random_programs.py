@@ -113,7 +113,7 @@ class _Function:
     def add_op(self):
         length, is_static = self._shape[-1]
         choices = [self._forward, self._add, self._quant, self._backward] * 2
-        choices += [self._forward, self._backward, self._quant_static]
+        choices += [self._forward, self._backward, self._quant_static, self._amax]
         choices += [self._rope, self._rotate] * (is_static and length % 2 == 0 and length <= 1024)
         self._pick(choices)()
         if self._results[-1] in self._rows and self._sometimes():
@@ -251,6 +251,16 @@ class _Function:
         scale = self._argument((_ONE,) * self._pick((1, 0, len(self._shape))), "f32", "positive")
         self._keep(*self._op("norm.quant_static", [x, scale], [codes], attributes))
 
+    def _amax(self):
+        (length, is_static), x = self._shape[-1], self._some_rows()
+        sizes = [size for size in (32, 4, 128) if is_static and length % size == 0 and size < length]
+        size = self._pick([None, *sizes])
+        amax = Value((*self._shape[:-1], Axis(length // size if size else 1)), x.element)
+        (amax,) = self._op("norm.amax", [x], [amax])
+        (wide,) = self._op("norm.broadcast", [amax], [x], [f"group_size = {size}"] if size else [])
+        (scaled,), (codes, attributes) = self._op("arith.mulf", [x, wide], [x]), self._codes()
+        self._keep(amax, *self._op("norm.quant_static", [scaled], [codes], attributes))
+
     def _rope(self):
         x, length = self._some_rows(), self._shape[-1].size
         turned = self._pick((length, length, max(length // 4 * 2, 2), 2))
@@ -273,7 +283,7 @@ class _Function:
             value = self._argument(shape, x.element)
             return value if shape == self._shape else self._op("norm.broadcast", [value], [x])[0]
 
-        unary = ("arith.negf", "math.tanh", "math.erf", "math.roundeven")
+        unary = ("arith.negf", "math.tanh", "math.erf", "math.roundeven", "math.floor")
         name = self._pick(("arith.mulf", "arith.addf", "arith.maximumf", "math.fma", "arith.select", *unary))
         if name == "arith.select":
             truth = self._op("arith.cmpf", [x, other()], [Value(x.shape, "i1")], ["predicate = 2"])

@@ -264,23 +264,6 @@ def channels_first(image):
     return (image - centre) / torch.sqrt(mean((image - centre).pow(2), 1) + EPS)
 
 
-def from_both_ends(x):
-    """The symmetric int8 quantiser of torchao."""
-    least, greatest = x.amin(-1, keepdim=True), x.amax(-1, keepdim=True)
-    largest = torch.max(-torch.min(least, torch.zeros_like(least)), greatest.relu())
-    scale = (largest / 127).clamp(min=1e-5)
-    return (torch.round(x * (1.0 / scale)) + torch.zeros_like(scale)).clamp(-127, 127).to(torch.int8)
-
-
-def by_power_of_two(x):
-    return (x / torch.exp2(torch.ceil(torch.log2(amax(x) / 448)))).to(FP8)
-
-
-def by_exponent_bits(x):
-    scale = ((amax(x).view(torch.int32) >> 23) - 8 << 23).view(torch.float32)
-    return (x / scale).clamp(-448, 448).to(FP8)
-
-
 LEFT = {
     "channels_first": (channels_first, "reduces axis 1 of a rank-4 tensor, not the last"),
     "group_norm": (lambda image: F.group_norm(image, 2), "normalises channels over their positions"),
@@ -292,18 +275,15 @@ LEFT = {
     "huge_epsilon": (lambda x: x * torch.rsqrt(mean(x * x) + 1e39), "epsilon, 1e+39, is not a finite f32"),
     "two_tensors": (lambda x: x * torch.rsqrt(mean((x + 1) ** 2)), "are two tensors"),
     "used_elsewhere": (lambda x: (x * (r := mean(x * x).rsqrt()), r.cos()), "elsewhere in the model"),
-    "torchao_int8": (from_both_ends, "takes its scale from a minimum"),
-    "power_of_two": (by_power_of_two, "its scale passes through torch.aten.log2"),
-    "exponent_bits": (by_exponent_bits, "many scales, and they are not abs().amax() over a constant"),
+    "signed_ends": (lambda x: int8(x / (x.amax(-1, True) - x.amin(-1, True))), "its scale from a minimum"),
+    "zero_point": (lambda x: int8(x / 0.1 + 3), "adds a zero point"),
     "per_tensor": (lambda x: int8(x / (x.abs().max() / 127)), "one scale serves several axes"),
-    "zero_point": (lambda x: int8(x / (amax(x) / 100) + 3), "adds a zero point"),
-    "floor": (lambda x: (x / (amax(x) / 127)).floor().to(torch.int8), "pass through torch.aten.floor"),
     "unsigned": (lambda x: (x.abs() / (amax(x) / 255)).round().to(torch.uint8), "codes are uint8"),
     "static_in_bf16": (lambda x: (x.bfloat16() / 0.3).clamp(-448, 448).to(FP8), "scaled values to bf16"),
 }
 
 
-@for_each(LEFT, with_inductor=["channels_first", "torchao_int8"])
+@for_each(LEFT, with_inductor=["channels_first", "signed_ends"])
 def test_what_is_left_gets_its_reason(name, backend):
     function, reason = LEFT[name]
     x = randn(2, 4, 3, 5) if "image" in inspect.signature(function).parameters else randn(4, N)

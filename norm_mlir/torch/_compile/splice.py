@@ -101,6 +101,8 @@ class _Splicer:
         )
         for position, (result, nodes) in enumerate(needed.items()):
             value = editor.permute(editor.call(operator.getitem, call, position), result.order)
+            if nodes and value_of(nodes[0]).dtype is torch.uint8:  # A kernel stores its bits as int8.
+                value = editor.call(torch.ops.aten.view.dtype, value, torch.uint8)
             # Nodes that had separate memory get separate copies, since the caller may write to one.
             copies: dict[torch.UntypedStorage, fx.Node] = {}
             for node in nodes:

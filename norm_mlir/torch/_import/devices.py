@@ -1,14 +1,16 @@
 """Records in the IR on which device an op runs, where that decides how PyTorch rounds a scalar."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._python_dispatch import _disable_current_modes
 
 from norm_mlir.dialect.bindings import fx_importer, ir
 from norm_mlir.dialect.rewriting import producer
 from norm_mlir.dialect.values import integer_attribute
-from norm_mlir.passes.raising.read.promotion import DEVICE, HOST_OPERAND
+from norm_mlir.passes.raising.read.promotion import DEVICE, HOST_OPERAND, SATURATES
 
 _aten = torch.ops.aten
 _MARKED = (_aten.add, _aten.sub, _aten.rsub, _aten.mul, _aten.div, _aten.addcmul, _aten.pow, _aten.std)
@@ -22,8 +24,18 @@ def node_importer() -> Any:
             super().bind_node_value(node, value, result_index)
             if getattr(node.target, "overloadpacket", None) in _MARKED and (op := producer(value)):
                 _mark(node, op)
+            dtype = getattr(node.meta.get("val"), "dtype", None)
+            if dtype is torch.float8_e4m3fn and _casts_saturate() and (op := producer(value)):
+                op.attributes[SATURATES] = ir.UnitAttr.get()
 
     return Marking
+
+
+@functools.cache
+def _casts_saturate() -> bool:
+    """Returns whether this PyTorch casts a value beyond e4m3fn's range to 448. Older ones give NaN."""
+    with _disable_current_modes():
+        return torch.tensor(1000.0, device="cpu").to(torch.float8_e4m3fn).item() == 448
 
 
 def _mark(node: fx.Node, op: ir.OpView) -> None:

@@ -98,7 +98,7 @@ def explain_quantization(codes: Node, statistics: Statistics, norms: Container[N
         return
     if codes.operands[0].element == codes.element:
         return
-    between = (*_ENCODES, Kind.ADD, Kind.SUB, Kind.SELECT, Kind.OTHER)
+    between = (*_ENCODES, Kind.ADD, Kind.SUB, Kind.SELECT, Kind.FLOOR, Kind.CEIL, Kind.OTHER)
     path = ancestors(codes, lambda node: node.kind in between and not node.axes)
     products = [node for node in path if node.kind in (Kind.MUL, Kind.DIV) and node.is_float]
     scaled = max(
@@ -119,7 +119,7 @@ def explain_quantization(codes: Node, statistics: Statistics, norms: Container[N
         return
     if codes.element == "ui8":
         raise Miss(codes, "its codes are uint8, and norm.quant gives int8 or fp8")
-    if any(reduction.kind is Kind.OTHER for reduction in reductions):
+    if any(reduction.kind is Kind.AMIN for reduction in reductions):
         raise Miss(
             scaled, "it takes its scale from a minimum, and norm.quant takes it from abs().amax() alone"
         )

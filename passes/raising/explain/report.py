@@ -7,6 +7,7 @@ from pathlib import PurePath
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.building import Composite
 from norm_mlir.dialect.diagnostics import UNNAMED, Diagnostic, Source, file_location
 from norm_mlir.dialect.elementwise import is_elementwise
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, walk
@@ -94,6 +95,8 @@ def _describe(site: Site) -> str:
 
 
 def _with_operands(step: Step) -> str:
+    if isinstance(step.op, Composite):
+        return "quant(custom scales)"
     assert not isinstance(step.op, str)
     roles = () if step.op is ops.FusedAdd else list(step.op.roles)[1 : len(step.operands)]
     return f"{step.op.OPERATION_NAME}({', '.join(roles)})" if roles else str(step.op.OPERATION_NAME)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
+from norm_mlir.dialect.building import Composite
 from norm_mlir.dialect.ops import SMALLEST_AMAX
 from norm_mlir.dialect.types import CODES, F32, I8, Element, Shape, Tensor
 from norm_mlir.passes.raising import shapes
@@ -42,10 +43,12 @@ class QuantMatch:
     """The operands after x: a smoothing scale, or the given scale."""
     attributes: Mapping[str, float | str]
     nodes: tuple[Node, ...]
-    scales: tuple[Node, ...] | None = None
-    """The nodes that hold the scales, or None if the scale is given."""
+    scales: tuple[tuple[Node, ...], ...] | None = None
+    """For each result after the codes, the nodes that hold it. None if the scale is given."""
     groups: int = 1
     """The number of scales in each row."""
+    composite: Composite | None = None
+    """The ops to build, if no one op computes it."""
 
 
 @dataclass
@@ -96,15 +99,20 @@ def _rows_without_norm(values: Node, amax: Statistic | None) -> Shape | None:
         sizes: Shape | None = ()
     else:
         sizes = values.shape[-1:] if amax.reduction.axes == (len(values.shape) - 1,) else None
-    if sizes is None or values.number is not None or 0 in values.shape[-1:]:
+    return None if sizes is None else rows_with_groups(values, sizes)
+
+
+def rows_with_groups(values: Node, sizes: Shape) -> Shape | None:
+    """Returns the earliest shape of `values` whose rows hold whole groups of each of `sizes`."""
+    if values.number is not None or 0 in values.shape[-1:]:
         return None
     for shape in (copy.shape for copy in reversed(copies(values, [Kind.VIEW]))):
-        if shape and all(_count_groups(shape[-1], size) for size in sizes) and as_operand(values, shape):
+        if shape and all(count_groups(shape[-1], size) for size in sizes) and as_operand(values, shape):
             return shape
     return None
 
 
-def _count_groups(length: int | None, size: int | None) -> int | None:
+def count_groups(length: int | None, size: int | None) -> int | None:
     if length == size:
         return 1
     return length // size if length and size and size in _GROUPS and length % size == 0 else None
@@ -141,12 +149,12 @@ def _smoothed(
     values: Node, norms: Mapping[Node, Shape], may_smooth: bool
 ) -> tuple[Node, tuple[Operand, ...], list[Node]] | None:
     """Matches `values` as a norm's result, perhaps smoothed. Returns (result, smoothing scale, nodes)."""
-    if source := _norm_result(values, norms):
+    if source := norm_result(values, norms):
         return source, (), []
     path = conversions(values)
     if (product := path[-1]).kind is Kind.MUL and may_smooth and not any(node.rounds for node in path):
         for operand in product.operands:
-            source = _norm_result(operand, norms)
+            source = norm_result(operand, norms)
             if source and operand.shape == product.shape:
                 smooth = columns(product.other(operand), product.shape, norms[source])
                 is_private = not any(
@@ -156,7 +164,7 @@ def _smoothed(
     return None
 
 
-def _norm_result(node: Node, norms: Collection[Node]) -> Node | None:
+def norm_result(node: Node, norms: Collection[Node]) -> Node | None:
     return next((copy for copy in copies(node, [Kind.VIEW]) if copy in norms), None)
 
 
@@ -167,7 +175,7 @@ def _dynamic(
     if path[-1].kind is not Kind.ABS or origin(path[-1].operands[0]) is not origin(values):
         return None
     size, length = factor.rows_of(values)[-1], start.rows[-1]
-    if (groups := _count_groups(length, size)) is None:
+    if (groups := count_groups(length, size)) is None:
         raise Miss(
             factor.reduction,
             f"it has a scale for every {size} elements: neither a row of {length or 'dynamic length'} "
@@ -198,7 +206,7 @@ def _dynamic(
     require_f32(nodes, "its scale or the scaled values")
     require_unrounded(nodes, "its scale or the scaled values", "; convert the values to f32 first")
     require_private(nodes - {start.codes, *scales}, nodes)
-    return replace(start, attributes=attributes, nodes=tuple(nodes), scales=tuple(scales), groups=groups)
+    return replace(start, attributes=attributes, nodes=tuple(nodes), scales=(tuple(scales),), groups=groups)
 
 
 def _bounds(scale: Statistic, qmax: int, scaled: Node) -> dict[str, float]:

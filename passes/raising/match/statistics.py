@@ -150,7 +150,7 @@ def find_statistics(nodes: Sequence[Node]) -> Statistics:
 
 
 def _reduced(node: Node, may_be_negative: bool) -> Statistic | None:
-    if node.kind is Kind.OTHER or not node.is_float:
+    if node.kind is Kind.AMIN or not node.is_float:
         return None
     statistic = Statistic(node, node.shape, (), may_be_negative)
     if node.kind is not Kind.SUM:

@@ -62,6 +62,24 @@ def origin(node: Node) -> Node:
     return copies(node)[-1]
 
 
+def unviewed(node: Node) -> Node:
+    """Returns the earliest node of which `node` is an exact copy, with its dynamic sizes in place."""
+    return copies(node, [Kind.VIEW])[-1]
+
+
+def constant_of(node: Node) -> float | None:
+    """Returns the value of a constant, also of a small whole number that has passed through casts."""
+    for _ in range(REACH):
+        if node.kind not in (Kind.CAST, Kind.BROADCAST, *RESHAPES) or node.element == "i1":
+            break
+        if (source := node.operands[0]).number is not None and source.number not in range(128):
+            return None
+        if node.element.startswith(("f8", "f4")):
+            return None
+        node = source
+    return node.number
+
+
 def as_operand(node: Node, shape: Shape) -> Operand | None:
     """Returns the narrowest copy of `node` as an operand of `shape`, preferring one that has that shape."""
     candidates = [

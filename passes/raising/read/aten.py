@@ -183,22 +183,32 @@ def _compare(kind: Kind, swap: bool = False) -> _Reader:
     return lambda op, x, y: op.last(kind, *((y, x) if swap else (x, y)))
 
 
+def _unequal(op: AtenOp, x: Node, y: Node | float) -> Node:
+    return op.last(Kind.NOT, op.last(Kind.EQUAL, x, y))
+
+
+def _bitcast(op: AtenOp, x: Node, _: object) -> Node:
+    if {x.element, op.element} != {"f32", "i32"}:
+        raise Unreadable
+    return op.last(Kind.BITCAST, x)
+
+
 def _select(op: AtenOp, condition: Node, chosen: Node | float, otherwise: Node | float) -> Node:
     return op.last(Kind.SELECT, condition, op.promoted(chosen), op.promoted(otherwise))
 
 
 def _index_put(op: AtenOp, x: Node, indices: object, values: Node, accumulate: bool) -> Node:
-    """Reads `x[mask] = constant` as a select."""
+    """Reads `x[mask] = scalar` as a select."""
     mask = indices[0] if isinstance(indices, list) and len(indices) == 1 else None
     if not isinstance(mask, Node) or (mask.shape, mask.element) != (x.shape, "i1"):
         raise Unreadable
-    if values.number is None or accumulate is not False:
+    if (values.number is None and values.shape) or accumulate is not False:
         raise Unreadable
-    return _select(op, mask, values.number, x)
+    return _select(op, mask, values if values.number is None else values.number, x)
 
 
 def _filled(op: AtenOp, number: object) -> Node:
-    is_exact = isinstance(number, int) and 0 <= number <= (1 if op.element == "i1" else 127)
+    is_exact = isinstance(number, int) and 0 <= number <= {"i1": 1, "ui8": 255}.get(op.element, 127)
     if op.element not in (*NARROW, *WIDE, "i32", "i64") and not is_exact:
         raise Unreadable
     if op.element.startswith("i") and not isinstance(number, int):
@@ -227,9 +237,9 @@ _ATEN: dict[str, _Reader] = {
     "silu": lambda op, x: _over_logistic(op, x, x),
     "gelu": _gelu,
     "round round.decimals": _round,
-    "maximum clamp_min clamp_min.Tensor": _elementwise(Kind.MAX),
-    "minimum clamp_max clamp_max.Tensor": _elementwise(Kind.MIN),
-    "clamp clamp.Tensor hardtanh": _clamp,
+    "maximum max.other clamp_min clamp_min.Tensor": _elementwise(Kind.MAX),
+    "minimum min.other clamp_max clamp_max.Tensor": _elementwise(Kind.MIN),
+    "clamp clamp.Tensor clip clip.Tensor hardtanh": _clamp,
     "eq.Scalar eq.Tensor": _compare(Kind.EQUAL),
     "lt.Scalar lt.Tensor": _compare(Kind.LESS),
     "gt.Scalar gt.Tensor": _compare(Kind.LESS, swap=True),
@@ -244,6 +254,7 @@ _ATEN: dict[str, _Reader] = {
         lambda op, x, *_: op.graph.reshape(x, op.shape, keeps_axes=True)
     ),
     "expand expand_as broadcast_to": lambda op, x, *_: op.graph.broadcast(x, op.shape),
+    "repeat_interleave.self_int": lambda op, x, count, axis, _: rearranging.repeat(op.graph, x, count, axis),
     "permute": lambda op, x, axes: rearranging.permute(op.graph, x, axes),
     "transpose.int": lambda op, x, *axes: rearranging.swap(op.graph, x, *axes),
     "slice.Tensor": lambda op, x, *bounds: rearranging.slice_(op.graph, x, *bounds),
@@ -268,12 +279,23 @@ _ATEN: dict[str, _Reader] = {
     "scalar_tensor": lambda op, number, *_: _filled(op, number),
     "full full_like": lambda op, _, number, *__: _filled(op, number),
     "ones ones_like": lambda op, *_: _filled(op, 1),
-    "floor ceil trunc sign log2 exp2 pow.Scalar nan_to_num fmax fmin": _other,
-    "ge.Scalar ge.Tensor le.Scalar le.Tensor ne.Scalar ne.Tensor isnan isinf": _other,
-    "amin": _reduction(Kind.OTHER),
-    "min": lambda op, x: op.reduce(Kind.OTHER, x, None),
-    "min.dim": lambda op, x, axis, _: [op.reduce(Kind.OTHER, x, axis), None],
-    "aminmax": lambda op, x, axis, _: [op.reduce(kind, x, axis) for kind in (Kind.OTHER, Kind.AMAX)],
+    "zeros zeros_like": lambda op, *_: _filled(op, 0),
+    "trunc sign nan_to_num fmax fmin": _other,
+    "pow.Scalar": lambda op, base, x: op.graph.power(op.element, op.promoted(base), op.promoted(x)),
+    "ge.Scalar ge.Tensor": _compare(Kind.LESS_OR_EQUAL, swap=True),
+    "le.Scalar le.Tensor": _compare(Kind.LESS_OR_EQUAL),
+    "ne.Scalar ne.Tensor": _unequal,
+    "isnan": lambda op, x: _unequal(op, x, x),
+    "isinf": lambda op, x: op.last(Kind.EQUAL, op.graph.apply(Kind.ABS, x.element, x), math.inf),
+    "amin": _reduction(Kind.AMIN),
+    "min": lambda op, x: op.reduce(Kind.AMIN, x, None),
+    "min.dim": lambda op, x, axis, _: [op.reduce(Kind.AMIN, x, axis), None],
+    "aminmax": lambda op, x, axis, _: [op.reduce(kind, x, axis) for kind in (Kind.AMIN, Kind.AMAX)],
+    "view.dtype": _bitcast,
+    "bitwise_and.Scalar bitwise_and.Tensor __and__.Scalar __and__.Tensor": _elementwise(Kind.AND),
+    "bitwise_or.Scalar bitwise_or.Tensor __or__.Scalar __or__.Tensor": _elementwise(Kind.OR),
+    "bitwise_left_shift.Tensor_Scalar __lshift__.Scalar": _elementwise(Kind.SHIFT_LEFT),
+    "bitwise_right_shift.Tensor_Scalar __rshift__.Scalar": _elementwise(Kind.SHIFT_RIGHT),
 }
 READERS: dict[str, _Reader] = {
     **{f"torch.aten.{name}": reader for names, reader in _ATEN.items() for name in names.split()},

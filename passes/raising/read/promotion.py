@@ -21,6 +21,8 @@ DEVICE = "norm.device"
 """The attribute of a torch op that names the type of its device, `cpu` or `cuda`."""
 HOST_OPERAND = "norm.host_operand"
 """The attribute that gives the position of a tensor that is on the host while its op is not."""
+SATURATES = "norm.saturates"
+"""The attribute of a cast to fp8 that gives the largest code, and not NaN, for a value beyond it."""
 
 _SUMS_AND_PRODUCTS = (Kind.ADD, Kind.SUB, Kind.MUL)
 
@@ -99,5 +101,5 @@ class AtenOp:
         listed = [axes] if isinstance(axes, int) else axes or range(len(x.shape))
         if isinstance(listed, Node) or not all(isinstance(axis, int) for axis in listed):
             raise Unreadable("its axes are not constants")
-        # A maximum is one of the elements, so storing it in their type rounds nothing.
-        return self.graph.reduce(kind, x.element if kind is Kind.AMAX else element or self.opmath, x, listed)
+        is_picked = kind in (Kind.AMAX, Kind.AMIN)  # It is one of the elements, so their type holds it.
+        return self.graph.reduce(kind, x.element if is_picked else element or self.opmath, x, listed)

@@ -36,6 +36,14 @@ def slice_(graph: NodeGraph, x: Node, axis: object, start: Any, stop: Any, step:
     return graph.pick(Kind.SLICE, x, columns, (*x.shape[:-1], len(columns)))
 
 
+def repeat(graph: NodeGraph, x: Node, count: object, axis: object) -> Node:
+    """Reads a `repeat_interleave` of the last axis as the broadcast that PyTorch decomposes it to."""
+    if _axis(axis, len(x.shape)) != len(x.shape) - 1 or not x.shape[-1] or not isinstance(count, int):
+        raise Unreadable
+    repeated = graph.broadcast(graph.reshape(x, (*x.shape, 1), keeps_axes=True), (*x.shape, count))
+    return graph.reshape(repeated, (*x.shape[:-1], x.shape[-1] * count), keeps_axes=True)
+
+
 def join(graph: NodeGraph, parts: object, axis: object, shape: Shape) -> Node:
     """Reads a `cat` or `stack` of (-second, first) of each pair of columns as a rotation."""
     if not isinstance(parts, list) or len(parts) != 2 or _axis(axis, len(shape)) != len(shape) - 1:
