@@ -22,6 +22,7 @@ from typing import NamedTuple
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import arith, ir
 from norm_mlir.dialect.building import RowBuilder, build_function, build_op
+from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import E8M0, F32, I1, Element, Tensor, per_row
 
 _ByRole = dict[str, ir.Value]
@@ -183,7 +184,7 @@ def _quantize(rows: RowBuilder, quant: Quantizer, given: _ByRole, y: ir.Value) -
     if "scale" in given:
         return {"y": build_op(ops.QuantStatic, [y, given["scale"]], [codes], attributes)[0]}
     *leading, length = rows.shape
-    groups = (length and length // quant.group_size) if quant.group_size else 1
+    groups = (length and ceil_div(length, quant.group_size)) if quant.group_size else 1
     scales = Tensor((*leading, groups), E8M0 if quant.mx else F32, quant.scale_layout)
     op = ops.QuantBounded if "amax_max" in given else ops.Quant
     results = build_op(op, [y, given.get("amax_max"), given.get("smooth")], [codes, scales], attributes)

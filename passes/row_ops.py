@@ -2,6 +2,7 @@
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import shape_of, tensor_type
 from norm_mlir.dialect.values import Value, f32
 
@@ -21,7 +22,7 @@ def mark_normal(value: Value) -> None:
 
 def reduce(kind: str, x: Value, centre: Value | None = None, group: int | None = None) -> Value:
     *leading, length = shape_of(x.type)
-    result = tensor_type((*leading, length and length // group) if group else (*leading, 1), f32())
+    result = tensor_type((*leading, length and ceil_div(length, group)) if group else (*leading, 1), f32())
     return Value(ops.Reduce.create([x.ir, centre and centre.ir], [result], kind=kind, group_size=group)[0])
 
 

@@ -7,6 +7,7 @@ from norm_mlir.dialect import elementwise, ops
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, users
+from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import (
     CODES,
     E8M0,
@@ -161,7 +162,7 @@ class RowProgram:
         if self.adds_slices:
             return self.shape[:-1]
         length = self.shape[-1] if self.shape else None
-        return (*self.shape[:-1], length and length // grain) if grain else per_row(self.shape)
+        return (*self.shape[:-1], length and ceil_div(length, grain)) if grain else per_row(self.shape)
 
     def grain(self, value: ir.Value) -> int:
         """The columns that share an element of `value`; 0 if the whole row does."""
@@ -229,9 +230,14 @@ class RowProgram:
         return tuple(map(self.output_grain, self.outputs))
 
     @property
+    def whole_groups(self) -> list[int]:
+        """The group sizes that must divide the row. Only a static row can end in part of a group."""
+        return [group for group in self.groups if (self.shape[-1] or 0) % group == 0]
+
+    @property
     def length_multiple(self) -> int:
         """What a row's length must be a multiple of, to hold whole groups and whole bytes of codes."""
-        return math.lcm(*self.groups, *(output.element.per_byte for output in self.output_types))
+        return math.lcm(*self.whole_groups, *(output.element.per_byte for output in self.output_types))
 
 
 def _check(op: ir.OpView, pass_name: str) -> None:

@@ -62,7 +62,7 @@ class Addresses:
             if (axis := missing_axes + (stride.axis or 0)) < len(self.indices.leading):
                 offset += self.indices.leading[axis] * self._arguments[stride]
         if (grain := self.interface.grain(pointer)) > 1 or self.interface.is_workspace(pointer):
-            return self._view(pointer, offset, self.place_of_group(pointer, self.length // grain - 1) + 1)
+            return self._view(pointer, offset, self.place_of_group(pointer, (self.length - 1) // grain) + 1)
         return self._view(pointer, offset, self.length // tensor.element.per_byte if grain else index(1))
 
     def place_of_group(self, pointer: Argument, group: Value) -> Value:

@@ -60,6 +60,10 @@ class ChunkedRow:
     def _chunk(self, column: Value, remaining: Value | None = None) -> Chunk:
         return Chunk(column, remaining, None if remaining is None else self.mask(remaining))
 
+    def ends_inside(self, group: int) -> bool:
+        """Returns whether the row's last group of so many columns is partial."""
+        return self.schedule.row_length % group != 0
+
     def vector_of(self, element: ir.Type, grain: int = 1) -> ir.Type:
         return ir.VectorType.get([self.schedule.chunk_length // grain], element)
 

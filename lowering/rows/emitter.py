@@ -219,7 +219,7 @@ class RowEmitter:
                 return self._vector(source, there)
             return self._memory.load(self._inputs[source], there, table_row=self._scalar(op.operands[1]))
         if isinstance(op, ops.Reduce):
-            return reduce_groups(op, self._row, self._vector(op.operands[0], chunk))
+            return reduce_groups(op, self._row, chunk, self._vector(op.operands[0], chunk))
         if isinstance(op, ops.Broadcast) and (size := op.option("group_size")):
             return spread_groups(self._vector(op.operands[0], chunk, size), size)
         copy = self._copy(op, [self._vector(operand, chunk, grain) for operand in op.operands], type_)

@@ -115,6 +115,8 @@ class RowMemory:
 
     def _mask(self, chunk: Chunk, grain: int) -> ir.Value:
         count = index(self._row.schedule.chunk_length) if chunk.remaining is None else chunk.remaining
+        if self._row.ends_inside(grain):
+            count += grain - 1
         return self._row.mask(count // grain if grain > 1 else count, grain).ir
 
     def _filler(self, type_: ir.Type) -> ir.Value:

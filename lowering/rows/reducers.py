@@ -168,9 +168,11 @@ def reducer_for(op: ops.Reduce, row: ChunkedRow, evaluate: Evaluate) -> Reducer:
     return kinds[op.option("kind")](op, row, evaluate)
 
 
-def reduce_groups(op: ops.Reduce, row: ChunkedRow, values: Value) -> Value:
-    """Returns the amax of each group in a chunk. A group lies wholly inside the row or wholly outside it."""
+def reduce_groups(op: ops.Reduce, row: ChunkedRow, chunk: Chunk, values: Value) -> Value:
+    """Returns the amax of each group in a chunk."""
     size, magnitudes, kind = op.option("group_size"), abs(values), _maximum_for(op, row)
+    if row.ends_inside(size):  # Any other group lies wholly inside the row or wholly outside it.
+        magnitudes = _inside(chunk, magnitudes, constant(0, magnitudes.type))
     if kind == vector.CombiningKind.MAXUI:
         magnitudes = magnitudes.bitcast(integer(32))
     groups = values.lanes // size

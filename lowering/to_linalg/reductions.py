@@ -43,6 +43,8 @@ REDUCTIONS = {
 def reduce_terms(terms: ir.Value, reduction: _Reduction, group: int | None) -> ir.Value:
     """Reduces `terms` to one value for each row, or for each group of columns in it."""
     *leading, length = sizes_of(terms)
+    if group and isinstance(length, int) and length % group:
+        return _fold(_chunks(terms, group), reduction.combine)
     if group:
         count = length // group if isinstance(length, int) else (Value(length) // group).ir
         return _fold(_split(terms, [*leading, count, group]), reduction.combine)
@@ -100,23 +102,23 @@ def _levels(length: int | None) -> int:
     return 1 + _levels(ceil_div(length, _CHUNK)) if length > 2 * _CHUNK else 0
 
 
-def _chunks(rows: ir.Value) -> ir.Value:
+def _chunks(rows: ir.Value, size: int = _CHUNK) -> ir.Value:
     """Splits the last axis of `rows` into chunks, after padding the last chunk with zeros."""
     *leading, length = sizes_of(rows)
     if isinstance(length, int):
-        count, padding = ceil_div(length, _CHUNK), -length % _CHUNK
+        count, padding = ceil_div(length, size), -length % size
     else:
-        chunks = (Value(length) + (_CHUNK - 1)) // _CHUNK
-        count, padding = chunks.ir, (chunks * _CHUNK - Value(length)).ir
+        chunks = (Value(length) + (size - 1)) // size
+        count, padding = chunks.ir, (chunks * size - Value(length)).ir
     if not isinstance(padding, int) or padding:
-        whole = count * _CHUNK if isinstance(count, int) else count
+        whole = count * size if isinstance(count, int) else count
         none, zero = [0] * len(leading), constant(0, f32())
         dynamic, static = _mixed([*none, padding])
         pad = tensor.PadOp(_f32_tensor([*leading, whole]), rows, [], dynamic, [*none, 0], static)
         with ir.InsertionPoint(pad.region.blocks.append(*[ir.IndexType.get()] * rows.type.rank)):
             tensor.YieldOp(zero.ir)
         rows = pad.result
-    return _split(rows, [*leading, count, _CHUNK])
+    return _split(rows, [*leading, count, size])
 
 
 def _split(rows: ir.Value, sizes: Sequence[Size]) -> ir.Value:

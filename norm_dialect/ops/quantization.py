@@ -7,6 +7,7 @@ from norm_mlir.dialect import checks
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.checks import Invalid
 from norm_mlir.dialect.ops.base import NormOp, Operand, Result, Role
+from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import (
     CODES,
     E8M0,
@@ -89,7 +90,7 @@ class DynamicQuant(Quantization):
         length, groups = shape_of(self.operands[0].type)[-1], shape_of(self.results[1].type)[-1]
         if groups == 1:
             return None
-        return length // groups if length and groups else int(self.option("group_size"))
+        return int(self.option("group_size") or (length or 0) // (groups or 1))
 
     def check(self) -> None:
         x = self.check_codes()
@@ -122,12 +123,11 @@ class DynamicQuant(Quantization):
                 raise Invalid(
                     f"a dynamic row takes one scale, or 'group_size' and a dynamic number; not {scale}"
                 )
-        elif size and length % size:
-            raise Invalid(f"'group_size' {size} does not divide the row length {length}")
-        elif size and groups != length // size:
-            raise Invalid(
-                f"groups of {size} in a row of {length} take {length // size} scales, but scale is {scale}"
-            )
+        elif size:
+            if groups != (count := ceil_div(length, size)):
+                raise Invalid(
+                    f"groups of {size} in a row of {length} take {count} scales, but scale is {scale}"
+                )
         elif not groups or length % groups or 1 < groups == length:
             raise Invalid(f"a row of {length} does not divide into groups for the scale {scale}")
         if self.is_mx and not size and (self.group or length) != MX_BLOCK:

@@ -6,13 +6,13 @@ from norm_mlir.dialect import checks, columns
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.checks import Invalid
 from norm_mlir.dialect.ops.base import NormOp, Operand, Result, Role
+from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import (
     F32,
     FLOATS,
     I32,
     Shape,
     broadcasts_to,
-    format_shape,
     per_row,
     shape_of,
 )
@@ -21,9 +21,10 @@ _GROUPS = {"group_size": checks.whole(least=2)}
 
 
 def _grouped(shape: Shape, size: int) -> Shape:
-    if not shape or (shape[-1] or 0) % size:
-        raise Invalid(f"'group_size' {size} does not divide the rows of {format_shape(shape)}")
-    return (*shape[:-1], shape[-1] and shape[-1] // size)
+    """Returns the shape with one element for each group of `size` columns. The last group may be partial."""
+    if not shape:
+        raise Invalid("has 'group_size', but no rows")
+    return (*shape[:-1], shape[-1] and ceil_div(shape[-1], size))
 
 
 class Reduce(NormOp, name="reduce"):  # type: ignore[call-arg]

@@ -8,6 +8,7 @@ import numpy as np
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.reference.interval import Array, Estimate
+from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import Element, Shape
 
 
@@ -77,7 +78,7 @@ def _quant(
     scale, divisor = _scale(groups.amax(), encoding["limits"][1], **options)
     (q,) = _quant_static(groups, divisor, **encoding)
     return [
-        q.rearranged(lambda q: q.reshape(*leading, length)),
+        q.rearranged(lambda q: q.reshape(*leading, q.shape[-2] * q.shape[-1])[..., :length]),
         scale.rearranged(lambda scale: scale[..., 0]),
     ]
 
@@ -146,7 +147,10 @@ def _in_groups(x: Estimate, size: int | None) -> Estimate:
     """Splits the last axis into groups of `size`, or into one group if that is None."""
     *leading, length = x.value.shape
     size = size or length
-    return x.rearranged(lambda values: values.reshape(*leading, length // size, size))
+    padding = [*[(0, 0)] * len(leading), (0, -length % size)]  # Zeros fill a partial group.
+    return x.rearranged(
+        lambda values: np.pad(values, padding).reshape(*leading, ceil_div(length, size), size)
+    )
 
 
 def _rotate(x: Estimate, *, style: str = "half") -> list[Estimate]:
@@ -176,7 +180,7 @@ def _broadcast(x: Estimate, *, shape: Shape, group_size: int = 1) -> list[Estima
     """Evaluates `norm.broadcast`. Dynamic sizes stay 1, for NumPy to broadcast where they are used."""
 
     def repeat(values: Array) -> Array:
-        values = np.repeat(values, group_size, -1) if group_size > 1 else values
+        values = np.repeat(values, group_size, -1)[..., : shape[-1]] if group_size > 1 else values
         return np.broadcast_to(
             values, np.broadcast_shapes(values.shape, (*(1,) * (len(shape) - 1), shape[-1] or 1))
         )

@@ -61,7 +61,9 @@ def tables(built: Sequence[tuple[Kernel, Interface]]) -> str:
         roles = itertools.chain(function.roles, itertools.repeat("none"))
         operands = [_operand(interface, pointer, role) for pointer, role in zip(_tensors(interface), roles)]
         grains = [o.element.per_byte * (n or 1) for o, n in zip(interface.outputs, interface.output_grains)]
-        counts = len(interface.inputs), len(interface.outputs), interface.x, math.lcm(*grains), MAX_ROW_LENGTH
+        # A static row may end in part of a group.
+        multiple = math.gcd(math.lcm(*grains), interface.inputs[interface.x].shape[-1] or 0)
+        counts = len(interface.inputs), len(interface.outputs), interface.x, multiple, MAX_ROW_LENGTH
         chip, table = chips.index(target.name), source.array("Operand", operands)
         rest = chip, traits, *counts, table, first, len(members)
         functions += [_braces([_string(name), *rest]) for name in function.names]

@@ -17,6 +17,13 @@ def require(**tensors: Any) -> None:
             raise no_tensor(name, tensor)
 
 
+def require_whole_groups(x: torch.Tensor, size: int, name: str = "quant.group_size") -> None:
+    """Refuses a row that ends in part of a group, for a function whose original does not define that."""
+    require(x=x)
+    if x.ndim and x.shape[-1] % size:
+        raise NormError(f"{name} {size} does not divide x's row length {x.shape[-1]}")
+
+
 def fp8_format(name: str, codes: torch.Tensor) -> torch.dtype:
     require(**{name: codes})
     if codes.dtype not in FP8:

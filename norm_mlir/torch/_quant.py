@@ -48,7 +48,7 @@ _DEFAULTS = {field.name: field.default for field in fields(Quant)}
 _LEAST = {"qmax": 1, "zero_scale": 0, **dict.fromkeys(("amax_min", "amax_max", "scale_min"), SMALLEST_AMAX)}
 
 
-def settings_of(quant: Any, length: int, is_static: bool) -> dict[str, Any]:
+def settings_of(quant: Any, is_static: bool) -> dict[str, Any]:
     """Checks `quant` and returns its fields that are not defaults. The op's verifier finds conflicts."""
     if not isinstance(quant, Quant):
         check_choice("quant", quant, _CODES)
@@ -75,7 +75,5 @@ def settings_of(quant: Any, length: int, is_static: bool) -> dict[str, Any]:
     group: Any = MX_BLOCK if quant.group_size is None and quant.mx else quant.group_size
     if group is not None:
         check_count("quant.group_size", group, 2)
-        if length % group:
-            raise NormError(f"quant.group_size {group} does not divide x's row length {length}")
         settings["group_size"] = group
     return settings

@@ -51,7 +51,7 @@ def misfit(program: RowProgram, layout: RowLayout, length: int, target: Target) 
     """Returns the reason why `layout` cannot run `program`, or None if it can."""
     together = min(layout.threads, target.wave)
     for group in program.groups:
-        if length % group:
+        if length % group and group in program.whole_groups:
             return f"groups of {group} do not divide the row length {length}"
         if not _holds_groups(layout.width, group, together):
             return f"vectors of {layout.width} across {together} threads cannot hold whole groups of {group}"
@@ -122,14 +122,15 @@ def _per_byte(program: RowProgram) -> int:
 def _width(program: RowProgram, length: int, target: Target, widest: int) -> int:
     """Returns the narrowest vector that makes the widest accesses.
 
-    One that divides the row keeps every row of a packed tensor aligned, and leaves no partial vector.
+    One that divides the row keeps every row of a packed tensor aligned, and leaves no partial vector. A row
+    that ends in part of a group may have no such width.
     """
     threads = target.wave if target.is_gpu else 1
     reads = [columns.apply(op.option("columns"), np.arange(length)) for op in program.gathers]
     widths = [
         width
         for width in range(_per_byte(program), target.heuristics.max_vector + 1, _per_byte(program))
-        if length % width == 0
+        if (length % width == 0 or program.whole_groups != program.groups)
         and all(_holds_groups(width, group, threads) for group in program.groups)
         and (not reads or length <= width * threads * MAX_CHUNKS)
     ]
@@ -142,6 +143,7 @@ def _width(program: RowProgram, length: int, target: Target, widest: int) -> int
     return min(
         widths,
         key=lambda width: (
+            length % width != 0,
             any(columns.window(read, width) is None for read in reads),
             -math.gcd(width, widest),
             width,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import Element
 
 MAX_BLOCK = 1024
@@ -42,7 +43,7 @@ class RowFacts(NamedTuple):
 
     @property
     def vectors(self) -> int:
-        return self.length // self.width
+        return ceil_div(self.length, self.width)
 
     @property
     def is_narrow(self) -> bool:

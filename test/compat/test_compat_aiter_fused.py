@@ -155,7 +155,7 @@ def test_inputs_that_tell_the_conventions_apart(device):
 @pytest.mark.parametrize(
     ("function", "length", "wrong", "message"),
     [
-        (fused_rms_mxfp4_quant, 200, {}, "group_size 32 does not divide x1's row length 200"),
+        (fused_rms_mxfp8_quant, 200, {}, "group_size 32 does not divide x's row length 200"),
         (fused_rms_mxfp4_quant, 64, {"inargs": "gluon"}, "inargs must be 'auto' or 'triton', but is 'gluon'"),
         (fused_rms_mxfp4_quant, 64, {"x2": torch.ones(2, 4)}, "x2 is given, but x2_weight is None"),
         (
@@ -177,3 +177,13 @@ def test_inputs_that_tell_the_conventions_apart(device):
 def test_an_error_uses_aiters_names(function, length, wrong, message):
     with pytest.raises(NormError, match=f"^{message}"):
         function(*Case("cpu", length).first, **wrong)
+
+
+def test_a_row_may_end_in_part_of_a_group():
+    x, weight = torch.randn(3, 200, dtype=BF16), torch.ones(200, dtype=BF16)
+    y = torch.nn.functional.pad(torch.nn.functional.rms_norm(x.float(), (200,), None, 1e-6), (0, 56))
+    (_, scales), *_ = launched(fused_rms_fp8_group_quant, x, weight, 1e-6, dtype_quant=torch.float8_e4m3fn)
+    torch.testing.assert_close(scales, y.view(3, 2, 128).abs().amax(-1) / 448)
+    (q, scales), *_ = launched(fused_rms_mxfp4_quant, x, weight, 1e-6, scale_shuffle_padding=True)
+    codes, expected = mx_quantized(y, torch.float4_e2m1fn_x2, "even")
+    assert_matches((codes_of(q), scales[:3, :7]), (codes[:, :200], expected[:, :7]))

@@ -241,8 +241,8 @@ func.func @f(%x: tensor<?x64xf16>) {
 // -----
 
 func.func @f(%x: tensor<?x64xf16>) {
-  // expected-error @+1 {{'group_size' 48 does not divide the row length 64}}
-  %r:2 = "norm.quant"(%x) {group_size = 48} : (tensor<?x64xf16>) -> (tensor<?x64xi8>, tensor<?x2xf32>)
+  // expected-error @+1 {{groups of 48 in a row of 64 take 2 scales}}
+  %r:2 = "norm.quant"(%x) {group_size = 48} : (tensor<?x64xf16>) -> (tensor<?x64xi8>, tensor<?x1xf32>)
   return
 }
 

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import BF16, Machine, assert_within_tolerance, inputs_for, one_op, same_bits
+from harness import BF16, Machine, assert_within_tolerance, inputs_for, one_op, same_bits, spread
 
 from norm_mlir import NormError
 from norm_mlir.dialect.types import CODES, ELEMENTS
@@ -169,6 +169,29 @@ def test_any_group_size(machine, columns, group):
     x, weight = inputs_for(text, rows=3)
     x[1, 5] = np.nan
     machine.check(text, x, weight)
+
+
+@pytest.mark.parametrize(
+    ("columns", "group", "codes", "scale"),
+    [
+        (2880, 128, "f8E4M3FN", "f32"),
+        (1001, 128, "i8", "f32"),
+        (202, 32, "f4E2M1FN", E8M0),
+        (40001, 64, "i8", "f32"),
+    ],
+)
+def test_a_last_group_that_is_partial(machine, columns, group, codes, scale):
+    rows, groups = f"?x{columns}", -(-columns // group)
+    text = one_op(
+        "quant", [f"{rows}xbf16"], [f"{rows}x{codes}", f"?x{groups}x{scale}"], f"group_size = {group}"
+    )
+    (x,) = inputs_for(text, rows=3)
+    x[:, 0] = 1000  # A load past the row's end would find this, or the gap's 55.
+    scales = np.zeros((3, groups + 1), ELEMENTS[scale].dtype)
+    beyond = scales[:, -1].tobytes()
+    results = machine.run(text, spread(x, 0, 8), out=(None, scales[:, :-1]))
+    assert_within_tolerance(text, [x], results)
+    assert scales[:, -1].tobytes() == beyond
 
 
 @pytest.mark.parametrize("columns", [64, 4160])

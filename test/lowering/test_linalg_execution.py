@@ -89,6 +89,7 @@ func.func @{name}(%x: tensor<?x{length}xbf16>) -> (tensor<?x{length}x{codes}>, t
 }}"""
     for name, length, codes, scale, options in [
         ("groups", 70, "i8", "10xf32", ""),
+        ("partial_group", 70, "i8", "3xf32", "group_size = 32"),
         ("dynamic_groups", "?", "f8E4M3FN", "?xf32", "group_size = 16"),
         ("bounded_fp8", 96, "f8E4M3FNUZ", "1xf32", "amax_max = 1.0 : f32"),
         ("mxfp8", 96, "f8E5M2", "3xf8E8M0FNU", 'scale_rule = "floor"'),

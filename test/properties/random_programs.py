@@ -231,12 +231,12 @@ class _Function:
         sizes = [
             size
             for size in (32, 128, 2, 3, 5, 7, 12, 16, 64, 96, 256)
-            if length % size == 0 and size < length
+            if (length % size == 0 or (is_static and size.bit_count() == 1)) and size < length
         ]
         if sizes and self._pick((False, True, True)):
             size = self._pick(sizes)
             layouts = ["", "", "column_major", *["shuffled"] * (is_static and len(self._shape) == 2)]
-            groups = (*self._shape[:-1], Axis(length // size, is_static))
+            groups = (*self._shape[:-1], Axis(-(-length // size), is_static))
             scale = Value(groups, self._pick(("f32", "f8E8M0FNU")), self._pick(layouts))
             attributes.append(f"group_size = {size}")
         if scale.element == "f32":

@@ -154,9 +154,7 @@ def test_one_dynamic_graph(backend, device):
     [
         ({"quant": None}, "quant must be torch.int8 .* but is None"),
         ({"quant": Quant(BF16)}, "quant.dtype must be .* but is torch.bfloat16"),
-        ({"quant": Quant(FP8, group_size=5)}, "quant.group_size 5 does not divide x's row length 8"),
         ({"quant": Quant(FP8, group_size=[1, 4])}, r"quant.group_size must be a whole .* \[1, 4\]"),
-        ({"quant": Quant(FP8, mx=True)}, "quant.group_size 32 does not divide"),
         ({"quant": Quant(FP8, mx="even")}, "quant.mx must be False or True, but is 'even'"),
         ({"quant": Quant(FP8, scale_rule="even")}, "'scale_rule', which does not apply"),
         ({"quant": Quant(FP8, rounding="up")}, "quant.rounding must be .* but is 'up'"),

@@ -81,7 +81,8 @@ static int64_t matching_size(const Call *call, const Operand *operand, int axis)
   const norm_tensor *x = &call->tensors[call->function->x];
   int64_t size = x->sizes[x->rank - operand->rank + axis];
   if (operand->use < DESTINATION) return operand->shape[axis] == 1 ? 1 : size;
-  if (axis == operand->rank - 1) size = operand->grain ? size / operand->grain / operand->per_byte : 1;
+  if (axis == operand->rank - 1)
+    size = operand->grain ? (size + operand->grain - 1) / operand->grain / operand->per_byte : 1;
   int64_t step = operand->padding[0] ? operand->padding[axis] : 1;
   return size + (step - size % step) % step;
 }

@@ -6,6 +6,7 @@ from torch import Tensor
 
 import norm_mlir.torch as norm
 from norm_mlir import NormError
+from norm_mlir.compat._arguments import require_whole_groups
 from norm_mlir.compat.aiter import _scales, dtypes
 from norm_mlir.compat.aiter._arguments import drop_in, matrix_shape
 from norm_mlir.compat.aiter._conventions import adding, floored, opus, picks_hip, roundings
@@ -150,6 +151,7 @@ def _hip(
     check_count("group_size", group, 0)
     if mx and not group:
         raise NormError(f"group_size is 0, but {out.dtype} codes with {buffer.dtype} scales mean MX groups")
+    require_whole_groups(x, group or 1)
     groups = matrix_shape(x)[1] // group if group else 1
 
     def run(scales: Tensor | None, layout: str = "row_major") -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import norm_mlir.torch as norm
-from norm_mlir.compat._arguments import FP8, fp8_format, require
+from norm_mlir.compat._arguments import FP8, fp8_format, require, require_whole_groups
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.sizes import round_up
 from norm_mlir.torch._api.functional import bounded_rms_norm
@@ -85,6 +85,8 @@ def rms_norm_per_block_quant(
         raise NormError(f"group_size must be [1, columns], with two or more columns, but is {group_size!r}")
     if tma_alignment not in (0, 4):
         raise NormError(f"tma_alignment must be 0 or 4, but is {tma_alignment!r}")
+    require(input=input)
+    require_whole_groups(input, columns, "group_size")
     layout = "column_major" if is_scale_transposed else "row_major"
     quant = _quant(quant_dtype, group_size=columns, scale_layout=layout)
     if is_scale_transposed and tma_alignment:

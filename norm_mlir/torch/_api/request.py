@@ -54,9 +54,8 @@ def request(values: tuple[Any, ...], tensors: tuple[Any, ...], trains: bool = Fa
         check_choice(f"{role}'s dtype", tensor.dtype, (torch.float32,) if role in _SINGLE else FLOAT_DTYPES)
         _check_shape(role, tensor.shape, given["x"].shape)
     _check_options(options, given)
-    length = specialized(given["x"].shape[-1])
     quantizes = options.quant is not None or options.norm is None
-    settings = settings_of(options.quant, length, "scale" in given) if quantizes else {}
+    settings = settings_of(options.quant, "scale" in given) if quantizes else {}
     alignment = specialized(settings.pop("scale_alignment", 1))
     quant = tuple([(name, specialized(value)) for name, value in settings.items()])
     eps = F32_EPSILON if options.eps is None else options.eps

@@ -10,6 +10,7 @@ from norm_mlir.compat.aiter import dtypes
 from norm_mlir.compat.aiter._arguments import drop_in, matrix_shape
 from norm_mlir.compat.aiter._scales import shuffled_shape
 from norm_mlir.compat.aiter.ops.triton.quant._pair import first_norm, second_norm
+from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.torch import Quant
 
 _PLAIN = Quant(dtypes.fp4x2, mx=True, scale_rule="even")
@@ -36,8 +37,8 @@ def fused_rms_mxfp4_quant(
     rows, length = matrix_shape(x1)
     whole = corner = None
     if scale_shuffle_padding and not shuffle:
-        whole = x1.new_zeros(shuffled_shape(rows, length // 32), dtype=torch.uint8)
-        corner = whole.view(dtypes.fp8_e8m0)[:rows, : length // 32]
+        whole = x1.new_zeros(shuffled_shape(rows, ceil_div(length, 32)), dtype=torch.uint8)
+        corner = whole.view(dtypes.fp8_e8m0)[:rows, : ceil_div(length, 32)]
     quant = _SHUFFLED if shuffle else _PLAIN
     (q, scales), y1, total = first_norm(
         x1, x1_weight, x1_epsilon, res1, output_unquantized_inp1, corner, quant=quant
