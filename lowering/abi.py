@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from norm_mlir.dialect.ops import Role
 from norm_mlir.dialect.sizes import ceil_div
-from norm_mlir.dialect.types import PARTIAL_SUMS, SHUFFLE_ROWS, SHUFFLED, Tensor
+from norm_mlir.dialect.types import PARTIAL_SUMS, TILINGS, Tensor
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule.record import Schedule
 
@@ -177,7 +177,7 @@ class Interface:
         One that is written is packed.
         """
         tensor, is_output = self.tensor(pointer), pointer.kind == "output"
-        if tensor.layout == SHUFFLED or (is_output and self.is_workspace(pointer)):
+        if tensor.layout in TILINGS or (is_output and self.is_workspace(pointer)):
             return []
         has_all = self.grain(pointer) > 1 or self.is_workspace(Argument("input", self.x))
         sizes = tensor.shape if has_all else tensor.shape[:-1]
@@ -208,4 +208,4 @@ class Interface:
     @property
     def row_multiple(self) -> int:
         """A launch that covers part of a batch must start at a multiple of this."""
-        return SHUFFLE_ROWS if any(output.layout == SHUFFLED for output in self.outputs) else 1
+        return max((TILINGS[each.layout].rows for each in self.outputs if each.layout in TILINGS), default=1)

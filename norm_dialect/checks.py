@@ -14,6 +14,7 @@ from norm_mlir.dialect.types import (
     I64,
     PARTIAL_SUMS,
     SHUFFLED,
+    SWIZZLED,
     Element,
     Shape,
     Tensor,
@@ -44,7 +45,7 @@ def tensor(
     laid_out: bool = False,
 ) -> Tensor:
     if isinstance(value.type, ir.RankedTensorType) and isinstance(value.type.encoding, ir.StringAttr):
-        one_of(COLUMN_MAJOR, SHUFFLED)("layout", value.type.encoding)
+        one_of(COLUMN_MAJOR, SHUFFLED, SWIZZLED)("layout", value.type.encoding)
     if isinstance(value.type, ir.RankedTensorType) and value.type.rank > MAX_RANK:
         raise Invalid(f"{role} has {value.type.rank} axes, but the limit is {MAX_RANK}")
     if not is_supported(value.type) or (found := Tensor.of(value)).element not in elements:

@@ -12,6 +12,7 @@ the options that are constants. The arguments are named by role, and a step is b
     gate                        `silu(gate)` multiplies the norm's result or its input.
     smooth, scale               The quantiser's smoothing factors, or its static scale.
     amax_max                    An upper bound on the quantiser's amax, as one f32.
+    global_scale                Multiplies the quantiser's e4m3 scales.
     table, positions            Rope's angles, and the row of them that each token takes.
     dy, mean, rstd, dtotal      The backward pass: y's gradient, the saved statistics, the sum's gradient.
 """
@@ -29,10 +30,11 @@ _ByRole = dict[str, ir.Value]
 
 
 class Quantizer(NamedTuple):
-    """The quantiser's options. The first three set its result types, and the rest are the op's attributes."""
+    """The quantiser's options. The first four set its result types, and the rest are the op's attributes."""
 
     dtype: Element
     mx: bool = False
+    scale_dtype: Element | None = None
     scale_layout: str | None = None
     group_size: int | None = None
     scale_rule: str | None = None
@@ -185,9 +187,11 @@ def _quantize(rows: RowBuilder, quant: Quantizer, given: _ByRole, y: ir.Value) -
         return {"y": build_op(ops.QuantStatic, [y, given["scale"]], [codes], attributes)[0]}
     *leading, length = rows.shape
     groups = (length and ceil_div(length, quant.group_size)) if quant.group_size else 1
-    scales = Tensor((*leading, groups), E8M0 if quant.mx else F32, quant.scale_layout)
-    op = ops.QuantBounded if "amax_max" in given else ops.Quant
-    results = build_op(op, [y, given.get("amax_max"), given.get("smooth")], [codes, scales], attributes)
+    scales = Tensor((*leading, groups), E8M0 if quant.mx else quant.scale_dtype or F32, quant.scale_layout)
+    op = (
+        ops.QuantBounded if "amax_max" in given else ops.QuantGlobal if "global_scale" in given else ops.Quant
+    )
+    results = build_op(op, [y, *map(given.get, list(op.roles)[1:])], [codes, scales], attributes)
     return dict(zip(("y", "scale"), results))
 
 

@@ -97,15 +97,46 @@ INTEGERS = (I1, I8, I16, I32, I64)
 CODES = (I8, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, E2M1)
 ELEMENTS = {element.name: element for element in (*FLOATS, *CODES, *INTEGERS, E8M0, BYTE)}
 
-COLUMN_MAJOR, SHUFFLED = "column_major", "shuffled"
+COLUMN_MAJOR, SHUFFLED, SWIZZLED = "column_major", "shuffled", "swizzled"
 """The layouts of a tensor of scales other than row-major, as its type's encoding spells them."""
 PARTIAL_SUMS = "partial_sums"
 """The layout of a workspace. Its last axis counts the slices of a batch, and is outermost in memory."""
-LAYOUTS = (COLUMN_MAJOR, SHUFFLED, PARTIAL_SUMS)
+LAYOUTS = (COLUMN_MAJOR, SHUFFLED, SWIZZLED, PARTIAL_SUMS)
 LAST_AXIS_OUTERMOST = (COLUMN_MAJOR, PARTIAL_SUMS)
-SHUFFLE_ROWS, SHUFFLE_COLUMNS = 32, 8
-"""The tile of the shuffled layout."""
-SHUFFLE_PADDING = (256, SHUFFLE_COLUMNS)
+
+
+class Tiling(NamedTuple):
+    """A layout of a matrix of scales in tiles, which follow one another in row-major order."""
+
+    rows: int
+    columns: int
+    padding: tuple[int, int]
+    """The matrix's sizes are rounded up to multiples of these."""
+    row_digits: tuple[tuple[int, int], ...]
+    """Splits a row's index in its tile into digits, lowest first. Each has a base and a stride in memory."""
+    column_digits: tuple[tuple[int, int], ...]
+
+    def row_offset(self, row: Any, width: int) -> Any:
+        """Returns where a row starts in a matrix of the padded `width`. `row` is an array or an IR value."""
+        return _offset(row, self.row_digits, self.rows * width)
+
+    def column_offset(self, column: Any) -> Any:
+        """Returns how far a column lies from the start of its row."""
+        return _offset(column, self.column_digits, self.rows * self.columns)
+
+
+def _offset(index: Any, digits: tuple[tuple[int, int], ...], tile_stride: int) -> Any:
+    if not digits:
+        return index * tile_stride
+    base, stride = digits[0]
+    return index % base * stride + _offset(index // base, digits[1:], tile_stride)
+
+
+TILINGS: dict[str | None, Tiling] = {
+    SHUFFLED: Tiling(32, 8, (256, 8), row_digits=((16, 4), (2, 1)), column_digits=((4, 64), (2, 2))),
+    SWIZZLED: Tiling(128, 4, (128, 4), row_digits=((32, 16), (4, 4)), column_digits=((4, 1),)),
+}
+"""AITER's layout, and the one that FlashInfer and NVIDIA's block-scaled matrix products use."""
 
 
 @dataclass(frozen=True)
@@ -134,8 +165,8 @@ class Tensor:
 
     def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Returns the shape of the array that holds a tensor of this type and of `shape`."""
-        if self.layout == SHUFFLED:
-            return tuple(map(round_up, shape, SHUFFLE_PADDING))
+        if tiling := TILINGS.get(self.layout):
+            return tuple(map(round_up, shape, tiling.padding))
         return (*shape[:-1], shape[-1] // self.element.per_byte) if shape else ()
 
     def __str__(self) -> str:

@@ -10,6 +10,7 @@ from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, users
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import (
     CODES,
+    E4M3,
     E8M0,
     FLOATS,
     INTEGERS,
@@ -36,7 +37,7 @@ _MOVED = {*_COMPUTED, *(element.name for element in FLOATS)}
 _ELEMENTS_OF = {
     "arith.extf": _MOVED,
     "arith.select": _MOVED,
-    "arith.bitcast": {*_MOVED, E8M0.name},
+    "arith.bitcast": {*_MOVED, E8M0.name, E4M3.name},
     "arith.truncf": {*_MOVED, *(element.name for element in CODES)},
 }
 """The ops that may touch more than f32 and integers."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from norm_mlir.dialect.bindings import arith, ir, memref
-from norm_mlir.dialect.types import SHUFFLE_COLUMNS, SHUFFLE_ROWS, SHUFFLED, Tensor
+from norm_mlir.dialect.types import TILINGS, Tensor
 from norm_mlir.dialect.values import Value, index, integer, select, when
 from norm_mlir.lowering.abi import Argument, Interface
 from norm_mlir.lowering.rows.indices import RowIndices
@@ -50,11 +50,10 @@ class Addresses:
     def row(self, pointer: Argument) -> ir.Value:
         """Returns a memref of the operand's current row. If its elements are strided, it spans them all."""
         tensor = self.interface.tensor(pointer)
-        if tensor.layout == SHUFFLED:
+        if tiling := TILINGS.get(tensor.layout):
             width = tensor.stored_shape((1, tensor.shape[1] or 0))[1]
             (row,) = self.indices.leading
-            offset = row // SHUFFLE_ROWS * (SHUFFLE_ROWS * width) + row % 16 * 4 + row % SHUFFLE_ROWS // 16
-            return self._view(pointer, offset, index(SHUFFLE_ROWS * width))
+            return self._view(pointer, tiling.row_offset(row, width), index(tiling.rows * width))
         if self.interface.is_workspace(pointer) and pointer.kind == "output":
             return self._view(pointer, self._row * self.length, self.length)
         offset, missing_axes = index(0), self.interface.missing_axes(pointer)
@@ -67,9 +66,9 @@ class Addresses:
 
     def place_of_group(self, pointer: Argument, group: Value) -> Value:
         """Returns the index in `row(pointer)` of a group's scale, or of a slice's sum."""
-        if self.interface.tensor(pointer).layout == SHUFFLED:
-            tile = SHUFFLE_ROWS * SHUFFLE_COLUMNS
-            return group // SHUFFLE_COLUMNS * tile + group % 4 * 64 + group % SHUFFLE_COLUMNS // 4 * 2
+        if tiling := TILINGS.get(self.interface.tensor(pointer).layout):
+            place: Value = tiling.column_offset(group)
+            return place
         return group * self._arguments[self.interface.strides(pointer)[-1]]
 
     def table_row(self, position: int, place: Value) -> ir.Value:

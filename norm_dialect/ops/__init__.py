@@ -10,6 +10,7 @@ from norm_mlir.dialect.ops.quantization import (
     DynamicQuant,
     Quant,
     QuantBounded,
+    QuantGlobal,
     Quantization,
     QuantStatic,
 )
@@ -22,6 +23,7 @@ LAYER_OPS = (
     FusedAdd,
     Quant,
     QuantBounded,
+    QuantGlobal,
     QuantStatic,
     Amax,
     Rope,

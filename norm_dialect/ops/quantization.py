@@ -10,11 +10,12 @@ from norm_mlir.dialect.ops.base import NormOp, Operand, Result, Role
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import (
     CODES,
+    E4M3,
     E8M0,
     F32,
     FLOATS,
     I8,
-    SHUFFLED,
+    TILINGS,
     Tensor,
     format_shape,
     per_row,
@@ -85,6 +86,10 @@ class DynamicQuant(Quantization):
         return Tensor.of(self.results[1]).element is E8M0
 
     @property
+    def has_fp8_scales(self) -> bool:
+        return Tensor.of(self.results[1]).element is E4M3
+
+    @property
     def group(self) -> int | None:
         """The columns that share a scale; None if a whole row does."""
         length, groups = shape_of(self.operands[0].type)[-1], shape_of(self.results[1].type)[-1]
@@ -96,20 +101,20 @@ class DynamicQuant(Quantization):
         x = self.check_codes()
         if (smooth := self.operand("smooth")) is not None:
             checks.columns("smooth", smooth, x)
-        scale = checks.tensor("scale", self.results[1], [F32, E8M0], laid_out=True)
+        scale = checks.tensor("scale", self.results[1], [F32, E8M0, E4M3], laid_out=True)
         self._check_groups(x, scale)
         if (self.option("amax_min") or 0) > (self.option("amax_max") or math.inf):
             raise Invalid(
                 f"'amax_min' {self.option('amax_min'):g} is above 'amax_max' {self.option('amax_max'):g}"
             )
-        for name in ("scale_min", "zero_scale", "guard") if self.is_mx else ("scale_rule",):
-            if name in self.attributes:
+        for name, element in (("scale_min", F32), ("zero_scale", F32), ("guard", F32), ("scale_rule", E8M0)):
+            if name in self.attributes and scale.element is not element:
                 raise Invalid(f"has '{name}', which does not apply to a scale of {scale.element}")
         if "guard" in self.attributes and (self.option("amax_min") or self.option("scale_min")):
             raise Invalid("has 'guard', which does not apply to a scale with a lower bound")
-        if scale.layout == SHUFFLED and (len(scale.shape) != 2 or self.group is None or not scale.shape[1]):
+        if scale.layout in TILINGS and (len(scale.shape) != 2 or self.group is None or not scale.shape[1]):
             raise Invalid(
-                f"a shuffled scale needs two axes and a static number of groups above 1, but is {scale}"
+                f"a {scale.layout} scale needs two axes and a static number of groups above 1, but is {scale}"
             )
 
     def _check_groups(self, x: Tensor, scale: Tensor) -> None:
@@ -174,6 +179,31 @@ class QuantBounded(DynamicQuant, name="quant_bounded"):  # type: ignore[call-arg
     def check(self) -> None:
         super().check()
         self.check_single("amax_max")
+
+
+class QuantGlobal(DynamicQuant, name="quant_global"):  # type: ignore[call-arg]
+    """Does what `norm.quant` does with `f8E4M3FN` scales, after multiplying x by a global scale, as in NVFP4.
+
+    `scale = e4m3(global_scale * amax / qmax)`, and `q = saturate(round(v * global_scale / scale))`.
+
+        %q, %scale = "norm.quant_global"(%x, %global)
+            : (tensor<?x64xf32>, tensor<1xf32>) -> (tensor<?x64xf4E2M1FN>, tensor<?x4xf8E4M3FN>)
+    """
+
+    source: Operand
+    factor: Operand
+    smoothing: Sequence[Operand]
+    codes: Result
+    scales: Result
+
+    roles = {"x": Role.STREAMED, "global_scale": Role.SHARED, "smooth": Role.SHARED}
+    operand_counts = (2, 3)
+    known = {name: DynamicQuant.known[name] for name in (*_ENCODING, "group_size", "amax_min", "amax_max")}
+
+    def check(self) -> None:
+        checks.tensor("scale", self.results[1], [E4M3], laid_out=True)
+        super().check()
+        self.check_single("global_scale")
 
 
 class QuantStatic(Quantization, name="quant_static"):  # type: ignore[call-arg]

@@ -87,6 +87,7 @@ def _step(op: ir.OpView, callers: tuple[ir.OpView, ...]) -> _Step:
         options.update(
             group_size=op.group, scale_rule=options.get("scale_rule", "round_up" if op.is_mx else None)
         )
+        options["has_fp8_scales"] = op.has_fp8_scales
     if isinstance(op, ops.Amax):
         options["group_size"] = op.group
     elements = [Tensor.of(result).element for result in op.results]

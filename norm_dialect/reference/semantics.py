@@ -9,7 +9,7 @@ import numpy as np
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.reference.interval import Array, Estimate
 from norm_mlir.dialect.sizes import ceil_div
-from norm_mlir.dialect.types import Element, Shape
+from norm_mlir.dialect.types import E4M3, Element, Shape
 
 
 def _rmsnorm(
@@ -69,13 +69,20 @@ def _fused_add(x: Estimate, residual: Estimate) -> list[Estimate]:
 
 
 def _quant(
-    x: Estimate, smooth: Estimate | None = None, *, group_size: int | None, **options: Any
+    x: Estimate,
+    smooth: Estimate | None = None,
+    *,
+    group_size: int | None,
+    has_fp8_scales: bool,
+    **options: Any,
 ) -> list[Estimate]:
     encoding = {name: options.pop(name) for name in ("limits", "codes", "rounding") if name in options}
     v = x if smooth is None else x * smooth
     *leading, length = v.value.shape
     groups = _in_groups(v, group_size)
-    scale, divisor = _scale(groups.amax(), encoding["limits"][1], **options)
+    scale, divisor = (_fp8_scale if has_fp8_scales else _scale)(
+        groups.amax(), encoding["limits"][1], **options
+    )
     (q,) = _quant_static(groups, divisor, **encoding)
     return [
         q.rearranged(lambda q: q.reshape(*leading, q.shape[-2] * q.shape[-1])[..., :length]),
@@ -85,6 +92,29 @@ def _quant(
 
 def _quant_bounded(x: Estimate, bound: Estimate, *smooth: Estimate, **options: Any) -> list[Estimate]:
     return _quant(x, *smooth, amax_max=np.maximum(bound.value.item(), ops.SMALLEST_AMAX), **options)
+
+
+def _quant_global(x: Estimate, factor: Estimate, *smooth: Estimate, **options: Any) -> list[Estimate]:
+    return _quant(x, *smooth, global_scale=factor.value.item(), **options)
+
+
+def _fp8_scale(
+    amax: Estimate,
+    qmax: float,
+    *,
+    scale_rule: None,
+    amax_min: float = 0.0,
+    amax_max: float = np.inf,
+    global_scale: float = 1.0,
+) -> tuple[Estimate, Estimate]:
+    """Returns the e4m3 scale to store, and the one to divide by, which is infinite where the first is 0."""
+    assert E4M3.limits is not None
+    limits, factor = E4M3.limits, Estimate.exact(global_scale)
+    wanted = (
+        amax.through(lambda amax: np.clip(amax, amax_min, amax_max)) * factor / Estimate.exact(float(qmax))
+    )
+    scale = wanted.through(lambda scale: np.clip(scale, *limits)).rounded(E4M3)
+    return scale, scale.through(lambda scale: np.where(scale == 0, np.inf, scale / np.float64(global_scale)))
 
 
 def _scale(
@@ -196,6 +226,7 @@ SEMANTICS: dict[type, Callable[..., list[Estimate]]] = {
     ops.FusedAdd: _fused_add,
     ops.Quant: _quant,
     ops.QuantBounded: _quant_bounded,
+    ops.QuantGlobal: _quant_global,
     ops.QuantStatic: _quant_static,
     ops.Amax: _amax,
     ops.Rope: _rope,

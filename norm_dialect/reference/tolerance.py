@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from norm_mlir.dialect.reference.interval import Array, Estimate
-from norm_mlir.dialect.types import CODES, SHUFFLE_COLUMNS, SHUFFLE_ROWS, SHUFFLED, Element, Tensor
+from norm_mlir.dialect.types import CODES, TILINGS, Element, Tensor
 
 BIT_EQUAL_SHARE = 0.995
 BIT_EQUAL_SAMPLE = 100_000
@@ -13,15 +13,14 @@ BIT_EQUAL_SAMPLE = 100_000
 
 
 def unpack(stored: Array, type_: Tensor, rows: int) -> Array:
-    """Returns `stored` in the type's own shape. `rows` is its first size, without a shuffle's padding."""
+    """Returns `stored` in the type's own shape. `rows` is its first size, without the padding of tiles."""
     if type_.element.per_byte > 1:
         nibbles = np.stack([stored & 15, stored >> 4], axis=-1)
         return nibbles.reshape(*stored.shape[:-1], 2 * stored.shape[-1]).view(type_.element.dtype)
-    if type_.layout == SHUFFLED:
-        # In memory a tile runs by column mod 4, row mod 16, the columns' half, and the rows' half.
-        height, width = stored.shape
-        tiles = stored.reshape(height // SHUFFLE_ROWS, width // SHUFFLE_COLUMNS, 4, 16, 2, 2)
-        return tiles.transpose(0, 5, 3, 1, 4, 2).reshape(height, width)[:rows, : type_.shape[1]]
+    if tiling := TILINGS.get(type_.layout):
+        starts = tiling.row_offset(np.arange(rows), stored.shape[1])
+        found: Array = stored.ravel()[starts[:, None] + tiling.column_offset(np.arange(type_.shape[1] or 0))]
+        return found
     return stored
 
 

@@ -8,7 +8,7 @@ from llvmlite import binding as llvm
 
 from norm_mlir._aot.functions import Kernel
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.types import BYTE, ELEMENTS, SHUFFLE_PADDING, SHUFFLED, Element
+from norm_mlir.dialect.types import BYTE, ELEMENTS, TILINGS, Element
 from norm_mlir.lowering.abi import Argument, Interface
 from norm_mlir.passes.schedule.record import MAX_ROW_LENGTH
 
@@ -102,7 +102,7 @@ def _operand(interface: Interface, pointer: Argument, role: str) -> str:
     is_optional = pointer.kind == "output" and pointer.index in interface.optional
     use = "OPTIONAL" if is_optional else interface.role(pointer).name
     element = _type(tensor.element), tensor.element.size, tensor.element.per_byte
-    padding = SHUFFLE_PADDING if tensor.layout == SHUFFLED else (0, 0)
+    padding = TILINGS[tensor.layout].padding if tensor.layout in TILINGS else (0, 0)
     shape = ["DYNAMIC" if size is None else size for size in tensor.shape]
     layout = interface.grain(pointer), _braces(padding), len(shape), _braces(shape or [0])
     return _braces([use, f"ROLE_{role.upper()}", *element, *layout])

@@ -13,7 +13,7 @@ from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.reference import Reference
 from norm_mlir.dialect.reference.interval import Array
 from norm_mlir.dialect.reference.tolerance import Verdict, judge, unpack
-from norm_mlir.dialect.types import I1, INTEGERS, SHUFFLED, Shape, Tensor, format_shape
+from norm_mlir.dialect.types import I1, INTEGERS, TILINGS, Shape, Tensor, format_shape
 from norm_mlir.lowering.environment import host_threads
 from norm_mlir.passes.schedule.record import MAX_ROW_LENGTH
 
@@ -78,7 +78,7 @@ def check(reference: Reference, arguments: Sequence[Array], results: Sequence[Ar
         ]
     tables = reference.tables
     whole = max((a for i, a in enumerate(arguments) if i not in tables), key=lambda a: (a.ndim, a.size))
-    unpadded = (a for a, type_ in zip(results, reference.results) if a.ndim and type_.layout != SHUFFLED)
+    unpadded = (a for a, type_ in zip(results, reference.results) if a.ndim and type_.layout not in TILINGS)
     rows = len(next(unpadded, whole))
     results = [unpack(result, type_, rows) for result, type_ in zip(results, reference.results)]
     elements = [type_.element for type_ in reference.results]

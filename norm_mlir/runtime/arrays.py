@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.types import ELEMENTS, LAST_AXIS_OUTERMOST, SHUFFLED, Element
+from norm_mlir.dialect.types import ELEMENTS, LAST_AXIS_OUTERMOST, TILINGS, Element
 
 
 class View(NamedTuple):
@@ -85,7 +85,7 @@ class NumPyArrays:
     def empty(self, shape: tuple[int, ...], element: Element, place: Place, layout: str | None = None) -> Any:
         if layout in LAST_AXIS_OUTERMOST:
             return np.moveaxis(np.empty((shape[-1], *shape[:-1]), element.dtype), 0, -1)
-        return (np.zeros if layout == SHUFFLED else np.empty)(shape, element.dtype)
+        return (np.zeros if layout in TILINGS else np.empty)(shape, element.dtype)
 
     def copy(self, source: Any, destination: Any) -> None:
         destination[...] = source

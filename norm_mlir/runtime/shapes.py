@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.ops import Role
-from norm_mlir.dialect.types import PARTIAL_SUMS, SHUFFLED, Shape, Tensor, format_shape
+from norm_mlir.dialect.types import PARTIAL_SUMS, TILINGS, Shape, Tensor, format_shape
 from norm_mlir.lowering.abi import MAX_ROWS
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule.record import MAX_ROW_LENGTH
@@ -79,7 +79,7 @@ class KernelShapes:
         """Returns whether the kernel can store the result at `position` into `view`."""
         if view.address % view.element.size:
             return False
-        if self.outputs[position].layout == SHUFFLED:
+        if self.outputs[position].layout in TILINGS:
             return view.strides == (view.shape[1], 1)
         if self.outputs[position].layout == PARTIAL_SUMS:
             return _has_packed_slices(view)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.types import SHUFFLED, Tensor, memory_order
+from norm_mlir.dialect.types import TILINGS, Tensor, memory_order
 from norm_mlir.runtime.arrays import HOST, NUMPY, Place, View
 from norm_mlir.runtime.devices.driver import Driver
 
@@ -23,8 +23,8 @@ class Staging(ExitStack):
 
     def empty(self, shape: tuple[int, ...], type_: Tensor) -> View:
         """Allocates a tensor with the layout that `Arrays.empty` gives."""
-        if type_.layout == SHUFFLED:
-            return self.upload(NUMPY.empty(shape, type_.element, HOST, SHUFFLED), type_)
+        if type_.layout in TILINGS:
+            return self.upload(NUMPY.empty(shape, type_.element, HOST, type_.layout), type_)
         return self._allocate(shape, type_)
 
     def upload(self, array: Any, type_: Tensor) -> View:

@@ -146,6 +146,7 @@ _RULES: dict[type, Callable[..., list[Value]]] = {
     ops.FusedAdd: _fused_add,
     ops.Quant: quantization.quant,
     ops.QuantBounded: quantization.quant_bounded,
+    ops.QuantGlobal: quantization.quant_global,
     ops.QuantStatic: quantization.quant_static,
     ops.Amax: quantization.amax,
     ops.Rope: rotary.rope,

@@ -4,7 +4,7 @@ import numpy as np
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import arith, ir, math
-from norm_mlir.dialect.types import E8M0, Element, Tensor
+from norm_mlir.dialect.types import E4M3, E8M0, Element, Tensor
 from norm_mlir.dialect.values import Value, f32, integer, select
 from norm_mlir.passes.row_ops import IN_RANGE, SHRINK, mark_normal, reduce, spread
 
@@ -16,8 +16,16 @@ def quant_bounded(op: ops.QuantBounded, x: Value, bound: Value, smooth: Value | 
     return quant(op, x, smooth, bound.maximum(ops.SMALLEST_AMAX))
 
 
+def quant_global(op: ops.QuantGlobal, x: Value, factor: Value, smooth: Value | None = None) -> list[Value]:
+    return quant(op, x, smooth, global_scale=factor)
+
+
 def quant(
-    op: ops.DynamicQuant, x: Value, smooth: Value | None = None, bound: Value | None = None
+    op: ops.DynamicQuant,
+    x: Value,
+    smooth: Value | None = None,
+    bound: Value | None = None,
+    global_scale: Value | None = None,
 ) -> list[Value]:
     v = x if smooth is None else x * smooth
     amax = reduce("amax", v, group=op.group)
@@ -25,12 +33,15 @@ def quant(
         amax = amax.maximum(amax_min)
     if amax_max := bound or op.option("amax_max"):
         amax = amax.minimum(amax_max)
-    scale, inverse = _mx_scale(op, amax) if op.is_mx else _f32_scale(op, amax)
+    if op.has_fp8_scales:
+        scale, inverse = _fp8_scale(op, amax, global_scale)
+    else:
+        scale, inverse = _mx_scale(op, amax) if op.is_mx else _f32_scale(op, amax)
     if op.option("rounding") == "toward_zero" and not op.is_mx:
         # The largest element is exactly qmax, which noise must not cut to one less.
         inverse *= 1 + 3 * 2.0**-23
     # Otherwise only rounding errors can take an element past qmax.
-    overflows = amax_max or op.option("scale_rule") in ("even", "floor")
+    overflows = amax_max or op.has_fp8_scales or op.option("scale_rule") in ("even", "floor")
     overflows = overflows or op.option("guard") == "zero_or_nan"  # A row with a NaN is not scaled at all.
     # By AMD's manual, a conversion to fp8 gives NaN for anything above the largest code, however slightly.
     if _codes(op).has_nan and not (overflows or op.is_mx):
@@ -70,6 +81,27 @@ def _f32_scale(op: ops.DynamicQuant, amax: Value) -> tuple[Value, Value]:
     if op.limits[1] >= 4:  # Otherwise the largest scales have a subnormal reciprocal.
         mark_normal(inverse)
     return stored, inverse
+
+
+def _fp8_scale(op: ops.DynamicQuant, amax: Value, global_scale: Value | None) -> tuple[Value, Value]:
+    """Returns the e4m3 scale, and the global scale divided by it.
+
+    The scale is needed in f32 too, so an addition rounds it. The addend is the power of two whose last
+    place is e4m3's step at that magnitude, which leaves the count of steps in the sum's low bits.
+    """
+    form, factor = E4M3.minifloat, global_scale or 1.0
+    assert form is not None and form.nan is not None and E4M3.limits is not None
+    wanted = amax * (1 / op.limits[1]) if global_scale is None else amax * global_scale * (1 / op.limits[1])
+    magnitude, least = abs(wanted).minimum(E4M3.limits[1]), 128 - form.bias
+    exponent = (magnitude.bitcast(integer(32)) >> _MANTISSA_BITS).maximum(least)
+    addend = ((exponent + (_MANTISSA_BITS - form.mantissa)) << _MANTISSA_BITS).bitcast(f32())
+    shifted = magnitude + addend
+    code = ((exponent - least) << form.mantissa) + (shifted.bitcast(integer(32)) & 0xFF)
+    byte = select(wanted.equals(wanted), code | ((wanted.bitcast(integer(32)) >> 24) & 0x80), form.nan)
+    rounded = shifted - addend
+    divisor = select(wanted < 0.0, -rounded, rounded)
+    inverse = select(rounded.equals(0.0), 0.0, factor / divisor)
+    return byte.apply(arith.trunci, integer(8)).bitcast(E4M3.type), inverse
 
 
 def _mx_scale(op: ops.DynamicQuant, amax: Value) -> tuple[Value, Value]:

@@ -91,6 +91,52 @@ def test_add_rmsnorm_fp4quant(keeps_y, device):
         assert_matches(y_out, y.to(BF16))
 
 
+def nvfp4(y, global_scale=1.0):
+    blocks = y.double().cpu().unflatten(-1, (-1, 16)) * global_scale
+    scales = encoded(blocks.abs().amax(-1, keepdim=True) / 6, FP8)
+    return encoded((blocks / scales.double()).nan_to_num(0, 0, 0), FP4).flatten(-2), scales[..., 0]
+
+
+@pytest.mark.parametrize("global_scale", [None, 2688 / 5])
+@on_each_device
+def test_nvfp4(global_scale, device):
+    x, _, weight = operands(device)
+    x[1, 2, :16] = 0
+    given = global_scale and torch.tensor([global_scale], device=device)
+    codes, scales = launched(flashinfer.rmsnorm_fp4quant, x, weight, global_scale=given)
+    assert_matches((codes_of(codes), scales), nvfp4(rms(x) * weight, global_scale or 1))
+
+
+@on_each_device
+def test_silu_to_nvfp4(device):
+    x, _, weight = operands(device)
+    out = x.new_empty((2, 7, 64), dtype=torch.uint8).view(FP4)
+    codes, scales = launched(flashinfer.fused_rmsnorm_silu, x, weight, out=out)
+    assert codes is out
+    assert_matches((codes_of(codes), scales), nvfp4(F.silu(rms(x) * weight)))
+
+
+@pytest.mark.parametrize("block_size", [16, 32])
+@on_each_device
+def test_swizzled_scales(block_size, device):
+    x, residual, weight = operands(device, (2, 70, 160))
+    total, groups = x + residual, 160 // block_size
+    expected = flashinfer.rmsnorm_fp4quant(total, weight, block_size=block_size)
+    codes, tiles, plain = launched(
+        flashinfer.add_rmsnorm_fp4quant,
+        x,
+        residual,
+        weight,
+        block_size=block_size,
+        output_both_sf_layouts=True,
+    )
+    assert_matches((codes_of(codes), plain, residual), (codes_of(expected[0]), expected[1], total))
+    i, j, width = torch.arange(140)[:, None], torch.arange(groups), -(-groups // 4) * 4
+    places = i // 128 * 128 * width + j // 4 * 512 + i % 32 * 16 + i % 128 // 32 * 4 + j % 4
+    assert tiles.shape == (256 * width,)
+    assert torch.equal(tiles.view(torch.uint8).cpu()[places], plain.view(torch.uint8).cpu().flatten(0, 1))
+
+
 @on_each_device
 def test_inputs_that_tell_conventions_apart(device):
     x, residual, ones = row(device, 1, 2, 3, 4), row(device, 2**-8, 0, 0, 0), row(device, 1, 1, 1, 1)[0]
@@ -110,15 +156,17 @@ def test_inputs_that_tell_conventions_apart(device):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"block_size": 16}, "block_size is 16 .* NVFP4 is not supported"),
-        ({"scale_format": "e4m3"}, "scale_format is 'e4m3', but NVFP4"),
-        ({"global_scale": torch.ones(1)}, "global_scale is given, but it belongs to NVFP4"),
-        ({"is_sf_swizzled_layout": True}, "is_sf_swizzled_layout is set, but swizzled scales"),
-        ({"output_both_sf_layouts": True}, "output_both_sf_layouts is set"),
-        ({"block_scale_unswizzled": torch.ones(1)}, "block_scale_unswizzled is set"),
+        ({"block_size": 8}, "block_size must be"),
+        ({"scale_format": "e5m2"}, "scale_format must be"),
+        ({"block_size": 16, "global_scale": torch.ones(2)}, "global_scale must hold one value"),
+        (
+            {"is_sf_swizzled_layout": True, "block_scale": torch.ones(14, 4).byte()},
+            "hold 512 swizzled scales",
+        ),
+        ({"output_both_sf_layouts": True, "block_scale_unswizzled": torch.ones(1)}, "must be bytes of shape"),
     ],
 )
-def test_nvfp4_and_swizzled_scales_are_refused(arguments, message):
+def test_bad_fp4_arguments(arguments, message):
     with pytest.raises(NormError, match=message):
         flashinfer.add_rmsnorm_fp4quant(*operands("cpu"), **{"block_size": 32} | arguments)
 
@@ -126,15 +174,8 @@ def test_nvfp4_and_swizzled_scales_are_refused(arguments, message):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda x, w: flashinfer.rmsnorm_fp4quant(x, w), "NVFP4 is not supported"),
-        (
-            lambda x, w: flashinfer.rmsnorm_fp4quant(x, w, block_size=32, is_sf_swizzled_layout=True),
-            "swizzled",
-        ),
-        (
-            lambda x, w: flashinfer.fused_rmsnorm_silu(x, w, out=torch.empty(1, dtype=FP4)),
-            "x2 asks for NVFP4",
-        ),
+        (lambda x, w: flashinfer.rmsnorm_fp4quant(x[..., :72], w[:72]), "block_size 16 does not divide"),
+        (lambda x, w: flashinfer.fused_rmsnorm_silu(x, w, block_scale=w), "it belongs to an fp4 out"),
         (
             lambda x, w: flashinfer.rmsnorm_quant(x, x, w, w[0]),
             "out must have an fp8 dtype, but has torch.bfloat16",

@@ -433,3 +433,12 @@ func.func @amax_of_uneven_groups(%x: tensor<?x64xf32>) {
   %amax = "norm.amax"(%x) : (tensor<?x64xf32>) -> tensor<?x3xf32>
   return
 }
+
+// -----
+
+func.func @global_scale_without_fp8_scales(%x: tensor<?x64xf32>, %global: tensor<1xf32>) {
+  // expected-error @+1 {{scale must}}
+  %r:2 = "norm.quant_global"(%x, %global)
+      : (tensor<?x64xf32>, tensor<1xf32>) -> (tensor<?x64xi8>, tensor<?x4xf32>)
+  return
+}

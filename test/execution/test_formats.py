@@ -205,6 +205,30 @@ def test_groups_of_a_dynamic_row(machine, columns):
         machine.run(text, *inputs_for(text, 3, 48))
 
 
+@pytest.mark.parametrize("global_scale", [1, 100, -3, 0])
+def test_nvfp4(machine, global_scale):
+    text = one_op("quant_global", ["?x4096xbf16", "1xf32"], ["?x4096xf4E2M1FN", "?x256xf8E4M3FN"])
+    amax = np.arange(0x3800, 0x4600, 7, dtype=np.uint16).view(BF16).astype(np.float32)
+    amax[:3] = 0, np.inf, np.nan
+    with np.errstate(invalid="ignore"):
+        x = (amax[:, None] * np.linspace(-1, 0.9, 16)).astype(BF16).reshape(2, 4096)
+        wanted = np.clip(amax.astype(np.float64) * global_scale / 6, -448, 448)
+    _, scales = machine.check(text, x, np.full(1, global_scale, np.float32))
+    found, expected = (each.astype(np.float32).ravel() for each in (scales, wanted.astype(scales.dtype)))
+    assert np.isclose(found, expected, rtol=0, atol=0, equal_nan=True).mean() > 0.98 and np.isnan(found[2])
+
+
+@pytest.mark.parametrize("launch_limit", [1000, 130])
+def test_swizzled_scales(machine, monkeypatch, launch_limit):
+    monkeypatch.setattr(abi, "MAX_ROWS", launch_limit)
+    plain, swizzled = (norm_then_quant(96, "f4E2M1FN", f"6xf8E4M3FN{end}") for end in ("", ', "swizzled"'))
+    x, weight = inputs_for(plain, rows=170)
+    q, scales = machine.check(plain, x, weight)
+    padded = np.pad(scales.view(np.uint8), [(0, 256 - 170), (0, 8 - 6)])
+    expected = padded.reshape(2, 4, 32, 2, 4).transpose(0, 3, 2, 1, 4).reshape(256, 8)
+    assert same_bits(machine.check(swizzled, x, weight), (q, expected))
+
+
 def test_column_major_and_padded_scales(machine):
     plain = norm_then_quant(512, "f8E4M3FN", "4xf32")
     arguments = inputs_for(plain, rows=6)

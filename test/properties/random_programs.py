@@ -235,13 +235,18 @@ class _Function:
         ]
         if sizes and self._pick((False, True, True)):
             size = self._pick(sizes)
-            layouts = ["", "", "column_major", *["shuffled"] * (is_static and len(self._shape) == 2)]
+            layouts = [
+                "",
+                "",
+                "column_major",
+                *["shuffled", "swizzled"] * (is_static and len(self._shape) == 2),
+            ]
             groups = (*self._shape[:-1], Axis(-(-length // size), is_static))
-            scale = Value(groups, self._pick(("f32", "f8E8M0FNU")), self._pick(layouts))
+            scale = Value(groups, self._pick(("f32", "f8E8M0FNU", "f8E4M3FN")), self._pick(layouts))
             attributes.append(f"group_size = {size}")
         if scale.element == "f32":
             attributes += self._options(scale_min=["1.0e-3 : f32"], zero_scale=["0.0 : f32"])
-        else:
+        elif scale.element == "f8E8M0FNU":
             attributes += self._options(scale_rule=['"floor"', '"even"'])
         attributes += self._options(amax_min=["0.3 : f32"], amax_max=["1.3 : f32"])
         self._keep(*self._op("norm.quant", operands, [codes, scale], attributes))

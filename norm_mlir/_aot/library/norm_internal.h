@@ -45,7 +45,7 @@ typedef struct {
   norm_type type;
   int element_bytes, per_byte;
   int64_t grain;       // The columns that share an element; 0 if the whole row does.
-  int64_t padding[2];  // What the sizes of shuffled scales are rounded up to, or else 0.
+  int64_t padding[2];  // What the sizes of tiled scales are rounded up to, or else 0.
   int rank;
   int64_t shape[MAX_RANK];
 } Operand;

@@ -13,7 +13,7 @@ from norm_mlir._measure.timed.timing import Call
 from norm_mlir._measure.variants import POSITIONS, Variant, key_heads
 from norm_mlir.dialect.reference.interval import Array
 from norm_mlir.dialect.reference.tolerance import unpack
-from norm_mlir.dialect.types import I1, I64, INTEGERS, SHUFFLED, Element
+from norm_mlir.dialect.types import I1, I64, INTEGERS, TILINGS, Element
 from norm_mlir.torch._execution.arrays import DTYPES, ELEMENT_OF
 
 Tensors = Sequence[torch.Tensor]
@@ -110,7 +110,7 @@ class Sample:
     def __init__(self, case: Case, operands: Tensors) -> None:
         self._case, self._reference, shape = case, case.reference, case.shape
         axis = max(range(-len(shape), -1), key=shape.__getitem__, default=None)
-        if any(result.layout == SHUFFLED for result in case.reference.results):
+        if any(result.layout in TILINGS for result in case.reference.results):
             axis = None
         by_row = [position for position in range(len(case.reference.results)) if position not in case.sums]
         self._subsets = {_Subset(case, operands, axis, _SAMPLE_ELEMENTS, _SAMPLE_ROWS): by_row}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from norm_mlir import NormError
 from norm_mlir.dialect.sizes import round_up
-from norm_mlir.dialect.types import SHUFFLE_PADDING
+from norm_mlir.dialect.types import SHUFFLED, TILINGS
 
 E8M0 = torch.float8_e8m0fnu
 
@@ -26,7 +26,8 @@ def column_major(buffer: Tensor, x: Tensor, groups: int, mx: bool) -> Tensor:
 
 
 def shuffled_shape(rows: int, groups: int) -> tuple[int, int]:
-    return round_up(rows, SHUFFLE_PADDING[0]), round_up(groups, SHUFFLE_PADDING[1])
+    padding = TILINGS[SHUFFLED].padding
+    return round_up(rows, padding[0]), round_up(groups, padding[1])
 
 
 def start_of(buffer: Tensor, count: int, mx: bool) -> Tensor:

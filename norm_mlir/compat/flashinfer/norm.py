@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from norm_mlir.compat._arguments import FP8, fp8_format, require
+from norm_mlir.compat.flashinfer._fp4 import fp4_format, fp4_norm
 from norm_mlir.compat.flashinfer.cute_dsl import add_rmsnorm_fp4quant as add_rmsnorm_fp4quant
 from norm_mlir.compat.flashinfer.cute_dsl import rmsnorm_fp4quant as rmsnorm_fp4quant
 from norm_mlir.dialect.errors import NormError
@@ -109,11 +110,12 @@ def fused_rmsnorm_silu(
     out: torch.Tensor | None = None,
     block_scale: torch.Tensor | None = None,
 ) -> Any:
-    """`silu(rmsnorm(input))`. An fp8 `out` takes it unscaled."""
+    """`silu(rmsnorm(input))`. An fp8 `out` takes it unscaled, and an fp4 one comes with NVFP4 scales."""
     dtype = getattr(out, "dtype", None)
-    if dtype == torch.float4_e2m1fn_x2 or block_scale is not None:
-        asked = f"out of {dtype}" if block_scale is None else "block_scale"
-        raise NormError(f"{asked} asks for NVFP4, which is not supported; give out a 16-bit or an fp8 dtype")
+    if dtype == torch.float4_e2m1fn_x2:
+        return fp4_norm(input, weight, eps, fp4_format(), out, block_scale, activation="silu")
+    if block_scale is not None:
+        raise NormError(f"block_scale is given, but it belongs to an fp4 out, and out's dtype is {dtype}")
     if dtype not in FP8:
         return rms_norm(input, weight, eps, activation="silu", out=out)
     require(input=input)

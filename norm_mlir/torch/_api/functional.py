@@ -31,6 +31,7 @@ def rms_norm(
     quant: torch.dtype | Quant | None = None,
     smooth: torch.Tensor | None = None,
     scale: torch.Tensor | None = None,
+    global_scale: torch.Tensor | None = None,
     return_unquantized: bool | Literal["smoothed"] = False,
     return_stats: bool = False,
     out: Out = None,
@@ -54,6 +55,7 @@ def rms_norm(
         quant: The format to quantise y to with a scale for each row, or a `Quant`.
         smooth: Multiplies y's columns before they are quantised.
         scale: One f32 value to quantise by, in place of computed scales.
+        global_scale: One f32 value that multiplies y before it is quantised with e4m3 scales.
         return_unquantized: With `"smoothed"`, gives `y * smooth` in y's place.
         out: A tensor, or None, for each result. It may be x or `residual`.
     """
@@ -63,7 +65,8 @@ def rms_norm(
         "rmsnorm", eps, residual_dtype, round_sum, weight_offset, round_before_weight,
         gate_first, activation, dtype, return_unquantized, return_stats, quant,
     )  # fmt: skip
-    return call(request, options, (x, residual, weight, bias, smooth, scale, x_bias, gate), out, train)
+    tensors = (x, residual, weight, bias, smooth, scale, x_bias, gate, global_scale)
+    return call(request, options, tensors, out, train)
 
 
 def layer_norm(
@@ -85,6 +88,7 @@ def layer_norm(
     quant: torch.dtype | Quant | None = None,
     smooth: torch.Tensor | None = None,
     scale: torch.Tensor | None = None,
+    global_scale: torch.Tensor | None = None,
     return_unquantized: bool | Literal["smoothed"] = False,
     return_stats: bool = False,
     out: Out = None,
@@ -94,7 +98,8 @@ def layer_norm(
         "layernorm", eps, residual_dtype, round_sum, weight_offset, round_before_weight,
         gate_first, activation, dtype, return_unquantized, return_stats, quant,
     )  # fmt: skip
-    return call(request, options, (x, residual, weight, bias, smooth, scale, x_bias, gate), out, train)
+    tensors = (x, residual, weight, bias, smooth, scale, x_bias, gate, global_scale)
+    return call(request, options, tensors, out, train)
 
 
 def quantize(
@@ -105,11 +110,12 @@ def quantize(
     dtype: torch.dtype | None = None,
     smooth: torch.Tensor | None = None,
     scale: torch.Tensor | None = None,
+    global_scale: torch.Tensor | None = None,
     out: Out = None,
 ) -> Any:
     """Quantises x, or `x * silu(gate)`, and returns the codes and scales. See `rms_norm` for the keywords."""
     options = Options(None, dtype=dtype, quant=quant)
-    return call(request, options, (x, None, None, None, smooth, scale, None, gate), out)
+    return call(request, options, (x, None, None, None, smooth, scale, None, gate, global_scale), out)
 
 
 def partial_rms_norm(
@@ -123,7 +129,7 @@ def partial_rms_norm(
 ) -> Any:
     """Does `rms_norm` with the statistics of the first `columns` only. `options` may only set roundings."""
     counted = constant(x, _counted, x.shape[-1], columns)
-    tensors = (x, residual, weight, None, None, None, None, None, counted)
+    tensors = (x, residual, weight, *[None] * 6, counted)
     return call(request, Options("rmsnorm", eps, **options), tensors, None)
 
 
@@ -143,7 +149,7 @@ def bounded_rms_norm(
         if scale_ub.numel() != 1:
             raise NormError(f"scale_ub must hold one value, but has shape {tuple(scale_ub.shape)}")
         scale_ub = scale_ub.detach().reshape(()).to(x.device, torch.float32)
-    tensors = (x, residual, weight, *[None] * 6, scale_ub)
+    tensors = (x, residual, weight, *[None] * 7, scale_ub)
     return call(request, Options("rmsnorm", eps, **options), tensors, out, train)
 
 

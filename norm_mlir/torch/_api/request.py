@@ -19,8 +19,20 @@ from norm_mlir.torch._execution.call import Request
 from norm_mlir.torch._execution.description import Input, describe_layer
 from norm_mlir.torch._quant import settings_of
 
-ROLES = ("x", "residual", "weight", "bias", "smooth", "scale", "x_bias", "gate", "counted", "amax_max")
-_SINGLE = ("scale", "amax_max")
+ROLES = (
+    "x",
+    "residual",
+    "weight",
+    "bias",
+    "smooth",
+    "scale",
+    "x_bias",
+    "gate",
+    "global_scale",
+    "counted",
+    "amax_max",
+)
+_SINGLE = ("scale", "global_scale", "amax_max")
 _ROWS = ("x", "residual", "gate", "dy", "dtotal", "mean", "rstd")
 """The roles that have x's leading axes, and so never broadcast."""
 
@@ -103,6 +115,8 @@ def _check_options(options: Options, given: Mapping[str, torch.Tensor]) -> None:
     for role in ("smooth", "scale"):
         if role in given and options.quant is None:
             raise NormError(f"{role} is given, but quant is None")
+    if "global_scale" in given and getattr(options.quant, "scale_dtype", None) is None:
+        raise NormError("global_scale is given, but quant has no scale_dtype")
     if "smooth" in given and "scale" in given:
         raise NormError("smooth and scale are both given, but a static scale takes no smoothing")
 

@@ -23,7 +23,7 @@ from norm_mlir.torch._execution.dispatcher import needs_gradient
 def train(values: tuple[Any, ...], tensors: tuple[Any, ...], out: Any) -> Any:
     """Runs a call under autograd. `values` and `tensors` are the same as for `request`."""
     options = Options(*values)
-    x, residual, weight, bias, smooth, scale, x_bias, gate = tensors
+    x, residual, weight, bias, smooth, scale, x_bias, gate, *_ = tensors
     if options.quant is not None or out is not None:
         names = [role for role, each in zip(ROLES, tensors) if needs_gradient(each)]
         if not names:  # Dynamo could not tell. The op itself refuses a gradient.

@@ -9,7 +9,7 @@ import torch
 
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.sizes import round_up
-from norm_mlir.dialect.types import BYTE, COLUMN_MAJOR, E2M1, ELEMENTS, SHUFFLED, Element, memory_order
+from norm_mlir.dialect.types import BYTE, COLUMN_MAJOR, E2M1, ELEMENTS, TILINGS, Element, memory_order
 from norm_mlir.runtime.arrays import HOST, LIBRARIES, Place, View, unsupported_type
 from norm_mlir.runtime.devices.cuda import CUDA
 from norm_mlir.runtime.devices.hip import HIP
@@ -94,7 +94,7 @@ def new_result(
     alignment: int = 1,
 ) -> torch.Tensor:
     """Allocates a result. `alignment` pads the stride between rows or, if column-major, between columns."""
-    if layout == SHUFFLED:  # Kernels leave its padding alone.
+    if layout in TILINGS:  # Kernels leave its padding alone.
         return torch.zeros(shape, dtype=dtype, device=device)
     axes = list(order) if len(order) == len(shape) and not layout else memory_order(len(shape), layout)
     if alignment == 1:

@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.sizes import round_up
-from norm_mlir.dialect.types import E2M1, SHUFFLED
+from norm_mlir.dialect.types import E2M1, TILINGS
 from norm_mlir.torch._api.checks import check_tensor
 from norm_mlir.torch._execution.arrays import DTYPES, new_result
 from norm_mlir.torch._execution.custom_ops import KERNEL, KERNEL_OUT
@@ -81,7 +81,7 @@ def _completed(outs: Sequence[Any] | None, request: Request, x: torch.Tensor) ->
     completed = []
     for position, (rows, columns, dtype, layout) in enumerate(types):
         name, tensor = f"out[{position}]", None if outs is None else outs[position]
-        leading = (round_up(x.shape[0], rows),) if layout == SHUFFLED else x.shape[:-1]
+        leading = (round_up(x.shape[0], rows),) if layout in TILINGS else x.shape[:-1]
         shape = (*leading, columns)
         if tensor is None:
             alignment = request.scale_alignment if position == 1 else 1

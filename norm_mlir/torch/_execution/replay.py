@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import _C
 
-from norm_mlir.dialect.types import F32, PARTIAL_SUMS, SHUFFLED
+from norm_mlir.dialect.types import F32, PARTIAL_SUMS, TILINGS
 from norm_mlir.passes.schedule.record import MAX_ACCESS
 from norm_mlir.runtime.arrays import HOST, Place, View
 from norm_mlir.runtime.executable import BoundLaunch, recorders
@@ -180,7 +180,7 @@ def _replay_step(
     written = [len(inputs) + output for output in outputs]
     if not all(kernel.can_write(position, views[value]) for position, value in enumerate(written)):
         return None
-    zeroed = [output for output, type_ in zip(outputs, kernel.outputs) if type_.layout == SHUFFLED]
+    zeroed = [output for output, type_ in zip(outputs, kernel.outputs) if type_.layout in TILINGS]
     pointers = [*(step.operands[position] for position in kernel.used), *written]
     operands, stored, passed = ([views[i] for i in each] for each in (step.operands, written, pointers))
     launch, *more = kernel.plan(operands, stored, passed, place.device).launches

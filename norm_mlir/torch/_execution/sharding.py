@@ -6,7 +6,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.distributed.tensor._op_schema import OpSchema, OpStrategy, RuntimeSchemaInfo
 from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 
-from norm_mlir.dialect.types import SHUFFLED, Tensor
+from norm_mlir.dialect.types import TILINGS, Tensor
 from norm_mlir.torch._execution.custom_ops import KERNEL
 from norm_mlir.torch._execution.description import Signature, signature
 
@@ -39,7 +39,7 @@ def _strategy(schema: OpSchema) -> OpStrategy:
 def _shardable_axes(declared: Signature) -> list[int]:
     """Returns the dynamic leading axes, counted from the end. A static size is that of the whole tensor."""
     types = (*declared.inputs, *declared.results)
-    if declared.has_table or any(each.layout == SHUFFLED for each in types):
+    if declared.has_table or any(each.layout in TILINGS for each in types):
         return []
     axes = range(-max(len(each.shape) for each in types), -1)
     sizes = {axis: {each.shape[axis] for each in types if -axis <= len(each.shape)} for axis in axes}
