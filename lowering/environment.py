@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.passes.raising.take import NORMS, check_take
 
 DUMP_DIR, OVERRIDE_DIR = "NORM_DUMP_DIR", "NORM_OVERRIDE_DIR"
 INSERT = {"llvm": "AMD_INSERT_LLVM_IR", "asm": "AMD_INSERT_AMDGCN"}
@@ -38,6 +39,13 @@ def explain() -> bool:
     if text.lower() not in _ON + _OFF:
         raise NormError(f"NORM_EXPLAIN must be 1 or 0, but is '{text}'")
     return text.lower() in _ON
+
+
+def take(given: object, name: str) -> str:
+    """Returns the option `take`: what the user has `given` as `name`, or else `NORM_TAKE`, or "norms"."""
+    if given is None:
+        given, name = os.environ.get("NORM_TAKE") or NORMS, "NORM_TAKE"
+    return check_take(given, name)
 
 
 def path(variable: str) -> Path | None:

@@ -65,6 +65,14 @@ def rows(role: str, value: ir.Value, elements: Collection[Element] = FLOATS) -> 
     return found
 
 
+def static_rows(role: str, value: ir.Value) -> tuple[Tensor, int]:
+    """Checks rows of floats whose length is static, and returns that length too."""
+    found = rows(role, value)
+    if found.shape[-1] is None:
+        raise Invalid(f"{role} must have a static row length, but is {found}")
+    return found, found.shape[-1]
+
+
 def spans_columns(shape: Shape, x: Tensor) -> bool:
     return bool(shape) and broadcasts_to(shape, x.shape) and (shape[-1] != 1 or x.shape[-1] == 1)
 
@@ -142,3 +150,11 @@ def one_of(*choices: str) -> AttributeCheck:
             raise Invalid(f"has {unknown(name, attribute.value, choices)}")
 
     return check
+
+
+def column_map(name: str, attribute: ir.Attribute) -> None:
+    if not isinstance(attribute, ir.AffineMapAttr) or (
+        attribute.value.n_inputs,
+        len(attribute.value.results),
+    ) != (1, 1):
+        raise Invalid(f"'{name}' must be an affine map from one column to another, but is {attribute}")

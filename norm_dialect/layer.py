@@ -9,7 +9,7 @@ the options that are constants. The arguments are named by role, and a step is b
     q_weight, k_weight,         Two weights, and a mask that says which one each row takes.
     is_query
     counted                     Limits RMSNorm's statistics to some columns; see `_normalize_by_part`.
-    gate                        `silu(gate)` multiplies the norm's result or its input.
+    gate                        `silu(gate)` multiplies the norm's result or its input. See also `Gating`.
     smooth, scale               The quantiser's smoothing factors, or its static scale.
     amax_max                    An upper bound on the quantiser's amax, as one f32.
     global_scale                Multiplies the quantiser's e4m3 scales.
@@ -23,6 +23,7 @@ from typing import NamedTuple
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import arith, ir
 from norm_mlir.dialect.building import RowBuilder, build_function, build_op
+from norm_mlir.dialect.gating import Gating, build_gating
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import E8M0, F32, I1, Element, Tensor, per_row
 
@@ -50,7 +51,7 @@ class Layer(NamedTuple):
     """A layer's options. Those without a note mean what they do in `norm_mlir.torch.rms_norm`."""
 
     norm: str | None
-    """Is "rmsnorm" or "layernorm", or None for a quantiser alone."""
+    """Is "rmsnorm", "layernorm" or "l2norm", or None for a quantiser alone."""
     eps: float | None = None
     residual_dtype: Element | None = None
     round_sum: bool = True
@@ -63,6 +64,11 @@ class Layer(NamedTuple):
     quant: Quantizer | None = None
     rope: str | None = None
     """The `style` of a `norm.rope` that follows the norm."""
+    floor: float | None = None
+    gain: float | None = None
+    """These two are attributes of `norm.l2norm`."""
+    gating: Gating | None = None
+    """Makes the layer a gated activation of x, with no norm."""
     return_sum: bool = True
     return_unquantized: bool | str = False
     return_stats: bool = False
@@ -87,7 +93,7 @@ def build_layer(
     roles: list[str] = []
 
     def body(arguments: list[ir.Value]) -> list[ir.Value]:
-        build = _backward if "dy" in inputs else _forward
+        build = _backward if "dy" in inputs else _gated if layer.gating else _forward
         results = build(RowBuilder(inputs["x"].shape), layer, dict(zip(inputs, arguments)))
         roles.extend(sorted(results, key=order.index) if order else results)
         return [results[role] for role in roles]
@@ -127,6 +133,17 @@ def _forward(rows: RowBuilder, layer: Layer, given: _ByRole) -> _ByRole:
     return results | total | statistics
 
 
+def _gated(rows: RowBuilder, layer: Layer, given: _ByRole) -> _ByRole:
+    assert layer.gating is not None
+    if layer.gating.interleaved:
+        rows = RowBuilder((*rows.shape[:-1], (rows.shape[-1] or 0) // 2))
+    element = layer.dtype or (F32 if layer.quant else Tensor.of(given["x"]).element)
+    y = rows.converted(build_gating(rows, layer.gating, given["x"], given.get("gate")), element)
+    if layer.quant:
+        return _quantize(rows, layer.quant, given, y)
+    return {"y": y if layer.gating.interleaved else rows.apply(ops.Rows, y, element=element)}
+
+
 def _add(rows: RowBuilder, layer: Layer, given: _ByRole) -> tuple[ir.Value, _ByRole]:
     """Returns the norm's input, and the sum if it is a result."""
     x, residual = given["x"], given.get("residual")
@@ -151,10 +168,11 @@ def _normalize(
     if bias is not None and (weight is None or weight.type != bias.type):
         # The ops take a bias only beside a weight of its own type.
         weight, bias = rows.ones() if weight is None else rows.converted(weight), rows.converted(bias)
-    op = ops.LayerNorm if layer.norm == "layernorm" else ops.RMSNorm
+    op = {"layernorm": ops.LayerNorm, "l2norm": ops.L2Norm}.get(layer.norm or "", ops.RMSNorm)
     saved = op.result_roles[1:] if layer.return_stats else ()
     types = [Tensor(rows.shape, element), *[Tensor(per_row(rows.shape), F32)] * len(saved)]
-    y, *statistics = build_op(op, [x, weight, bias], types, {"eps": layer.eps, **_weight_attributes(layer)})
+    attributes = {"eps": layer.eps, "floor": layer.floor, "gain": layer.gain, **_weight_attributes(layer)}
+    y, *statistics = build_op(op, [x, weight, bias], types, attributes)
     return y, dict(zip(saved, statistics))
 
 

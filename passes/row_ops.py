@@ -31,3 +31,9 @@ def spread(reduced: Value, like: Value, group: int | None) -> Value:
     if group is None:
         return reduced.broadcast(like.type)
     return Value(ops.Broadcast.create([reduced.ir], [like.type], group_size=group)[0])
+
+
+def gather(operands: list[ir.Value], type_: ir.Type, column: ir.AffineExpr) -> Value:
+    """Builds a `norm.gather` that reads `column`, an expression of the result's own column."""
+    columns = ir.AffineMapAttr.get(ir.AffineMap.get(1, 0, [column]))
+    return Value(ops.Gather.create(operands, [type_], columns=columns)[0])

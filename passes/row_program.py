@@ -66,7 +66,12 @@ class RowProgram:
         every_reduction = [op for op in self.ops if isinstance(op, ops.Reduce)]
         self.reductions = [op for op in every_reduction if not op.option("group_size")]
         """Those over whole rows, which end a pass."""
-        self.gathers = [op for op in self.ops if isinstance(op, ops.Gather)]
+        self.slices = [op for op in self.ops if _resizes(op)]
+        """The gathers from an input whose row length is not the kernel's, which no result can alias."""
+        self.gathers = [op for op in self.ops if isinstance(op, ops.Gather) and not _resizes(op)]
+        """The other gathers, for which a row must stay in the registers of one wave."""
+        self.resized = self._find_resized()
+        """The inputs that `slices` read."""
         self.tables = self._find_tables()
         """The inputs whose rows are picked by position."""
         self.sums = [op for op in self.ops if isinstance(op, ops.SumRows)]
@@ -106,6 +111,17 @@ class RowProgram:
                 raise IRError.at(op, "a table must be an argument of the kernel that serves as nothing else")
         return [position for position, value in enumerate(self.inputs) if any(map(ops.is_table, value.uses))]
 
+    def _find_resized(self) -> list[int]:
+        for op in self.slices:
+            if op.operands[0] not in self.inputs or not all(map(_resizes, users(op.operands[0]))):
+                raise IRError.at(op, "rows of another length must be an argument that only gathers read")
+        return sorted({self.inputs.index(op.operands[0]) for op in self.slices})
+
+    def _shape_as_read(self, position: int) -> Shape:
+        """Returns an input's shape, with the kernel's row length if it is read through `slices`."""
+        shape = shape_of(self.inputs[position].type)
+        return (*shape[:-1], *self.shape[-1:]) if position in self.resized else shape
+
     def _spans_row(self, value: ir.Value) -> bool:
         shape = shape_of(value.type)
         return bool(shape) and (shape[-1] != 1 or self.shape[-1:] == (1,))
@@ -134,13 +150,14 @@ class RowProgram:
     def _find_x(self, function: ir.OpView) -> int:
         """The input that gives the kernel its shape, after checking that everything fits that shape."""
         rows = [op.operands[0] for op in self.ops if isinstance(op, ops.Reduce | ops.SumRows)]
-        rows += [op.result for op in self.gathers]
+        rows += [op.result for op in (*self.gathers, *self.slices)]
         layout = PARTIAL_SUMS if self.adds_slices else None
         workspaces = [op.result for op in self.sums]
-        inputs = [Tensor.of(self.inputs[i]) for i in self.used if i not in self.tables]
+        read = [i for i in self.used if i not in self.tables]
+        inputs = [Tensor.of(self.inputs[i]) for i in read]
         fits = (
             all(shape_of(value.type) == self.shape for value in rows)
-            and all(broadcasts_to(input.shape, self.shape) for input in inputs)
+            and all(broadcasts_to(self._shape_as_read(i), self.shape) for i in read)
             and all(
                 input.element.name in _MOVED and input.layout in (layout, SCALAR.layout) for input in inputs
             )
@@ -157,7 +174,7 @@ class RowProgram:
                 f"a kernel on rows of {format_shape(self.shape)} needs an input of that shape, not only "
                 "constants and broadcasts, and its other inputs must broadcast to it",
             )
-        return self.streamed[0]
+        return min(self.streamed, key=self.resized.__contains__)
 
     def _shape_at(self, grain: int) -> Shape:
         if self.adds_slices:
@@ -205,7 +222,7 @@ class RowProgram:
     @property
     def streamed(self) -> list[int]:
         """The inputs of x's shape, which come from memory; the others are shared by rows and stay cached."""
-        return [i for i in self.used if shape_of(self.inputs[i].type) == self.shape and i not in self.tables]
+        return [i for i in self.used if self._shape_as_read(i) == self.shape and i not in self.tables]
 
     @property
     def streamed_outputs(self) -> list[int]:
@@ -239,6 +256,11 @@ class RowProgram:
     def length_multiple(self) -> int:
         """What a row's length must be a multiple of, to hold whole groups and whole bytes of codes."""
         return math.lcm(*self.whole_groups, *(output.element.per_byte for output in self.output_types))
+
+
+def _resizes(op: ir.OpView) -> bool:
+    is_plain = isinstance(op, ops.Gather) and not ops.reads_table(op)
+    return is_plain and shape_of(op.operands[0].type)[-1] != shape_of(op.result.type)[-1]
 
 
 def _check(op: ir.OpView, pass_name: str) -> None:

@@ -12,9 +12,11 @@ from norm_mlir.dialect.diagnostics import IRError, Source, located_in
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.rewriting import walk
 from norm_mlir.dialect.user_input import find_float
+from norm_mlir.lowering import environment
 from norm_mlir.passes.kernels import is_kernel
 from norm_mlir.passes.raising import raise_sites
 from norm_mlir.passes.raising.explain.report import ImportReport
+from norm_mlir.passes.raising.take import TAKES
 from norm_mlir.tools import command
 
 _BATCH, _SEQUENCE = 2, 128
@@ -34,6 +36,9 @@ def _parser() -> command.Parser:
     parser.add_argument("--explain", action="store_true", help="give each near miss's location and reason")
     parser.add_argument(
         "--f32-statistics", action="store_true", help="compute statistics in f32 where the model uses 16 bits"
+    )
+    parser.add_argument(
+        "--take", choices=TAKES, help="with rows, also raise rope and gated activations (default: norms)"
     )
     parser.add_argument("--mlir-print-debuginfo", action="store_true", help="print locations")
     hub = parser.add_argument_group("for a Hugging Face model, of which only the config is read")
@@ -92,6 +97,7 @@ def _from_pytorch(options: argparse.Namespace) -> ir.Module:
 def main(arguments: Sequence[str]) -> int:
     options = _parser().parse(arguments)
     _check_flags(options)
+    take = environment.take(options.take, "--take")
     module, source = _read(options)
     with session(), located_in(source):
         functions = walk(module.operation, "func.func")
@@ -99,7 +105,7 @@ def main(arguments: Sequence[str]) -> int:
             raise IRError.at(kernel, "this IR is past --norm-fuse, so there is nothing to import")
         report = ImportReport(source)
         for function in functions:
-            raise_sites(function, options.f32_statistics, report.add)
+            raise_sites(function, options.f32_statistics, take, report.add)
         verify(module.operation)
         summary = report.render(module, options.explain)
         text = module.operation.get_asm(enable_debug_info=options.mlir_print_debuginfo)

@@ -62,6 +62,8 @@ class Addresses:
                 offset += self.indices.leading[axis] * self._arguments[stride]
         if (grain := self.interface.grain(pointer)) > 1 or self.interface.is_workspace(pointer):
             return self._view(pointer, offset, self.place_of_group(pointer, (self.length - 1) // grain) + 1)
+        if pointer.kind == "input" and tensor.shape[-1:] not in ((), (1,), (None,)):
+            return self._view(pointer, offset, index(tensor.shape[-1] or 0))  # It may not be the kernel's.
         return self._view(pointer, offset, self.length // tensor.element.per_byte if grain else index(1))
 
     def place_of_group(self, pointer: Argument, group: Value) -> Value:

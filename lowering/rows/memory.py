@@ -53,7 +53,8 @@ class RowMemory:
             places, mask = self._addresses.place_of_group(pointer, slices), self._mask(chunk, 1)
             return Value(vector.gather(type_, view, [index(0).ir], places.ir, mask, self._filler(type_)))
         if chunk.maps:
-            loaded = self._gather(type_, view, chunk, alignment)
+            length = self._interface.tensor(pointer).shape[-1] or self._row.schedule.row_length
+            loaded = self._gather(type_, view, chunk, alignment, length)
         else:
             loaded = self._read(type_, view, chunk, alignment)
         shapes = self._interface.tensor(pointer).shape, self._interface.inputs[self._interface.x].shape
@@ -77,17 +78,20 @@ class RowMemory:
         if self._row.schedule.cache_hint in (*hints, "stream"):
             op.attributes[STREAMS] = ir.UnitAttr.get()
 
-    def _gather(self, type_: ir.Type, view: ir.Value, chunk: Chunk, row_alignment: int) -> ir.Value:
+    def _gather(
+        self, type_: ir.Type, view: ir.Value, chunk: Chunk, row_alignment: int, length: int
+    ) -> ir.Value:
         schedule, size = self._row.schedule, type_.element_type.width // 8
-        window = columns.window(chunk.source_of(np.arange(schedule.row_length)), schedule.vector_width)
-        alignment = math.gcd(row_alignment, window[1] * size) if window else size
+        read = chunk.source_of(np.arange(schedule.row_length))
+        window = columns.window(read, schedule.vector_width, length)
+        alignment = math.gcd(row_alignment, window.multiple * size) if window else size
         indices, mask = self._row.columns(chunk), self._mask(chunk, 1)
         loaded = vector.gather(
             type_, view, [index(0).ir], indices.ir, mask, self._filler(type_), alignment=size
         )
         if window:
             fields = {
-                "shuffle": ir.DenseI32ArrayAttr.get(window[0]),
+                "shuffle": ir.DenseI32ArrayAttr.get(window.shuffle),
                 "alignment": integer_attribute(alignment),
             }
             loaded.owner.attributes[WINDOW] = ir.DictAttr.get(fields)

@@ -21,7 +21,7 @@ def emit_slice(
     start = Addresses(interface, arguments, row)
     outer, steps = RowEmitter(program, start), start.indices.steps()
     sums = [op.result for op in program.sums] if schedule.resident else []
-    early = [i for i in program.used if schedule.lookahead and i not in program.tables]
+    early = [i for i in program.used if schedule.lookahead and i not in (*program.tables, *program.resized)]
     fixed = [program.inputs[i] for i in early if not program.follows_sums(i)]
     moving = [program.inputs[i] for i in early if program.follows_sums(i)]
 

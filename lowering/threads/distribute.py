@@ -140,8 +140,12 @@ class _Rules:
         places = (select(Value(op.mask), Value(op.indices), 0) + Value(op.offsets[0])).elements()
         if WINDOW in op.attributes and self._schedule.whole_vectors:
             shuffle, alignment = (op.attributes[WINDOW][field] for field in ("shuffle", "alignment"))
-            type_ = ir.VectorType.get([max(shuffle) + 1], op.result.type.element_type)
-            start = places[list(shuffle).index(0)]
+            if (size := max(shuffle) + 1) > len(places):  # An aligned pair of vectors.
+                size = 2 * len(places)
+                start = places[0] // size * size
+            else:
+                start = places[list(shuffle).index(0)]
+            type_ = ir.VectorType.get([size], op.result.type.element_type)
             loaded = Value(vector.load(type_, op.base, [start.ir], alignment=alignment)).pick(shuffle)
         else:
             loaded = from_elements([Value(memref.load(op.base, [place.ir])) for place in places])

@@ -196,7 +196,11 @@ class _Lowering:
         """Yields the tensors that give the size of `axis`, best first, each with a group size as factor."""
         yield from ((value, None) for value in reached if value not in self._pending and _spans(value, axis))
         for op in (self._pending[value] for value in reached if value in self._pending):
-            if _looks_up(op) and len(op.operands) == 1 and _spans(op.result, axis):
+            if (
+                _looks_up(op)
+                and len(op.operands) == 1
+                and _spans(op.operands[0] if axis < -1 else op.result, axis)
+            ):
                 yield op.operands[0], op.option("group_size") if axis == -1 else None
         yield from ((value, None) for value in self._implied if _spans(value, axis))
 
@@ -209,7 +213,7 @@ def _spans(value: ir.Value, axis: int) -> bool:
 def _look_up(op: ops.NormOp, loops: int, position: ir.Value | None = None) -> ir.Value:
     """Returns the current element of a gather, or of a broadcast by groups."""
     source = op.operands[0]
-    *row, column = place(shape_of(op.result.type), loops)
+    row, column = place(shape_of(source.type), loops)[:-1], place(shape_of(op.result.type), loops)[-1]
     if position is not None:
         wanted = Value(arith.index_cast(ir.IndexType.get(), position))
         row = [select(wanted < 0, 0, wanted).minimum(Value(tensor.dim(source, index(0).ir)) - 1)]

@@ -2,7 +2,14 @@
 
 from norm_mlir.dialect.ops.backward import Backward, LayerNormBackward, RMSNormBackward
 from norm_mlir.dialect.ops.base import NormDialect, NormOp, Role, is_table
-from norm_mlir.dialect.ops.normalization import FusedAdd, LayerNorm, Normalization, RMSNorm
+from norm_mlir.dialect.ops.normalization import (
+    SMALLEST_FLOOR,
+    FusedAdd,
+    L2Norm,
+    LayerNorm,
+    Normalization,
+    RMSNorm,
+)
 from norm_mlir.dialect.ops.quantization import (
     MX_BLOCK,
     SMALLEST_AMAX,
@@ -14,12 +21,14 @@ from norm_mlir.dialect.ops.quantization import (
     Quantization,
     QuantStatic,
 )
-from norm_mlir.dialect.ops.rotary import Rope, Rotate
+from norm_mlir.dialect.ops.rotary import Rope, Rotate, Turn
 from norm_mlir.dialect.ops.row import Broadcast, Column, Gather, Reduce, SumRows, reads_table
+from norm_mlir.dialect.ops.selection import Rows, Slice
 
 LAYER_OPS = (
     RMSNorm,
     LayerNorm,
+    L2Norm,
     FusedAdd,
     Quant,
     QuantBounded,
@@ -28,6 +37,9 @@ LAYER_OPS = (
     Amax,
     Rope,
     Rotate,
+    Turn,
+    Rows,
+    Slice,
     RMSNormBackward,
     LayerNormBackward,
 )

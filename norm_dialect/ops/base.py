@@ -108,7 +108,7 @@ def is_table(use: ir.OpOperand) -> bool:
 def _attribute(name: str, value: Any) -> ir.Attribute:
     if isinstance(value, ir.Attribute):
         return value
-    if name == "group_size":
+    if name in ("group_size", "start", "step", "width"):
         return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
     if isinstance(value, Element):
         return ir.TypeAttr.get(value.type)

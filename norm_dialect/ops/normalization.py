@@ -8,6 +8,8 @@ from norm_mlir.dialect.ops.base import NormOp, Operand, Result, Role
 from norm_mlir.dialect.types import F32, FLOATS, per_row
 
 WEIGHT_OPTIONS = {"weight_offset": checks.f32(), "round_before_weight": checks.float_type}
+SMALLEST_FLOOR = 2.0**-100
+"""The least floor of an L2 norm, whose reciprocal must be finite."""
 
 
 class Normalization(NormOp):
@@ -56,6 +58,23 @@ class LayerNorm(Normalization, name="layernorm"):  # type: ignore[call-arg]
 
     result_roles = ("y", "mean", "rstd")
     result_counts = (1, 3)
+
+
+class L2Norm(Normalization, name="l2norm"):  # type: ignore[call-arg]
+    """Divides each row, which has a static length, by its Euclidean length.
+
+    `x * gain / max(sqrt(sum(x * x) + eps), floor)` stands where `norm.rmsnorm` has `x * rstd`.
+
+        %y = "norm.l2norm"(%x) {floor = 1.0e-12 : f32} : (tensor<?x64xf32>) -> tensor<?x64xf32>
+    """
+
+    result_roles = ("y",)
+    known = {**Normalization.known, "floor": checks.f32(least=SMALLEST_FLOOR), "gain": checks.f32()}
+    required = ()  # type: ignore[assignment]
+
+    def check(self) -> None:
+        checks.static_rows("x", self.operands[0])
+        Normalization.check(self)
 
 
 class FusedAdd(NormOp, name="fused_add"):  # type: ignore[call-arg]

@@ -1,19 +1,12 @@
 """Rotary position embedding."""
 
-from norm_mlir.dialect import checks
+from norm_mlir.dialect import checks, columns
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.checks import Invalid
 from norm_mlir.dialect.ops.base import NormOp, Operand, Result, Role
-from norm_mlir.dialect.types import FLOATS, Tensor
+from norm_mlir.dialect.types import FLOATS, broadcasts_to, per_row
 
 _STYLE = {"style": checks.one_of("half", "interleaved")}
-
-
-def _static_rows(value: ir.Value) -> tuple[Tensor, int]:
-    x = checks.rows("x", value)
-    if x.shape[-1] is None:
-        raise Invalid(f"x must have a static row length, but is {x}")
-    return x, x.shape[-1]
 
 
 class Rope(NormOp, name="rope"):  # type: ignore[call-arg]
@@ -37,7 +30,7 @@ class Rope(NormOp, name="rope"):  # type: ignore[call-arg]
     known = _STYLE
 
     def check(self) -> None:
-        x, length = _static_rows(self.operands[0])
+        x, length = checks.static_rows("x", self.operands[0])
         rotary = checks.table(self.operands[1], self.operands[2], x.shape)
         if rotary % 2 or rotary > length or (self.option("style") == "interleaved" and length % 2):
             raise Invalid(f"cannot turn {rotary} columns, in pairs, of a row of {length}")
@@ -57,7 +50,64 @@ class Rotate(NormOp, name="rotate"):  # type: ignore[call-arg]
     known = _STYLE
 
     def check(self) -> None:
-        x, length = _static_rows(self.operands[0])
+        x, length = checks.static_rows("x", self.operands[0])
         if length % 2:
             raise Invalid(f"x must have an even row length, but is {x}")
         checks.tensor("y", self.results[0], [x.element], x.shape)
+
+
+class Turn(NormOp, name="turn"):  # type: ignore[call-arg]
+    """Is a rope that is given its cosines and sines as tensors, whose leading axes broadcast to x's.
+
+    It turns `width` columns from `start` on, by default all, and the others pass unchanged. Counted from
+    `start`, `y[c] = x[own(c)] * cos[cos_columns(c)] + sign(c) * x[partner(c)] * sin[sin_columns(c)]`.
+    `style` says which columns are partners, and `negate` which one of a pair has the sign -1.
+    `round_products` rounds both products to a type before they are added.
+
+        %y = "norm.turn"(%x, %cos, %sin)
+            {cos_columns = affine_map<(c) -> (c mod 32)>, sin_columns = affine_map<(c) -> (c mod 32)>}
+            : (tensor<?x8x64xbf16>, tensor<?x1x32xf32>, tensor<?x1x32xf32>) -> tensor<?x8x64xbf16>
+    """
+
+    source: Operand
+    cosines: Operand
+    sines: Operand
+    turned: Result
+
+    roles, result_roles = {"x": Role.STREAMED, "cos": Role.SHARED, "sin": Role.SHARED}, ("y",)
+    operand_counts = (3,)
+    known = {
+        "style": checks.one_of(*columns.PAIRINGS),
+        "negate": checks.one_of("first", "second", "neither"),
+        "start": checks.whole(least=0),
+        "width": checks.whole(least=2),
+        "round_products": checks.float_type,
+        "cos_columns": checks.column_map,
+        "sin_columns": checks.column_map,
+    }
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The first column that is turned, and how many are."""
+        start = self.option("start") or 0
+        return start, self.option("width") or self.operands[0].type.shape[-1] - start
+
+    def columns_of(self, role: str) -> ir.AffineMap:
+        """Returns the map from a turned column to its column of "cos" or "sin"."""
+        found = self.option(f"{role}_columns")
+        return ir.AffineMap.get_identity(1) if found is None else found
+
+    def check(self) -> None:
+        x, length = checks.static_rows("x", self.operands[0])
+        start, width = self.span
+        if width < 2 or width % 2 or start + width > length:
+            raise Invalid(f"cannot turn {width} columns, in pairs, from column {start} of a row of {length}")
+        for role, operand in zip(("cos", "sin"), list(self.operands)[1:]):
+            table, size = checks.static_rows(role, operand)
+            if not broadcasts_to(per_row(table.shape), x.shape):
+                raise Invalid(f"the leading axes of {role} must broadcast to those of {x}, but it is {table}")
+            if not columns.stays_within(self.columns_of(role), width, size):
+                raise Invalid(
+                    f"'{role}_columns' must stay from 0 to {size - 1}, but is {self.columns_of(role)}"
+                )
+        checks.tensor("y", self.results[0], FLOATS, x.shape)

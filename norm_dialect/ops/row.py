@@ -127,18 +127,11 @@ class Broadcast(NormOp, name="broadcast"):  # type: ignore[call-arg]
             raise Invalid(f"cannot broadcast {source} to {result}")
 
 
-def _column_map(name: str, attribute: ir.Attribute) -> None:
-    if not isinstance(attribute, ir.AffineMapAttr) or (
-        attribute.value.n_inputs,
-        len(attribute.value.results),
-    ) != (1, 1):
-        raise Invalid(f"'{name}' must be an affine map from one column to another, but is {attribute}")
-
-
 class Gather(NormOp, name="gather"):  # type: ignore[call-arg]
     """Reads other columns: `y[..., c] = x[..., columns(c)]`. Part of a row program.
 
-    With positions, x is a table, and each row of y reads the table's row at its position.
+    With positions, x is a table, and each row of y reads the table's row at its position. Without them, an
+    x of another row length than y's must be an argument of the kernel, and its leading axes may broadcast.
 
         %y = "norm.gather"(%x) {columns = affine_map<(c) -> ((c + 32) mod 64)>}
             : (tensor<?x64xf32>) -> tensor<?x64xf32>
@@ -150,7 +143,7 @@ class Gather(NormOp, name="gather"):  # type: ignore[call-arg]
 
     roles, result_roles = {"x": Role.STREAMED, "positions": Role.SHARED}, ("y",)
     operand_counts = (1, 2)
-    known = {"columns": _column_map}
+    known = {"columns": checks.column_map}
     required = ("columns",)
 
     def role_of(self, position: int) -> Role:
@@ -159,10 +152,12 @@ class Gather(NormOp, name="gather"):  # type: ignore[call-arg]
     def check(self) -> None:
         x = checks.rows("x", self.operands[0])
         y = checks.rows("y", self.results[0], [x.element])
-        if (positions := self.operand("positions")) is None:
-            checks.tensor("x", self.operands[0], FLOATS, y.shape)
-        else:
+        if (positions := self.operand("positions")) is not None:
             checks.table(self.operands[0], positions, y.shape)
+        elif x.shape[-1] == y.shape[-1]:
+            checks.tensor("x", self.operands[0], FLOATS, y.shape)
+        elif not broadcasts_to(per_row(x.shape), y.shape):
+            raise Invalid(f"the leading axes of {x} must broadcast to those of {y}")
         if not x.shape[-1] or not y.shape[-1]:
             raise Invalid(f"needs static row lengths, but maps {x} to {y}")
         if not columns.stays_within(self.option("columns"), y.shape[-1], x.shape[-1]):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from norm_mlir.dialect import elementwise, ops
+from norm_mlir.dialect import columns, elementwise, ops
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.reference.interval import Array, Estimate
@@ -78,8 +78,12 @@ def _step(op: ir.OpView, callers: tuple[ir.OpView, ...]) -> _Step:
     if type(op) not in SEMANTICS:
         raise IRError.at(op, f"'{name_of(op)}' has no reference; give the IR from before --norm-decompose")
     options = {name: op.option(name) for name in op.known if name in op.attributes}
-    if isinstance(op, ops.Broadcast):
+    if isinstance(op, ops.Broadcast | ops.Slice):
         options["shape"] = shape_of(op.result.type)
+    if isinstance(op, ops.Turn):
+        options["start"], options["width"] = op.span
+        for role in ("cos", "sin"):
+            options[f"{role}_columns"] = columns.apply(op.columns_of(role), np.arange(options["width"]))
     if isinstance(op, ops.Quantization):
         options.pop("qmax", None)
         options.update(limits=op.limits, codes=Tensor.of(op.results[0]).element)

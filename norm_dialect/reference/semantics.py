@@ -6,30 +6,38 @@ from typing import Any
 
 import numpy as np
 
-from norm_mlir.dialect import ops
+from norm_mlir.dialect import columns, ops
 from norm_mlir.dialect.reference.interval import Array, Estimate
 from norm_mlir.dialect.sizes import ceil_div
-from norm_mlir.dialect.types import E4M3, Element, Shape
+from norm_mlir.dialect.types import E4M3, F32, Element, Shape
 
 
-def _rmsnorm(
-    x: Estimate,
+def _rmsnorm(x: Estimate, *affine: Estimate, eps: float, **options: Any) -> list[Estimate]:
+    rstd = ((x * x).mean() + Estimate.exact(eps)).rsqrt()
+    return [_weighted(x * rstd, *affine, **options), rstd]
+
+
+def _l2norm(
+    x: Estimate, *affine: Estimate, eps: float = 0.0, floor: float = 0.0, gain: float = 1.0, **options: Any
+) -> list[Estimate]:
+    squares = (x * x).mean() * Estimate.exact(float(x.value.shape[-1])) + Estimate.exact(eps)
+    inverse = squares.through(lambda squares: np.maximum(squares, floor**2)).rsqrt()
+    return [_weighted(x * (inverse * Estimate.exact(gain)), *affine, **options)]
+
+
+def _weighted(
+    y: Estimate,
     weight: Estimate | None = None,
     bias: Estimate | None = None,
     *,
-    eps: float,
     weight_offset: float = 0.0,
     round_before_weight: Any = None,
-) -> list[Estimate]:
-    rstd = ((x * x).mean() + Estimate.exact(eps)).rsqrt()
-    y = x * rstd
+) -> Estimate:
     if round_before_weight is not None:
         y = y.rounded(round_before_weight)
     if weight is not None:
         y = y * weight.add_once(Estimate.exact(weight_offset))
-    if bias is not None:
-        y = y + bias
-    return [y, rstd]
+    return y if bias is None else y + bias
 
 
 def _layernorm(x: Estimate, *affine: Estimate, **options: Any) -> list[Estimate]:
@@ -184,7 +192,8 @@ def _in_groups(x: Estimate, size: int | None) -> Estimate:
 
 
 def _rotate(x: Estimate, *, style: str = "half") -> list[Estimate]:
-    partner, sign = _pairs(x.value.shape[-1], style)
+    _, partner, is_first = columns.pairs(style, x.value.shape[-1])
+    sign = np.where(is_first, -1.0, 1.0)
     return [x.rearranged(lambda x: x[..., partner]).through(lambda x: x * sign)]
 
 
@@ -199,11 +208,34 @@ def _rope(x: Estimate, table: Estimate, positions: Estimate, *, style: str = "ha
     return [Estimate.of(lambda turned, x: np.choose(column < rotary, [x, turned]), [turned, x])]
 
 
-def _pairs(length: int, style: str) -> tuple[Array, Array]:
-    """Returns each column's partner, and the sign that the partner takes in a quarter turn."""
-    column = np.arange(length)
-    partner = (column + length // 2) % length if style == "half" else column ^ 1
-    return partner, np.where(partner > column, -1.0, 1.0)
+def _turn(
+    x: Estimate,
+    cos: Estimate,
+    sin: Estimate,
+    *,
+    start: int,
+    width: int,
+    cos_columns: Array,
+    sin_columns: Array,
+    style: str = "half",
+    negate: str = "first",
+    round_products: Element = F32,
+) -> list[Estimate]:
+    def picked(rows: Estimate, places: Array) -> Estimate:
+        return rows.rearranged(lambda values: values[..., places])
+
+    own, partner, is_first = columns.pairs(style, width)
+    sign = np.where({"first": is_first, "second": ~is_first, "neither": False}[negate], -1.0, 1.0)
+    along = picked(x, start + own) * picked(cos, cos_columns)
+    across = picked(x, start + partner).through(lambda x: x * sign) * picked(sin, sin_columns)
+    column = np.arange(x.value.shape[-1]) - start
+    turned = picked(along.rounded(round_products).add_once(across.rounded(round_products)), column % width)
+    is_turned = (column >= 0) & (column < width)
+    return [Estimate.of(lambda turned, x: np.choose(is_turned, [x, turned]), [turned, x])]
+
+
+def _slice(x: Estimate, *, start: int, step: int, shape: Shape) -> list[Estimate]:
+    return [x.rearranged(lambda x: x[..., start::step][..., : shape[-1]])]
 
 
 def _broadcast(x: Estimate, *, shape: Shape, group_size: int = 1) -> list[Estimate]:
@@ -221,6 +253,7 @@ def _broadcast(x: Estimate, *, shape: Shape, group_size: int = 1) -> list[Estima
 SEMANTICS: dict[type, Callable[..., list[Estimate]]] = {
     ops.RMSNorm: _rmsnorm,
     ops.LayerNorm: _layernorm,
+    ops.L2Norm: _l2norm,
     ops.RMSNormBackward: _rmsnorm_backward,
     ops.LayerNormBackward: _layernorm_backward,
     ops.FusedAdd: _fused_add,
@@ -231,5 +264,8 @@ SEMANTICS: dict[type, Callable[..., list[Estimate]]] = {
     ops.Amax: _amax,
     ops.Rope: _rope,
     ops.Rotate: _rotate,
+    ops.Turn: _turn,
+    ops.Rows: lambda x: [x],
+    ops.Slice: _slice,
     ops.Broadcast: _broadcast,
 }

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import session
+from norm_mlir.dialect.gating import Gating
 from norm_mlir.dialect.layer import Layer, Quantizer, build_layer
 from norm_mlir.dialect.types import E2M1, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, F32, I8, I64, Element, Tensor
 
@@ -31,12 +32,21 @@ class Variant:
     mx: bool = False
     rope: bool = False
     """Whether the columns are a token's Q and K heads, each of which is normalised and rotated."""
+    swiglu: bool = False
+    """Whether `silu(gate) * x` stands in the place of the norm."""
+    l2: bool = False
+    """Whether an L2 norm, with eps as its floor, stands in the place of RMSNorm."""
     backward: bool = False
     """Whether this is a backward pass. With `add`, x is the stored sum, whose gradient is added to dx."""
 
     @property
     def eps(self) -> float:
         return 1e-5 if self.centred else 1e-6
+
+    @property
+    def has_weight(self) -> bool:
+        """Whether the variant has an RMSNorm or a LayerNorm, and so a weight."""
+        return not (self.swiglu or self.l2)
 
     @property
     def stores_sum(self) -> bool:
@@ -50,7 +60,8 @@ class Variant:
         present = {
             "x": True,
             "residual": self.add,
-            "weight": True,
+            "gate": self.swiglu,
+            "weight": self.has_weight,
             "bias": self.centred,
             "smooth": self.smooth,
             "scale": self.static,
@@ -68,7 +79,7 @@ class Variant:
         """Returns the IR of a function that has the variant's name and takes any number of rows."""
         row = (columns // HEAD, HEAD) if self.rope else (columns,)
         types = {
-            **dict.fromkeys(("x", "residual", "dy", "dtotal"), Tensor((None, *row), element)),
+            **dict.fromkeys(("x", "residual", "gate", "dy", "dtotal"), Tensor((None, *row), element)),
             **dict.fromkeys(("mean", "rstd"), Tensor((None, 1), F32)),
             **dict.fromkeys(("weight", "bias"), Tensor(row, element)),
             "smooth": Tensor(row, F32),
@@ -77,11 +88,13 @@ class Variant:
             "positions": Tensor((None, 1, 1), I64),
         }
         layer = Layer(
-            "layernorm" if self.centred else "rmsnorm",
-            self.eps,
+            "layernorm" if self.centred else "l2norm" if self.l2 else "rmsnorm",
+            None if self.l2 else self.eps,
+            floor=self.eps if self.l2 else None,
             round_sum=self.stores_sum,
             quant=Quantizer(self.codes, self.mx, group_size=self.group or None) if self.codes else None,
             rope="half" if self.rope else None,
+            gating=Gating() if self.swiglu else None,
             return_sum=self.stores_sum,
             return_stats=self.statistics,
             dx_dtypes=[element],
@@ -117,6 +130,8 @@ VARIANTS = {
         Variant("rmsnorm_add_mxfp8", add=True, codes=E4M3, group=32, mx=True),
         Variant("rmsnorm_add_mxfp4", add=True, codes=E2M1, group=32, mx=True),
         Variant("qk_norm_rope", rope=True),
+        Variant("swiglu_fp8", swiglu=True, codes=E4M3),
+        Variant("l2norm", l2=True),
         Variant("rmsnorm_backward", backward=True),
         Variant("rmsnorm_add_backward", add=True, backward=True),
         Variant("layernorm_backward", centred=True, backward=True),

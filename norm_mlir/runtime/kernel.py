@@ -46,7 +46,7 @@ class JitKernel(KernelShapes):
         """Returns how many slices the batch is cut into for its sums, if x has the shape `whole`."""
         if self.summed is None:
             return 0
-        steps, sums = self.sums_of(whole)
+        steps, sums = self.sums_of(whole := self.rows_of(whole))
         schedule = self._executable(whole[-1], MAX_ACCESS, self._tuned(whole)).interface.schedule
         return count_slices(schedule, self.machine.compute_units, steps, math.prod(sums[:-1]))
 
@@ -83,7 +83,7 @@ class JitKernel(KernelShapes):
     def _plan(
         self, inputs: Sequence[View], outputs: Sequence[View], views: Sequence[View], device: int
     ) -> _Plan:
-        shape = inputs[self.x].shape
+        shape = self.rows_of(inputs[self.x].shape)
         length, tuning = shape[-1], self._tuned(shape)
         executable = self._executable(length, MAX_ACCESS, tuning)
         if (alignment := _alignment(views, executable.interface)) < MAX_ACCESS:

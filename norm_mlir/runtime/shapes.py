@@ -25,14 +25,19 @@ class KernelShapes:
         self.inputs, self.outputs = program.input_types, program.output_types
         self.summed, self.adds_slices = program.summed, program.adds_slices
         self._tables, self._grains = program.tables, program.output_grains
+        self._resized, self._length = program.resized, program.shape[-1]
         self._length_multiple = program.length_multiple
         self._declared_sums = program.sums[0].sum_shape if program.sums else ()
+
+    def rows_of(self, x: Sizes) -> Sizes:
+        """Returns the kernel's shape, which is x's unless the kernel reads only some of x's columns."""
+        return (*x[:-1], self._length or 0) if self.x in self._resized else x
 
     def check(self, shapes: Sequence[Sizes], names: Sequence[str]) -> None:
         """Checks the sizes of the inputs that their types leave open."""
         if self.adds_slices:
             return
-        whole, x = shapes[self.x], names[self.x]
+        whole, x = self.rows_of(shapes[self.x]), names[self.x]
         if not 1 <= whole[-1] <= MAX_ROW_LENGTH:
             raise NormError(f"{x} must have rows of 1 to {MAX_ROW_LENGTH} elements, but has {whole[-1]}")
         if whole[-1] % self._length_multiple:
@@ -44,7 +49,10 @@ class KernelShapes:
             if position in self._tables:
                 if not shapes[position][0]:
                     raise NormError(f"{names[position]} must have at least one row")
-            elif shapes[position] != (expected := _within(self.inputs[position].shape, whole)):
+                continue
+            declared = self.inputs[position].shape
+            rows = (*whole[:-1], declared[-1] or 0) if position in self._resized else whole
+            if shapes[position] != (expected := _within(declared, rows)):
                 raise NormError(
                     f"{names[position]} must have shape {format_shape(expected)} to match {x}, "
                     f"but has {format_shape(shapes[position])}"
@@ -66,6 +74,7 @@ class KernelShapes:
 
     def result_shapes(self, whole: Sizes, slices: int) -> list[Sizes]:
         """Returns the results' stored shapes if x has the shape `whole`. It guards no symbolic size."""
+        whole = self.rows_of(whole)
         if self.adds_slices:
             return [whole[:-1]] * len(self.outputs)
         return [
@@ -91,7 +100,8 @@ class KernelShapes:
         The one safe overlap is an input of x's own shape with the very same elements, since each row of it
         is read before that row is stored.
         """
-        is_in_place = position in self.streamed and are_same_elements(operand, result)
+        is_in_place = position in self.streamed and position not in self._resized
+        is_in_place = is_in_place and are_same_elements(operand, result)
         return not is_in_place and share_memory(operand, result)
 
 

@@ -8,7 +8,9 @@ except ModuleNotFoundError as _error:
 
 from norm_mlir.torch import _backends
 from norm_mlir.torch._api.functional import layer_norm, quantize, rms_norm
-from norm_mlir.torch._api.rope import qk_norm_rope
+from norm_mlir.torch._api.gating import gated_activation
+from norm_mlir.torch._api.l2_norm import l2_norm
+from norm_mlir.torch._api.rope import qk_norm_rope, rope
 from norm_mlir.torch._compile.inductor import InductorPass
 from norm_mlir.torch._compile.report import LeftToPyTorchWarning
 from norm_mlir.torch._execution import batching as _batching
@@ -22,11 +24,14 @@ __all__ = [
     "LeftToPyTorchWarning",
     "Quant",
     "RMSNorm",
+    "gated_activation",
     "import_model",
+    "l2_norm",
     "layer_norm",
     "qk_norm_rope",
     "quantize",
     "rms_norm",
+    "rope",
 ]
 
 _backends.register()

@@ -11,18 +11,19 @@ from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-d
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from norm_mlir.dialect.errors import NormError, unknown
+from norm_mlir.lowering import environment
 from norm_mlir.torch._compile.before_autograd import rewrite_before_autograd
 from norm_mlir.torch._compile.hidden_norms import report_fast_paths, report_skipped_checkpoints
 from norm_mlir.torch._compile.inductor import BackendPass, appended
 from norm_mlir.torch._compile.inference import Settings, rewrite
-from norm_mlir.torch._compile.report import EXPLAIN_OPTION, F32_STATISTICS_OPTION, GraphReport
+from norm_mlir.torch._compile.report import EXPLAIN_OPTION, F32_STATISTICS_OPTION, TAKE_OPTION, GraphReport
 from norm_mlir.torch._compile.trace_aten import name_of
 
 _HOOK = "post_grad_custom_pre_pass"
 
-_OPTIONS = (F32_STATISTICS_OPTION, EXPLAIN_OPTION)
+_OPTIONS = (F32_STATISTICS_OPTION, EXPLAIN_OPTION, TAKE_OPTION)
 
-_ROOTS = ("rsqrt", "rsqrt_", "sqrt", "sqrt_", "pow", "pow_")
+_ROOTS = ("rsqrt", "rsqrt_", "sqrt", "sqrt_", "pow", "pow_", "normalize")
 _STEPS_TO_ROOT = 4
 """The most nodes between a norm's constant and its root, as in `rsqrt((sum * c + eps).float())`."""
 
@@ -34,7 +35,7 @@ def with_inductor(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Compiles with Inductor and our pass. `options` adds `norm.f32_statistics` and `norm.explain`."""
+    """Compiles with Inductor and our pass. `options` may hold Inductor's options and ours."""
     from torch._inductor import config, list_mode_options
 
     settings, chosen = _options(options, [*config.get_config_copy()])
@@ -87,7 +88,8 @@ def _options(options: Mapping[str, Any] | None, others: Sequence[str]) -> tuple[
     for name in chosen:
         if name not in _OPTIONS and name not in others:
             raise NormError(unknown("option", name, [*_OPTIONS, *others]))
-    return Settings(*(bool(chosen.pop(name, False)) for name in _OPTIONS)), chosen
+    f32_statistics, explain, take = (chosen.pop(name, None) for name in _OPTIONS)
+    return Settings(bool(f32_statistics), bool(explain), environment.take(take, TAKE_OPTION)), chosen
 
 
 def _prepare(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> set[str | None]:

@@ -12,7 +12,7 @@ from norm_mlir.dialect.values import Value, constant, element_of, f32, fma, inte
 from norm_mlir.passes.base import tidy
 from norm_mlir.passes.decompose import quantization, rotary
 from norm_mlir.passes.kernels import LAYER_OP_NAMES, KernelPass
-from norm_mlir.passes.row_ops import mark_normal, reduce
+from norm_mlir.passes.row_ops import gather, mark_normal, reduce
 
 _LONGEST_EXACT_ROWS = {BF16: 1 << 16, F16: 1 << 13}
 
@@ -42,16 +42,30 @@ def decompose(op: ops.NormOp) -> list[ir.Value]:
     return rounded
 
 
-def _rmsnorm(op: ops.NormOp, x: Value, weight: Value | None = None, bias: Value | None = None) -> list[Value]:
+def _rmsnorm(op: ops.NormOp, x: Value, *affine: Value) -> list[Value]:
     eps = op.option("eps")
     rstd = Value(math.rsqrt((reduce("mean", x * x) + eps).ir))
     if eps >= np.finfo(np.float32).smallest_normal:
         mark_normal(rstd)
-    y = _rounded_before_weight(op, x * rstd)
+    return [_weighted(op, x * rstd, *affine), rstd]
+
+
+def _l2norm(op: ops.NormOp, x: Value, *affine: Value) -> list[Value]:
+    eps, floor, gain = map(op.option, ("eps", "floor", "gain"))
+    inverse = Value(math.rsqrt((reduce("mean", x * x) * x.type.shape[-1] + (eps or 0)).ir))
+    if max(eps or 0, (floor or 0) ** 2) >= np.finfo(np.float32).smallest_normal:
+        mark_normal(inverse)  # A subnormal sum that counts as 0 is below the floor either way.
+    if floor:
+        inverse = inverse.minimum(1 / floor)
+    return [_weighted(op, x * (inverse if gain is None else inverse * gain), *affine)]
+
+
+def _weighted(op: ops.NormOp, y: Value, weight: Value | None = None, bias: Value | None = None) -> Value:
+    y = _rounded_before_weight(op, y)
     if weight is not None:
         weight = _with_offset(op, weight)
         y = y * weight if bias is None else fma(y, weight, bias)
-    return [y, rstd]
+    return y
 
 
 def _layernorm(op: ops.NormOp, x: Value, *affine: Value) -> list[Value]:
@@ -102,6 +116,13 @@ def _fused_add(op: ops.NormOp, x: Value, residual: Value) -> list[Value]:
     return [x + residual]
 
 
+def _slice(op: ops.NormOp, x: Value) -> list[Value]:
+    if op.operands[0].type == op.result.type:
+        return [x]
+    column = ir.AffineDimExpr.get(0) * op.option("step") + op.option("start")
+    return [gather([op.operands[0]], op.result.type, column)]
+
+
 @pattern(*elementwise.NAMES, "arith.constant")
 def compute_in_f32(op: ir.OpView, constants: bool) -> Value | None:
     """Widens an arith or math op's 16-bit operands and rounds its result, so that the IR shows both."""
@@ -141,6 +162,7 @@ def _widened(operand: ir.Value) -> Value:
 _RULES: dict[type, Callable[..., list[Value]]] = {
     ops.RMSNorm: _rmsnorm,
     ops.LayerNorm: _layernorm,
+    ops.L2Norm: _l2norm,
     ops.RMSNormBackward: _rmsnorm_backward,
     ops.LayerNormBackward: _layernorm_backward,
     ops.FusedAdd: _fused_add,
@@ -151,4 +173,7 @@ _RULES: dict[type, Callable[..., list[Value]]] = {
     ops.Amax: quantization.amax,
     ops.Rope: rotary.rope,
     ops.Rotate: rotary.rotate,
+    ops.Turn: rotary.turn,
+    ops.Rows: lambda op, _: [Value(op.operands[0])],
+    ops.Slice: _slice,
 }

@@ -91,6 +91,8 @@ def _recomputed(cluster: Cluster) -> list[ir.OpView]:
                 or len(found) + depth > _MAX_RECOMPUTED
             ):
                 continue
+            if _has_other_length(source, op):
+                continue
             is_small = is_fusable(source) and not isinstance(source, ops.LAYER_OPS)
             if is_constant(source) or (is_small and shape_of(source.result.type) != cluster.shape):
                 visit(source, depth + 1)
@@ -99,6 +101,13 @@ def _recomputed(cluster: Cluster) -> list[ir.OpView]:
     for op in cluster.ops:
         visit(op, 0)
     return found
+
+
+def _has_other_length(source: ir.OpView, reader: ir.OpView) -> bool:
+    """Returns whether `reader` picks columns from rows of another length, which must then lie in memory."""
+    if not isinstance(reader, ops.Slice | ops.Turn) or len(source.results) != 1:
+        return False
+    return shape_of(source.result.type)[-1] not in (1, shape_of(reader.result.type)[-1])
 
 
 def _own_signature(

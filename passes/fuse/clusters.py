@@ -62,8 +62,7 @@ def find_clusters(function: ir.OpView) -> list[Cluster]:
     cluster_of: dict[ir.OpView, Cluster] = {}
     order = _Order(function)
     for op in filter(is_fusable, walk(function)):
-        rows = op.operands[0] if isinstance(op, ops.LAYER_OPS) else op.result
-        cluster_of[op] = Cluster([op], shape_of(rows.type))
+        cluster_of[op] = Cluster([op], shape_of(op.results[0].type))
         for position, operand in enumerate(op.operands):
             source = producer(operand)
             if source is None or source not in cluster_of or source.operation.block != op.operation.block:
@@ -136,7 +135,7 @@ def _sums_clash(together: list[ir.OpView]) -> bool:
 
 
 def _turns(cluster: Cluster) -> bool:
-    return any(isinstance(op, ops.Rope | ops.Rotate) for op in cluster.ops)
+    return any(isinstance(op, ops.Rope | ops.Rotate | ops.Turn) for op in cluster.ops)
 
 
 def _gather(

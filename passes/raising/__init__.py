@@ -22,11 +22,13 @@ from norm_mlir.passes.raising.build import build
 from norm_mlir.passes.raising.find import F32_STATISTICS, find_in_graph
 from norm_mlir.passes.raising.match.tracing import Unseen
 from norm_mlir.passes.raising.read import read_block
-from norm_mlir.passes.raising.read.aten import TORCH_OPS
+from norm_mlir.passes.raising.read.aten import ROPE_OPS, TORCH_OPS
 from norm_mlir.passes.raising.sites import Findings, Fusion, NearMiss, Operand, Result, Site, Step
+from norm_mlir.passes.raising.take import NORMS, check_take
 
 __all__ = [
     "F32_STATISTICS",
+    "ROPE_OPS",
     "TORCH_OPS",
     "Findings",
     "Fusion",
@@ -56,29 +58,36 @@ class Raise(FunctionPass):
     """Issue a remark for each near miss."""
     f32_statistics: bool = False
     """Raise a norm that rounds its statistics to 16 bits, and so compute them in f32."""
+    take: str = NORMS
+    """With "rows", also raise the rotary embeddings and gated activations that touch no norm."""
+
+    def __post_init__(self) -> None:
+        check_take(self.take, f"--{self.name}: option 'take'")
 
     def rewrite_function(self, function: ir.OpView) -> None:
         def explain(findings: Findings) -> None:
             for miss in findings.near_misses if self.explain else ():
                 remark(miss.op, miss.message)
 
-        raise_sites(function, self.f32_statistics, explain)
+        raise_sites(function, self.f32_statistics, self.take, explain)
 
 
-def raise_sites(function: ir.OpView, f32_statistics: bool, observe: Callable[[Findings], None]) -> None:
+def raise_sites(
+    function: ir.OpView, f32_statistics: bool, take: str, observe: Callable[[Findings], None]
+) -> None:
     """Raises every site in `function`. `observe` gets each block's findings before the block changes."""
     for block in _blocks(function):
         graph = read_block(block)
-        observe(findings := find_in_graph(graph, f32_statistics))
+        observe(findings := find_in_graph(graph, f32_statistics, take))
         if findings.fusions:
             build(findings.fusions, block, graph)
 
 
 def find_sites(
-    function: ir.OpView, *, f32_statistics: bool = False, unseen: Unseen | None = None
+    function: ir.OpView, *, f32_statistics: bool = False, take: str = NORMS, unseen: Unseen | None = None
 ) -> Findings:
     """Returns what `Raise` would do to `function`, block by block, and changes nothing."""
-    found = [find_in_graph(read_block(block), f32_statistics, unseen) for block in _blocks(function)]
+    found = [find_in_graph(read_block(block), f32_statistics, take, unseen) for block in _blocks(function)]
     return Findings(
         tuple(site for each in found for site in each.sites),
         tuple(fusion for each in found for fusion in each.fusions),

@@ -9,9 +9,17 @@ from norm_mlir.dialect.types import tensor_type
 from norm_mlir.passes.raising import shapes
 from norm_mlir.passes.raising.graph import Kind, Node, NodeGraph
 from norm_mlir.passes.raising.read import ANNOTATIONS, SIZE_QUERIES
+from norm_mlir.passes.raising.read.aten import COMPLEX_OPS
 from norm_mlir.passes.raising.read.linalg import builtin_tensor
-from norm_mlir.passes.raising.read.torch_dialect import torch_tensor
-from norm_mlir.passes.raising.reshaping import FROM_BUILTIN, TO_BUILTIN, create, reshape, transpose
+from norm_mlir.passes.raising.read.torch_dialect import as_real, torch_tensor
+from norm_mlir.passes.raising.reshaping import (
+    FROM_BUILTIN,
+    TO_BUILTIN,
+    create,
+    reshape,
+    torch_type,
+    transpose,
+)
 from norm_mlir.passes.raising.sites import Fusion, Operand, Result
 
 _MOVES_AXES = (Kind.RESHAPE, Kind.BROADCAST, Kind.TRANSPOSE)
@@ -86,6 +94,8 @@ def _operand(operand: Operand, built: dict[Result, ir.Value]) -> ir.Value:
     if isinstance(source, int | float):
         splat = ir.DenseElementsAttr.get_splat(type_, ir.FloatAttr.get(type_.element_type, source))
         return arith.constant(type_, splat)
+    if found := as_real(source.type):
+        source = create(COMPLEX_OPS[-1], torch_type(found[0], ir.Type.parse(found[1])), source)
     if found := torch_tensor(source.type):
         source = create(TO_BUILTIN, tensor_type(found[0], ir.Type.parse(found[1])), source)
     source = reshape(source, shapes.permuted(operand.type.shape, operand.order))

@@ -1,5 +1,6 @@
 """Runs the matchers over a graph, and assembles their matches into sites, fusions and near misses."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,12 +12,13 @@ from norm_mlir.passes.raising.explain.lookalikes import explain_norm, explain_qu
 from norm_mlir.passes.raising.graph import STORABLE, Node, NodeGraph
 from norm_mlir.passes.raising.grow.fusions import to_fusions
 from norm_mlir.passes.raising.grow.regions import find_regions
+from norm_mlir.passes.raising.grow.seeds import find_seeds
 from norm_mlir.passes.raising.match.affine import Affine, left_outside, match_affine
 from norm_mlir.passes.raising.match.custom_scales import match_custom_scales
 from norm_mlir.passes.raising.match.normalization import Core, match_core
 from norm_mlir.passes.raising.match.quantization import QuantMatch, match_quantization
 from norm_mlir.passes.raising.match.residual import Residual, match_residual
-from norm_mlir.passes.raising.match.statistics import Statistic, Statistics, find_statistics
+from norm_mlir.passes.raising.match.statistics import Statistic, Statistics, find_statistics, is_close
 from norm_mlir.passes.raising.match.tracing import (
     Miss,
     Unseen,
@@ -30,11 +32,13 @@ from norm_mlir.passes.raising.match.tracing import (
     require_unrounded,
 )
 from norm_mlir.passes.raising.sites import Findings, NearMiss, Operand, Result, Site, Step
+from norm_mlir.passes.raising.take import ROWS
 
 F32_STATISTICS = "f32-statistics"
 """The spelling of the `f32_statistics` option in near-miss messages."""
 
 _SINGULAR = "it needs a gradient, and squares a square root, whose gradient is NaN where the statistic is 0"
+_NO_BACKWARD = "it needs a gradient, and an L2 norm has no backward kernel"
 
 _Saved = tuple[Node | None, ...]
 
@@ -57,7 +61,9 @@ class _NormMatch:
         return [operand for operand in (self.affine.weight, self.affine.bias) if operand]
 
 
-def find_in_graph(graph: NodeGraph, f32_statistics: bool, unseen: Unseen | None = None) -> Findings:
+def find_in_graph(
+    graph: NodeGraph, f32_statistics: bool, take: str, unseen: Unseen | None = None
+) -> Findings:
     misses = [NearMiss(*refused) for refused in graph.refused]
 
     @contextmanager
@@ -114,7 +120,7 @@ def find_in_graph(graph: NodeGraph, f32_statistics: bool, unseen: Unseen | None 
     misses[said:] = reversed(misses[said:])
     sites = tuple(_sites(list(norms.values())))
     steps = [*dict.fromkeys(step for site in sites for step in site.steps), *quantisers]
-    regions = find_regions(steps, graph, unseen)
+    regions = find_regions(steps, find_seeds(live) if take == ROWS else (), graph, unseen)
     fused = {node for region in regions for node in region.nodes}
     for norm in norms.values():
         miss = None if norm.quantizations else left_outside(norm.affine, norm.core)
@@ -185,7 +191,8 @@ def _sites(norms: Sequence[_NormMatch]) -> Iterator[Site]:
         step = _norm_step(norm, x)
         quants = [_quant_step(quantization, _chained(step)) for quantization in norm.quantizations]
         steps = (*([add] if add else []), step, *quants)
-        yield Site(steps, _SINGULAR if norm.core.rstd.is_singular else None)
+        singular = _SINGULAR if norm.core.rstd.is_singular else None
+        yield Site(steps, _NO_BACKWARD if norm.affine.has_gain else singular)
 
 
 def _chained(step: Step) -> Operand:
@@ -212,15 +219,29 @@ def _norm_step(norm: _NormMatch, x: Operand) -> Step:
     results = [_result([y], core.shape, STORABLE[y.element], site)]
     results += [_result([node] if node else [], per_row(core.shape), F32, site) for node in norm.saved]
     attributes: dict[str, float | Element] = {"eps": core.rstd.offset}
+    if affine.has_gain:
+        attributes = {**_l2_attributes(core, affine)}
     if affine.weight_offset:
         attributes["weight_offset"] = affine.weight_offset
     if affine.round_before_weight:
         attributes["round_before_weight"] = STORABLE[affine.round_before_weight]
-    op = ops.LayerNorm if core.mean else ops.RMSNorm
+    op = ops.L2Norm if affine.has_gain else ops.LayerNorm if core.mean else ops.RMSNorm
     operands = (x, *norm.parameters)
     covers = covered_ops(norm.nodes, operands)
     location = core.product.op.location
     return Step(op, operands, tuple(results), attributes, covers, y.op, location, frozenset(norm.nodes))
+
+
+def _l2_attributes(core: Core, affine: Affine) -> dict[str, float]:
+    """Restates a factor and an eps that go with the mean of squares for their sum."""
+    length = core.rstd.length or 0
+    gain = affine.scale * math.sqrt(length)
+    attributes = {
+        "eps": core.rstd.offset * length,
+        "floor": core.floor,
+        "gain": not is_close(gain, 1) and gain,
+    }
+    return {name: value for name, value in attributes.items() if value}
 
 
 def _quant_step(quantization: QuantMatch, x: Operand) -> Step:

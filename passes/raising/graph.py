@@ -7,8 +7,9 @@ its own element type. So the model's rounding points are the nodes whose element
 import enum
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -21,8 +22,14 @@ NARROW = ("f16", "bf16")
 WIDE = ("f32", "f64")
 STORABLE = {element.name: element for element in FLOATS}
 """The element types that norm ops read and write."""
+TRUTH = "i1"
+HELD = {**STORABLE, TRUTH: ELEMENTS[TRUTH]}
+"""The element types that a kernel's neighbouring ops may read and write."""
 SCALAR = "scalar"
 """The element type of a number that is known only at run time, such as a dynamic size."""
+
+LONGEST_ROTATION = 512
+"""A rotated row must fit the registers of one wave. Every even length up to this does, on every target."""
 
 REACH = 32
 """No search follows more nodes than this, which keeps matching linear in the size of any graph."""
@@ -60,7 +67,11 @@ class Kind(enum.StrEnum):
     TRANSPOSE = enum.auto()
     """Permutes the leading axes, and leaves the last one in place."""
     SLICE = enum.auto()
-    """Slices the last axis."""
+    """Picks elements along `axis`."""
+    JOIN = enum.auto()
+    """Concatenates its operands along `axis`, and picks elements from the whole."""
+    TURN = enum.auto()
+    """A rotary embedding of x, cosines and sines, as `norm.turn` computes it."""
     ROTATE = enum.auto()
     """Swaps and negates pairs of columns, as `norm.rotate` does."""
     LESS = enum.auto()
@@ -85,6 +96,7 @@ class Kind(enum.StrEnum):
 
 
 ARITHMETIC = tuple(kind for kind in Kind if kind in elementwise.NAMES)
+COMPARISONS = (Kind.LESS, Kind.LESS_OR_EQUAL, Kind.EQUAL)
 RESHAPES = (Kind.VIEW, Kind.RESHAPE)
 _EXACT = (
     *RESHAPES,
@@ -130,6 +142,12 @@ class Node:
     axes: tuple[int, ...] = ()
     picks: Sequence[int] = ()
     """The axes of a transpose, the columns of a slice, or the first column of each pair that is rotated."""
+    axis: int = -1
+    """The axis of a slice or a join, counted from the end."""
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    """The attributes of a `TURN`'s op."""
+    spelling: Sequence["Node"] = ()
+    """The nodes that a `TURN` restates, with their result first."""
     written: float | None = None
     """A constant as the model wrote it, if PyTorch rounds it to 16 bits."""
     is_loose: bool = False
@@ -220,6 +238,27 @@ class NodeGraph:
         result = self._append(kind, (node,), shape, node.element)
         result.picks = picks
         return result
+
+    def slice(self, node: Node, axis: int, picks: Sequence[int]) -> Node:
+        result = self.pick(Kind.SLICE, node, picks, shapes.resized(node.shape, axis, len(picks)))
+        result.axis = axis
+        return result
+
+    def join(self, parts: Sequence[Node], axis: int, picks: Sequence[int], element: str) -> Node:
+        shape = shapes.resized(parts[0].shape, axis, len(picks))
+        result = self._append(Kind.JOIN, tuple(parts), shape, element)
+        result.axis, result.picks = axis, picks
+        return result
+
+    def turn(self, operands: Sequence[Node], element: str, attributes: Mapping[str, Any]) -> Node:
+        result = self._append(Kind.TURN, tuple(operands), operands[0].shape, element)
+        result.attributes = attributes
+        return result
+
+    def as_rows(self, node: Node, axes: int) -> Node:
+        """Returns `node` with its last `axes` axes as one."""
+        shape = (*node.shape[:-axes], shapes.count(node.shape[-axes:]))
+        return node if shape == node.shape else self.reshape(node, shape, keeps_axes=True)
 
     def cast(self, node: Node, element: str) -> Node:
         return self.apply(Kind.CAST, element, node)

@@ -29,16 +29,16 @@ def transpose(value: ir.Value, axes: tuple[int, ...]) -> ir.Value:
         return value
     shape, element = shape_of(value.type), value.type.element_type
     cast = producer(value, TO_BUILTIN)
-    source = cast.operands[0] if cast else create(FROM_BUILTIN, _torch_type(shape, element), value)
+    source = cast.operands[0] if cast else create(FROM_BUILTIN, torch_type(shape, element), value)
     integer = ir.Type.parse("!torch.int")
     numbers = [create("torch.constant.int", integer, value=integer_attribute(axis)) for axis in axes]
     listed = create("torch.prim.ListConstruct", ir.Type.parse("!torch.list<int>"), *numbers)
     shape = shapes.permuted(shape, axes)
-    turned = create("torch.aten.permute", _torch_type(shape, element), source, listed)
+    turned = create("torch.aten.permute", torch_type(shape, element), source, listed)
     return create(TO_BUILTIN, tensor_type(shape, element), turned)
 
 
-def _torch_type(shape: Shape, element: ir.Type) -> ir.Type:
+def torch_type(shape: Shape, element: ir.Type) -> ir.Type:
     sizes = ",".join("?" if size is None else str(size) for size in shape)
     return ir.Type.parse(f"!torch.vtensor<[{sizes}],{element}>")
 

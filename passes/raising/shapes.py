@@ -36,6 +36,11 @@ def inverse(axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(map(axes.index, range(len(axes))))
 
 
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    """Returns `shape` with another size on `axis`, which is counted from the end."""
+    return (*shape[:axis], size, *shape[len(shape) + axis + 1 :])
+
+
 def reduced(shape: Shape, axes: Collection[int]) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 

@@ -67,17 +67,14 @@ class Site:
 
 @dataclass(frozen=True)
 class Fusion:
-    """The ops of one kernel: sites, or a quantiser with no norm, and their elementwise neighbours."""
+    """The ops of one kernel: sites, or a row op with no norm, and their elementwise neighbours."""
 
     steps: tuple[Step, ...]
     """The ops in the model's order. They read another fusion's result through the value it replaces."""
     stored: tuple[Result, ...]
     parts: tuple[Step, ...]
     """The norms, adds and quantisers as they were found, each of which can also run alone."""
-
-    @property
-    def rows(self) -> Shape:
-        return self.parts[0].operands[0].type.shape
+    rows: Shape
 
 
 @dataclass(frozen=True)

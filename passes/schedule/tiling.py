@@ -69,8 +69,9 @@ def misfit(program: RowProgram, layout: RowLayout, length: int, target: Target) 
 
 def column_bytes(program: RowProgram) -> int:
     """Returns the bytes that a thread loads for one column. A gather loads its sources a second time."""
-    gathered = [i for op in program.gathers for i in program.leaves([op.result])]
-    loaded = [program.inputs[i] for i in (*program.used, *gathered) if program.varies(program.inputs[i])]
+    gathered = [i for op in (*program.gathers, *program.slices) for i in program.leaves([op.result])]
+    direct = [i for i in program.used if i not in program.resized]
+    loaded = [program.inputs[i] for i in (*direct, *gathered) if program.varies(program.inputs[i])]
     return sum(Tensor.of(value).element.size for value in loaded)
 
 
@@ -126,13 +127,16 @@ def _width(program: RowProgram, length: int, target: Target, widest: int) -> int
     that ends in part of a group may have no such width.
     """
     threads = target.wave if target.is_gpu else 1
-    reads = [columns.apply(op.option("columns"), np.arange(length)) for op in program.gathers]
+    reads = [
+        (columns.apply(op.option("columns"), np.arange(length)), op.operands[0].type.shape[-1])
+        for op in (*program.gathers, *program.slices)
+    ]
     widths = [
         width
         for width in range(_per_byte(program), target.heuristics.max_vector + 1, _per_byte(program))
         if (length % width == 0 or program.whole_groups != program.groups)
         and all(_holds_groups(width, group, threads) for group in program.groups)
-        and (not reads or length <= width * threads * MAX_CHUNKS)
+        and (not program.gathers or length <= width * threads * MAX_CHUNKS)
     ]
     if not widths:
         needs = f"groups of {' and '.join(map(str, program.groups))}" if program.groups else "its rotation"
@@ -144,7 +148,7 @@ def _width(program: RowProgram, length: int, target: Target, widest: int) -> int
         widths,
         key=lambda width: (
             length % width != 0,
-            any(columns.window(read, width) is None for read in reads),
+            any(columns.window(read, width, source) is None for read, source in reads),
             -math.gcd(width, widest),
             width,
         ),
@@ -187,7 +191,7 @@ def _resident(vectors: int, width: int, threads: range, most_chunks: int, wave: 
 
 def _cpu_layout(program: RowProgram, length: int, target: Target) -> RowLayout:
     width = 4 * target.wave  # Four registers at a time hide the latency of an addition.
-    if program.groups or program.gathers:
+    if program.groups or program.gathers or program.slices:
         width = _width(program, length, target, width)
     elif 0 < length < width:
         width = power_of_two(length)

@@ -442,3 +442,51 @@ func.func @global_scale_without_fp8_scales(%x: tensor<?x64xf32>, %global: tensor
       : (tensor<?x64xf32>, tensor<1xf32>) -> (tensor<?x64xi8>, tensor<?x4xf32>)
   return
 }
+
+// -----
+
+func.func @f(%x: tensor<?x64xf16>) {
+  // expected-error @+1 {{reads up to column 64}}
+  %r = "norm.slice"(%x) {start = 2, step = 2} : (tensor<?x64xf16>) -> tensor<?x32xf16>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x64xf16>) {
+  // expected-error @+1 {{y must be a ranked tensor of f16}}
+  %r = "norm.rows"(%x) : (tensor<?x64xf16>) -> tensor<?x64xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x?xf16>) {
+  // expected-error @+1 {{x must have a static row length}}
+  %r = "norm.l2norm"(%x) : (tensor<?x?xf16>) -> tensor<?x?xf16>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<8xf32>, %c: tensor<4xf32>) {
+  // expected-error @+1 {{'cos_columns' must stay from 0 to 3}}
+  %r = "norm.turn"(%x, %c, %c) : (tensor<8xf32>, tensor<4xf32>, tensor<4xf32>) -> tensor<8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<8xf32>) {
+  // expected-error @+1 {{cannot turn 4 columns, in pairs, from column 6}}
+  %r = "norm.turn"(%x, %x, %x) {start = 6, width = 4} : (tensor<8xf32>, tensor<8xf32>, tensor<8xf32>) -> tensor<8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<8xf32>, %c: tensor<2x8xf32>) {
+  // expected-error @+1 {{the leading axes of cos must broadcast}}
+  %r = "norm.turn"(%x, %c, %x) : (tensor<8xf32>, tensor<2x8xf32>, tensor<8xf32>) -> tensor<8xf32>
+  return
+}

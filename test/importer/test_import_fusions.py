@@ -70,7 +70,7 @@ LEFT = {
     "the halves are not swapped": (not_a_rotation, "cat"),
     "a larger result": (lambda x, q, w: llama(x, w)[:, :, None] * q, "mul.Tensor"),
     "no input has the kernel's shape": (lambda w, matrix: rms(w + matrix[:, :1]), "add.Tensor"),
-    "a choice that drops a NaN": (lambda x, z: torch.where((y := rms(x)) > z, y, z), "where"),
+    "a choice by integers": (lambda x, z: torch.where(z.int() > 0, rms(x), z), "gt"),
     "f64": (lambda x: rms(x).double() * 3, "mul"),
     "no site": (lambda x, z: F.silu(z) * rotate_half(x), "silu"),
 }

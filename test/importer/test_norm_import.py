@@ -191,3 +191,18 @@ def test_published_models(run, name, sites):
     status, _, report = run(name)
     assert status == 0
     assert re.search(rf"^{sites} norm sites", report, re.MULTILINE)
+
+
+def test_take_rows_gives_kernels_that_run(command, tmp_path):
+    def block(both, cos, sin):
+        a, b = (torch.nn.functional.silu(both[..., ::2]) * both[..., 1::2]).chunk(2, -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+    inputs = torch.randn(4, 64), torch.randn(16), torch.randn(16)
+    torch.export.save(export(Function(block), inputs, None, None), saved := tmp_path / "block.pt2")
+    assert command(norm_import, saved)[2].startswith("0 norm sites")
+    status, _, report = command(norm_import, saved, "--take", "rows", "-o", raised := tmp_path / "block.mlir")
+    assert (
+        status == 0 and "1 row op with no norm" in report and "slice + slice + elementwise + turn" in report
+    )
+    assert command(norm_run, raised)[0] == 0

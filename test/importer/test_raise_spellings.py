@@ -179,6 +179,8 @@ RMS, WEIGHTED, LLAMA, ADD = "rmsnorm(1)", "rmsnorm(2)", "rmsnorm(2) round=bf16",
 RAW = ("raw",)
 
 SITES = {
+    "l2_by_sum": Case(lambda x: x * (x * x).sum(-1, True).rsqrt(), ["l2norm(1)"], dtype=F32),
+    "l2_with_floor": Case(lambda x, w: F.normalize(x, dim=-1) * N**0.5 * w, ["l2norm(2)"], dtype=F32),
     "llama": Case(llama, [LLAMA]),
     "llama_f16": Case(llama, ["rmsnorm(2) round=f16"], dtype=F16),
     "rounded_once": Case(lambda x, w: (rms(x) * w).to(x.dtype), [WEIGHTED]),
@@ -310,12 +312,9 @@ NEAR_MISSES = {
     "eps_outside": Case(lambda x: x / (mean(x * x).sqrt() + EPS), [], "outside the square root", F32),
     "eps_is_an_input": Case(lambda x, scale: x * (mean(x * x) + scale).rsqrt(), [], "not a constant", F32),
     "negative_eps": Case(lambda x: x * (mean(x * x) - EPS).rsqrt(), [], "epsilon, -0.001,", F32),
-    "sum_for_mean": Case(
-        lambda x: x * (x * x).sum(-1, True).rsqrt(), [], "by 1, not by the row length 48", F32
-    ),
     "unbiased": Case(lambda x: (x - mean(x)) / (x.var(-1, keepdim=True) + EPS).sqrt(), [], "by 47, not", F32),
     "no_root": Case(lambda x: x / (mean(x * x) + EPS), [], "to the power -1", F32),
-    "clamped": Case(lambda x: F.normalize(x, dim=-1) * N**0.5, [], "clamps its statistic", F32),
+    "clamped": Case(lambda x: centred(x) / x.std(-1, False, True).clamp(min=EPS), [], "clamps its stat", F32),
     "uncentred_result": Case(lambda x: x * rstd(centred(x)), [], "not both"),
     "f64": Case(lambda x: F.layer_norm(x, (N,)), [], "computes in f64", torch.float64),
     "statistic_of_another_tensor": Case(lambda x, r: x * rstd(r), []),

@@ -110,6 +110,18 @@ func.func @rope_{style}(%table: tensor<?x8xbf16>, %positions: tensor<?x1x1xi32>,
     for style in ("half", "interleaved")
 )
 
+OTHER_LENGTHS = """
+!t = tensor<?x?x12xf32>
+func.func @f(%wide: tensor<?x?x24xf32>, %angles: tensor<?x1x4xbf16>) -> !t {
+  %x = "norm.slice"(%wide) {start = 1, step = 2} : (tensor<?x?x24xf32>) -> !t
+  %n = "norm.l2norm"(%x) {floor = 3.0 : f32, gain = 2.0 : f32} : (!t) -> !t
+  %y = "norm.turn"(%n, %angles, %angles) {style = "deinterleaved", start = 4,
+      cos_columns = affine_map<(c) -> (c mod 4)>, sin_columns = affine_map<(c) -> (c floordiv 2)>}
+      : (!t, tensor<?x1x4xbf16>, tensor<?x1x4xbf16>) -> !t
+  %z = "norm.rows"(%y) : (!t) -> !t
+  return %z : !t
+}"""
+
 NEIGHBOURS = """
 !t = tensor<?x?x72xbf16>
 !batch = tensor<?x1x72xbf16>
@@ -261,6 +273,13 @@ def test_rope_and_rotate(stage):
     table, x = (generator.standard_normal(shape).astype(ml_dtypes.bfloat16) for shape in [(9, 8), (4, 3, 12)])
     for name in lowered.inputs:
         lowered.check(name, [table, np.array([5, -2, 99, 1], np.int32).reshape(4, 1, 1), x])
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_operands_with_rows_of_another_length(stage):
+    wide, angles = map(np.random.default_rng(0).standard_normal, [(4, 3, 24), (4, 1, 4)])
+    lowered = Lowered(OTHER_LENGTHS, STAGES[stage])
+    lowered.check("f", [wide.astype(np.float32), angles.astype(ml_dtypes.bfloat16)])
 
 
 @pytest.mark.parametrize("stage", STAGES)

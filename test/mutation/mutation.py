@@ -24,7 +24,7 @@ from random import Random
 import torch
 from mutation_edits import EDITS
 from mutation_oracle import difference, noisy_runs, sharing
-from mutation_spellings import OVERFLOW_TO_NAN, SPELLINGS, N
+from mutation_spellings import OVERFLOW_TO_NAN, SPELLINGS, WITHOUT_NORM, N
 from torch import fx
 from torch.fx.passes.shape_prop import ShapeProp
 
@@ -137,7 +137,9 @@ def differences(mutant, compiled, values, peers):
 def check(mutant, backend):
     """Returns whether any of our kernels ran, and what differs from eager PyTorch."""
     torch._dynamo.reset_code(mutant.module.forward.__code__)
-    compiled = torch.compile(mutant.module.forward, backend=backend, dynamic=mutant.dynamic)
+    takes_rows = isinstance(backend, str) and (mutant.spelling in WITHOUT_NORM or mutant.seed % 2)
+    options = {"norm.take": "rows"} if takes_rows else None
+    compiled = torch.compile(mutant.module.forward, backend=backend, dynamic=mutant.dynamic, options=options)
     peers = noisy_runs(mutant.module)
     if backend == "norm":  # Inductor compiles the ops outside our kernels, and drops their roundings.
         peers.append(torch.compile(mutant.module.forward, dynamic=mutant.dynamic))

@@ -175,7 +175,39 @@ def rope_interleaved(x, w, cos, sin):
     return q * cos + torch.stack((-q[..., 1::2], q[..., ::2]), -1).flatten(-2) * sin
 
 
+def l2_with_floor(x, w):
+    return F.normalize(x.float(), dim=-1, eps=0.01) * N**0.5 * w
+
+
+def l2_under_root(x):
+    wide = x.float()
+    return wide * torch.rsqrt((wide * wide).sum(-1, keepdim=True) + EPS)
+
+
+def clamped_swiglu(x):
+    gate, up = x[..., ::2].clamp(max=1.5), x[..., 1::2].clamp(-1.5, 1.5)
+    return (up + 1) * (gate * torch.sigmoid(gate * 1.702))
+
+
+def leaky_gate(x, z):
+    return torch.where(z >= 0.3, z, z * 0.1) * x
+
+
+def rope_of_halves(x, cos, sin):
+    a, b, c, s = x[..., : N // 2], x[..., N // 2 :], cos[..., : N // 2], sin[..., : N // 2]
+    return torch.cat((a * c - b * s, b * c + a * s), -1)
+
+
+def rope_on_a_part(x, w, cos, sin):
+    q, c, s = llama(x, w), cos[..., :4], sin[..., :4]
+    a, b = q[..., 0:8:2], q[..., 1:8:2]
+    return torch.cat((torch.stack((a * c - b * s, b * c + a * s), -1).flatten(-2), q[..., 8:]), -1)
+
+
+WITHOUT_NORM = (clamped_swiglu, leaky_gate, rope_of_halves)
+"""These are raised only under `norm.take = "rows"`."""
 SPELLINGS = [
+    *(l2_with_floor, l2_under_root, rope_on_a_part, *WITHOUT_NORM),
     *(llama, gemma, pre_norm, scaled_residual, sum_of_squares, scaled_terms, two_norm, gated, adaln),
     *(built_in_layer_norm, cohere, bert, from_variance, one_pass_variance, rope, rope_interleaved),
     *(int8_per_token, int8_by_inverse, int8_smoothed, int8_unless_positive, int8_static),

@@ -114,7 +114,8 @@ class _Function:
         length, is_static = self._shape[-1]
         choices = [self._forward, self._add, self._quant, self._backward] * 2
         choices += [self._forward, self._backward, self._quant_static, self._amax]
-        choices += [self._rope, self._rotate] * (is_static and length % 2 == 0 and length <= 1024)
+        choices += [self._rope, self._rotate, self._turn] * (is_static and length % 2 == 0 and length <= 1024)
+        choices += [self._marked, *[self._l2norm, self._slice] * is_static]
         self._pick(choices)()
         if self._results[-1] in self._rows and self._sometimes():
             self._rows.append(self._keep(self._elementwise(self._rows[-1])))
@@ -281,6 +282,40 @@ class _Function:
         self._rows.append(
             self._keep(*self._op("norm.rotate", [x], [x], self._options(style=['"interleaved"'])))
         )
+
+    def _turn(self):
+        x, length = self._some_rows(), self._shape[-1].size
+        width = self._pick((length, length, max(length // 4 * 2, 2), 2))
+        attributes = [f"start = {self._pick((0, length - width, (length - width) // 2))}", f"width = {width}"]
+        attributes += self._options(
+            style=['"interleaved"', '"deinterleaved"'],
+            negate=['"second"', '"neither"'],
+            round_products=_FLOATS,
+        )
+        ways = [(width, "c"), (width // 2, f"c mod {width // 2}"), (width // 2, "c floordiv 2")]
+        tables = []
+        for role in ("cos", "sin"):
+            size, column = self._pick([*ways, (2 * width, "c * 2 + 1"), (length, "c")])
+            tables.append(self._argument(self._shared(Axis(size))))
+            attributes.append(f"{role}_columns = affine_map<(c) -> ({column})>")
+        self._rows.append(self._keep(*self._op("norm.turn", [x, *tables], [self._new_rows()], attributes)))
+
+    def _marked(self):
+        x = self._elementwise(self._some_rows())
+        self._rows.append(self._keep(*self._op("norm.rows", [x], [x])))
+
+    def _slice(self):
+        step, start = self._pick((2, 2, 1, 3)), self._pick((0, 1, 5))
+        length = start + (self._shape[-1].size - 1) * step + self._pick((1, 2, 3))
+        x = self._argument((*self._shape[:-1], Axis(length)))
+        results, attributes = [Value(self._shape, x.element)], [f"start = {start}", f"step = {step}"]
+        self._rows.append(self._keep(*self._op("norm.slice", [x], results, attributes)))
+
+    def _l2norm(self):
+        x, weight = self._some_rows(), [self._weight()] if self._pick((False, True)) else []
+        attributes = [self._pick(("floor = 1.0e-12 : f32", "eps = 1.0e-6 : f32", "floor = 8.0 : f32"))]
+        attributes += self._options(gain=["11.3 : f32"]) + self._weight_options(weight)
+        self._rows.append(self._keep(*self._op("norm.l2norm", [x, *weight], [self._new_rows()], attributes)))
 
     def _elementwise(self, x):
         def other():

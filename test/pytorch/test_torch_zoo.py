@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from torch_harness import count_norms, error, kernels_run, on_each_device
-from zoo import ZOO
+from zoo import FAMILIES, ZOO, tokens
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 
@@ -36,3 +36,31 @@ def test_model(backend, name, dtype, device):
         bound = max(error(torch.compile(model, fullgraph=True)(*inputs), expected), 5e-4)
     print(f"{backend} {name} {dtype} on {device}: error {error(found, expected):.2e}, bound {bound:.2e}")
     assert error(found, expected) <= bound
+
+
+ROW_OPS = {"llama": (4, 2), "qwen3": (4, 2), "gemma3": (4, 2), "gpt_oss": (4, 2), "deepseek_v3": (4, 2)}
+ROW_OPS["qwen3_next"] = (2, 3)
+"""The ropes and the gated activations with no norm that each family has. Qwen3-Next gates its attention."""
+NORMS = {"llama": 5, "qwen3": 9, "gemma3": 13, "gpt_oss": 5, "deepseek_v3": 9, "qwen3_next": 10}
+
+
+def family_cases():
+    for backend in ("norm_eager", "norm"):
+        for name in FAMILIES:
+            is_quick = backend == "norm_eager" and name in ("qwen3", "deepseek_v3")
+            yield pytest.param(backend, name, marks=() if is_quick else pytest.mark.slow)
+
+
+@on_each_device
+@pytest.mark.parametrize(("backend", "name"), list(family_cases()))
+def test_no_row_op_is_left_under_rows(backend, name, device):
+    dtype = torch.bfloat16 if backend == "norm_eager" else torch.float32
+    model, (inputs,) = FAMILIES[name](dtype).to(device), tokens()
+    compiled = torch.compile(model, backend=backend, fullgraph=True, options={"norm.take": "rows"})
+    with kernels_run() as kernels:
+        found = compiled(inputs.to(device))
+
+    ropes = sum("rotate" in kernel or "turn" in kernel for kernel in kernels)
+    gates = sum(kernel in ("rows", "slice_slice") for kernel in kernels)
+    assert (count_norms(kernels), ropes, gates) == (NORMS[name], *ROW_OPS[name])
+    assert error(found, model(inputs.to(device))) <= (5e-3 if dtype is torch.bfloat16 else 1e-5)

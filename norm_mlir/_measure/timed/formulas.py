@@ -33,10 +33,14 @@ class Formula(NamedTuple):
 
 def evaluate(formula: Formula, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
     variant, given = formula.variant, dict(zip(formula.roles, tensors))
-    x, weight = given["x"], given["weight"]
+    x, weight = given["x"], given.get("weight", given["x"])
     total = x + given["residual"] if variant.add else x
     saved: list[torch.Tensor] = []
-    if variant.centred:
+    if variant.swiglu:
+        y = functional.silu(given["gate"]) * x
+    elif variant.l2:
+        y = functional.normalize(x if formula.native else x.float(), dim=-1, eps=variant.eps)
+    elif variant.centred:
         y, *saved = torch.native_layer_norm(total, x.shape[-1:], weight, given["bias"], variant.eps)
     elif not formula.native:
         wide = total.float()
@@ -48,7 +52,7 @@ def evaluate(formula: Formula, *tensors: torch.Tensor) -> tuple[torch.Tensor, ..
     if variant.rope:
         cos, sin = given["table"][given["positions"][..., 0]].chunk(2, -1)
         if not formula.native:  # Inductor does far better out of place, and with no `cat`.
-            halves, sign = y.unflatten(-1, (2, -1)), torch.arange(-1, 2, 2, device=y.device)[:, None]
+            halves, sign = torch.unflatten(y, -1, (2, -1)), torch.arange(-1, 2, 2, device=y.device)[:, None]
             turned = halves * cos.unsqueeze(-2) + halves.flip(-2) * sign * sin.unsqueeze(-2)
             return (turned.flatten(-2).to(x.dtype),)
         first, second = y.chunk(2, -1)

@@ -42,7 +42,9 @@ def _writing(results: Tensors, function: Callable[..., Any], *arguments: Any, **
 
 
 def _is_rmsnorm(variant: Variant) -> bool:
-    return not (variant.centred or variant.rope or variant.post_norm or variant.backward)
+    return variant.has_weight and not (
+        variant.centred or variant.rope or variant.post_norm or variant.backward
+    )
 
 
 def _is_add_static(variant: Variant) -> bool:
@@ -99,6 +101,8 @@ def _liger(ops: ModuleType, variant: Variant) -> Binder | None:
         y, _, mean, rstd, *_ = ops.layer_norm_forward(*given, variant.eps)
         return y, mean, rstd
 
+    if not variant.has_weight:
+        return None
     if variant.codes or variant.rope or variant.post_norm or (variant.centred and variant.add):
         return None
     return _plain(variant, layernorm if variant.centred else rmsnorm_add if variant.add else rmsnorm)

@@ -60,20 +60,29 @@ def request(values: tuple[Any, ...], tensors: tuple[Any, ...], trains: bool = Fa
     Dynamo traces this, and guards only on what the kernel depends on, which includes no leading size.
     """
     options = Options(*values)
+    given, named, alignment = checked_layer(
+        options, tensors, options.quant is not None or not options.norm, trains
+    )
+    return Request(describe_layer(types_of(given), **named), alignment)
+
+
+def checked_layer(
+    options: Options, tensors: tuple[Any, ...], quantizes: bool, trains: bool = False
+) -> tuple[dict[str, torch.Tensor], dict[str, Any], int]:
+    """Checks a call, and returns its tensors by role, its options for `Layer`, and its scales' alignment."""
     given = {role: tensor for role, tensor in zip(ROLES, tensors) if tensor is not None or role == "x"}
     for role, tensor in given.items():
         check_tensor(role, tensor, given["x"], trains)
         check_choice(f"{role}'s dtype", tensor.dtype, (torch.float32,) if role in _SINGLE else FLOAT_DTYPES)
         _check_shape(role, tensor.shape, given["x"].shape)
     _check_options(options, given)
-    quantizes = options.quant is not None or options.norm is None
     settings = settings_of(options.quant, "scale" in given) if quantizes else {}
     alignment = specialized(settings.pop("scale_alignment", 1))
     quant = tuple([(name, specialized(value)) for name, value in settings.items()])
     eps = F32_EPSILON if options.eps is None else options.eps
-    named = {name: specialized(value) for name, value in zip(Options._fields, values)}
+    named = {name: specialized(value) for name, value in zip(Options._fields, options)}
     named.update(eps=specialized(eps), quant=quant)
-    return Request(describe_layer(types_of(given), **named), alignment)
+    return given, named, alignment
 
 
 def types_of(given: Mapping[str, torch.Tensor]) -> tuple[Input, ...]:

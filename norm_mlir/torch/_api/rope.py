@@ -1,4 +1,4 @@
-"""The public function `qk_norm_rope`, and the checks of its arguments."""
+"""The public functions `rope` and `qk_norm_rope`, and the checks of their arguments."""
 
 from typing import Any
 
@@ -15,7 +15,23 @@ from norm_mlir.torch._api.checks import (
     check_tensor,
 )
 from norm_mlir.torch._execution.call import Request, call, constant
-from norm_mlir.torch._execution.description import describe_layer
+from norm_mlir.torch._execution.description import Input, describe_layer
+
+
+def rope(
+    x: torch.Tensor,
+    table: torch.Tensor,
+    positions: torch.Tensor,
+    *,
+    interleaved: bool = False,
+    out: torch.Tensor | None = None,
+) -> Any:
+    """Applies rotary embedding to each head of x, in one kernel. See `qk_norm_rope` for the arguments."""
+    check_tensor("x", x, x)
+    check_tensor("positions", positions, x)
+    if x.ndim < 2:
+        raise NormError(f"x must end in the heads and the head size, but has shape {tuple(x.shape)}")
+    return call(_rope_request, (interleaved,), (x, table, positions[..., None, None]), out)
 
 
 def qk_norm_rope(
@@ -58,44 +74,62 @@ def _query_mask(device: torch.device, heads: int, q_heads: int) -> torch.Tensor:
     return torch.arange(heads, device=device)[:, None] < q_heads
 
 
+def _rope_request(options: tuple[Any, ...], tensors: tuple[Any, ...]) -> Request:
+    return Request(describe_layer(_rope_inputs(*tensors), norm=None, rope=_style(*options)))
+
+
 def _request(options: tuple[Any, ...], tensors: tuple[Any, ...]) -> Request:
     eps, weight_offset, interleaved, round_before_rope = options
     x, q_weight, k_weight, table, positions, _ = tensors
     check_number("eps", eps, 0)
     check_number("weight_offset", weight_offset, -F32_MAX)
-    check_choice("interleaved", interleaved, (False, True))
     check_choice("round_before_rope", round_before_rope, (None, *FLOAT_DTYPES))
-    check_choice("positions' dtype", positions.dtype, (torch.int32, torch.int64))
-    for name, tensor in (("x", x), ("q_weight", q_weight), ("k_weight", k_weight), ("table", table)):
-        check_tensor(name, tensor, x)
-        check_choice(f"{name}'s dtype", tensor.dtype, FLOAT_DTYPES)
-    length = guard_scalar(x.shape[-1])
-    for name, shape, expected in (
-        ("q_weight", q_weight.shape, (length,)),
-        ("k_weight", k_weight.shape, (length,)),
-        ("positions", positions.shape[:-2], tuple(x.shape[:-2])),
-    ):
-        if shape != expected:
-            raise NormError(f"{name} must have shape {expected} to match x, but has {tuple(shape)}")
-    if table.ndim != 2 or not table.shape[0] or table.shape[1] % 2 or not 0 < table.shape[1] <= length:
-        raise NormError(
-            f"table must have rows of an even length from 2 to {length}, but has shape {tuple(table.shape)}"
-        )
-    tokens = (None,) * (x.ndim - 2)
-    inputs = (
-        ("x", (*tokens, None, length), x.dtype),
-        ("q_weight", (length,), q_weight.dtype),
-        ("k_weight", (length,), k_weight.dtype),
-        ("table", (None, guard_scalar(table.shape[1])), table.dtype),
-        ("positions", (*tokens, 1, 1), positions.dtype),
-        ("is_query", (None, 1), torch.bool),
-    )
+    rows, *angles = _rope_inputs(x, table, positions)
+    row = rows[1][-1:]
+    for name, weight in (("q_weight", q_weight), ("k_weight", k_weight)):
+        _check_floats(name, weight, x)
+        _check_shape(name, weight.shape, row)
+    weights = ("q_weight", row, q_weight.dtype), ("k_weight", row, k_weight.dtype)
     text = describe_layer(
-        inputs,
+        (rows, *weights, *angles, ("is_query", (None, 1), torch.bool)),
         norm="rmsnorm",
         eps=guard_scalar(eps),
         weight_offset=guard_scalar(weight_offset),
         dtype=round_before_rope,
-        rope="interleaved" if interleaved else "half",
+        rope=_style(interleaved),
     )
     return Request(text)
+
+
+def _style(interleaved: object) -> str:
+    check_choice("interleaved", interleaved, (False, True))
+    return "interleaved" if interleaved else "half"
+
+
+def _rope_inputs(x: torch.Tensor, table: torch.Tensor, positions: torch.Tensor) -> tuple[Input, ...]:
+    """Checks the three tensors of any rope, and returns their types."""
+    check_choice("positions' dtype", positions.dtype, (torch.int32, torch.int64))
+    _check_floats("x", x, x)
+    _check_floats("table", table, x)
+    _check_shape("positions", positions.shape[:-2], tuple(x.shape[:-2]))
+    length: Any = guard_scalar(x.shape[-1])
+    if table.ndim != 2 or not table.shape[0] or table.shape[1] % 2 or not 0 < table.shape[1] <= length:
+        raise NormError(
+            f"table must have rows of an even length from 2 to {length}, but has shape {tuple(table.shape)}"
+        )
+    tokens: Any = (None,) * (x.ndim - 2)
+    return (
+        ("x", (*tokens, None, length), x.dtype),
+        ("table", (None, int(guard_scalar(table.shape[1]))), table.dtype),
+        ("positions", (*tokens, 1, 1), positions.dtype),
+    )
+
+
+def _check_floats(name: str, tensor: torch.Tensor, x: torch.Tensor) -> None:
+    check_tensor(name, tensor, x)
+    check_choice(f"{name}'s dtype", tensor.dtype, FLOAT_DTYPES)
+
+
+def _check_shape(name: str, shape: torch.Size, expected: tuple[int | None, ...]) -> None:
+    if shape != expected:
+        raise NormError(f"{name} must have shape {expected} to match x, but has {tuple(shape)}")

@@ -9,6 +9,7 @@ from torch import fx
 from torch._inductor import custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
+from norm_mlir.lowering import environment
 from norm_mlir.lowering.pipeline.cache import fingerprint
 from norm_mlir.torch._compile.editing import order_of
 from norm_mlir.torch._compile.inference import Settings, rewrite
@@ -20,12 +21,15 @@ class InductorPass(CustomGraphPass):
 
     `f32_statistics` also takes the norms that round their statistics to 16 bits, and computes them in f32.
     `explain` prints each graph's kernels, and what was left to PyTorch, as `NORM_EXPLAIN=1` does.
+    `take="rows"` also takes the rotary embeddings and gated activations that touch no norm.
     """
 
     _reported: Collection[str | None] | None = None
 
-    def __init__(self, *, f32_statistics: bool = False, explain: bool = False) -> None:
-        self._settings = Settings(f32_statistics, explain)
+    def __init__(
+        self, *, f32_statistics: bool = False, explain: bool = False, take: str | None = None
+    ) -> None:
+        self._settings = Settings(f32_statistics, explain, environment.take(take, "take"))
 
     def __call__(self, graph: fx.Graph) -> None:
         _register_lowering()
@@ -35,7 +39,7 @@ class InductorPass(CustomGraphPass):
         """Returns the pass's cache key, or None when explaining, since a cache hit would print nothing."""
         if self._settings.explains:
             return None
-        return f"norm-mlir {_source_digest()} f32_statistics={self._settings.f32_statistics}"
+        return f"norm-mlir {_source_digest()} {self._settings}"
 
 
 class BackendPass(InductorPass):

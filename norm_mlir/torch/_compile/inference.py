@@ -35,8 +35,9 @@ _QUANTISER = (
 class Settings:
     """What the user has asked of a backend, or of `InductorPass`."""
 
-    f32_statistics: bool = False
-    explain: bool = False
+    f32_statistics: bool
+    explain: bool
+    take: str
 
     @property
     def explains(self) -> bool:
@@ -65,7 +66,9 @@ def rewrite(graph: fx.Graph, settings: Settings, reported: Collection[str | None
                 if not (is_known and reason.startswith("norm")):
                     report.add_left(node, reason)
         shadow = Shadow(graph, context, left_out=training)
-        findings = find_sites(shadow.function, f32_statistics=settings.f32_statistics, unseen=shadow.unseen)
+        findings = find_sites(
+            shadow.function, f32_statistics=settings.f32_statistics, take=settings.take, unseen=shadow.unseen
+        )
         for miss in findings.near_misses:
             report.add_left(shadow.node(miss.op), miss.message)
         if findings.fusions:

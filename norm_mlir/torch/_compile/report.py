@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from norm_mlir.passes.raising import F32_STATISTICS
 from norm_mlir.torch._compile.buildable import refusal_of_gpu
 
-F32_STATISTICS_OPTION, EXPLAIN_OPTION = "norm.f32_statistics", "norm.explain"
+F32_STATISTICS_OPTION, EXPLAIN_OPTION, TAKE_OPTION = "norm.f32_statistics", "norm.explain", "norm.take"
 
 _INSIDE_PYTORCH = f"{Path(torch.__file__).parent}{os.sep}"
 

@@ -22,6 +22,8 @@ from norm_mlir.torch._import.devices import node_importer
 _aten = torch.ops.aten
 ASSERTION = _aten._assert_tensor_metadata.default
 _READ_NO_ELEMENTS = (ASSERTION, _aten.sym_size.int, _aten.sym_stride.int, _aten.sym_numel.default)
+_SPLITS = (_aten.split.Tensor, _aten.split_with_sizes.default, _aten.chunk.default, _aten.unbind.int)
+_ON_COMPLEX = (_aten.view_as_complex.default, _aten.mul.Tensor, _aten.view_as_real.default)
 
 
 class Shadow:
@@ -57,7 +59,7 @@ class Shadow:
         return [node for node in self._nodes[value] if isinstance(node.meta["val"], torch.Tensor)]
 
     def node(self, op: ir.OpView) -> fx.Node:
-        return self._nodes[op.results[0]][0]
+        return next(node for result in op.results for node in self._nodes[result])
 
     def _find_unseen(self, graph: fx.Graph) -> Unseen:
         """Finds the dependences through ops that were not copied, so that fusion makes no cycle."""
@@ -89,6 +91,8 @@ class Shadow:
                 # The importer takes a symbolic size for dynamic even after a guard has fixed it.
                 shape: Any = tuple(map(static, value.shape))
                 copy.meta["tensor_meta"] = TensorMetadata(shape, value.dtype, False, (), None, False, {})
+            elif isinstance(value, tuple | list) and copy.target in _SPLITS:
+                copy.meta["val"] = [part.new_empty([*map(static, part.shape)]) for part in value]
         keep_dynamic_axes(shadow)
         name_row_lengths(shadow)
         shadow.output([copies[node] for node in self.copied if self._escapes(node)])
@@ -108,13 +112,15 @@ def _is_readable(node: fx.Node) -> bool:
         return False
     value = node.meta.get("val")
     results: Any = value if isinstance(value, tuple | list) else [value]
-    if not all(map(_is_importable, results)):
+    if not results or not all(map(_is_importable, results)):
         return False
     if results is value and any(user.target is not operator.getitem for user in node.users):
         return False
     values: list[Any] = [source.meta.get("val") for source in node.all_input_nodes]
     tensors = [each for each in values if not isinstance(each, torch.SymInt | torch.SymFloat)]
     if not all(map(_is_importable, tensors)) or _has_complex_number(node):
+        return False
+    if any(each.is_complex() for each in (*results, *tensors)) and target not in _ON_COMPLEX:
         return False
     # The matcher would take a move between devices for a copy. Arithmetic may mix in a host scalar.
     elsewhere = [tensor for tensor in tensors if tensor.device != results[0].device]
@@ -126,7 +132,7 @@ def _is_importable(value: Any) -> bool:
         isinstance(value, torch.Tensor)
         and value.layout == torch.strided
         and value.dtype in fx_importer().TORCH_DTYPE_TO_MLIR_TYPE_ASM
-        and not value.is_complex()
+        and (not value.is_complex() or (value.dtype == torch.complex64 and not value.is_conj()))
     )
 
 

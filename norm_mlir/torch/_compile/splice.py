@@ -63,7 +63,8 @@ class _Splicer:
                         f"{'quantisation' if step.is_a(ops.Quantization) else 'norm'} not raised: {reason}"
                     )
         if not left and refusal != _LATE_OPERAND:
-            left[fusion.parts[0]] = f"not fused with all its neighbours: {refusal}"
+            what = "not fused with all its neighbours" if fusion.parts else "row op not raised"
+            left[(fusion.parts or fusion.steps)[0]] = f"{what}: {refusal}"
         for step, reason in left.items():
             self._report.add_left(self._shadow.node(step.anchor), reason)
 
@@ -137,7 +138,8 @@ def _any_columns(shape: Shape) -> Shape:
 
 
 def _general(type_: Tensor, rows: Shape) -> Tensor:
-    return replace(type_, shape=(_any_rows if type_.shape == rows else _any_columns)(type_.shape))
+    has_all_rows = type_.shape == rows or (type_.shape[:-1] == rows[:-1] and type_.shape[-1:] != (1,))
+    return replace(type_, shape=(_any_rows if has_all_rows else _any_columns)(type_.shape))
 
 
 def _result_types(step: Step, rows: Shape) -> list[Tensor]:
@@ -151,6 +153,8 @@ def _argument(editor: Editor, argument: _Input, device: torch.device) -> fx.Node
     dtype = DTYPES[type_.element]
     if not isinstance(source, fx.Node):
         return editor.call(torch.ops.aten.full.default, list(type_.shape), source, dtype=dtype, device=device)
+    if value_of(source).is_complex():
+        source = editor.call(torch.ops.aten.view_as_real.default, source)
     node = editor.permute(editor.reshape(source, shapes.permuted(type_.shape, order)), shapes.inverse(order))
     node = editor.convert(node, dtype, device)
     # The runtime would copy rows that are not packed. In the graph, Inductor can fuse that copy away.

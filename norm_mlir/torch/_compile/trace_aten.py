@@ -16,10 +16,12 @@ from torch._subclasses.fake_tensor import FakeTensor, maybe_get_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from norm_mlir.passes.raising import TORCH_OPS
+from norm_mlir.passes.raising import ROPE_OPS, TORCH_OPS
 
 _aten = torch.ops.aten
-_NAMES = {name.split(".")[1] for name in TORCH_OPS} | {
+_OPS = TORCH_OPS - ROPE_OPS
+"""The ops that are traced. No rope is raised in a graph that trains."""
+_NAMES = {name.split(".")[1] for name in _OPS} | {
     *("iadd", "isub", "imul", "itruediv", "truediv", "true_divide", "divide", "multiply", "subtract"),
     *("float", "half", "bfloat16", "type", "view_as", "reshape_as", "getitem", "normalize"),
 }
@@ -182,7 +184,7 @@ class _Recorder(TorchDispatchMode):
         if not any("Tensor" in str(result.type) for result in func._schema.returns):
             return func(*args, **kwargs)
         target = self._out_of_place(func, args) if func._schema.is_mutable else func
-        if str(target).removesuffix(".default") not in TORCH_OPS:
+        if str(target).removesuffix(".default") not in _OPS:
             raise _Unreadable
         operands, named = tree_map(self._node, (args, kwargs))
         result = func(*args, **kwargs)

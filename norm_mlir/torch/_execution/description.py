@@ -11,6 +11,7 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.building import OpKind, build_function, build_op
 from norm_mlir.dialect.context import parse, session, verify
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.gating import Gating
 from norm_mlir.dialect.layer import Layer, Quantizer, build_layer
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of
 from norm_mlir.dialect.types import Shape, Tensor, is_supported
@@ -61,9 +62,12 @@ def describe_layer(inputs: tuple[Input, ...], **options: Any) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _describe_layer(inputs: tuple[Input, ...], quant: tuple[Any, ...] = (), **options: Any) -> str:
+def _describe_layer(
+    inputs: tuple[Input, ...], quant: tuple[Any, ...] = (), gating: tuple[Any, ...] = (), **options: Any
+) -> str:
     quantizer = Quantizer(**dict(_with_elements(quant))) if quant else None
-    layer = Layer(quant=quantizer, **{name: _with_elements(value) for name, value in options.items()})
+    named = {name: _with_elements(value) for name, value in options.items()}
+    layer = Layer(quant=quantizer, gating=Gating(*gating) if gating else None, **named)
     types = {role: Tensor(shape, ELEMENT_OF[dtype]) for role, shape, dtype in inputs}
     with session():
         function, _ = build_layer(module := ir.Module.create(), layer, types)

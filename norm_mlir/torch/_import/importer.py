@@ -12,6 +12,7 @@ import torch
 from norm_mlir.dialect.bindings import fx_importer, ir
 from norm_mlir.dialect.context import session, verify
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.lowering import environment
 from norm_mlir.passes.raising import Raise
 from norm_mlir.torch._compile.symbolic_sizes import keep_dynamic_axes
 from norm_mlir.torch._import.devices import node_importer
@@ -24,19 +25,23 @@ def import_model(
     *,
     dynamic_shapes: Any = None,
     f32_statistics: bool = False,
+    take: str | None = None,
 ) -> ir.Module:
     """Returns the model as an MLIR module with its norms raised, and not yet fused.
 
     The function `main` takes the parameters, the buffers and then the inputs, so the model may be on the
     `meta` device. `dynamic_shapes` is `torch.export`'s. `f32_statistics` also raises the norms that round
     their statistics to 16 bits, which then compute them in f32.
+
+    `take="rows"` also raises the rotary embeddings and gated activations that touch no norm.
     """
+    raising = Raise(f32_statistics=f32_statistics, take=environment.take(take, "take"))
     if not isinstance(model, torch.export.ExportedProgram):
         model = export(model, example_args, example_kwargs, dynamic_shapes)
     elif example_args or example_kwargs or dynamic_shapes is not None:
         raise NormError("an ExportedProgram has its shapes already: give no examples and no dynamic_shapes")
     module = import_program(model)
-    Raise(f32_statistics=f32_statistics).run(module.operation)
+    raising.run(module.operation)
     return module
 
 

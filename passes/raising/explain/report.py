@@ -18,11 +18,16 @@ from norm_mlir.passes.raising.explain.traffic import DYNAMIC_SIZE, bytes_moved
 from norm_mlir.passes.raising.match.tracing import label
 from norm_mlir.passes.raising.sites import Findings, Site, Step
 
+_NEIGHBOURS = (ops.Rotate, ops.Rows, ops.Slice, ops.Turn)
+"""The norm ops that stand for neighbours, whose traffic is counted as the model wrote them."""
+
 
 class ImportReport:
     def __init__(self, source: Source) -> None:
         self._source, self._is_dynamic = source, False
-        self._added = self._quantised = self._unnormed = self._as_written = self._pulled_bytes = 0
+        self._added = self._quantised = self._unnormed = self._alone = self._as_written = (
+            self._pulled_bytes
+        ) = 0
         self._sites = Counter[tuple[str, str]]()
         self._pulled, self._misses = Counter[str](), Counter[str]()
 
@@ -32,6 +37,7 @@ class ImportReport:
         steps = [step for fusion in fusions for step in fusion.steps]
         in_sites = {step for site in sites for step in site.steps}
         self._unnormed += sum(step not in in_sites for fusion in fusions for step in fusion.parts)
+        self._alone += sum(not fusion.parts for fusion in fusions)
         pulled = {op: None for step in steps if not step.nodes for op in step.covers}
         self._pulled.update(_short_name(op) for op in pulled if bytes_moved(op))
         self._pulled_bytes += sum(map(bytes_moved, pulled))
@@ -46,7 +52,7 @@ class ImportReport:
         )
 
     def render(self, raised: ir.Module, explain: bool) -> str:
-        lines = self._raised(raised) if self._sites or self._unnormed else ["0 norm sites"]
+        lines = self._raised(raised) if self._sites or self._unnormed or self._alone else ["0 norm sites"]
         total = self._misses.total()
         if total or explain:
             lines.append(f"{total} near miss{'es' * (total != 1)}{'' if explain else '; --explain says why'}")
@@ -62,6 +68,8 @@ class ImportReport:
         lines += _table([f"{count} x", *site] for site, count in self._sites.items())
         if self._unnormed:
             lines.append(f"{_counted(self._unnormed, 'quantisation')} with no norm directly before it")
+        if self._alone:
+            lines.append(f"{_counted(self._alone, 'row op')} with no norm: rope or a gated activation")
         if self._pulled:
             names = ", ".join(f"{count} {name}" for name, count in self._pulled.most_common())
             lines.append(f"{_counted(self._pulled.total(), 'neighbouring op')} pulled in: {names}")
@@ -76,7 +84,7 @@ class ImportReport:
             [f"{count} x", f"@{name}", *_contents(kernels[name])]
             for name, count in Counter(call.callee.value for call in calls).items()
         )
-        layers = [op for op in walk(raised.operation, *LAYER_OP_NAMES) if not isinstance(op, ops.Rotate)]
+        layers = [op for op in walk(raised.operation, *LAYER_OP_NAMES) if not isinstance(op, _NEIGHBOURS)]
         apart = sum(map(bytes_moved, layers)) + self._pulled_bytes
         return lines + self._traffic(apart, sum(map(bytes_moved, calls)))
 

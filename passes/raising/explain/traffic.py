@@ -12,7 +12,18 @@ DYNAMIC_SIZE = 32
 """The size that the estimate assumes for a dynamic dimension."""
 
 # Parts of op names.
-_VIEWS = ("view", "shape", "squeeze", "flatten", "expand", "broadcast_to", "tensor.cast")
+_VIEWS = (
+    "view",
+    "shape",
+    "squeeze",
+    "flatten",
+    "expand",
+    "broadcast_to",
+    "tensor.cast",
+    "slice.",
+    "select.",
+    "Unpack",
+)
 _COPIES = (".to.", "_copy", "type_as", "convert_element", "clone", "contiguous", "dropout", "alias", "detach")
 
 

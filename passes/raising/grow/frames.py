@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from norm_mlir.dialect.types import Shape, Tensor, with_rank
 from norm_mlir.passes.raising import shapes
-from norm_mlir.passes.raising.graph import REACH, STORABLE, Kind, Node, holds
+from norm_mlir.passes.raising.graph import HELD, REACH, Kind, Node, holds
 from norm_mlir.passes.raising.match.columns import along_rows
 from norm_mlir.passes.raising.match.tracing import as_operand, copies
 from norm_mlir.passes.raising.sites import Operand, Order
@@ -16,7 +16,7 @@ def is_copy(node: Node) -> bool:
     if node.kind not in (Kind.VIEW, Kind.TRANSPOSE, Kind.CAST):
         return False
     source = node.operands[0]
-    return source.value is not None and node.element in STORABLE and holds(node.element, source.element)
+    return source.value is not None and node.element in HELD and holds(node.element, source.element)
 
 
 def unexpanded(node: Node) -> Node:
@@ -80,7 +80,14 @@ class Frame:
     def read(self, node: Node) -> Operand | None:
         """Returns `node` as an input of the kernel, or None if the kernel cannot read it."""
         shape = self.place(node)
-        found = None if shape is None else as_operand(node, shapes.permuted(shape, self.order))
+        found = None if shape is None else as_operand(node, shapes.permuted(shape, self.order), HELD)
         if shape is None or found is None:
             return None
         return Operand(found.source, Tensor(shape, found.type.element), self.order)
+
+    def read_whole(self, node: Node) -> Operand | None:
+        """Returns `node`, whose rows have a length of their own, as an input of the kernel."""
+        if self.shape[-1:] != self.rows[-1:]:
+            return None
+        rows, shape = ((*each[:-1], node.shape[-1]) for each in (self.rows, self.shape))
+        return Frame(rows, shape, self.order).read(node)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.building import OpKind
-from norm_mlir.dialect.types import F32, Element, Shape, Tensor
-from norm_mlir.passes.raising.graph import STORABLE, Kind, Node, rounded
-from norm_mlir.passes.raising.grow.arithmetic import kernel_op
+from norm_mlir.dialect.types import F32, I1, Element, Shape, Tensor
+from norm_mlir.passes.raising.graph import COMPARISONS, HELD, Kind, Node, rounded
+from norm_mlir.passes.raising.grow.arithmetic import PICKS_COLUMNS, kernel_op
 from norm_mlir.passes.raising.grow.frames import Frame, unexpanded
 from norm_mlir.passes.raising.grow.regions import Input, KernelRegion, Member, is_inner
 from norm_mlir.passes.raising.match.tracing import covered_ops
@@ -19,6 +19,18 @@ def to_fusions(regions: Sequence[KernelRegion]) -> tuple[Fusion, ...]:
     read = {each.operand.source for region in regions for each in region.inputs if each.node}
     taken = {node for region in regions for node in region.nodes}
     return tuple(_Lister(region, taken).fusion(read) for region in regions)
+
+
+def _with_norm_op(steps: list[Step], rows: Shape) -> tuple[Step, ...]:
+    """Returns `steps`, with a `norm.rows` on the last float result if none of them is a norm op."""
+    if any(step.is_a(ops.LAYER_OPS) for step in steps):
+        return tuple(steps)
+    for position, step in reversed(list(enumerate(steps))):
+        if (type_ := step.results[0].type).shape == rows and type_.element is not I1:
+            inner = Result(type_, (), used=False)
+            marker = replace(step, op=ops.Rows, operands=(Operand(inner, type_),), attributes={}, covers=())
+            return (*steps[:position], replace(step, results=(inner,)), marker, *steps[position + 1 :])
+    return tuple(steps)
 
 
 class _Lister:
@@ -34,14 +46,16 @@ class _Lister:
         members = sorted(region.members, key=lambda member: member.position)
         for member in members:
             (self._add_step if member.step else self._add_op)(member)
-            needed.update(node.value for node in member.outputs if node.value in read or region.escapes(node))
+            outputs = (node for node in member.outputs if node.kind is not Kind.SLICE)  # It stays a view.
+            needed.update(node.value for node in outputs if node.value in read or region.escapes(node))
         stored = [each for step in self._steps for each in step.results if needed.intersection(each.replaces)]
         live, steps = set(stored), []
         for step in reversed(self._steps):
             if live.intersection(step.results):
                 live.update(each.source for each in step.operands if isinstance(each.source, Result))
                 steps.append(step)
-        return Fusion(tuple(steps[::-1]), tuple(stored), tuple(each.step for each in members if each.step))
+        parts = tuple(each.step for each in members if each.step)
+        return Fusion(_with_norm_op(steps[::-1], region.rows), tuple(stored), parts, region.rows)
 
     def _add_step(self, member: Member) -> None:
         step = member.step
@@ -71,7 +85,7 @@ class _Lister:
         value = self._compute(root, frame, {})
         if len(self._steps) > first:  # Otherwise it is a cast that changes nothing.
             result = Result(value.type, (root.value,), self._region.escapes(root), frame.order)
-            covers = covered_ops(member.nodes, [each.operand for each in member.inputs])
+            covers = covered_ops({*member.nodes, *root.spelling}, [each.operand for each in member.inputs])
             self._steps[-1] = replace(self._steps[-1], results=(result,), covers=covers)
             value = Operand(result, result.type)
         self._values[root] = value
@@ -98,8 +112,10 @@ class _Lister:
         return inner[node]
 
     def _compute(self, node: Node, frame: Frame, inner: dict[Node, Operand]) -> Operand:
-        found_op, shape, element = kernel_op(node), frame.place(node), STORABLE[node.element]
+        found_op, shape, element = kernel_op(node), frame.place(node), HELD[node.element]
         assert found_op is not None and shape is not None
+        if node.kind in PICKS_COLUMNS:
+            return self._pick_columns(node, frame, Tensor(shape, element))
         terms = [
             (self._value(each, frame, inner) if each.number is None else each.number)
             if isinstance(each, Node)
@@ -111,12 +127,20 @@ class _Lister:
             each.type.element is element if isinstance(each, Operand) else rounded(each, node.element) == each
             for each in terms
         )
-        working = element if fits else F32
+        working = element if fits and node.kind not in COMPARISONS else F32
         operands = [self._spread(each, shape, working) for each in terms]
         if found_op.op is None:
             return self._converted(operands[0], element)
-        result = self._add(found_op.op, operands, Tensor(shape, working), found_op.attributes)
+        type_ = Tensor(shape, I1 if element is I1 else working)
+        result = self._add(found_op.op, operands, type_, found_op.attributes)
         return self._converted(result, element)
+
+    def _pick_columns(self, node: Node, frame: Frame, type_: Tensor) -> Operand:
+        found_op, wholes = kernel_op(node), list(map(frame.read_whole, node.operands))
+        if node.kind is Kind.TURN and (held := self._region.holding(node.operands[0], frame)):
+            wholes[0] = self._values[held]
+        assert found_op is not None and found_op.op is not None
+        return self._add(found_op.op, [each for each in wholes if each], type_, found_op.attributes)
 
     def _spread(self, term: Operand | float, shape: Shape, element: Element) -> Operand:
         if not isinstance(term, Operand):
@@ -125,7 +149,7 @@ class _Lister:
             )
         if term.type.shape != shape:
             term = self._add(ops.Broadcast, [term], Tensor(shape, term.type.element), {})
-        return self._converted(term, element)
+        return term if term.type.element is I1 else self._converted(term, element)
 
     def _converted(self, operand: Operand, element: Element) -> Operand:
         shape = operand.type.shape

@@ -7,13 +7,13 @@ nothing would be saved for the extra store.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.types import Shape
 from norm_mlir.passes.fuse.clusters import MAX_NORM_OPS
 from norm_mlir.passes.raising.graph import RESHAPES, Kind, Node, NodeGraph
-from norm_mlir.passes.raising.grow.arithmetic import kernel_op
+from norm_mlir.passes.raising.grow.arithmetic import PICKS_COLUMNS, kernel_op
 from norm_mlir.passes.raising.grow.frames import Frame, is_copy, unexpanded
 from norm_mlir.passes.raising.match.tracing import Unseen, depends_on, in_order
 from norm_mlir.passes.raising.sites import Operand, Result, Step
@@ -43,6 +43,8 @@ class Member:
     outputs: tuple[Node, ...]
     frame: Frame | None
     """The frame of the first output, if the kernel can go on computing with that."""
+    is_seed: bool = False
+    """Whether the region grew from this op, and so keeps it as it does a site's steps."""
 
     @property
     def position(self) -> int:
@@ -91,7 +93,10 @@ def _moves(node: Node) -> bool:
     return is_copy(node) or node.kind in RESHAPES
 
 
-def find_regions(steps: Sequence[Step], graph: NodeGraph, unseen: Unseen | None) -> list[KernelRegion]:
+def find_regions(
+    steps: Sequence[Step], seeds: Sequence[Node], graph: NodeGraph, unseen: Unseen | None
+) -> list[KernelRegion]:
+    """Grows a region from each step, and then from each of the `seeds` that no region has taken."""
     grower = _Grower(unseen)
     members = [_of_step(step, graph) for step in steps]
     for member in members:
@@ -106,6 +111,10 @@ def find_regions(steps: Sequence[Step], graph: NodeGraph, unseen: Unseen | None)
     for member in sorted(members, key=lambda member: member.position):
         if grower.region_of[member] not in grown:
             grown.add(grower.grow(grower.region_of[member]))
+    for node in seeds:
+        if node not in grower.owners and (found := _of_op(node, Frame(node.shape, node.shape))):
+            members.append(replace(found, is_seed=True))
+            grower.grow(grower.adopt(KernelRegion(node.shape, members[-1:])))
     return list(dict.fromkeys(grower.region_of[member] for member in members))
 
 
@@ -124,6 +133,8 @@ def _of_step(step: Step, graph: NodeGraph) -> Member:
 
 def _of_op(root: Node, frame: Frame) -> Member | None:
     """Returns the model's op that ends in `root` as a member, or None unless all its nodes can join."""
+    if root.kind in PICKS_COLUMNS:
+        return _of_column_op(root, frame)
     nodes: set[Node] = set()
     inputs: dict[Node, Input] = {}
     pending = [root]
@@ -132,7 +143,12 @@ def _of_op(root: Node, frame: Frame) -> Member | None:
             continue
         if node is root or is_inner(node):
             is_turned = node.kind is Kind.ROTATE and (node is not root or node.shape[-1] != frame.rows[-1])
-            if kernel_op(node) is None or is_turned or frame.place(node) is None:
+            if (
+                kernel_op(node) is None
+                or is_turned
+                or node.kind in PICKS_COLUMNS
+                or frame.place(node) is None
+            ):
                 return None
             nodes.add(node)
             pending += map(unexpanded, node.operands)
@@ -143,6 +159,17 @@ def _of_op(root: Node, frame: Frame) -> Member | None:
     if not any(each.frame for each in inputs.values()):  # A kernel takes its shape from an input.
         return None
     return Member(None, frozenset(nodes), tuple(inputs.values()), (root,), frame)
+
+
+def _of_column_op(root: Node, frame: Frame) -> Member | None:
+    """Returns a slice or a rope as a member. A rope's x has the kernel's shape, and no other operand need."""
+    inputs = []
+    for position, node in enumerate(root.operands):
+        is_x = root.kind is Kind.TURN and position == 0
+        if not (operand := frame.read(node) if is_x else frame.read_whole(node)):
+            return None
+        inputs.append(Input(operand, node, frame if is_x else None))
+    return Member(None, frozenset([root]), tuple(inputs), (root,), frame) if kernel_op(root) else None
 
 
 def is_inner(node: Node) -> bool:
@@ -168,9 +195,10 @@ class _Grower:
         joined = KernelRegion(region.rows, [*region.members, *other.members])
         pulled = [node for member in joined.members if not member.step for node in member.nodes]
         norm_ops = sum(bool(member.step) for member in joined.members)
-        norm_ops += sum(node.kind is Kind.ROTATE for node in pulled)
+        norm_ops += sum(node.kind in (Kind.ROTATE, *PICKS_COLUMNS) for node in pulled)
         inputs = joined.inputs
         streams = {each.operand for each in inputs if each.frame}
+        norm_ops += not any(member.step for member in joined.members)  # It may need a `norm.rows`.
         if norm_ops > MAX_NORM_OPS or len(pulled) > _MAX_NODES or len(streams) > _MAX_STREAMS:
             return None
         if depends_on((each.operand for each in inputs), joined.nodes, self._unseen):
@@ -218,7 +246,7 @@ class _Grower:
         kept: list[Member] = []
         needed: set[Node | None] = set()
         for member in sorted(region.members, key=lambda member: -member.position):
-            if member.step or member.outputs[0] in needed:
+            if member.step or member.is_seed or member.outputs[0] in needed:
                 kept.append(member)
                 needed.update(region.holding(each.node, each.frame) for each in member.inputs)
         core, after = (

@@ -27,16 +27,23 @@ class Affine:
     """The weight's shape in the model, before any view."""
     weight_offset: float | None = None
     bias: Operand | None = None
+    has_gain: bool = False
+    """Whether the op is `norm.l2norm`, whose gain takes up any `scale`."""
 
     @property
     def last(self) -> Node:
         return self.nodes[-1]
 
     @property
+    def is_scaled(self) -> bool:
+        """Whether the op can apply the constant factors so far."""
+        return 2.0**-60 < self.scale < 2.0**60 if self.has_gain else is_close(self.scale, 1)
+
+    @property
     def is_complete(self) -> bool:
         """Whether a norm op can end here."""
         has_type = self.last.element == (self.rounding or "f32")
-        return self.last.value is not None and has_type and is_close(self.scale, 1)
+        return self.last.value is not None and has_type and self.is_scaled
 
     def then(self, node: Node) -> "Affine":
         """Returns this match extended by the arithmetic node `node`."""
@@ -49,11 +56,13 @@ def match_affine(core: Core) -> list[Affine]:
     weighted = _weighted(start, core.product, core.weight, core) if core.weight else start.then(core.product)
     if weighted is None:
         raise Miss(core.product, "it multiplies x or rstd by a factor that is not one value for each column")
-    if found := _longest(weighted, core):
+    if not core.rstd.is_clamped and (found := _longest(weighted, core)):
+        return found
+    if core.may_be_l2 and (found := _longest(replace(weighted, has_gain=True), core)):
         return found
     if core.scale < 0:
         raise Miss(core.product, "it multiplies by a negative constant before it has normalised")
-    if not is_close(core.scale, 1):
+    if not replace(weighted, has_gain=core.may_be_l2).is_scaled:
         length = core.rstd.length
         share = core.scale**2
         divisor = f"by {length * share:.6g}, not by the row length {length}" if length else ""
@@ -106,12 +115,8 @@ def _step(affine: Affine, node: Node, core: Core) -> Affine | None:
         return None
     if node.kind is Kind.ADD:
         return _biased(affine, node, other, core)
-    if (
-        other.number
-        and facts.is_finite(other.number)
-        and not is_close(affine.scale, 1)
-        and not affine.rounding
-    ):
+    is_open = not (affine.bias or affine.round_before_weight) if affine.has_gain else not affine.is_scaled
+    if other.number and facts.is_finite(other.number) and is_open and not affine.rounding:
         factor = other.number if node.kind is Kind.MUL else 1 / other.number
         is_scaling = node.kind is Kind.MUL or other is node.operands[1]
         return replace(affine.then(node), scale=affine.scale * factor) if is_scaling else None
@@ -119,7 +124,7 @@ def _step(affine: Affine, node: Node, core: Core) -> Affine | None:
 
 
 def _weighted(affine: Affine, node: Node, factor: Node, core: Core) -> Affine | None:
-    if affine.weight or (affine.rounding and not is_close(affine.scale, 1)):
+    if affine.weight or (affine.rounding and not affine.is_scaled):
         return None
     if (found := columns(factor, node.shape, core.shape)) is None:
         return None
@@ -139,7 +144,7 @@ def _weighted(affine: Affine, node: Node, factor: Node, core: Core) -> Affine | 
 
 
 def _biased(affine: Affine, node: Node, term: Node, core: Core) -> Affine | None:
-    if affine.bias or not is_close(affine.scale, 1) or (affine.rounding and affine.weight):
+    if affine.bias or not affine.is_scaled or (affine.rounding and affine.weight):
         return None
     if (found := columns(term, node.shape, core.shape)) is None:
         return None

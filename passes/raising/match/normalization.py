@@ -1,9 +1,11 @@
 """Matches the core of a norm: rows, perhaps centred, times the reciprocal root of their mean square."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from norm_mlir.dialect.ops import SMALLEST_FLOOR
 from norm_mlir.dialect.types import Shape
 from norm_mlir.passes.raising import shapes
 from norm_mlir.passes.raising.graph import STORABLE, Kind, Node
@@ -38,6 +40,19 @@ class Core:
     @property
     def scale(self) -> float:
         return self.rstd.scale
+
+    @property
+    def may_be_l2(self) -> bool:
+        """Whether `norm.l2norm` can compute the core, which lets it have a floor and any positive factor."""
+        if self.mean or not (length := self.rstd.length) or not facts.is_finite(self.rstd.offset * length):
+            return False
+        return self.floor is None or (self.floor >= SMALLEST_FLOOR and facts.is_finite(self.floor))
+
+    @property
+    def floor(self) -> float | None:
+        """The least value of the root of the sum of squares and eps, if the model clamps it."""
+        least = (self.rstd.floor + self.rstd.offset) * (self.rstd.length or 0)
+        return math.sqrt(max(least, 0)) if self.rstd.floor > 0 else None
 
 
 @dataclass(frozen=True)
@@ -114,7 +129,7 @@ def _inside_variance(squares: Squares, centred: _Rows, statistics: Statistics) -
 
 def _check(core: Core) -> None:
     rstd, product = core.rstd, core.product
-    rstd.require_formula()
+    rstd.require_formula(may_have_floor=core.may_be_l2)
     if not is_close(rstd.power, -0.5):
         raise Miss(product, f"it raises the mean square to the power {rstd.power:g}, not -0.5")
     if rstd.offset < 0 or not facts.is_finite(rstd.offset):

@@ -71,7 +71,9 @@ class Statistic:
     def of_terms_times(self, factor: float) -> "Statistic":
         """Returns the same value, restated for an r that is `factor` times smaller."""
         less = self.less and self.less.times(factor**-0.5)
-        return replace(self, offset=self.offset / factor, less=less).times(factor**self.power)
+        return replace(self, offset=self.offset / factor, floor=self.floor / factor, less=less).times(
+            factor**self.power
+        )
 
     def times(self, factor: float) -> "Statistic":
         scale = self.scale * factor
@@ -114,13 +116,13 @@ class Statistic:
         if self.length == 0:
             raise Miss(self.reduction, "its rows are empty")
 
-    def require_formula(self) -> None:
+    def require_formula(self, may_have_floor: bool = False) -> None:
         """Raises `Miss` unless this is a power of a mean plus a constant, times a constant."""
         if self.flaw:
             raise Miss(*self.flaw)
         if self.is_sum:
             raise Miss(self.reduction, _SUM)
-        if self.is_clamped:
+        if self.ceiling < math.inf or (self.is_clamped and not may_have_floor):
             raise Miss(self.nodes[-1], _CLAMPS)
         if self.at_zero is not None:
             raise Miss(self.nodes[-1], "it replaces a statistic of 0 instead of adding an epsilon")
@@ -223,6 +225,8 @@ def _with_constant(
             return _with_offset(statistic, node, number / statistic.scale)
         case Kind.MAX if number <= 0 < statistic.scale and not statistic.has_signed_base:
             return statistic
+        case Kind.MAX if _is_plain_root(statistic):  # As in `F.normalize`.
+            return replace(statistic, floor=max(statistic.floor, (number / statistic.scale) ** 2))
         case Kind.MAX | Kind.MIN if (
             statistic.power != 1 or statistic.offset or statistic.scale < 0 or statistic.at_zero
         ):
@@ -237,6 +241,13 @@ def _with_constant(
                 statistic, ceiling=min(statistic.ceiling, rounded(number, node.element) / statistic.scale)
             )
     return None
+
+
+def _is_plain_root(statistic: Statistic) -> bool:
+    """Returns whether it is a positive multiple of the square root of a mean that is never negative."""
+    is_mean = statistic.reduction.kind is not Kind.AMAX and not statistic.has_signed_base
+    is_plain = not statistic.offset and statistic.at_zero is None and statistic.ceiling == math.inf
+    return is_mean and is_plain and statistic.power == 0.5 and statistic.scale > 0
 
 
 def _with_offset(statistic: Statistic, node: Node, offset: float) -> Statistic:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.rewriting import name_of, producer
-from norm_mlir.dialect.types import Shape, Tensor
+from norm_mlir.dialect.types import Element, Shape, Tensor
 from norm_mlir.passes.raising import shapes
 from norm_mlir.passes.raising.graph import REACH, RESHAPES, STORABLE, Kind, Node, holds
 from norm_mlir.passes.raising.sites import Operand, Result
@@ -80,15 +80,15 @@ def constant_of(node: Node) -> float | None:
     return node.number
 
 
-def as_operand(node: Node, shape: Shape) -> Operand | None:
+def as_operand(node: Node, shape: Shape, elements: Mapping[str, Element] = STORABLE) -> Operand | None:
     """Returns the narrowest copy of `node` as an operand of `shape`, preferring one that has that shape."""
     candidates = [
         copy
         for copy in reversed(copies(node, [Kind.VIEW]))
-        if copy.value is not None and copy.element in STORABLE and shapes.regroups(copy.shape, shape)
+        if copy.value is not None and copy.element in elements and shapes.regroups(copy.shape, shape)
     ]
-    best = min(candidates, key=lambda copy: (STORABLE[copy.element].size, copy.shape != shape), default=None)
-    return None if best is None else Operand(best.value, Tensor(shape, STORABLE[best.element]))
+    best = min(candidates, key=lambda copy: (elements[copy.element].size, copy.shape != shape), default=None)
+    return None if best is None else Operand(best.value, Tensor(shape, elements[best.element]))
 
 
 def depends_on(operands: Iterable[Operand], makers: Iterable[Node], unseen: Unseen | None = None) -> bool:

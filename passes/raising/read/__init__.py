@@ -6,6 +6,7 @@ from norm_mlir.passes.raising.explain.refusals import refusal
 from norm_mlir.passes.raising.graph import NodeGraph, Unreadable
 from norm_mlir.passes.raising.match.tracing import label
 from norm_mlir.passes.raising.read import linalg, torch_dialect
+from norm_mlir.passes.raising.read.rotary import restate_rope
 
 ANNOTATIONS = ("torch.aten._assert_tensor_metadata", "torch.bind_symbolic_shape")
 """Ops that only restate a value's type. They are no reason to keep it."""
@@ -19,6 +20,7 @@ def read_block(block: ir.Block) -> NodeGraph:
         try:
             if (torch_dialect if name.startswith("torch.") else linalg).read(graph, op, name):
                 graph.expressed.add(op.operation)
+                restate_rope(graph, op.results[0])
                 continue
         except Unreadable as error:
             reason = str(error)

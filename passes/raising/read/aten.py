@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from norm_mlir.passes.raising import shapes
 from norm_mlir.passes.raising.explain.refusals import REFUSED_OPS
-from norm_mlir.passes.raising.graph import NARROW, SCALAR, WIDE, Kind, Node, Unreadable
+from norm_mlir.passes.raising.graph import NARROW, SCALAR, TRUTH, WIDE, Kind, Node, Unreadable
 from norm_mlir.passes.raising.read import rearranging
 from norm_mlir.passes.raising.read.promotion import AtenOp
 
@@ -48,6 +48,8 @@ def _pow(op: AtenOp, x: Node, exponent: Node | float) -> Node:
     """Reads `pow`. PyTorch takes a root for the number 0.5, except that its f16 CPU kernel calls `pow`."""
     if isinstance(exponent, Node) or (op.device, op.element) == ("cpu", "f16"):
         return op.graph.power(op.element, op.promoted(x), op.promoted(exponent))
+    if exponent == 3 and x.is_float and op.device:  # It is two products there, and each of them rounds.
+        return op.last(Kind.MUL, op.last(Kind.MUL, x, x), x)
     return op.whole(Kind.POW, x, exponent)
 
 
@@ -180,11 +182,20 @@ def _rms_norm(
 
 
 def _compare(kind: Kind, swap: bool = False) -> _Reader:
-    return lambda op, x, y: op.last(kind, *((y, x) if swap else (x, y)))
+    return lambda op, x, y: op.last(kind, *op.compared(*((y, x) if swap else (x, y))))
 
 
-def _unequal(op: AtenOp, x: Node, y: Node | float) -> Node:
-    return op.last(Kind.NOT, op.last(Kind.EQUAL, x, y))
+def _differs(op: AtenOp, x: Node, y: Node | float) -> Node:
+    return op.last(Kind.NOT, op.last(Kind.EQUAL, *op.compared(x, y)))
+
+
+def _logical(kind: Kind) -> _Reader:
+    def read(op: AtenOp, *operands: Node) -> Node:
+        if any(each.element != TRUTH for each in operands):
+            raise Unreadable
+        return op.last(kind, *operands)
+
+    return read
 
 
 def _bitcast(op: AtenOp, x: Node, _: object) -> Node:
@@ -243,6 +254,13 @@ _ATEN: dict[str, _Reader] = {
     "eq.Scalar eq.Tensor": _compare(Kind.EQUAL),
     "lt.Scalar lt.Tensor": _compare(Kind.LESS),
     "gt.Scalar gt.Tensor": _compare(Kind.LESS, swap=True),
+    "le.Scalar le.Tensor": _compare(Kind.LESS_OR_EQUAL),
+    "ge.Scalar ge.Tensor": _compare(Kind.LESS_OR_EQUAL, swap=True),
+    "ne.Scalar ne.Tensor": _differs,
+    "isnan": lambda op, x: _differs(op, x, x),
+    "logical_not bitwise_not": _logical(Kind.NOT),
+    "logical_and": _logical(Kind.AND),
+    "logical_or": _logical(Kind.OR),
     "where.self where.ScalarSelf where.ScalarOther": _select,
     "masked_fill.Scalar masked_fill.Tensor": lambda op, x, mask, fill: _select(op, mask, fill, x),
     "index_put index_put.hacked_twin": _index_put,
@@ -258,8 +276,12 @@ _ATEN: dict[str, _Reader] = {
     "permute": lambda op, x, axes: rearranging.permute(op.graph, x, axes),
     "transpose.int": lambda op, x, *axes: rearranging.swap(op.graph, x, *axes),
     "slice.Tensor": lambda op, x, *bounds: rearranging.slice_(op.graph, x, *bounds),
-    "cat": lambda op, parts, axis: rearranging.join(op.graph, parts, axis, op.shape),
-    "stack": lambda op, parts, axis: rearranging.join(op.graph, parts, axis, op.shape),
+    "select.int": lambda op, *arguments: rearranging.select(op.graph, *arguments),
+    "flip": lambda op, *arguments: rearranging.flip(op.graph, *arguments),
+    "roll": lambda op, *arguments: rearranging.roll(op.graph, *arguments),
+    "slice_scatter": lambda op, *arguments: rearranging.scatter(op.graph, *arguments),
+    "copy": lambda op, _, x, *__: _cast(op, x) if x.shape == op.shape else op.graph.broadcast(x, op.shape),
+    "cat stack": lambda op, parts, axis: rearranging.join(op.graph, parts, axis, op.shape, op.element),
     "sum.dim_IntList": _reduction(Kind.SUM),
     "mean.dim": _reduction(Kind.MEAN),
     "amax": _reduction(Kind.AMAX),
@@ -282,26 +304,37 @@ _ATEN: dict[str, _Reader] = {
     "zeros zeros_like": lambda op, *_: _filled(op, 0),
     "trunc sign nan_to_num fmax fmin": _other,
     "pow.Scalar": lambda op, base, x: op.graph.power(op.element, op.promoted(base), op.promoted(x)),
-    "ge.Scalar ge.Tensor": _compare(Kind.LESS_OR_EQUAL, swap=True),
-    "le.Scalar le.Tensor": _compare(Kind.LESS_OR_EQUAL),
-    "ne.Scalar ne.Tensor": _unequal,
-    "isnan": lambda op, x: _unequal(op, x, x),
     "isinf": lambda op, x: op.last(Kind.EQUAL, op.graph.apply(Kind.ABS, x.element, x), math.inf),
     "amin": _reduction(Kind.AMIN),
     "min": lambda op, x: op.reduce(Kind.AMIN, x, None),
     "min.dim": lambda op, x, axis, _: [op.reduce(Kind.AMIN, x, axis), None],
     "aminmax": lambda op, x, axis, _: [op.reduce(kind, x, axis) for kind in (Kind.AMIN, Kind.AMAX)],
     "view.dtype": _bitcast,
-    "bitwise_and.Scalar bitwise_and.Tensor __and__.Scalar __and__.Tensor": _elementwise(Kind.AND),
-    "bitwise_or.Scalar bitwise_or.Tensor __or__.Scalar __or__.Tensor": _elementwise(Kind.OR),
     "bitwise_left_shift.Tensor_Scalar __lshift__.Scalar": _elementwise(Kind.SHIFT_LEFT),
     "bitwise_right_shift.Tensor_Scalar __rshift__.Scalar": _elementwise(Kind.SHIFT_RIGHT),
+    "bitwise_and.Scalar bitwise_and.Tensor __and__.Scalar __and__.Tensor": _elementwise(Kind.AND),
+    "bitwise_or.Scalar bitwise_or.Tensor __or__.Scalar __or__.Tensor": _elementwise(Kind.OR),
 }
 READERS: dict[str, _Reader] = {
     **{f"torch.aten.{name}": reader for names, reader in _ATEN.items() for name in names.split()},
     "torch.prims.convert_element_type": _cast,
+    "torch.prims.rev": _ATEN["flip"],
     "torch.prims.squeeze": lambda op, x, _: op.graph.reshape(x, op.shape, keeps_axes=True),
     "torch.prim.NumToTensor.Scalar": _filled,
 }
 
-TORCH_OPS = REFUSED_OPS | {name.removeprefix("torch.") for name in READERS if "torch.prim." not in name}
+SPLITS = tuple(f"torch.aten.{name}" for name in ("split.Tensor", "split_with_sizes", "chunk", "unbind.int"))
+"""The ops that give a list of slices. The last operand of each is the axis."""
+COMPLEX_OPS = tuple(f"torch.aten.{name}" for name in ("view_as_complex", "mul.Tensor", "view_as_real"))
+"""The ops of a rope that is written as a complex product."""
+
+ROPE_OPS = {name.removeprefix("torch.") for name in (*SPLITS, *COMPLEX_OPS[::2], "torch.prims.rev")} | {
+    f"aten.{name}" for name in ("select.int", "flip", "roll", "slice_scatter", "copy")
+}
+"""The ops that are read only to find a rope."""
+
+TORCH_OPS = {
+    *REFUSED_OPS,
+    *ROPE_OPS,
+    *(name.removeprefix("torch.") for name in READERS if ".prim." not in name),
+}

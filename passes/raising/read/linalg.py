@@ -17,7 +17,7 @@ _SCALAR_OPS: dict[str, tuple[Kind, tuple[float, ...]]] = {
     "math.sqrt": (Kind.POW, (0.5,)),
     "math.rsqrt": (Kind.POW, (-0.5,)),
 }
-_COMPARISONS = {1: "eq", 2: "gt", 4: "lt", 8: "eq", 9: "gt", 11: "lt"}
+_COMPARISONS = {1: "eq", 2: "gt", 3: "ge", 4: "lt", 5: "le", 8: "eq", 9: "gt", 10: "ge", 11: "lt", 12: "le"}
 """The relation that each `arith.cmpf` predicate tests, ordered or not."""
 _FIRST_UNORDERED = 8
 _INTEGERS_EQUAL = 0
@@ -137,8 +137,9 @@ class _Generic:
             tensor, *indices = op.operands
             return self._along(tensor, [_loop_of(index) for index in indices])
         if name == "arith.cmpf" and (relation := _COMPARISONS.get(op.attributes["predicate"].value)):
-            operands = [self._scalar(operand) for operand in op.operands][:: -1 if relation == "gt" else 1]
-            test = self.graph.apply(Kind.EQUAL if relation == "eq" else Kind.LESS, element, *operands)
+            operands = [self._scalar(operand) for operand in op.operands][:: -1 if relation[0] == "g" else 1]
+            kind = {"q": Kind.EQUAL, "t": Kind.LESS, "e": Kind.LESS_OR_EQUAL}[relation[1]]
+            test = self.graph.apply(kind, element, *operands)
             test.holds_for_nan = op.attributes["predicate"].value >= _FIRST_UNORDERED
             return test
         if name == "math.powf":

@@ -15,7 +15,17 @@ from collections.abc import Sequence
 
 from norm_mlir.dialect.types import Shape
 from norm_mlir.passes.raising import shapes
-from norm_mlir.passes.raising.graph import NARROW, SCALAR, Kind, Node, NodeGraph, Unreadable, holds, rounded
+from norm_mlir.passes.raising.graph import (
+    NARROW,
+    SCALAR,
+    STORABLE,
+    Kind,
+    Node,
+    NodeGraph,
+    Unreadable,
+    holds,
+    rounded,
+)
 
 DEVICE = "norm.device"
 """The attribute of a torch op that names the type of its device, `cpu` or `cuda`."""
@@ -67,6 +77,15 @@ class AtenOp:
 
     def _is_on_host(self, operand: Node | float) -> bool:
         return not isinstance(operand, Node) or operand.element == SCALAR or operand is self._on_host
+
+    def compared(self, *operands: Node | float) -> list[Node | float]:
+        """Returns a comparison's operands in their common type. Every device rounds a scalar to it."""
+        tensors = [each for each in operands if isinstance(each, Node)]
+        elements = {each.element for each in [each for each in tensors if each.shape] or tensors}
+        if len(elements) > 1 or not elements <= set(STORABLE):  # Widening one of them changes no answer.
+            return list(operands)
+        common = AtenOp(self.graph, self.shape, elements.pop(), self.device, self._on_host)
+        return list(map(common.promoted, operands))
 
     def last(self, kind: Kind, *operands: Node | float) -> Node:
         """Adds the step that gives the op's result."""

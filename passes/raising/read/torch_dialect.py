@@ -5,10 +5,11 @@ import re
 from typing import Any
 
 from norm_mlir.dialect.bindings import ir
-from norm_mlir.dialect.rewriting import name_of, producer
+from norm_mlir.dialect.rewriting import name_of, producer, users
 from norm_mlir.dialect.types import Shape
 from norm_mlir.passes.raising.graph import SCALAR, Node, NodeGraph, Unreadable
-from norm_mlir.passes.raising.read.aten import READERS
+from norm_mlir.passes.raising.read import rearranging
+from norm_mlir.passes.raising.read.aten import COMPLEX_OPS, READERS, SPLITS
 from norm_mlir.passes.raising.read.promotion import DEVICE, HOST_OPERAND, AtenOp
 
 _UNTYPED = (
@@ -34,6 +35,10 @@ def read(graph: NodeGraph, op: ir.OpView, name: str) -> bool:
     """Adds the nodes of a torch op to the graph. Returns False if it is not one that is read."""
     if name == "torch.vtensor.literal":
         return _read_literal(graph, op)
+    if name == "torch.prim.ListUnpack":
+        return _read_split(graph, op)
+    if name == COMPLEX_OPS[-1]:
+        return _read_complex_product(graph, op)
     if name not in READERS or not op.results:
         return False
     types = [torch_tensor(result.type) for result in op.results]
@@ -56,6 +61,48 @@ def read(graph: NodeGraph, op: ir.OpView, name: str) -> bool:
         if node is not None and type_ is not None:
             graph.define(result, node, *type_)
     return True
+
+
+def _read_split(graph: NodeGraph, unpack: ir.OpView) -> bool:
+    """Reads a split where its list is unpacked, since only there do the parts have types."""
+    split, types = producer(unpack.operands[0], *SPLITS), [torch_tensor(each.type) for each in unpack.results]
+    if split is None or len(users(split.result)) > 1 or split.operation.block != unpack.operation.block:
+        return False
+    x, *_, axis = (_argument(graph, operand) for operand in split.operands)
+    known = [type_ for type_ in types if type_]
+    if len(known) < len(types) or not isinstance(axis, int) or not -len(x.shape) <= axis < len(x.shape):
+        return False
+    sizes = [shape[axis] if len(shape) == len(x.shape) else 1 for shape, _ in known]
+    for result, part, type_ in zip(unpack.results, rearranging.split(graph, x, axis, sizes), known):
+        graph.define(result, part, *type_)
+    graph.expressed.add(split.operation)
+    return True
+
+
+def _read_complex_product(graph: NodeGraph, op: ir.OpView) -> bool:
+    """Reads `view_as_real(a * b)`. No node is complex: each factor has its two parts along a last axis."""
+    product, type_ = producer(op.operands[0], COMPLEX_OPS[1]), torch_tensor(op.result.type)
+    if product is None or type_ is None or len(users(product.result)) > 1:
+        return False
+    factors, read = [], [product.operation]
+    for value in product.operands:
+        if (real := as_real(value.type)) is None:
+            return False
+        if (view := producer(value, COMPLEX_OPS[0])) and len(users(value)) == 1:
+            factors.append(_argument(graph, view.operands[0]))
+            read.append(view.operation)
+        else:
+            factors.append(graph.input(*real))
+            factors[-1].value = value
+    graph.define(op.result, rearranging.complex_product(graph, *factors), *type_)
+    graph.expressed.update(read)
+    return True
+
+
+def as_real(type_: ir.Type) -> tuple[Shape, str] | None:
+    """Returns the shape and element type of `view_as_real` of a complex64 tensor, or else None."""
+    found = _parse(str(type_).replace("complex<f32>", "complex"))
+    return ((*found[0], 2), "f32") if found and found[1] == "complex" else None
 
 
 def _read_literal(graph: NodeGraph, op: ir.OpView) -> bool:

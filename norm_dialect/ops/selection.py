@@ -1,0 +1,42 @@
+"""The ops that give a kernel its rows when it has no norm to take them from."""
+
+from norm_mlir.dialect import checks
+from norm_mlir.dialect.checks import Invalid
+from norm_mlir.dialect.ops.base import NormOp, Operand, Result
+
+
+class Rows(NormOp, name="rows"):  # type: ignore[call-arg]
+    """Returns x unchanged. The arith and math ops that touch it become a kernel, as those beside a norm do.
+
+    %y = "norm.rows"(%product) : (tensor<?x64xbf16>) -> tensor<?x64xbf16>
+    """
+
+    source: Operand
+    same: Result
+
+    result_roles = ("y",)
+
+    def check(self) -> None:
+        x = checks.rows("x", self.operands[0])
+        checks.tensor("y", self.results[0], [x.element], x.shape)
+
+
+class Slice(NormOp, name="slice"):  # type: ignore[call-arg]
+    """Reads evenly spaced columns: `y[..., c] = x[..., start + c * step]`. The kernel has y's shape.
+
+    %up = "norm.slice"(%both) {start = 1, step = 2} : (tensor<?x128xbf16>) -> tensor<?x64xbf16>
+    """
+
+    source: Operand
+    picked: Result
+
+    result_roles = ("y",)
+    known = {"start": checks.whole(least=0), "step": checks.whole(least=1)}
+    required = ("start", "step")
+
+    def check(self) -> None:
+        x, length = checks.static_rows("x", self.operands[0])
+        _, count = checks.static_rows("y", self.results[0])
+        checks.tensor("y", self.results[0], [x.element], (*x.shape[:-1], count))
+        if (last := self.option("start") + (count - 1) * self.option("step")) >= length:
+            raise Invalid(f"reads up to column {last}, but x is {x}")
