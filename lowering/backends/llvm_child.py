@@ -61,16 +61,29 @@ def signatures(text: bytes, processor: Processor) -> bytes:
     return json.dumps({f.name: [str(argument.type) for argument in f.arguments] for f in defined}).encode()
 
 
+def link(code: bytes, name: str, processor: Processor) -> tuple[int, object]:
+    """Loads a host object file, and returns the address of `name` and an owner that keeps the code loaded.
+
+    JITLink puts all sections, and the GOT, in one block that 32-bit offsets can span. MCJIT aborts the
+    process if its sections land too far apart or, with llvmlite's memory manager, if the GOT does not fit.
+    """
+    jit = llvm.create_lljit_compiler(processor.machine(), use_jit_link=True)
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(name)
+    library = builder.link(jit, "kernel")
+    return library[name], library
+
+
 def load(name_and_object: bytes, processor: Processor) -> bytes:
     """Loads a host object file as the runtime will, and looks for the function named on the first line."""
     name, _, code = name_and_object.partition(b"\n")
     if code[_ELF_IDENTITY] != object_file(b"", processor)[_ELF_IDENTITY]:
         raise RuntimeError(f"it is not an object file for {processor.triple}")
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), processor.machine(), use_lmm=True)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    if not engine.get_function_address(name.decode()):
-        raise RuntimeError(f"it does not define {name.decode()}")
+    try:
+        link(code, name.decode(), processor)
+    except RuntimeError as error:
+        if str(error) == f"Symbols not found: [ {name.decode()} ]":
+            raise RuntimeError(f"it does not define {name.decode()} as a global symbol") from None
+        raise
     return b""
 
 

@@ -17,7 +17,9 @@ import norm_mlir
 from norm_mlir import _simulator
 from norm_mlir._program import machine_for
 from norm_mlir.dialect.context import parse
+from norm_mlir.lowering.backends import llvm_child
 from norm_mlir.lowering.backends.base import Backend
+from norm_mlir.lowering.backends.cpu.backend import HOST
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.runtime.devices.cpu import CPUExecutable, CPULaunch
@@ -186,6 +188,24 @@ def test_any_stage_is_overridden_from_a_whole_copy(dump, monkeypatch, capsys, ta
     assert result(target) == 0.25 and f"inserting {file}" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("data", ["", "@data = global [4088 x i8] zeroinitializer, align 8"])
+def test_an_inserted_object_may_call_the_c_library(dump, monkeypatch, data):
+    """The calls need a GOT, whether the object has no writable data or a page full of it."""
+    dump("cpu")
+    code = f"""{data}
+    declare ptr @memcpy(ptr, ptr, i64)
+    declare ptr @memmove(ptr, ptr, i64)
+    define void @f_kernel(ptr %x, ptr %y) {{
+      call ptr @memcpy(ptr %y, ptr %x, i64 48)
+      %rest = getelementptr i8, ptr %y, i64 48
+      call ptr @memmove(ptr %rest, ptr %x, i64 48)
+      ret void
+    }}"""
+    find(".o").write_bytes(llvm_child.object_file(code.encode(), HOST))
+    monkeypatch.setenv("NORM_OVERRIDE_DIR", "dump")
+    assert result("cpu") == 1
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not gpu_target(), reason="needs a GPU")
 @pytest.mark.parametrize("stage", ["vector.mlir", ".llir", "assembly"])
@@ -336,7 +356,8 @@ UNSELECTABLE = {"  ret void": "  call void @llvm.nvvm.exit()\n  ret void"}
         ("sm_90", "ptx", {".maxntid ": ".maxntid 1 //"}, "at most 1 threads"),
         ("cpu", ".s", {"f_kernel": "other"}, "does not define f_kernel"),
         ("cpu", ".s", {"f_kernel:": "f_kernel: what"}, r"f_kernel.s:\d+:\d+: error"),
-        ("cpu", ".s", {"\t.text": ".data\n.quad missing_symbol\n.text"}, "missing_symbol"),
+        ("cpu", ".s", {"f_kernel:": "f_kernel: .quad missing_symbol"}, "missing_symbol"),
+        ("cpu", ".s", {"\t.text": '.section .tbss,"awT",@nobits\n.zero 4\n.text'}, "thread-local"),
         ("cpu", ".o", {"\x7fELF": "text"}, "cannot insert"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 16 else "",

@@ -1,6 +1,5 @@
 """The `Backend` for this machine's CPU, which generates and checks object files."""
 
-import ctypes
 import io
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -28,20 +27,17 @@ class CPU(Backend):
         return HOST
 
     def binary(self, assembly: str, llvm_ir: str | None) -> bytes:
-        # A call of memset needs a GOT. llvmlite's loader has room for one only in an object with writable
-        # data, and otherwise aborts the process, so every object gets a byte of it.
         if llvm_ir is None:
-            return toolchain.object_file(f"{assembly}\n.data\n.byte 1\n", HOST.triple, HOST.chip)
-        padded = f"{llvm_ir}\n@.got_room = private global i8 1\n"
-        return llvm_child.object_file(padded.encode(), HOST)  # This spares starting the assembler.
+            return toolchain.object_file(assembly, HOST.triple, HOST.chip)
+        return llvm_child.object_file(llvm_ir.encode(), HOST)  # This spares starting the assembler.
 
     def check_binary(self, binary: bytes, interface: Interface) -> None:
+        from elftools.elf.constants import SH_FLAGS
         from elftools.elf.elffile import ELFFile  # It is slow to import.
 
         run_llvm(llvm_child.load, f"{interface.name}\n".encode() + binary, HOST, trusted=False)
-        # LLVM's loader says nothing of a symbol that it cannot find, and the kernel would then crash.
+        # LLVM's loader accepts thread-local variables, but gives them no storage.
         elf: Any = ELFFile(io.BytesIO(binary))
-        for symbol in (each for table in elf.iter_sections("SHT_SYMTAB") for each in table.iter_symbols()):
-            is_needed = symbol["st_shndx"] == "SHN_UNDEF" and symbol.name not in ("", "_GLOBAL_OFFSET_TABLE_")
-            if is_needed and not hasattr(ctypes.CDLL(None), symbol.name):
-                raise NormError(f"it uses {symbol.name}, which is defined nowhere")
+        for section in elf.iter_sections():
+            if section["sh_flags"] & SH_FLAGS.SHF_TLS:
+                raise NormError(f"it has thread-local data in {section.name}, which a kernel cannot use")

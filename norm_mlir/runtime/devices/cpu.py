@@ -3,10 +3,9 @@
 import ctypes
 from collections.abc import Sequence
 
-from llvmlite import binding as llvm
-
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.lowering.backends.cpu.backend import HOST
+from norm_mlir.lowering.backends.llvm_child import link
 from norm_mlir.lowering.environment import host_threads
 from norm_mlir.lowering.pipeline.stages import Build
 from norm_mlir.runtime.arrays import View
@@ -21,11 +20,7 @@ _OPENMP_SHARE, _POOL_SHARE = 1 << 16, 1 << 18
 class CPUExecutable(Executable):
     def __init__(self, build: Build) -> None:
         super().__init__(build)
-        # llvmlite's memory manager keeps code and constants within reach of 32-bit offsets.
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), HOST.machine(), use_lmm=True)
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(self.binary))
-        self._engine.finalize_object()
-        self.address = self._engine.get_function_address(self.interface.name)
+        self.address, self._code = link(self.binary, self.interface.name, HOST)
 
     def rows_per_launch(self, rows: int, row_length: int) -> int:
         share = _OPENMP_SHARE if shares_openmp() else _POOL_SHARE

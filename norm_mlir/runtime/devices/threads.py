@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from concurrent import futures
 from typing import Any
 
-from llvmlite import binding as llvm
 from llvmlite import ir
 
 from norm_mlir.dialect.lock import LOCK
 from norm_mlir.lowering.backends.cpu.backend import HOST
+from norm_mlir.lowering.backends.llvm_child import link, object_file
 from norm_mlir.lowering.environment import host_threads
 
 _NEXT, _COUNT, _FUNCTION, _BASES, _CALLS = range(5)
@@ -56,7 +56,7 @@ def shares_openmp() -> bool:
 
 @functools.cache
 def _worker(formats: str) -> tuple[Any, Any]:
-    """Returns a native function that takes calls from a job until none is left, and its engine."""
+    """Returns a native function that takes calls from a job until none is left, and its code's owner."""
     word, module = ir.IntType(64), ir.Module()
     worker = ir.Function(module, ir.FunctionType(ir.VoidType(), [word.as_pointer()]), "worker")
     entry, take, make, done = map(worker.append_basic_block, ("entry", "take", "make", "done"))
@@ -76,8 +76,8 @@ def _worker(formats: str) -> tuple[Any, Any]:
     signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments]).as_pointer()
     build.call(build.inttoptr(build.load(build.gep(job, [word(_FUNCTION)])), signature), arguments)
     build.branch(take)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), HOST.machine(), use_lmm=True)
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("worker")), engine
+    address, code = link(object_file(str(module).encode(), HOST), "worker", HOST)
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), code
 
 
 @functools.cache
