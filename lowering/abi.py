@@ -4,10 +4,10 @@ import functools
 import math
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeVar
 
-from norm_mlir.dialect.ops import Role
+from norm_mlir.dialect.ops import Placement, Role
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import PARTIAL_SUMS, TILINGS, Tensor
 from norm_mlir.passes.row_program import RowProgram
@@ -15,7 +15,16 @@ from norm_mlir.passes.schedule.record import Schedule
 
 _T = TypeVar("_T")
 _Kind = Literal[
-    "input", "output", "rows", "first_row", "slices", "size", "input_stride", "output_stride", "scalar"
+    "input",
+    "output",
+    "rows",
+    "first_row",
+    "first_block",
+    "slices",
+    "size",
+    "input_stride",
+    "output_stride",
+    "scalar",
 ]
 Size = tuple[int, int, int]
 LaunchAttribute = Literal["programmatic_dependent_launch"]
@@ -40,6 +49,11 @@ class Argument:
         return self.kind in ("input", "output")
 
     @property
+    def rank(self) -> int:
+        """Where it stands among a kernel's arguments: inputs, outputs, f32 values, and then the rest."""
+        return {"input": 0, "output": 1, "scalar": 2}.get(self.kind, 3)
+
+    @property
     def format(self) -> str:
         """The argument's type, as a format character of the `struct` module. An f32 is given as its bits."""
         return "I" if self.kind == "scalar" else "q"
@@ -61,6 +75,15 @@ class Geometry(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Cache:
+    """A result that is written at slots. Its memory must already hold the elements of an input."""
+
+    output: int
+    input: int
+    placement: Placement
+
+
+@dataclass(frozen=True)
 class Interface:
     name: str
     inputs: tuple[Tensor, ...]
@@ -78,13 +101,28 @@ class Interface:
 
     Its "rows" are then those of its workspaces: one for each slice and each index on the other leading axes.
     """
+    caches: tuple[Cache, ...] = ()
+    is_part: bool = False
+    """Whether this is a part of a joint kernel, whose workgroups start somewhere inside the grid."""
 
     @staticmethod
     def of(program: RowProgram, schedule: Schedule) -> "Interface":
-        types, grains = (program.input_types, program.output_types), program.output_grains
         return Interface(
-            program.name, *types, program.x, program.roles, grains, schedule, program.optional, program.summed
+            program.name,
+            program.input_types,
+            program.output_types,
+            program.x,
+            program.roles,
+            program.output_grains,
+            schedule,
+            program.optional,
+            program.summed,
+            tuple(Cache(i, program.caches[i], op.placement) for i, op in program.stores.items()),
         )
+
+    @property
+    def parts(self) -> tuple["Interface", ...]:
+        return (self,)
 
     def inputs_with(self, *roles: Role) -> tuple[int, ...]:
         return tuple(position for position, role in enumerate(self.roles) if role in roles)
@@ -152,7 +190,15 @@ class Interface:
                 for axis in (axes if self.schedule.row_length else [*axes, len(leading)])
             ),
             *(Argument("size", table, 0) for table in self.tables if self.inputs[table].shape[0] is None),
+            *dict.fromkeys(
+                Argument("size", cache.input, axis)
+                for cache in self.caches
+                for axis in cache.placement.slot_axes
+                if self.inputs[cache.input].shape[axis] is None
+                and (cache.input != self.x or axis not in axes)
+            ),
             *(stride for pointer in pointers for stride in self.strides(pointer)),
+            *[Argument("first_block")] * self.is_part,
         )
 
     def tensor(self, pointer: Argument) -> Tensor:
@@ -163,6 +209,13 @@ class Interface:
 
     def is_table(self, pointer: Argument) -> bool:
         return self.role(pointer) is Role.TABLE
+
+    def cache(self, pointer: Argument) -> Cache | None:
+        return next((each for each in self.caches if pointer == Argument("output", each.output)), None)
+
+    def run_length(self, pointer: Argument) -> int:
+        """How many of a thread's columns are adjacent in a cache."""
+        return math.gcd(self.schedule.vector_width, self.tensor(pointer).shape[-1] or 1)
 
     def grain(self, pointer: Argument) -> int:
         """The columns that share one of the tensor's elements; 0 if the whole row does."""
@@ -184,15 +237,19 @@ class Interface:
         kind: _Kind = "output_stride" if is_output else "input_stride"
         return [Argument(kind, pointer.index, axis) for axis, size in enumerate(sizes) if size != 1]
 
-    def missing_axes(self, pointer: Argument) -> int:
-        """How many of x's first axes the tensor lacks."""
-        lacks = len(self.inputs[self.x].shape) - len(self.tensor(pointer).shape)
-        return lacks if pointer.kind == "input" else 0
+    def followed_axes(self, pointer: Argument) -> dict[int, int]:
+        """Maps each leading axis of x that the tensor has to the tensor's own axis."""
+        if cache := self.cache(pointer):
+            return cache.placement.followed
+        rank = len(self.inputs[self.x].shape)
+        lacks = rank - len(self.tensor(pointer).shape) if pointer.kind == "input" else 0
+        return {} if self.is_table(pointer) else {axis: axis - lacks for axis in range(lacks, rank - 1)}
 
     def alignment(self, pointer: Argument) -> int:
         """The bytes that the address of each of the tensor's rows must be a multiple of."""
         element, schedule = self.tensor(pointer).element, self.schedule
-        vector = schedule.vector_width * element.size // element.per_byte if self.grain(pointer) == 1 else 1
+        width = self.run_length(pointer) if self.cache(pointer) else schedule.vector_width
+        vector = width * element.size // element.per_byte if self.grain(pointer) == 1 else 1
         return max(element.size, math.gcd(schedule.alignment, vector))
 
     def pointers(self, inputs: Sequence[_T], outputs: Sequence[_T]) -> list[_T]:
@@ -209,3 +266,46 @@ class Interface:
     def row_multiple(self) -> int:
         """A launch that covers part of a batch must start at a multiple of this."""
         return max((TILINGS[each.layout].rows for each in self.outputs if each.layout in TILINGS), default=1)
+
+
+class JointInterface(NamedTuple):
+    """The calling convention of a joint kernel. Its grid is those of its parts, one after another."""
+
+    name: str
+    parts: tuple[Interface, ...]
+
+    @property
+    def arguments(self) -> tuple[Argument, ...]:
+        """Those of the parts, by rank. Tensors are numbered through all parts, and counts by their part."""
+        found, inputs, outputs = [], 0, 0
+        for number, part in enumerate(self.parts):
+            for each in part.arguments:
+                first = outputs if each.kind.startswith("output") else inputs
+                found.append(replace(each, index=number if each.index is None else first + each.index))
+            inputs, outputs = inputs + len(part.inputs), outputs + len(part.outputs)
+        return tuple(sorted(found, key=lambda argument: argument.rank))
+
+    @property
+    def target(self) -> str:
+        return self.parts[0].target
+
+    @property
+    def block(self) -> Size:
+        return self.parts[0].block
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.parts[0].shared_bytes
+
+    @property
+    def attributes(self) -> tuple[LaunchAttribute, ...]:
+        return self.parts[0].attributes
+
+    @property
+    def max_rows(self) -> int:
+        """The most rows that one launch may cover in each part."""
+        return min(part.max_rows for part in self.parts) // (2 * len(self.parts))
+
+
+Convention = Interface | JointInterface
+"""What a back end or a driver needs to know about a kernel of any kind."""

@@ -9,31 +9,30 @@ from typing import Protocol
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.errors import unknown
-from norm_mlir.lowering.abi import Interface
+from norm_mlir.lowering.abi import Convention
+from norm_mlir.lowering.joint import Joint
 from norm_mlir.lowering.rows.kind import Rows
-from norm_mlir.passes.kernels import KernelPass
+from norm_mlir.passes.kernels import KIND, KernelPass
+from norm_mlir.passes.parts import JOINT
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.targets import Target
-
-KIND = "norm.kind"
-"""On a kernel: the name of its kind. Without it, a kernel is of the kind `rows`."""
 
 
 class KernelKind(Protocol):
     def schedule(self, kernel: ir.OpView, options: ScheduleOptions) -> None:
         """Attaches a schedule to a kernel on tensors, or checks that the one it has fits `options`."""
 
-    def interface(self, kernel: ir.OpView) -> Interface:
+    def interface(self, kernel: ir.OpView) -> Convention:
         """Returns the calling convention of a scheduled kernel on tensors."""
 
-    def emit(self, kernel: ir.OpView) -> ir.OpView:
-        """Builds the kernel's function on memrefs and vectors, at the insertion point."""
+    def emit(self, kernel: ir.OpView) -> list[ir.OpView]:
+        """Builds the kernel's functions on memrefs and vectors, at the insertion point."""
 
     def distribute(self, function: ir.OpView, target: Target) -> ir.OpView:
-        """Builds, from what `emit` made, the `gpu.func` that one thread runs."""
+        """Builds, from a function that `emit` made, the `gpu.func` that one thread runs."""
 
 
-KINDS: dict[str, KernelKind] = {"rows": Rows()}
+KINDS: dict[str, KernelKind] = {"rows": Rows(), JOINT: Joint()}
 
 
 def kind_of(kernel: ir.OpView) -> KernelKind:

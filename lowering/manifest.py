@@ -5,17 +5,40 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from norm_mlir.lowering.abi import Argument, Interface
+from norm_mlir.lowering.abi import Argument, Cache, Convention, JointInterface
 
 VERSION = 1
 
 
-def manifest(target: str, interfaces: Sequence[Interface]) -> str:
+def manifest(target: str, interfaces: Sequence[Convention]) -> str:
     document = {"version": VERSION, "target": target, "kernels": list(map(_kernel, interfaces))}
     return json.dumps(document, indent=2) + "\n"
 
 
-def _kernel(interface: Interface) -> dict[str, Any]:
+def _joint(interface: JointInterface) -> dict[str, Any]:
+    """Describes a joint kernel. Each part is described as a kernel, but for its arguments' places."""
+    parts = list(map(_kernel, interface.parts))
+    shared: dict[str, Any] = {
+        key: parts[0][key] for key in ("block", "shared_bytes", "attributes") if key in parts[0]
+    }
+    ranks = [argument.rank for part in interface.parts for argument in part.arguments]
+    entries = [entry | {"part": number} for number, part in enumerate(parts) for entry in part["args"]]
+    return {
+        "name": interface.name,
+        **shared,
+        "max_rows": interface.max_rows,
+        "args": [entry for _, entry in sorted(zip(ranks, entries), key=lambda pair: pair[0])],
+        "parts": [
+            {k: v for k, v in part.items() if k not in (*shared, "name", "args", "max_rows")}
+            for part in parts
+        ],
+    }
+
+
+def _kernel(interface: Convention) -> dict[str, Any]:
+    if isinstance(interface, JointInterface):
+        return _joint(interface)
+
     def tensor(pointer: Argument) -> dict[str, Any]:
         type_, alignment = interface.tensor(pointer), interface.alignment(pointer)
         return {
@@ -38,7 +61,12 @@ def _kernel(interface: Interface) -> dict[str, Any]:
         "max_rows": interface.max_rows,
         "args": [entry(argument) for argument in interface.arguments],
         "summed_axes": interface.summed,
+        **({"caches": list(map(_cache, interface.caches))} if interface.caches else {}),
         "x": interface.x,
         "inputs": [tensor(Argument("input", i)) for i in range(len(interface.inputs))],
         "outputs": [tensor(Argument("output", i)) for i in range(len(interface.outputs))],
     }
+
+
+def _cache(cache: Cache) -> dict[str, Any]:
+    return {"output": cache.output, "input": cache.input, "slot_axes": list(cache.placement.slot_axes)}

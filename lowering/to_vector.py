@@ -24,7 +24,8 @@ class ToVector(Pass):
             if (key := (kernel.parent, kind.interface(kernel).target)) not in modules:
                 modules[key] = _add_module(*key)
             with ir.InsertionPoint(body_of(modules[key])), kernel.location:
-                keep_kind(kernel, kind.emit(kernel))
+                for function in kind.emit(kernel):
+                    keep_kind(kernel, function)
             _leave_declaration(kernel)
         for module in modules.values():
             tidy(module)

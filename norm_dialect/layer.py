@@ -14,6 +14,7 @@ the options that are constants. The arguments are named by role, and a step is b
     amax_max                    An upper bound on the quantiser's amax, as one f32.
     global_scale                Multiplies the quantiser's e4m3 scales.
     table, positions            Rope's angles, and the row of them that each token takes.
+    cache, slots                A cache that takes y in the place of a new tensor, and each row's slot in it.
     dy, mean, rstd, dtotal      The backward pass: y's gradient, the saved statistics, the sum's gradient.
 """
 
@@ -126,6 +127,10 @@ def _forward(rows: RowBuilder, layer: Layer, given: _ByRole) -> _ByRole:
     if layer.rope:
         y = rows.apply(ops.Rope, y, given["table"], given["positions"], element=x_element, style=layer.rope)
     results = _quantize(rows, layer.quant, given, y) if layer.quant else {"y": y}
+    if "cache" in given:
+        cache = Tensor.of(given["cache"])
+        stored = results["y"] if layer.quant else rows.converted(y, cache.element)
+        (results["y"],) = build_op(ops.Store, [stored, given["cache"], given["slots"]], [cache], {})
     if layer.return_unquantized == "smoothed":
         y = rows.apply("arith.mulf", rows.converted(y), rows.converted(given["smooth"]))
     if layer.return_unquantized:

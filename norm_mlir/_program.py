@@ -13,11 +13,13 @@ from norm_mlir.dialect.rewriting import name_of, symbol_of, walk
 from norm_mlir.dialect.untrusted_ir import admit
 from norm_mlir.lowering.pipeline.stages import outline
 from norm_mlir.passes import targets
-from norm_mlir.passes.kernels import is_kernel, require_kernels
+from norm_mlir.passes.kernels import PARTS, is_kernel, require_kernels
+from norm_mlir.passes.parts import parts_of
 from norm_mlir.passes.schedule.pins import Tuning
 from norm_mlir.passes.schedule.tuning_file import as_tuning
 from norm_mlir.runtime.call_graph import GraphReader, argument_names
 from norm_mlir.runtime.function import CompiledFunction
+from norm_mlir.runtime.joint_kernel import JointKernel
 from norm_mlir.runtime.kernel import JitKernel
 from norm_mlir.runtime.machine import Machine, default_target
 
@@ -46,7 +48,7 @@ class Program(Mapping[str, CompiledFunction]):
             outline(module, "decomposed")
             outline(module, "split")
             functions = _functions(module)
-            kernels = {symbol_of(f): JitKernel(f, machine, source, tuning) for f in functions if is_kernel(f)}
+            kernels = {symbol_of(f): _kernel(f, machine, source, tuning) for f in functions if is_kernel(f)}
             callees, reader = {}, GraphReader(module, kernels)
             for function in functions:
                 if (name := symbol_of(function)) not in names:
@@ -79,6 +81,13 @@ class Program(Mapping[str, CompiledFunction]):
 
     def __repr__(self) -> str:
         return f"<norm_mlir program for {self.target}: {', '.join(self._listed)}>"
+
+
+def _kernel(function: ir.OpView, machine: Machine, source: Source, tuning: Tuning) -> JitKernel:
+    if PARTS not in function.attributes:
+        return JitKernel(function, machine, source, tuning)
+    with parts_of(function) as parts:
+        return JointKernel(function, parts, machine, source, tuning)
 
 
 def _functions(module: ir.Module) -> list[ir.OpView]:

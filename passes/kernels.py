@@ -7,14 +7,20 @@ from collections.abc import Callable, Iterator, Sequence
 from norm_mlir.dialect.bindings import func, ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.limits import MAX_KERNEL_OPS
-from norm_mlir.dialect.ops import LAYER_OPS
+from norm_mlir.dialect.ops import LAYER_OPS, Store
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, users, walk
 from norm_mlir.passes.base import FunctionPass
 
 KERNEL = "norm.kernel"
 """Marks a function that becomes one launch."""
+KIND = "norm.kind"
+"""On a kernel: the name of its kind. Without it, a kernel is of the kind `rows`."""
+PARTS = "norm.parts"
+"""On a joint kernel: for each of its parts, how many of the arguments and of the results belong to it."""
 
 LAYER_OP_NAMES = tuple(op.OPERATION_NAME for op in LAYER_OPS)
+DECOMPOSED_NAMES = tuple(name for name in LAYER_OP_NAMES if name != Store.OPERATION_NAME)
+"""The layer ops that a row program cannot hold."""
 
 
 def is_kernel(op: ir.OpView) -> bool:
@@ -52,7 +58,7 @@ def require_tensors(kernel: ir.OpView, pass_name: str) -> None:
 
 
 def require_decomposed(kernel: ir.OpView, pass_name: str) -> None:
-    for op in walk(kernel, *LAYER_OP_NAMES):
+    for op in walk(kernel, *DECOMPOSED_NAMES):
         raise IRError.at(
             op, f"--{pass_name} needs a row program, not '{name_of(op)}'; run --norm-decompose first"
         )

@@ -10,6 +10,7 @@ from norm_mlir.dialect.types import per_row, shape_of
 from norm_mlir.dialect.values import Value
 from norm_mlir.passes.base import tidy
 from norm_mlir.passes.kernels import KernelPass
+from norm_mlir.passes.parts import parts_of
 from norm_mlir.passes.row_ops import IN_RANGE, SHRINK, reduce, spread
 from norm_mlir.passes.row_program import RowProgram
 
@@ -24,7 +25,9 @@ class MergeReductions(KernelPass):
     name = "norm-merge-reductions"
 
     def rewrite_function(self, function: ir.OpView) -> None:
-        RowProgram(function, self.name)  # Refuses any other stage.
+        with parts_of(function) as parts:
+            for part in parts:
+                RowProgram(part, self.name)  # Refuses any other stage.
         _variance(function)
         _amax_before_rstd(function)
         tidy(function)

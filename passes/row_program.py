@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from norm_mlir.dialect import elementwise, ops
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import IRError
-from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, users
+from norm_mlir.dialect.rewriting import body_of, name_of, producer, symbol_of, users
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import (
     CODES,
@@ -27,7 +27,7 @@ from norm_mlir.dialect.types import (
     with_rank,
 )
 from norm_mlir.dialect.values import element_of
-from norm_mlir.passes.kernels import require_decomposed
+from norm_mlir.passes.kernels import PARTS, require_decomposed
 
 OPTIONAL = "norm.optional"
 """On a kernel's result: the caller may pass a null pointer for it, and then it is not stored."""
@@ -50,6 +50,8 @@ class RowProgram:
         self.name = symbol_of(function)
         if len(function.regions[0].blocks) != 1:
             raise IRError.at(function, "a kernel must have a single block")
+        if PARTS in function.attributes:
+            raise IRError.at(function, f"this takes one row program, but @{self.name} is a joint kernel")
         *self.ops, terminator = body_of(function).operations
         require_decomposed(function, pass_name)
         for op in self.ops:
@@ -74,11 +76,16 @@ class RowProgram:
         """The inputs that `slices` read."""
         self.tables = self._find_tables()
         """The inputs whose rows are picked by position."""
+        self.stores = {i: op for i, value in enumerate(self.outputs) if (op := producer(value, "norm.store"))}
+        """The stores into caches, by the position of their result."""
+        self.caches = self._find_caches()
+        """For each such result, the input whose place it takes."""
         self.sums = [op for op in self.ops if isinstance(op, ops.SumRows)]
         """Sums over rows, each of which the kernel leaves in a workspace."""
         self.adds_slices = any(op.option("kind") == "sum" for op in self.reductions)
         """Whether this is the kernel that finishes such sums. Its rows are the columns of workspaces."""
-        whole = [op.operands[0] for op in (*every_reduction, *self.sums)] or self.outputs
+        whole = [op.operands[0] for op in (*every_reduction, *self.sums, *self.stores.values())]
+        whole = whole or self.outputs
         self.shape: Shape = max(
             (shape_of(value.type) for value in whole), key=lambda shape: shape[-1:] != (1,)
         )
@@ -111,6 +118,17 @@ class RowProgram:
                 raise IRError.at(op, "a table must be an argument of the kernel that serves as nothing else")
         return [position for position, value in enumerate(self.inputs) if any(map(ops.is_table, value.uses))]
 
+    def _find_caches(self) -> dict[int, int]:
+        for op in (op for op in self.ops if isinstance(op, ops.Store)):
+            readers = [name_of(use.owner) for use in op.result.uses]
+            if op.operands[1] not in self.inputs or readers != ["func.return"]:
+                raise IRError.at(
+                    op, "a cache must be an argument of the kernel, and be returned once, unread"
+                )
+            if any(isinstance(other, ops.SumRows) for other in self.ops):
+                raise IRError.at(op, "a kernel that sums over rows cannot store into a cache")
+        return {position: self.inputs.index(op.operands[1]) for position, op in self.stores.items()}
+
     def _find_resized(self) -> list[int]:
         for op in self.slices:
             if op.operands[0] not in self.inputs or not all(map(_resizes, users(op.operands[0]))):
@@ -127,34 +145,36 @@ class RowProgram:
         return bool(shape) and (shape[-1] != 1 or self.shape[-1:] == (1,))
 
     def _analyse(self, op: ir.OpView) -> None:
-        depths = [self._depth[operand] for operand in op.operands]
-        grains = {self._grain[operand] for operand in op.operands} - {0}
+        operands = read_by(op)
+        depths = [self._depth[operand] for operand in operands]
+        grains = {self._grain[operand] for operand in operands} - {0}
         group = op.option("group_size") if isinstance(op, ops.Reduce | ops.Broadcast) else None
         if isinstance(op, ops.Reduce):
             expected, grain = {1}, group or 0
             depths[0] += not group  # A variance needs its centre only once the pass is over.
-        elif isinstance(op, ops.Gather | ops.Column | ops.SumRows) or group:
+        elif isinstance(op, ops.Gather | ops.Column | ops.SumRows | ops.Store) or group:
             expected, grain = {group or 1}, 1
         else:
             grain = max(grains, default=0)
             expected = {grain}
-        after_groups = any(operand in self._grouped for operand in op.operands)
+        after_groups = any(operand in self._grouped for operand in operands)
         if not grains <= expected or (isinstance(op, ops.Gather) and after_groups):
             raise IRError.at(op, "cannot mix values for groups of one size with other columns here")
         if grain > 1 or (grain and after_groups):
             self._grouped.add(op.result)
         self._grain[op.result] = grain
         self._depth[op.result] = max(depths, default=0)
-        self._leaves[op.result] = frozenset(self.leaves(op.operands))
+        self._leaves[op.result] = frozenset(self.leaves(operands))
 
     def _find_x(self, function: ir.OpView) -> int:
         """The input that gives the kernel its shape, after checking that everything fits that shape."""
-        rows = [op.operands[0] for op in self.ops if isinstance(op, ops.Reduce | ops.SumRows)]
+        rows = [op.operands[0] for op in self.ops if isinstance(op, ops.Reduce | ops.SumRows | ops.Store)]
         rows += [op.result for op in (*self.gathers, *self.slices)]
         layout = PARTIAL_SUMS if self.adds_slices else None
-        workspaces = [op.result for op in self.sums]
+        elsewhere = [op.result for op in (*self.sums, *self.stores.values())]
         read = [i for i in self.used if i not in self.tables]
-        inputs = [Tensor.of(self.inputs[i]) for i in read]
+        computed = (i for i in read if not all(isinstance(user, ops.Store) for user in users(self.inputs[i])))
+        inputs = [self.input_types[i] for i in computed]
         fits = (
             all(shape_of(value.type) == self.shape for value in rows)
             and all(broadcasts_to(self._shape_as_read(i), self.shape) for i in read)
@@ -165,7 +185,7 @@ class RowProgram:
                 shape_of(value.type) == self._shape_at(self.output_grain(value))
                 and Tensor.of(value).layout != PARTIAL_SUMS
                 for value in self.outputs
-                if value not in workspaces
+                if value not in elsewhere
             )
         )
         if not (self.shape and self.shape[-1] != 0 and fits and self.streamed):
@@ -228,12 +248,14 @@ class RowProgram:
     def streamed_outputs(self) -> list[int]:
         """The outputs of x's shape that are always stored."""
         whole = (i for i, output in enumerate(self.output_types) if output.shape == self.shape)
-        return [i for i in whole if i not in self.optional and self.output_types[i].layout != PARTIAL_SUMS]
+        skipped = (*self.optional, *self.stores)
+        return [i for i in whole if i not in skipped and self.output_types[i].layout != PARTIAL_SUMS]
 
     @property
     def roles(self) -> tuple[ops.Role, ...]:
         """The role of each input in the whole kernel. A weight as large as x is streamed like x."""
-        roles = {i: ops.Role.SCALAR if self.input_types[i] == SCALAR else ops.Role.SHARED for i in self.used}
+        roles = dict.fromkeys(self.caches.values(), ops.Role.DESTINATION)
+        roles |= {i: ops.Role.SCALAR if self.input_types[i] == SCALAR else ops.Role.SHARED for i in self.used}
         roles |= dict.fromkeys(self.streamed, ops.Role.STREAMED)
         roles |= {position: ops.Role.TABLE for position in self.tables if position in roles}
         return tuple(roles.get(position, ops.Role.UNUSED) for position in range(len(self.inputs)))
@@ -256,6 +278,11 @@ class RowProgram:
     def length_multiple(self) -> int:
         """What a row's length must be a multiple of, to hold whole groups and whole bytes of codes."""
         return math.lcm(*self.whole_groups, *(output.element.per_byte for output in self.output_types))
+
+
+def read_by(op: ir.OpView) -> list[ir.Value]:
+    """Returns the operands that a kernel reads to compute `op`, which are all but a store's cache."""
+    return [op.operands[0], op.operands[2]] if isinstance(op, ops.Store) else list(op.operands)
 
 
 def _resizes(op: ir.OpView) -> bool:

@@ -10,7 +10,7 @@ from typing import ClassVar
 from llvmlite import binding as llvm
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.lowering.abi import Interface
+from norm_mlir.lowering.abi import Convention
 from norm_mlir.lowering.backends import llvm_child
 from norm_mlir.lowering.backends.llvm_child import Processor, Task
 from norm_mlir.passes.base import Pass
@@ -67,14 +67,14 @@ class Backend:
         """Returns the bytes that a thread of the kernel spills, as far as the binary says."""
         return 0
 
-    def check_assembly(self, assembly: str, interface: Interface) -> None:
+    def check_assembly(self, assembly: str, interface: Convention) -> None:
         """Raises if a user's assembly is for another chip. `check_binary` sees to the rest."""
 
     def warnings(self, assembly: str, file: str) -> list[str]:
         """Describes what may go wrong in a user's assembly, which is run as it stands."""
         return []
 
-    def check_binary(self, binary: bytes, interface: Interface) -> None:
+    def check_binary(self, binary: bytes, interface: Convention) -> None:
         """Raises unless a binary made from a user's file can be launched through `interface`."""
         raise NotImplementedError
 

@@ -6,6 +6,7 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.rewriting import walk
 from norm_mlir.dialect.types import Element
 from norm_mlir.dialect.values import Value
+from norm_mlir.lowering.backends.joint_entry import add_entries
 from norm_mlir.lowering.expand.elementary import lower_elementary
 from norm_mlir.lowering.expand.packing import Convert, low_bytes, lower_int8, lower_minifloats
 from norm_mlir.lowering.kernel_module import functions_of
@@ -37,3 +38,4 @@ def convert_to_llvm(module: ir.OpView, *target_passes: str) -> None:
     first = ("cse", "convert-scf-to-cf", "convert-arith-to-llvm")
     last = ("convert-vector-to-llvm", "convert-to-llvm", "reconcile-unrealized-casts")
     run_upstream(",".join((*first, *target_passes, *last)), module)
+    add_entries(module)

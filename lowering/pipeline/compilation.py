@@ -14,7 +14,7 @@ from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.rewriting import symbol_of, walk
 from norm_mlir.dialect.untrusted_ir import admit
-from norm_mlir.lowering.abi import Interface
+from norm_mlir.lowering.abi import Convention
 from norm_mlir.lowering.backends import llvm_child, llvm_ir
 from norm_mlir.lowering.backends.base import Backend, run_llvm
 from norm_mlir.lowering.dump_and_insert import checks
@@ -29,7 +29,7 @@ from norm_mlir.passes.kernels import is_kernel, kernels, require_kernels
 class Compilation:
     module: ir.Module
     backend: Backend
-    interfaces: tuple[Interface, ...] = ()
+    interfaces: tuple[Convention, ...] = ()
     products: dict[str, Any] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     inserted: set[str] = field(default_factory=set)
@@ -49,7 +49,7 @@ class Stage:
     def take(self, job: Compilation, content: Any) -> None:
         """Prepares the compilation to go on from a user's version of this stage."""
 
-    def check(self, job: Compilation, original: Interface) -> None:
+    def check(self, job: Compilation, original: Convention) -> None:
         """Raises unless what came of an insertion can be called as `original` was."""
 
     def join(self, job: Compilation, products: Sequence[Any]) -> str | bytes:
@@ -116,16 +116,16 @@ class Scheduled(OfKernel):
         super().take(job, content)
         job.interfaces = _interfaces(job.module)
 
-    def check(self, job: Compilation, original: Interface) -> None:
+    def check(self, job: Compilation, original: Convention) -> None:
         checks.check_interfaces(job.interfaces, original)
 
 
-def _interfaces(module: ir.Module) -> tuple[Interface, ...]:
+def _interfaces(module: ir.Module) -> tuple[Convention, ...]:
     return tuple(kind_of(kernel).interface(kernel) for kernel in kernels(module.operation, "norm-to-vector"))
 
 
 class Lowered(OfKernel):
-    def check(self, job: Compilation, original: Interface) -> None:
+    def check(self, job: Compilation, original: Convention) -> None:
         checks.check_lowered(job.module, job.interfaces[0])
 
 
@@ -138,7 +138,7 @@ class LLVM(Stage):
             )
         return job.backend.optimise(llvm_ir.translate(found[0])) + checks.comments_for(job.interfaces)
 
-    def check(self, job: Compilation, original: Interface) -> None:
+    def check(self, job: Compilation, original: Convention) -> None:
         text, interface = job.products["llvm"], job.interfaces[0]
         functions = json.loads(run_llvm(llvm_child.signatures, text.encode(), job.backend.processor, False))
         if interface.name not in functions:
@@ -164,7 +164,7 @@ class Assembly(Stage):
         comments = checks.comments_in(text, job.backend.comment_mark)
         return job.backend.assembly(text, not job.inserted) + comments
 
-    def check(self, job: Compilation, original: Interface) -> None:
+    def check(self, job: Compilation, original: Convention) -> None:
         job.backend.check_assembly(job.products["asm"], job.interfaces[0])
         checks.check_comment(job.products["asm"], job.interfaces[0])
 
@@ -176,7 +176,7 @@ class Binary(Stage):
     def make(self, job: Compilation) -> bytes:
         return job.backend.binary(job.products["asm"], None if job.inserted else job.products["llvm"])
 
-    def check(self, job: Compilation, original: Interface) -> None:
+    def check(self, job: Compilation, original: Convention) -> None:
         job.backend.check_binary(job.products["binary"], job.interfaces[0])
 
     def join(self, job: Compilation, products: Sequence[bytes]) -> bytes:

@@ -12,7 +12,7 @@ from norm_mlir.dialect.context import session
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.types import ELEMENTS
 from norm_mlir.lowering import environment
-from norm_mlir.lowering.abi import Interface
+from norm_mlir.lowering.abi import Convention
 from norm_mlir.lowering.backends import backend_of
 from norm_mlir.lowering.dump_and_insert.run import inspect_module, inspect_stages
 from norm_mlir.lowering.kinds import AttachSchedule
@@ -90,7 +90,7 @@ class Lower(ScheduleOptions, Pass):
 class Build:
     products: dict[str, Any]
     """The text or bytes of the last stage, of each stage from `llvm` up to it, and of any that were kept."""
-    interfaces: tuple[Interface, ...]
+    interfaces: tuple[Convention, ...]
     seconds: dict[str, float] = field(default_factory=dict, compare=False)
     """The time that each stage took. On a cache hit, the only entry is `cache`."""
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from norm_mlir.dialect.bindings import arith, ir, memref
 from norm_mlir.dialect.types import TILINGS, Tensor
 from norm_mlir.dialect.values import Value, index, integer, select, when
-from norm_mlir.lowering.abi import Argument, Interface
+from norm_mlir.lowering.abi import Argument, Cache, Interface
 from norm_mlir.lowering.rows.indices import RowIndices
 
 
@@ -56,15 +56,41 @@ class Addresses:
             return self._view(pointer, tiling.row_offset(row, width), index(tiling.rows * width))
         if self.interface.is_workspace(pointer) and pointer.kind == "output":
             return self._view(pointer, self._row * self.length, self.length)
-        offset, missing_axes = index(0), self.interface.missing_axes(pointer)
-        for stride in self.interface.strides(pointer):
-            if (axis := missing_axes + (stride.axis or 0)) < len(self.indices.leading):
-                offset += self.indices.leading[axis] * self._arguments[stride]
+        offset = self._offset(pointer, {})
         if (grain := self.interface.grain(pointer)) > 1 or self.interface.is_workspace(pointer):
             return self._view(pointer, offset, self.place_of_group(pointer, (self.length - 1) // grain) + 1)
         if pointer.kind == "input" and tensor.shape[-1:] not in ((), (1,), (None,)):
             return self._view(pointer, offset, index(tensor.shape[-1] or 0))  # It may not be the kernel's.
         return self._view(pointer, offset, self.length // tensor.element.per_byte if grain else index(1))
+
+    def _offset(self, pointer: Argument, picked: Mapping[int, Value]) -> Value:
+        """Returns the elements before the current row. `picked` has the indices that do not follow x's."""
+        followed = self.interface.followed_axes(pointer).items()
+        indices = {own: self.indices.leading[axis] for axis, own in followed} | dict(picked)
+        offset = index(0)
+        for stride in self.interface.strides(pointer):
+            if stride.axis in indices:
+                offset += indices[stride.axis] * self._arguments[stride]
+        return offset
+
+    def cache_row(self, cache: Cache, slot: Value) -> tuple[ir.Value, Value]:
+        """Returns a memref that starts at a cache's row for `slot`, and whether there is such a row."""
+        pointer, axes = Argument("output", cache.output), cache.placement.slot_axes
+        count = self.indices.count(cache.input, axes)
+        slot = slot.apply(arith.index_cast, count.type)
+        if cache.placement.wraps:
+            slot = select(slot < 0, slot + count, slot)
+        offset = self._offset(pointer, self.indices.split(slot, cache.input, axes))
+        size = self.place_in_cache(cache, self.length - 1) + 1
+        return self._view(pointer, offset, size), (slot >= 0) & (slot < count)
+
+    def place_in_cache(self, cache: Cache, column: Value) -> Value:
+        """Returns the index of a column in the memref from `cache_row`."""
+        if not cache.placement.in_runs:
+            return column
+        pointer = Argument("output", cache.output)
+        run = self.interface.tensor(pointer).shape[-1] or 1
+        return column // run * self._arguments[self.interface.strides(pointer)[-1]] + column % run
 
     def place_of_group(self, pointer: Argument, group: Value) -> Value:
         """Returns the index in `row(pointer)` of a group's scale, or of a slice's sum."""

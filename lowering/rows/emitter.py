@@ -15,7 +15,7 @@ from norm_mlir.lowering.rows.memory import RowMemory
 from norm_mlir.lowering.rows.prefetch import Prefetcher
 from norm_mlir.lowering.rows.reducers import Reducer, add_terms, reduce_groups, reducer_for, spread_groups
 from norm_mlir.lowering.threads.distribute import UNIFORM
-from norm_mlir.passes.row_program import RowProgram
+from norm_mlir.passes.row_program import RowProgram, read_by
 
 _Read = tuple[tuple[ir.AffineMap, ...], ir.Value]
 """A load: the maps of the gathers that it is read through, and an input, table row or workspace."""
@@ -100,6 +100,10 @@ class RowEmitter:
 
     def _store(self, position: int, value: ir.Value, chunk: Chunk) -> None:
         """Stores one chunk of an output. A sum over rows accumulates, in registers if the row is resident."""
+        if (store := self._program.stores.get(position)) is not None:
+            x, slot = read_by(store)
+            self._memory.store_at_slot(position, self._vector(x, chunk), chunk, self._scalar(slot))
+            return
         if (total := producer(value, "norm.sum_rows")) is None:
             data = self._vector(value, chunk, self._program.output_grain(value))
             is_residual = self._program.depth(value) == 0 and self._program.passes > 1
@@ -161,7 +165,7 @@ class RowEmitter:
                 reached[read] = op is None or ops.reads_table(op) or (is_sum and not self._schedule.resident)
                 if op is not None and not ops.reads_table(op):
                     maps = (*maps, op.option("columns")) if isinstance(op, ops.Gather) else maps
-                    pending += [(maps, operand) for operand in op.operands]
+                    pending += [(maps, operand) for operand in read_by(op)]
         loads = [read for read, is_load in reached.items() if is_load]
         return sorted(loads, key=lambda read: self._inputs.get(read[1], len(self._program.inputs)))
 

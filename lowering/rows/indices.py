@@ -28,12 +28,14 @@ class RowIndices:
             self.length = (self.length & ((1 << longest.bit_length()) - 1)) // unit * unit
         leading, summed = range(len(self._shape) - 1), interface.summed
         if summed is None:
-            indices = self._split(row, leading)
+            indices = self.split(row, interface.x, leading)
         else:
             kept = [axis for axis in leading if axis not in summed]
-            sharing = _product(self.size(interface.x, axis) for axis in kept)
+            sharing = self.count(interface.x, kept)
             self.step = row // sharing if step is None else step
-            indices = self._split(row % sharing, kept) | self._split(self.step, summed)
+            indices = self.split(row % sharing, interface.x, kept) | self.split(
+                self.step, interface.x, summed
+            )
         self.leading = [indices[axis] for axis in leading]
 
     def steps(self) -> Value:
@@ -47,13 +49,17 @@ class RowIndices:
         # A kernel with an empty axis is never launched, but must not divide by a constant 0.
         return self._arguments[Argument("size", position, axis)] if size is None else index(size or 1)
 
-    def _split(self, row: Value, axes: Sequence[int]) -> dict[int, Value]:
-        """Splits `row` into an index on each of `axes`. It uses 32 bits, in which GPUs divide far faster."""
+    def count(self, position: int, axes: Iterable[int]) -> Value:
+        """Returns the product of an input's sizes on `axes`."""
+        return _product(self.size(position, axis) for axis in axes)
+
+    def split(self, row: Value, position: int, axes: Sequence[int]) -> dict[int, Value]:
+        """Splits `row` into an index on each of an input's `axes`, in 32 bits, where GPUs divide faster."""
         if len(axes) <= 1:
             return dict.fromkeys(axes, row)
         rest, indices = row.apply(arith.index_castui, integer(32)), []
         for axis in reversed(axes[1:]):
-            size = self.size(self._interface.x, axis).apply(arith.index_castui, integer(32))
+            size = self.size(position, axis).apply(arith.index_castui, integer(32))
             indices.append(rest % size)
             rest = rest // size
         parts = (rest, *reversed(indices))

@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from norm_mlir.dialect.bindings import func, ir
 from norm_mlir.dialect.diagnostics import IRError
@@ -24,7 +25,11 @@ from norm_mlir.passes.targets import Target, find_target
 _FRAMES_AN_OP = 4
 
 
+@dataclass(frozen=True)
 class Rows:
+    is_part: bool = False
+    """Whether the kernels are parts of a joint one."""
+
     def schedule(self, kernel: ir.OpView, options: ScheduleOptions) -> None:
         program = RowProgram(kernel, "norm-schedule")
         if SCHEDULE not in kernel.attributes:
@@ -42,13 +47,14 @@ class Rows:
             raise IRError.at(kernel, f"@{program.name} is scheduled for {needs}")
 
     def interface(self, kernel: ir.OpView) -> Interface:
-        return Interface.of(RowProgram(kernel, "norm-to-vector"), Schedule.of(kernel, "norm-to-vector"))
+        program, schedule = RowProgram(kernel, "norm-to-vector"), Schedule.of(kernel, "norm-to-vector")
+        return replace(Interface.of(program, schedule), is_part=self.is_part)
 
-    def emit(self, kernel: ir.OpView) -> ir.OpView:
+    def emit(self, kernel: ir.OpView) -> list[ir.OpView]:
         program, schedule = RowProgram(kernel, "norm-to-vector"), Schedule.of(kernel, "norm-to-vector")
         _check(kernel, program, schedule)
         with _stack_for(program):
-            return _emit(program, Interface.of(program, schedule))
+            return [_emit(program, replace(Interface.of(program, schedule), is_part=self.is_part))]
 
     def distribute(self, function: ir.OpView, target: Target) -> ir.OpView:
         return to_workgroups(function, Schedule.of(function, "norm-to-gpu"), target)

@@ -8,7 +8,7 @@ import numpy as np
 from norm_mlir.dialect import columns
 from norm_mlir.dialect.bindings import arith, ir, memref, ub, vector
 from norm_mlir.dialect.types import I1
-from norm_mlir.dialect.values import Value, constant, f32, index, integer, integer_attribute, when
+from norm_mlir.dialect.values import Value, constant, f32, index, integer, integer_attribute, select, when
 from norm_mlir.lowering.abi import Argument
 from norm_mlir.lowering.rows.addresses import Addresses
 from norm_mlir.lowering.rows.chunks import Chunk, ChunkedRow
@@ -16,6 +16,8 @@ from norm_mlir.lowering.rows.chunks import Chunk, ChunkedRow
 WINDOW = "norm.window"
 """On `vector.gather`: each thread's indices are its least one plus these, so one load serves them."""
 
+RUN = "norm.run"
+"""On `vector.scatter`: its indices come in runs of adjacent ones, and one aligned store serves each run."""
 
 STREAMS = "norm.streams"
 """On a load or a store: its data is not needed again, so it need not stay in the cache."""
@@ -28,7 +30,8 @@ class RowMemory:
         self._fill_with_zeros = fill_with_zeros
         self.last_pass = False
         pointers = [a for a in self._interface.arguments if a.is_pointer]
-        self._views = {p: addresses.row(p) for p in pointers if not self._interface.is_table(p)}
+        following = (p for p in pointers if not self._interface.is_table(p) and not self._interface.cache(p))
+        self._views = {pointer: addresses.row(pointer) for pointer in following}
 
     def load_scalar(self, position: int) -> Value:
         if (pointer := Argument("input", position)) not in self._views:
@@ -100,6 +103,23 @@ class RowMemory:
     def store(self, position: int, value: Value, chunk: Chunk, is_residual: bool = False) -> None:
         with self._if_wanted(position):
             self._store(Argument("output", position), _as_bytes(value), chunk, is_residual)
+
+    def store_at_slot(self, position: int, value: Value, chunk: Chunk, slot: Value) -> None:
+        """Stores a chunk into a cache. All of it is masked off if the slot is outside the cache."""
+        pointer, data = Argument("output", position), _as_bytes(value)
+        cache = self._interface.cache(pointer)
+        assert cache is not None
+        view, is_inside = self._addresses.cache_row(cache, slot)
+        own = Value(vector.step(self._row.vector_of(chunk.column.type))) + chunk.column
+        count = index(self._row.schedule.chunk_length) if chunk.remaining is None else chunk.remaining
+        places, mask = self._addresses.place_in_cache(cache, own), self._row.mask(select(is_inside, count, 0))
+        with self._if_wanted(position):
+            store = vector.ScatterOp(None, view, [index(0).ir], places.ir, mask.ir, data.ir)
+        fields = {
+            "length": self._interface.run_length(pointer),
+            "alignment": self._interface.alignment(pointer),
+        }
+        store.attributes[RUN] = ir.DictAttr.get({name: integer_attribute(n) for name, n in fields.items()})
 
     def _store(self, pointer: Argument, data: Value, chunk: Chunk, is_residual: bool) -> None:
         view, grain = self._views[pointer], self._row.schedule.chunk_length // data.lanes

@@ -8,7 +8,7 @@ from norm_mlir.dialect.bindings import arith, ir, memref, vector
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import before, name_of, producer, replace, retype, walk
 from norm_mlir.dialect.values import Value, either, from_elements, index, select, when
-from norm_mlir.lowering.rows.memory import STREAMS, WINDOW
+from norm_mlir.lowering.rows.memory import RUN, STREAMS, WINDOW
 from norm_mlir.lowering.rows.prefetch import line_of
 from norm_mlir.lowering.threads.reduce import in_group
 from norm_mlir.passes.schedule.record import Schedule
@@ -152,11 +152,25 @@ class _Rules:
         self._replace(op, self._filled(op, loaded.ir))
 
     def scatter(self, op: ir.OpView) -> None:
+        if RUN in op.attributes:
+            return self._store_runs(op)
         leads = (self._thread % self._threads_sharing(op.valueToStore)).equals(0)
         parts = (Value(value).elements() for value in (op.mask, op.indices, op.valueToStore))
         for wanted, place, value in zip(*parts):
             with when(leads & wanted):
                 memref.store(value.ir, op.base, [(place + Value(op.offsets[0])).ir])
+        op.operation.erase()
+
+    def _store_runs(self, op: ir.OpView) -> None:
+        length, alignment = op.attributes[RUN]["length"].value, op.attributes[RUN]["alignment"]
+        data, places = Value(op.valueToStore), Value(op.indices).elements()
+        # A row holds whole runs, so a run's first column decides for all of it.
+        for start, wanted in list(enumerate(Value(op.mask).elements()))[::length]:
+            with when(wanted):
+                run, at = data.pick(range(start, start + length)), places[start] + Value(op.offsets[0])
+                vector.store(run.ir, op.base, [at.ir], alignment=alignment).attributes[RUN] = (
+                    ir.UnitAttr.get()
+                )
         op.operation.erase()
 
     def scalar_store(self, op: ir.OpView) -> None:

@@ -1,9 +1,9 @@
 """Gives each row of a kernel to a workgroup, or to a part of one."""
 
-from norm_mlir.dialect.bindings import gpu, ir
+from norm_mlir.dialect.bindings import arith, gpu, ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import body_of, name_of, retype, symbol_of
-from norm_mlir.dialect.values import Value, when
+from norm_mlir.dialect.values import Value, integer, when
 from norm_mlir.lowering.abi import MAX_ROWS
 from norm_mlir.lowering.threads.distribute import distribute
 from norm_mlir.lowering.threads.reduce import address_space, lower_reductions
@@ -11,7 +11,10 @@ from norm_mlir.passes.schedule.record import Schedule
 from norm_mlir.passes.targets import Target
 
 
-def to_workgroups(function: ir.OpView, schedule: Schedule, target: Target) -> ir.OpView:
+def to_workgroups(
+    function: ir.OpView, schedule: Schedule, target: Target, is_part: bool = False
+) -> ir.OpView:
+    """Builds a `gpu.func`. The last argument of a joint kernel's part is the first of its workgroups."""
     *setup, rows, _ = _expect_row_loop(function)
     retype(function, _in_global_memory)
     kernel = gpu.GPUFuncOp(function.type, symbol_of(function), known_block_size=[schedule.block, 1, 1])
@@ -26,12 +29,17 @@ def to_workgroups(function: ir.OpView, schedule: Schedule, target: Target) -> ir
     with ir.InsertionPoint(end):
         thread = Value(gpu.thread_id(gpu.Dimension.x, upper_bound=schedule.block))
         row = Value(gpu.block_id(gpu.Dimension.x, upper_bound=MAX_ROWS))
-        if schedule.rows_per_block == 1:
+        if is_part:
+            # In an earlier part's workgroup this wraps round, and so lies past the last row too.
+            block = (row - Value(list(body_of(kernel).arguments)[-1])).apply(arith.index_castui, integer(32))
+            row = block.apply(arith.index_castui, row.type)
+        if schedule.rows_per_block == 1 and not is_part:
             _inline(rows, row)
         else:
-            row = row * schedule.rows_per_block + thread // schedule.threads_per_row
-            thread = thread % schedule.threads_per_row
-            # Such rows meet at no barrier, so the threads past the last row are free to skip everything.
+            if schedule.rows_per_block > 1:
+                row = row * schedule.rows_per_block + thread // schedule.threads_per_row
+                thread = thread % schedule.threads_per_row
+            # Rows that share a workgroup meet at no barrier, so those past the last may skip everything.
             with when(row < Value(rows.upperBound)):
                 _inline(rows, row)
     distribute(kernel, schedule, thread)

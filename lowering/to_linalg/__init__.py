@@ -30,6 +30,8 @@ class ToLinalg(FunctionPass):
 
     def rewrite(self, op: ir.OpView) -> None:
         for nested in walk(op):
+            if isinstance(nested, ops.Store):
+                raise IRError.at(nested, f"--{self.name} cannot express 'norm.store', which is a scatter")
             if is_kernel(nested):
                 require_tensors(nested, self.name)
             for value in (*nested.operands, *nested.results) if isinstance(nested, ops.NormOp) else ():

@@ -24,6 +24,7 @@ from norm_mlir.dialect.ops.quantization import (
 from norm_mlir.dialect.ops.rotary import Rope, Rotate, Turn
 from norm_mlir.dialect.ops.row import Broadcast, Column, Gather, Reduce, SumRows, reads_table
 from norm_mlir.dialect.ops.selection import Rows, Slice
+from norm_mlir.dialect.ops.store import STORED, Placement, Store
 
 LAYER_OPS = (
     RMSNorm,
@@ -40,6 +41,7 @@ LAYER_OPS = (
     Turn,
     Rows,
     Slice,
+    Store,
     RMSNormBackward,
     LayerNormBackward,
 )

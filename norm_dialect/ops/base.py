@@ -27,10 +27,15 @@ class Role(enum.Enum):
     TABLE = "table"
     """Its rows are picked by position, so it must lie in memory as a whole."""
     DESTINATION = "destination"
-    """It is written."""
+    """It is written. An operand with this role is a cache, whose place the op's result takes."""
     SCALAR = "scalar"
     """It is an f32, which a kernel takes by value."""
     UNUSED = "unused"
+
+    @property
+    def is_indexed(self) -> bool:
+        """Whether the tensor's rows are picked by index, so that it does not follow x's rows."""
+        return self in (Role.TABLE, Role.DESTINATION)
 
 
 class NormDialect(ext.Dialect, name="norm"):  # type: ignore[misc, call-arg]
@@ -108,7 +113,7 @@ def is_table(use: ir.OpOperand) -> bool:
 def _attribute(name: str, value: Any) -> ir.Attribute:
     if isinstance(value, ir.Attribute):
         return value
-    if name in ("group_size", "start", "step", "width"):
+    if name in ("axis", "group_size", "start", "step", "width"):
         return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
     if isinstance(value, Element):
         return ir.TypeAttr.get(value.type)

@@ -38,13 +38,15 @@ def _is_table(value: ir.Value) -> bool:
             callee = ir.SymbolTable(user.parent.parent)[user.callee.value]
             if _is_table(body_of(callee).arguments[use.operand_number]):
                 return True
-        elif ops.is_table(use):
+        elif isinstance(user, ops.NormOp) and user.role_of(use.operand_number).is_indexed:
             return True
     return False
 
 
 def _sums_rows(function: ir.OpView) -> bool:
     callees = {call.callee.value for call in walk(function, "func.call")}
+    if walk(function, "norm.store"):
+        return True
     return any(isinstance(op, ops.Backward) and op.sums for op in walk(function)) or any(
         _sums_rows(ir.SymbolTable(function.parent)[name]) for name in callees
     )
@@ -94,6 +96,8 @@ def _step(op: ir.OpView, callers: tuple[ir.OpView, ...]) -> _Step:
         options["has_fp8_scales"] = op.has_fp8_scales
     if isinstance(op, ops.Amax):
         options["group_size"] = op.group
+    if isinstance(op, ops.Store):
+        options = {"placement": op.placement}
     elements = [Tensor.of(result).element for result in op.results]
     semantics = SEMANTICS[type(op)]
 

@@ -238,6 +238,27 @@ def _slice(x: Estimate, *, start: int, step: int, shape: Shape) -> list[Estimate
     return [x.rearranged(lambda x: x[..., start::step][..., : shape[-1]])]
 
 
+def _store(x: Estimate, cache: Estimate, slots: Estimate, *, placement: ops.Placement) -> list[Estimate]:
+    """Evaluates `norm.store`. Of two rows with one slot it keeps the last, where a kernel may mix them."""
+    stored, axis, rank = cache.value.shape, placement.axis, placement.rank
+    count = int(np.prod([stored[each] for each in placement.slot_axes]))
+    after = stored[axis + placement.count :][: rank - 2 - axis]
+    flat = (*stored[:axis], count, *after, x.value.shape[-1])
+    rows = np.broadcast_shapes(x.value.shape[:-1], slots.value.shape[:-1], (*stored[:axis], 1, *after))
+    slot = np.broadcast_to(slots.value[..., 0].astype(np.int64), rows)
+    slot = np.where(slot < 0, slot + count, slot) if placement.wraps else slot
+    read = np.nonzero((slot >= 0) & (slot < count))
+    written = (*read[:axis], slot[read], *read[axis + 1 :])
+
+    def place(new: Array, old: Array) -> Array:
+        updated = np.array(np.broadcast_to(old, stored), np.result_type(new, old)).reshape(flat)
+        updated[written] = np.broadcast_to(new, (*rows, flat[-1]))[read]
+        return updated.reshape(stored)
+
+    low, high = map(place, x.interval, cache.interval)
+    return [Estimate(place(x.value, cache.value), place(x.error, cache.error), (low, high))]
+
+
 def _broadcast(x: Estimate, *, shape: Shape, group_size: int = 1) -> list[Estimate]:
     """Evaluates `norm.broadcast`. Dynamic sizes stay 1, for NumPy to broadcast where they are used."""
 
@@ -267,5 +288,6 @@ SEMANTICS: dict[type, Callable[..., list[Estimate]]] = {
     ops.Turn: _turn,
     ops.Rows: lambda x: [x],
     ops.Slice: _slice,
+    ops.Store: _store,
     ops.Broadcast: _broadcast,
 }

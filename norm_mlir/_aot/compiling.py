@@ -61,7 +61,7 @@ def _compile(kernel: Kernel) -> tuple[bytes, Interface]:
             _schedule_for_lengths(function, kernel, kernel.bucket.lengths)
         options = ScheduleOptions(kernel.target.name, kernel.bucket.alignment)
         built = build(module, options, outlined=True, cached=True)
-    return built.products["binary"], built.interfaces[0]
+    return built.products["binary"], built.interfaces[0].parts[0]
 
 
 def _schedule_for_lengths(function: ir.OpView, kernel: Kernel, lengths: range) -> None:

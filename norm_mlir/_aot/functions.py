@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import to_bytecode
+from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.lowering.backends import backend_of
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule.record import MAX_ACCESS, MAX_ROW_LENGTH, SCHEDULE
@@ -65,6 +66,8 @@ class Kernel(NamedTuple):
 def read_kernel(kernel: ir.OpView, target: Target) -> tuple[bytes, tuple[Bucket, ...]]:
     """Returns the bytecode of a decomposed kernel, and the buckets to compile it for."""
     program = RowProgram(kernel, "norm-schedule")
+    for store in program.stores.values():
+        raise IRError.at(store, "the C library cannot store into a cache; use norm-compile and its manifest")
     step = program.length_multiple
     if SCHEDULE in kernel.attributes:
         buckets = [Bucket("pinned", MAX_ACCESS)]

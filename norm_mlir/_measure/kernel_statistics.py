@@ -11,14 +11,14 @@ from norm_mlir.dialect.ops import Role
 from norm_mlir.dialect.reference.interval import Array
 from norm_mlir.dialect.sizes import ceil_div, round_up
 from norm_mlir.dialect.types import PARTIAL_SUMS, Tensor
-from norm_mlir.lowering.abi import Interface
+from norm_mlir.lowering.abi import Convention, Interface
 from norm_mlir.lowering.backends.amd import code_object
 from norm_mlir.lowering.pipeline.stages import Build
 from norm_mlir.passes.targets import Target
 from norm_mlir.passes.targets.records import SIMDS
 from norm_mlir.runtime.arrays import NUMPY
 from norm_mlir.runtime.devices.simulated import SimulatedExecutable, SimulatedLaunch
-from norm_mlir.runtime.planning import plan_launches
+from norm_mlir.runtime.planning import join_launches, plan_launches
 
 _ANY_LENGTH = 8192
 """The row length at which a kernel that takes it as an argument is counted."""
@@ -47,8 +47,8 @@ def statistics(build: Build, target: Target) -> list[Statistics]:
         raise NormError(f"statistics come from the AMD simulator, which cannot run {target.name}")
     kernels = code_object.read(build.products["binary"])
     found = []
-    for interface in build.interfaces:
-        metadata, schedule = kernels[interface.name].metadata, interface.schedule
+    for kernel, interface in ((each, part) for each in build.interfaces for part in each.parts):
+        metadata, schedule = kernels[kernel.name].metadata, interface.schedule
         vgprs, lds = metadata[".vgpr_count"], metadata[".group_segment_fixed_size"]
         file, waves = target.register_file, ceil_div(schedule.block, target.wave)
         by_registers = file.registers // round_up(max(vgprs, 1), file.granule)
@@ -60,7 +60,7 @@ def statistics(build: Build, target: Target) -> list[Statistics]:
             grain = math.lcm(*filter(None, interface.output_grains))
             columns = _fixed_sizes(interface).get(-1) or round_up(_ANY_LENGTH, grain)
         scratch = metadata[".private_segment_fixed_size"]  # The simulator has no scratch memory.
-        counts = (math.nan,) * 4 if scratch else _count(build, interface, columns)
+        counts = (math.nan,) * 4 if scratch else _count(build, kernel, interface, columns)
         resources = vgprs, metadata[".sgpr_count"], lds, scratch, occupancy
         found.append(Statistics(interface.name, columns, schedule.block, *resources, *counts))
     return found
@@ -73,8 +73,8 @@ def _fixed_sizes(interface: Interface) -> dict[int, int]:
     return fixed_sizes(shapes)
 
 
-def _count(build: Build, interface: Interface, columns: int) -> tuple[float, float, float, float]:
-    """Runs one workgroup on zeros. No kernel branches on its data, and untouched zeros take no memory."""
+def _zeros(interface: Interface, columns: int) -> list[Array]:
+    """Returns the inputs and then the outputs of at least one workgroup. Untouched zeros take no memory."""
     per_block, fixed = interface.schedule.rows_per_block, _fixed_sizes(interface)
 
     def zeros(type_: Tensor) -> Array:
@@ -86,13 +86,34 @@ def _count(build: Build, interface: Interface, columns: int) -> tuple[float, flo
         shape = (*(fixed.get(a, per_block) if n is None else max(n, 1) for a, n in axes), last or columns)
         return np.zeros(type_.stored_shape(shape[: len(type_.shape)]), type_.stored_element.dtype)
 
-    arrays = list(map(zeros, (*interface.inputs, *interface.outputs)))
-    views = [NUMPY.view(array, "") for array in arrays]
-    inputs, outputs = views[: len(interface.inputs)], views[len(interface.inputs) :]
-    planned = plan_launches(interface, inputs, outputs, interface.max_rows)[0]
-    pointers, rows = interface.pointers(inputs, outputs), min(per_block, planned.rows)
-    executable = SimulatedExecutable(replace(build, interfaces=(interface,)))
-    launch = SimulatedLaunch(executable, planned._replace(geometry=interface.geometry(rows)), pointers)
-    scalars = [0] * len(interface.inputs_with(Role.SCALAR))
-    counts = launch.simulate([*(view.address for view in pointers), *scalars])
+    def cache(type_: Tensor) -> Array:
+        return np.zeros([n or max([per_block, *fixed.values()]) for n in type_.shape], type_.element.dtype)
+
+    caches = [each.output for each in interface.caches]
+    outputs = [(cache if i in caches else zeros)(type_) for i, type_ in enumerate(interface.outputs)]
+    arrays = [*map(zeros, interface.inputs), *outputs]
+    for each in interface.caches:
+        if interface.roles[each.input] is Role.DESTINATION:
+            arrays[each.input] = outputs[each.output]
+    return arrays
+
+
+def _count(
+    build: Build, kernel: Convention, counted: Interface, columns: int
+) -> tuple[float, float, float, float]:
+    """Runs one workgroup of one part on zeros. No kernel branches on its data, but for a cache's slots."""
+    arrays = [_zeros(part, part.schedule.row_length or columns) for part in kernel.parts]
+    launches, read, written = [], [], []
+    for part, own in zip(kernel.parts, arrays):
+        views = [NUMPY.view(array, "") for array in own]
+        inputs, outputs = views[: len(part.inputs)], views[len(part.inputs) :]
+        whole = plan_launches(part, inputs, outputs, part.max_rows)[0]
+        launches.append([whole._replace(rows=min(part.rows_per_block, whole.rows) * (part is counted))])
+        read += part.pointers(inputs, [])
+        written += outputs
+    pointers = read + written
+    (planned,) = join_launches(kernel.parts, launches)
+    launch = SimulatedLaunch(SimulatedExecutable(replace(build, interfaces=(kernel,))), planned, pointers)
+    scalars = [0 for argument in kernel.arguments if argument.kind == "scalar"]
+    counts, rows = launch.simulate([*(view.address for view in pointers), *scalars]), planned.rows
     return counts.instructions / rows, counts.bytes_read / rows, counts.bytes_written / rows, counts.barriers

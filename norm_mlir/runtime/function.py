@@ -3,7 +3,7 @@
 import functools
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from norm_mlir.dialect.types import F32, SCALAR, Tensor
 from norm_mlir.runtime.arrays import HOST, NUMPY, Arrays, Place, View, library_of
 from norm_mlir.runtime.kernel import JitKernel
 from norm_mlir.runtime.machine import Machine
-from norm_mlir.runtime.overlap import check_result
+from norm_mlir.runtime.overlap import are_same_elements, check_result
 from norm_mlir.runtime.shapes import Sizes
 from norm_mlir.runtime.staging import Staging
 
@@ -55,14 +55,14 @@ class CallGraph:
         shapes = list(arguments)
         for kernel, operands in self.steps:
             kernel.check(inputs := [shapes[i] for i in operands], [self.names[i] for i in operands])
-            shapes += kernel.result_shapes(x := inputs[kernel.x], kernel.slices(x) if workspaces else 1)
+            shapes += kernel.result_shapes(inputs, kernel.slices(inputs[kernel.x]) if workspaces else 1)
         return shapes
 
     def returned_shapes(self, arguments: Iterable[Sizes]) -> list[Sizes]:
         """Returns the results' shapes on any target. It checks nothing, so the sizes may be symbolic."""
         shapes = list(arguments)
         for kernel, operands in self.steps:
-            shapes += kernel.result_shapes(shapes[operands[kernel.x]], slices=1)
+            shapes += kernel.result_shapes([shapes[value] for value in operands], slices=1)
         return [shapes[value] for value in self.returned]
 
 
@@ -72,6 +72,7 @@ class CompiledFunction:
     An argument of the type `f32` takes a number.
     `out` takes a tensor for each result, or None in the place of one to allocate. A tensor there may overlap
     the arguments in any way, but must not share memory with another result or between its own elements.
+    A cache is updated in place if it is given there for its own result, and is copied otherwise.
     """
 
     def __init__(self, name: str, graph: CallGraph, machine: Machine) -> None:
@@ -178,7 +179,12 @@ class CompiledFunction:
                 view = arrays.view(array := fresh(value), "")
             values.append(array)
             views.append(view)
-        self._launch(views, place)
+
+        def fill(cache: int, source: int) -> None:
+            if views[cache].address != views[source].address:
+                arrays.copy(values[source], values[cache])
+
+        self._launch(views, place, fill)
         # A value that is returned twice gets two arrays, of which the last was written.
         return [
             passed_through[position]
@@ -192,8 +198,12 @@ class CompiledFunction:
         kernel, operands = self._graph.steps[0]
         if (position := value - len(self._graph.arguments)) >= len(kernel.outputs):
             return not view.needs_copy  # The first launch has read all the arguments by then.
+        if position in kernel.caches and not are_same_elements(
+            views[operands[kernel.caches[position]]], view
+        ):
+            return False  # Filling it with the old cache could overwrite an argument.
         return kernel.can_write(position, view) and not any(
-            kernel.would_overwrite(i, views[operands[i]], view) for i in kernel.used
+            kernel.would_overwrite(i, views[operands[i]], position, view) for i in kernel.used
         )
 
     def _run_staged(self, arguments: Sequence[Any], views: list[View], shapes: Sequence[Sizes]) -> list[Any]:
@@ -201,12 +211,17 @@ class CompiledFunction:
             inputs = zip(arguments, views, self._types)
             views = [view if type_ == SCALAR else staging.upload(a, type_) for a, view, type_ in inputs]
             views += map(staging.empty, shapes[len(views) :], self._types[len(views) :])
-            self._launch(views, staging.place)
+            self._launch(
+                views, staging.place, lambda cache, source: staging.copy(views[source], views[cache])
+            )
             return [staging.download(views[value], self._types[value]) for value in self._graph.returned]
 
-    def _launch(self, views: Sequence[View], place: Place) -> None:
+    def _launch(self, views: Sequence[View], place: Place, fill: Callable[[int, int], None]) -> None:
+        """Runs the steps. `fill(cache, source)` gives a result that is written at slots its old elements."""
         first = len(self._graph.arguments)
         for step in self._graph.steps:
+            for output, position in step.kernel.caches.items():
+                fill(first + output, step.operands[position])
             end = first + len(step.kernel.outputs)
             step.kernel.run([views[value] for value in step.operands], views[first:end], place)
             first = end

@@ -27,7 +27,7 @@ from norm_mlir.runtime.shapes import KernelShapes, Sizes
 _REMEMBERED_LAYOUTS = 1024
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     """The code that suits one layout of the tensors, and the launches that cover them."""
 
     executable: Executable
@@ -40,14 +40,14 @@ class JitKernel(KernelShapes):
         super().__init__(RowProgram(function, "norm-schedule"))
         self.machine, self._source, self._tuning = machine, source, tuning
         self._bytecode = to_bytecode(function.operation)
-        self.plans: dict[tuple[object, ...], _Plan] = {}
+        self.plans: dict[tuple[object, ...], Plan] = {}
 
     def slices(self, whole: Sizes) -> int:
         """Returns how many slices the batch is cut into for its sums, if x has the shape `whole`."""
         if self.summed is None:
             return 0
         steps, sums = self.sums_of(whole := self.rows_of(whole))
-        schedule = self._executable(whole[-1], MAX_ACCESS, self._tuned(whole)).interface.schedule
+        schedule = self._executable(whole[-1], MAX_ACCESS, self._tuned(whole)).interface.parts[0].schedule
         return count_slices(schedule, self.machine.compute_units, steps, math.prod(sums[:-1]))
 
     def require_schedule(self, length: int) -> None:
@@ -59,9 +59,12 @@ class JitKernel(KernelShapes):
             for stage in ("merged", "scheduled"):
                 passes[stage].run(module.operation)
 
+    def is_idle(self, inputs: Sequence[View], outputs: Sequence[View]) -> bool:
+        """Returns whether there is nothing to write. Sums over no rows are zeros, which must be written."""
+        return 0 in inputs[self.x].shape and (self.summed is None or all(0 in view.shape for view in outputs))
+
     def run(self, inputs: Sequence[View], outputs: Sequence[View], place: Place) -> None:
-        # Sums over no rows are zeros, which still have to be written.
-        if 0 in inputs[self.x].shape and (self.summed is None or all(0 in view.shape for view in outputs)):
+        if self.is_idle(inputs, outputs):
             return
         views = [*(inputs[position] for position in self.used), *outputs]
         addresses = [view.address for view in (*views, *(inputs[position] for position in self.scalars))]
@@ -70,7 +73,7 @@ class JitKernel(KernelShapes):
 
     def plan(
         self, inputs: Sequence[View], outputs: Sequence[View], views: Sequence[View], device: int
-    ) -> _Plan:
+    ) -> Plan:
         """Returns this thread's launches for tensors laid out as these. `views` are the pointer arguments."""
         layout = (get_ident(), device, *[(v.shape, v.strides, v.address % MAX_ACCESS) for v in views])
         plan = self.plans.get(layout)
@@ -82,21 +85,22 @@ class JitKernel(KernelShapes):
 
     def _plan(
         self, inputs: Sequence[View], outputs: Sequence[View], views: Sequence[View], device: int
-    ) -> _Plan:
+    ) -> Plan:
         shape = self.rows_of(inputs[self.x].shape)
         length, tuning = shape[-1], self._tuned(shape)
         executable = self._executable(length, MAX_ACCESS, tuning)
-        if (alignment := _alignment(views, executable.interface)) < MAX_ACCESS:
+        if (alignment := alignment_of(views, executable.interface.parts[0])) < MAX_ACCESS:
             executable = self._executable(length, alignment, tuning)
-        if length not in (served := executable.interface.row_lengths):
+        (interface,) = executable.interface.parts
+        if length not in (served := interface.row_lengths):
             fixed = f"{served[0]} to {served[-1]} by steps of {served.step}" if served[1:] else served[0]
             raise NormError(
                 f"@{self.name} is scheduled for rows of {fixed} elements, but these have {length}"
             )
-        rows = count_rows(executable.interface, inputs, outputs)
+        rows = count_rows(interface, inputs, outputs)
         max_rows = executable.rows_per_launch(rows, math.prod(shape) // rows)
-        planned = plan_launches(executable.interface, inputs, outputs, max_rows)
-        return _Plan(executable, executable.bind(planned, views, device))
+        planned = plan_launches(interface, inputs, outputs, max_rows)
+        return Plan(executable, executable.bind(planned, views, device))
 
     def _tuned(self, shape: tuple[int, ...]) -> Tuning:
         return self._tuning.narrowed(self.machine.target.name, math.prod(shape[:-1]), shape[-1])
@@ -122,7 +126,7 @@ def load_kernel(
         return machine.load(build(parse(bytecode), options, outlined=True, cached=True))
 
 
-def _alignment(views: Sequence[View], interface: Interface) -> int:
+def alignment_of(views: Sequence[View], interface: Interface) -> int:
     """Returns the worst alignment among the rows that the kernel would misread, or else `MAX_ACCESS`."""
     worst = MAX_ACCESS
     for pointer, view in zip(interface.arguments, views):

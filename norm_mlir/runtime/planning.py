@@ -43,8 +43,8 @@ def plan_launches(
         for argument in interface.arguments:
             view = view_of(argument)
             if argument.is_pointer:
-                strides = (0,) * interface.missing_axes(argument) + strides_of(view)
-                skipped = 0 if interface.is_table(argument) else sum(map(int.__mul__, start, strides))
+                strides, axes = strides_of(view), interface.followed_axes(argument)
+                skipped = sum(at * strides[axes[axis]] for axis, at in enumerate(start) if axis in axes)
                 offsets.append(skipped * view.element.size)
             elif argument.kind == "scalar":
                 offsets.append(0)
@@ -59,7 +59,28 @@ def plan_launches(
         starts = range(0, rows, max_rows)
         return [launch((), rows=min(max_rows, rows - at), first_row=at, slices=slices) for at in starts]
     max_rows = round_up(max_rows, interface.row_multiple)
-    return [launch(start, rows=rows) for start, rows in _split(shape[:-1], max_rows)]
+    return [launch(start, rows=rows, first_block=0) for start, rows in _split(shape[:-1], max_rows)]
+
+
+def join_launches(
+    parts: Sequence[Interface], launches: Sequence[Sequence[PlannedLaunch]]
+) -> list[PlannedLaunch]:
+    """Returns a joint kernel's launches, given each part's own. A part that has run out gets no rows."""
+    joined = []
+    for number in range(max(map(len, launches))):
+        values: list[tuple[int, int]] = []
+        rows = blocks = 0
+        for part, own in zip(parts, launches):
+            launch = own[min(number, len(own) - 1)]
+            counts = {"rows": launch.rows if number < len(own) else 0, "first_block": blocks}
+            given = zip(part.arguments, (*launch.offsets, *launch.scalars))
+            values += [(argument.rank, counts.get(argument.kind, value)) for argument, value in given]
+            rows, blocks = rows + counts["rows"], blocks + part.grid(counts["rows"])[0]
+        ordered = tuple(value for _, value in sorted(values, key=operator.itemgetter(0)))
+        supplied = sum(len(own[0].offsets) for own in launches)
+        geometry = parts[0].geometry(0)._replace(grid=(blocks, 1, 1))
+        joined.append(PlannedLaunch(rows, geometry, ordered[:supplied], ordered[supplied:]))
+    return joined
 
 
 def count_rows(interface: Interface, inputs: Sequence[View], outputs: Sequence[View]) -> int:

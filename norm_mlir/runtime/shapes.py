@@ -26,6 +26,9 @@ class KernelShapes:
         self.summed, self.adds_slices = program.summed, program.adds_slices
         self._tables, self._grains = program.tables, program.output_grains
         self._resized, self._length = program.resized, program.shape[-1]
+        self.caches = program.caches
+        """For each result that is written at slots, the input whose elements it starts with."""
+        self._placements = {position: op.placement for position, op in program.stores.items()}
         self._length_multiple = program.length_multiple
         self._declared_sums = program.sums[0].sum_shape if program.sums else ()
 
@@ -59,6 +62,16 @@ class KernelShapes:
                 )
         if self.summed is not None:
             self._check_sums(whole, x)
+        for output, position in self.caches.items():
+            placement, shape, name = self._placements[output], shapes[position], names[position]
+            for axis, own in placement.followed.items():
+                if shape[own] != whole[axis]:
+                    found = f"but has shape {format_shape(shape)}"
+                    raise NormError(
+                        f"{name} must have size {whole[axis]} on axis {own} to match {x}, {found}"
+                    )
+            if not 1 <= (count := math.prod(shape[axis] for axis in placement.slot_axes)) <= MAX_ROWS:
+                raise NormError(f"{name} must have from 1 to {MAX_ROWS} slots, but has {count}")
 
     def _check_sums(self, whole: Sizes, x: str) -> None:
         declared, (steps, shape) = self._declared_sums, self.sums_of(whole)
@@ -72,17 +85,20 @@ class KernelShapes:
         """Returns how many rows each sum runs over and the sums' shape, if x has the shape `whole`."""
         return math.prod(whole[axis] for axis in self.summed or ()), _within(self._declared_sums, whole)
 
-    def result_shapes(self, whole: Sizes, slices: int) -> list[Sizes]:
-        """Returns the results' stored shapes if x has the shape `whole`. It guards no symbolic size."""
-        whole = self.rows_of(whole)
+    def result_shapes(self, shapes: Sequence[Sizes], slices: int) -> list[Sizes]:
+        """Returns the results' stored shapes for inputs of these shapes. It guards no symbolic size."""
+        whole = self.rows_of(shapes[self.x])
         if self.adds_slices:
             return [whole[:-1]] * len(self.outputs)
-        return [
-            (*_within(self._declared_sums, whole), slices)
-            if output.layout == PARTIAL_SUMS
-            else result_shape(output, grain, whole)
-            for output, grain in zip(self.outputs, self._grains)
-        ]
+
+        def shape_at(position: int) -> Sizes:
+            if position in self.caches:
+                return shapes[self.caches[position]]
+            if self.outputs[position].layout == PARTIAL_SUMS:
+                return (*_within(self._declared_sums, whole), slices)
+            return result_shape(self.outputs[position], self._grains[position], whole)
+
+        return list(map(shape_at, range(len(self.outputs))))
 
     def can_write(self, position: int, view: View) -> bool:
         """Returns whether the kernel can store the result at `position` into `view`."""
@@ -94,14 +110,14 @@ class KernelShapes:
             return _has_packed_slices(view)
         return not view.needs_copy or self._grains[position] > 1
 
-    def would_overwrite(self, position: int, operand: View, result: View) -> bool:
-        """Returns whether storing into `result` could change the input at `position` before it is read.
+    def would_overwrite(self, position: int, operand: View, output: int, result: View) -> bool:
+        """Returns whether storing an `output` could change the input at `position` before it is read.
 
         The one safe overlap is an input of x's own shape with the very same elements, since each row of it
         is read before that row is stored.
         """
         is_in_place = position in self.streamed and position not in self._resized
-        is_in_place = is_in_place and are_same_elements(operand, result)
+        is_in_place = is_in_place and output not in self.caches and are_same_elements(operand, result)
         return not is_in_place and share_memory(operand, result)
 
 

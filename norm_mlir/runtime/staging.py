@@ -41,6 +41,12 @@ class Staging(ExitStack):
             self._driver.call("download", array.ctypes.data, view.address, array.nbytes)
         return array
 
+    def copy(self, source: View, destination: View) -> None:
+        """Copies a tensor of no layout, by way of the host."""
+        array = self.download(source, Tensor(source.shape, source.element))
+        if array.size:
+            self._driver.call("upload", destination.address, array.ctypes.data, array.nbytes)
+
     def _allocate(self, shape: tuple[int, ...], type_: Tensor) -> View:
         element, strides, count = type_.stored_element, [0] * len(shape), 1
         for axis in reversed(memory_order(len(shape), type_.layout)):

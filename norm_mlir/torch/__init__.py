@@ -9,6 +9,7 @@ except ModuleNotFoundError as _error:
 from norm_mlir.torch import _backends
 from norm_mlir.torch._api.functional import layer_norm, quantize, rms_norm
 from norm_mlir.torch._api.gating import gated_activation
+from norm_mlir.torch._api.heads import KVCache, qk_norm, qk_rope, store_kv
 from norm_mlir.torch._api.l2_norm import l2_norm
 from norm_mlir.torch._api.rope import qk_norm_rope, rope
 from norm_mlir.torch._compile.inductor import InductorPass
@@ -20,6 +21,7 @@ from norm_mlir.torch._quant import Quant
 
 __all__ = [
     "InductorPass",
+    "KVCache",
     "LayerNorm",
     "LeftToPyTorchWarning",
     "Quant",
@@ -28,10 +30,13 @@ __all__ = [
     "import_model",
     "l2_norm",
     "layer_norm",
+    "qk_norm",
     "qk_norm_rope",
+    "qk_rope",
     "quantize",
     "rms_norm",
     "rope",
+    "store_kv",
 ]
 
 _backends.register()

@@ -11,7 +11,7 @@ from norm_mlir.dialect.types import BF16, F16, Tensor
 from norm_mlir.dialect.values import Value, constant, element_of, f32, fma, integer, select, with_element
 from norm_mlir.passes.base import tidy
 from norm_mlir.passes.decompose import quantization, rotary
-from norm_mlir.passes.kernels import LAYER_OP_NAMES, KernelPass
+from norm_mlir.passes.kernels import DECOMPOSED_NAMES, KernelPass
 from norm_mlir.passes.row_ops import gather, mark_normal, reduce
 
 _LONGEST_EXACT_ROWS = {BF16: 1 << 16, F16: 1 << 13}
@@ -21,14 +21,15 @@ class Decompose(KernelPass):
     """Rewrite each kernel as a row program.
 
     Needs the kernels of --norm-fuse. Leaves elementwise arith and math ops in f32, `norm.reduce`,
-    `norm.sum_rows`, `norm.broadcast` and `norm.gather`, with an `arith.truncf` at each rounding point.
+    `norm.sum_rows`, `norm.broadcast`, `norm.gather` and `norm.store`, with an `arith.truncf` at each
+    rounding point.
     """
 
     name = "norm-decompose"
 
     def rewrite_function(self, function: ir.OpView) -> None:
         compute_in_f32(function, constants=True)
-        for op in walk(function, *LAYER_OP_NAMES):
+        for op in walk(function, *DECOMPOSED_NAMES):
             decompose(op)
         tidy(function)
 

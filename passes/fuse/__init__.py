@@ -11,6 +11,7 @@ from norm_mlir.dialect.rewriting import before, body_of, clone_with, name_of, pr
 from norm_mlir.dialect.types import is_argument, shape_of
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.fuse.clusters import Cluster, find_clusters, is_fusable
+from norm_mlir.passes.fuse.joining import ONE_LAUNCH, join_calls
 from norm_mlir.passes.kernels import add_kernel, is_kernel, name_kernel
 
 _MAX_RECOMPUTED = 200
@@ -20,7 +21,8 @@ class Fuse(Pass):
     """Outline each cluster of connected norm ops as a function marked norm.kernel.
 
     Needs norm ops on tensors, among any others; the arith and math ops that touch them join in. Leaves a
-    `func.call` in each cluster's place, and clusters that compute the same thing call the same kernel.
+    `func.call` in each cluster's place, and clusters that compute the same thing call the same kernel. In a
+    function marked norm.one_launch, the clusters become the parts of one joint kernel.
     """
 
     name = "norm-fuse"
@@ -30,6 +32,8 @@ class Fuse(Pass):
         for function in itertools.filterfalse(is_kernel, walk(op, "func.func")):
             for cluster in find_clusters(function):
                 outliner_of(function.parent).outline(cluster, function)
+            if ONE_LAUNCH in function.attributes and not function.is_external:
+                outliner_of(function.parent).join(function)
 
 
 class _Outliner:
@@ -67,6 +71,11 @@ class _Outliner:
             if not any(users(result) for result in op.results):
                 op.operation.erase()
 
+    def join(self, function: ir.OpView) -> None:
+        outlined = list(map(symbol_of, self._by_text.values()))
+        self._by_text.clear()  # The kernels that are joined may be erased.
+        join_calls(function, self._symbols, outlined)
+
     def _share(self, kernel: ir.OpView, caller: str) -> ir.OpView:
         text = kernel.get_asm(use_local_scope=True, assume_verified=True)
         if text in self._by_text:
@@ -83,7 +92,7 @@ def _recomputed(cluster: Cluster) -> list[ir.OpView]:
 
     def visit(op: ir.OpView, depth: int) -> None:
         roles = op.roles.values() if isinstance(op, ops.NormOp) else itertools.repeat(None)
-        for source in (producer(x) for x, role in zip(op.operands, roles) if role is not ops.Role.TABLE):
+        for source in (producer(x) for x, role in zip(op.operands, roles) if not (role and role.is_indexed)):
             if (
                 source is None
                 or source in cluster.ops

@@ -62,14 +62,18 @@ def find_clusters(function: ir.OpView) -> list[Cluster]:
     cluster_of: dict[ir.OpView, Cluster] = {}
     order = _Order(function)
     for op in filter(is_fusable, walk(function)):
-        cluster_of[op] = Cluster([op], shape_of(op.results[0].type))
+        cluster_of[op] = Cluster(
+            [op], shape_of((op.operands if isinstance(op, ops.Store) else op.results)[0].type)
+        )
         for position, operand in enumerate(op.operands):
             source = producer(operand)
             if source is None or source not in cluster_of or source.operation.block != op.operation.block:
                 continue
             first, second = cluster_of[source], cluster_of[op]
-            is_table = isinstance(op, ops.NormOp) and op.role_of(position) is ops.Role.TABLE
-            shape = None if first is second or is_table else _joint_shape(first, second, operand)
+            is_indexed = isinstance(op, ops.NormOp) and op.role_of(position).is_indexed
+            if first is second or is_indexed or isinstance(source, ops.Store):
+                continue
+            shape = _joint_shape(first, second, operand, is_stored=isinstance(op, ops.Store))
             if shape is not None and _gather(first.ops, second.ops, cluster_of, order):
                 joined = Cluster(first.ops + second.ops, shape)
                 cluster_of.update(dict.fromkeys(joined.ops, joined))
@@ -99,7 +103,7 @@ def _is_plain(value: ir.Value) -> bool:
     return type_.element in (*FLOATS, *INTEGERS) and not type_.layout
 
 
-def _joint_shape(first: Cluster, second: Cluster, edge: ir.Value) -> Shape | None:
+def _joint_shape(first: Cluster, second: Cluster, edge: ir.Value, is_stored: bool) -> Shape | None:
     """Returns the shape of the kernel that joins two clusters across `edge`, or None if none can."""
     if first.norm_ops + second.norm_ops > MAX_NORM_OPS or len(first.ops) + len(second.ops) > MAX_OPS:
         return None
@@ -114,11 +118,13 @@ def _joint_shape(first: Cluster, second: Cluster, edge: ir.Value) -> Shape | Non
     is_grouped = isinstance(source, ops.DynamicQuant) and source.group and edge == source.results[1]
     if is_grouped or not nests or (earlier and _turns(second)) or _sums_clash(first.ops + second.ops):
         return None
+    if _stores_clash(first.ops + second.ops):
+        return None
     for whole, other in ((first, second), (second, first)):
         by_group = (shape_of(op.result.type) for op in whole.ops if isinstance(op, ops.Amax))
         shapes = whole.shape, per_row(whole.shape), *by_group
         fits = other.shape == whole.shape or (other.shape in shapes and not other.norm_ops)
-        if whole.shape and fits and _is_plain(edge) and shape_of(edge.type) in shapes:
+        if whole.shape and fits and (is_stored or _is_plain(edge)) and shape_of(edge.type) in shapes:
             return whole.shape
     return None
 
@@ -132,6 +138,17 @@ def _sums_clash(together: list[ir.OpView]) -> bool:
     sums = [result for op in together if isinstance(op, ops.Backward) for result in op.sums]
     shapes = {shape_of(result.type) for result in sums}
     return len(shapes) > 1 or any(user in together for result in sums for user in users(result))
+
+
+def _stores_clash(together: list[ir.OpView]) -> bool:
+    """Returns whether the ops make or read a cache that one of them stores into, or also sum over rows."""
+    return any(
+        any(store.operands[1] in op.results for op in together)
+        or any(user in together for user in users(store.result))
+        or any(isinstance(op, ops.Backward) for op in together)
+        for store in together
+        if isinstance(store, ops.Store)
+    )
 
 
 def _turns(cluster: Cluster) -> bool:

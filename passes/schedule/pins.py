@@ -110,6 +110,7 @@ def kernel_key(program: RowProgram) -> str:
         "reduce": [op.option("kind") + per(op.option("group_size") or 1) for op in reductions],
         "gather": [str(len(program.gathers))] if program.gathers else [],
         "slice": [str(len(program.slices))] if program.slices else [],
+        "store": [str(len(program.stores))] if program.stores else [],
         "out": [
             type_.element.name
             + ("/batch" if type_.layout == PARTIAL_SUMS else per(program.output_grain(value)))

@@ -91,9 +91,12 @@ class Schedule:
         """Whether each thread's vector lies wholly inside the row or wholly outside it."""
         return (self.row_length or self.length_multiple) % self.vector_width == 0
 
+    @property
+    def attribute(self) -> ir.Attribute:
+        return ir.DictAttr.get({name: _attribute(value) for name, value in dataclasses.asdict(self).items()})
+
     def attach(self, function: ir.OpView) -> None:
-        fields = {name: _attribute(value) for name, value in dataclasses.asdict(self).items()}
-        function.attributes[SCHEDULE] = ir.DictAttr.get(fields)
+        function.attributes[SCHEDULE] = self.attribute
 
     @staticmethod
     def of(function: ir.OpView, pass_name: str) -> "Schedule":

@@ -8,7 +8,7 @@ import yaml
 
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.lowering import environment
-from norm_mlir.lowering.abi import Interface
+from norm_mlir.lowering.abi import Convention
 from norm_mlir.lowering.backends import llvm_child, toolchain
 from norm_mlir.lowering.backends.amd import code_object
 from norm_mlir.lowering.backends.amd.hazards import checked_assembly, find_hazards
@@ -60,7 +60,7 @@ class AMD(Backend):
     def spilt_bytes(self, binary: bytes, name: str) -> int:
         return int(code_object.read(binary)[name].metadata[".private_segment_fixed_size"])
 
-    def check_assembly(self, assembly: str, interface: Interface) -> None:
+    def check_assembly(self, assembly: str, interface: Convention) -> None:
         for chip in re.findall(r'^\s*\.amdgcn_target\s+"[^"]*--(\w+)', assembly, re.MULTILINE):
             check_facts({"target": chip}, interface)
 
@@ -72,7 +72,7 @@ class AMD(Backend):
             return [f"{file}: warning: it may have hazards: {error}"]
         return [f"{file}:{at.line}: warning: hazard on {chip} at '{at.text}': {why}" for at, why in found]
 
-    def check_binary(self, binary: bytes, interface: Interface) -> None:
+    def check_binary(self, binary: bytes, interface: Convention) -> None:
         lanes = self.target.wave
         if (kernel := code_object.read(binary).get(interface.name)) is None:
             raise NormError(f"its metadata does not list {interface.name}")

@@ -6,6 +6,7 @@ import math
 from norm_mlir.dialect.bindings import arith, ir, llvm, memref, rocdl, vector
 from norm_mlir.dialect.rewriting import ERASE, before, name_of, pattern, producer, walk
 from norm_mlir.dialect.values import Value, constant, from_elements, integer, integer_attribute
+from norm_mlir.lowering.rows.memory import RUN
 from norm_mlir.passes.schedule.record import MAX_ACCESS, Schedule
 from norm_mlir.passes.targets import Target
 
@@ -33,6 +34,8 @@ def use_buffers(op: ir.OpView, target: Target) -> object:
     step = math.gcd(lanes, MAX_ACCESS // size)
     # CDNA's buffer instructions ignore the low two bits of a dword's address.
     if row is None or op.alignment is None or op.alignment.value < min(step * size, _DWORD):
+        return None
+    if RUN in op.attributes:  # The runs of a cache's row may lie further apart than a descriptor spans.
         return None
     hint = integer_attribute(target.streaming_bits if _streams(op) else 0, 32)
     descriptor = _descriptor(row, size, target)

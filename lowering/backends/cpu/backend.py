@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from llvmlite import binding as llvm
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.lowering.abi import Interface
+from norm_mlir.lowering.abi import Convention
 from norm_mlir.lowering.backends import llvm_child, toolchain
 from norm_mlir.lowering.backends.base import Backend, run_llvm
 from norm_mlir.lowering.backends.cpu.to_llvm import ToLLVM
@@ -31,7 +31,7 @@ class CPU(Backend):
             return toolchain.object_file(assembly, HOST.triple, HOST.chip)
         return llvm_child.object_file(llvm_ir.encode(), HOST)  # This spares starting the assembler.
 
-    def check_binary(self, binary: bytes, interface: Interface) -> None:
+    def check_binary(self, binary: bytes, interface: Convention) -> None:
         from elftools.elf.constants import SH_FLAGS
         from elftools.elf.elffile import ELFFile  # It is slow to import.
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.lowering.abi import Interface
+from norm_mlir.lowering.abi import Convention
 from norm_mlir.lowering.backends.base import Backend
 from norm_mlir.lowering.backends.nvidia.to_nvvm import ToNVVM
 from norm_mlir.lowering.dump_and_insert.checks import check_arguments, check_block, check_facts
@@ -30,7 +30,7 @@ class NVIDIA(Backend):
         newest = max(headers, key=lambda lines: list(map(int, re.findall(r"\d+", "".join(lines)))))
         return "\n".join([*newest, *(_HEADER.sub("", text) for text in assemblies)])
 
-    def check_binary(self, binary: bytes, interface: Interface) -> None:
+    def check_binary(self, binary: bytes, interface: Convention) -> None:
         """Checks the PTX's entry, target and arguments. The driver reports any other fault on loading."""
         text = _COMMENT.sub("", binary.decode())
         if not (entry := re.search(rf"\.entry\s+{interface.name}\s*\(([^)]*)\)([^{{]*)\{{", text)):

@@ -75,7 +75,7 @@ def _query_mask(device: torch.device, heads: int, q_heads: int) -> torch.Tensor:
 
 
 def _rope_request(options: tuple[Any, ...], tensors: tuple[Any, ...]) -> Request:
-    return Request(describe_layer(_rope_inputs(*tensors), norm=None, rope=_style(*options)))
+    return Request(describe_layer(rope_inputs(*tensors), norm=None, rope=rope_style(*options)))
 
 
 def _request(options: tuple[Any, ...], tensors: tuple[Any, ...]) -> Request:
@@ -84,7 +84,7 @@ def _request(options: tuple[Any, ...], tensors: tuple[Any, ...]) -> Request:
     check_number("eps", eps, 0)
     check_number("weight_offset", weight_offset, -F32_MAX)
     check_choice("round_before_rope", round_before_rope, (None, *FLOAT_DTYPES))
-    rows, *angles = _rope_inputs(x, table, positions)
+    rows, *angles = rope_inputs(x, table, positions)
     row = rows[1][-1:]
     for name, weight in (("q_weight", q_weight), ("k_weight", k_weight)):
         _check_floats(name, weight, x)
@@ -96,17 +96,17 @@ def _request(options: tuple[Any, ...], tensors: tuple[Any, ...]) -> Request:
         eps=guard_scalar(eps),
         weight_offset=guard_scalar(weight_offset),
         dtype=round_before_rope,
-        rope=_style(interleaved),
+        rope=rope_style(interleaved),
     )
     return Request(text)
 
 
-def _style(interleaved: object) -> str:
+def rope_style(interleaved: object) -> str:
     check_choice("interleaved", interleaved, (False, True))
     return "interleaved" if interleaved else "half"
 
 
-def _rope_inputs(x: torch.Tensor, table: torch.Tensor, positions: torch.Tensor) -> tuple[Input, ...]:
+def rope_inputs(x: torch.Tensor, table: torch.Tensor, positions: torch.Tensor) -> tuple[Input, ...]:
     """Checks the three tensors of any rope, and returns their types."""
     check_choice("positions' dtype", positions.dtype, (torch.int32, torch.int64))
     _check_floats("x", x, x)

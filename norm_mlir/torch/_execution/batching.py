@@ -64,7 +64,7 @@ def _lifted(text: str) -> str | None:
     shuffled scales. It is then launched for each sample.
     """
     declared = signature(text)
-    if declared.has_table:
+    if declared.has_other_rows:
         return None
     rank = max(len(type_.shape) for type_ in declared.inputs)
     with session():

@@ -31,6 +31,8 @@ class Request(NamedTuple):
     """A kernel with a static row length, whose first input is x."""
     scale_alignment: int = 1
     """What the strides of the second result, the scales, are padded to. A type cannot express padding."""
+    sources: tuple[int, ...] = ()
+    """For each result, the input whose leading sizes it has, if that is not x for all."""
 
 
 def call(
@@ -61,17 +63,17 @@ def call(
 def _checked_call(request: Request, inputs: Tensors, outs: list[Any] | None, label: Any) -> Tensors:
     """Launches directly if it may and has a `label` to remember the call by, or else by the custom ops."""
     if label is not None and may_skip_dispatcher([*inputs, *(outs or ())]) and not inputs[0].is_meta:
-        return launch_and_remember(label, request.text, inputs, outs, _completed(outs, request, inputs[0]))
+        return launch_and_remember(label, request.text, inputs, outs, _completed(outs, request, inputs))
     if outs is None and request.scale_alignment == 1:
         return list(KERNEL(request.text, inputs, []))
     if hasattr(inputs[0], "placements"):
         raise NormError("x is a DTensor, which takes neither out nor a scale_alignment")
-    results = _completed(outs, request, inputs[0])
+    results = _completed(outs, request, inputs)
     KERNEL_OUT(request.text, inputs, results)
     return results
 
 
-def _completed(outs: Sequence[Any] | None, request: Request, x: torch.Tensor) -> list[torch.Tensor]:
+def _completed(outs: Sequence[Any] | None, request: Request, inputs: Tensors) -> list[torch.Tensor]:
     """Checks `outs`, and returns them with a new tensor in place of each None."""
     types = _results_of(request.text)
     if outs is not None and len(outs) != len(types):
@@ -81,6 +83,7 @@ def _completed(outs: Sequence[Any] | None, request: Request, x: torch.Tensor) ->
     completed = []
     for position, (rows, columns, dtype, layout) in enumerate(types):
         name, tensor = f"out[{position}]", None if outs is None else outs[position]
+        x = inputs[request.sources[position] if request.sources else 0]
         leading = (round_up(x.shape[0], rows),) if layout in TILINGS else x.shape[:-1]
         shape = (*leading, columns)
         if tensor is None:

@@ -13,8 +13,9 @@ from norm_mlir.dialect.context import parse, session, verify
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.gating import Gating
 from norm_mlir.dialect.layer import Layer, Quantizer, build_layer
-from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of
+from norm_mlir.dialect.rewriting import body_of, clone_with, name_of, producer, symbol_of
 from norm_mlir.dialect.types import Shape, Tensor, is_supported
+from norm_mlir.passes.fuse.joining import ONE_LAUNCH
 from norm_mlir.torch._execution.arrays import ELEMENT_OF
 
 Input = tuple[str, Shape, torch.dtype]
@@ -34,8 +35,10 @@ class Signature(NamedTuple):
     name: str
     inputs: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
-    has_table: bool
-    """Whether an input's rows are looked up by position, and so do not follow x's."""
+    has_other_rows: bool
+    """Whether some input's rows do not follow x's, as those of a table, a cache or another part do not."""
+    caches: Mapping[int, int]
+    """For each result that is stored into a cache, the input that is that cache."""
 
 
 def describe(inputs: Sequence[Tensor], body: Sequence[Op], returned: Sequence[int]) -> str:
@@ -75,6 +78,34 @@ def _describe_layer(
         return one_line(function)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def joined(texts: tuple[str, ...]) -> str:
+    """Returns a function that runs these functions in one launch. It has the inputs and results of each."""
+    return _joined(texts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _joined(texts: tuple[str, ...]) -> str:
+    with session():
+        modules, declared = list(map(parse, texts)), list(map(signature, texts))
+
+        def build(arguments: list[ir.Value]) -> list[ir.Value]:
+            results, remaining = [], iter(arguments)
+            for module in modules:
+                block = body_of(module.body.operations[0])
+                inside = dict(zip(block.arguments, remaining))
+                *body, terminator = block.operations
+                for op in body:
+                    inside.update(zip(op.results, clone_with(op, [inside[o] for o in op.operands]).results))
+                results += [inside[value] for value in terminator.operands]
+            return results
+
+        name, inputs = "_and_".join(each.name for each in declared), [t for d in declared for t in d.inputs]
+        function = build_function(_module := ir.Module.create(), name, inputs, build)
+        function.attributes[ONE_LAUNCH] = ir.UnitAttr.get()
+        return one_line(function)
+
+
 def _with_elements(value: Any) -> Any:
     return tuple(map(_with_elements, value)) if isinstance(value, tuple) else ELEMENT_OF.get(value, value)
 
@@ -98,5 +129,13 @@ def signature(text: str) -> Signature:
         inputs, results = (tuple(map(Tensor.of, values)) for values in (body.arguments, terminator.operands))
         if not inputs or not results:
             raise NormError(f"ir must take and return at least one tensor, but has the type {found[0].type}")
-        has_table = any(isinstance(op, ops.Rope | ops.Gather) for op in body.operations)
-        return Signature(symbol_of(found[0]), inputs, results, has_table)
+        arguments = list(body.arguments)
+        stores = {
+            i: op for i, value in enumerate(terminator.operands) if (op := producer(value, "norm.store"))
+        }
+        caches = {
+            i: arguments.index(op.operands[1]) for i, op in stores.items() if op.operands[1] in arguments
+        }
+        is_indexed = any(isinstance(op, ops.Rope | ops.Gather | ops.Store) for op in body.operations)
+        has_other_rows = is_indexed or ONE_LAUNCH in found[0].attributes
+        return Signature(symbol_of(found[0]), inputs, results, has_other_rows, caches)

@@ -17,7 +17,7 @@ from norm_mlir.runtime.arrays import HOST, Place, View
 from norm_mlir.runtime.executable import BoundLaunch, recorders
 from norm_mlir.runtime.function import CallGraph, KernelCall
 from norm_mlir.runtime.kernel import JitKernel
-from norm_mlir.runtime.overlap import near_distances, share_memory
+from norm_mlir.runtime.overlap import are_same_elements, near_distances, share_memory
 from norm_mlir.torch._execution.arrays import LARGE, TORCH, on_huge_pages
 
 Outs = Sequence[torch.Tensor | None] | None
@@ -51,7 +51,9 @@ def _hazards(kernel: JitKernel, views: Sequence[View]) -> list[_Hazard]:
         def is_harmful(distance: int) -> bool:
             moved = views[result]._replace(address=views[other].address + distance)
             if other < len(kernel.used):
-                return kernel.would_overwrite(kernel.used[other], views[other], moved)
+                return kernel.would_overwrite(
+                    kernel.used[other], views[other], result - len(kernel.used), moved
+                )
             return share_memory(views[other], moved)
 
         return _Hazard(result, other, *near_distances(views[result], views[other]), is_harmful)
@@ -73,12 +75,14 @@ class Replay:
         results: Sequence[torch.Tensor],
         zeroed: Sequence[int] = (),
         hazards: Sequence[_Hazard] = (),
+        caches: Sequence[tuple[int, int]] = (),
     ) -> None:
         """`pointers` gives each pointer argument's position among the inputs followed by the results.
 
-        `zeroed` lists the results that have padding, which the kernel does not write.
+        `zeroed` lists the results that have padding, which the kernel does not write. `caches` pairs the
+        positions of each cache and of its result, which must be one tensor.
         """
-        self._zeroed, self._hazards = zeroed, hazards
+        self._zeroed, self._hazards, self._caches = zeroed, hazards, caches
         self._start, self._record = launch.start, launch.record
         self._gpu = None if place == HOST else place.device
         self._pointers = [(i, (*inputs, *results)[i].data_ptr() % MAX_ACCESS) for i in pointers]
@@ -107,6 +111,9 @@ class Replay:
                 return None
             addresses.append(address)
         if outs:
+            for cache, result in self._caches:
+                if tensors[cache].data_ptr() != tensors[result].data_ptr():
+                    return None
             for result, other, low, high, is_harmful in self._hazards:
                 if low < (distance := addresses[result] - addresses[other]) < high and is_harmful(distance):
                     return None  # The general path goes through a copy, or refuses the call.
@@ -183,7 +190,12 @@ def _replay_step(
     zeroed = [output for output, type_ in zip(outputs, kernel.outputs) if type_.layout in TILINGS]
     pointers = [*(step.operands[position] for position in kernel.used), *written]
     operands, stored, passed = ([views[i] for i in each] for each in (step.operands, written, pointers))
+    caches = [(step.operands[position], written[output]) for output, position in kernel.caches.items()]
+    if not all(are_same_elements(views[cache], views[result]) for cache, result in caches):
+        return None
     launch, *more = kernel.plan(operands, stored, passed, place.device).launches
     return (
-        None if more else Replay(launch, place, pointers, inputs, results, zeroed, _hazards(kernel, passed))
+        None
+        if more
+        else Replay(launch, place, pointers, inputs, results, zeroed, _hazards(kernel, passed), caches)
     )

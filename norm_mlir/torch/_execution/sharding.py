@@ -39,7 +39,7 @@ def _strategy(schema: OpSchema) -> OpStrategy:
 def _shardable_axes(declared: Signature) -> list[int]:
     """Returns the dynamic leading axes, counted from the end. A static size is that of the whole tensor."""
     types = (*declared.inputs, *declared.results)
-    if declared.has_table or any(each.layout in TILINGS for each in types):
+    if declared.has_other_rows or any(each.layout in TILINGS for each in types):
         return []
     axes = range(-max(len(each.shape) for each in types), -1)
     sizes = {axis: {each.shape[axis] for each in types if -axis <= len(each.shape)} for axis in axes}
