@@ -70,6 +70,15 @@ def clone_with(op: ir.OpView, operands: Sequence[ir.Value]) -> ir.OpView:
     return copy
 
 
+def inlined(block: ir.Block, arguments: Iterator[ir.Value]) -> list[ir.Value]:
+    """Copies a function's body to the insertion point, on the next of `arguments`. Returns its results."""
+    inside = dict(zip(block.arguments, arguments))
+    *body, terminator = block.operations
+    for op in body:
+        inside.update(zip(op.results, clone_with(op, [inside[each] for each in op.operands]).results))
+    return [inside[value] for value in terminator.operands]
+
+
 def replace(op: ir.OpView, values: Sequence[ir.Value]) -> None:
     for result, value in zip(op.results, values, strict=True):
         result.replace_all_uses_with(value)

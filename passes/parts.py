@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from norm_mlir.dialect.bindings import func, ir
 from norm_mlir.dialect.diagnostics import IRError
-from norm_mlir.dialect.rewriting import body_of, clone_with, symbol_of
+from norm_mlir.dialect.rewriting import body_of, clone_with, inlined, symbol_of
 from norm_mlir.passes.kernels import KIND, PARTS, add_kernel
 from norm_mlir.passes.schedule.record import SCHEDULE
 
@@ -28,7 +28,9 @@ def join(parts: Sequence[ir.OpView]) -> ir.OpView:
     inputs = [argument for block in blocks for argument in block.arguments]
     outputs = [result for each in results for result in each]
     kernel = add_kernel(inputs, outputs)
-    _fill(kernel, inputs, [op for block in blocks for op in list(block.operations)[:-1]], outputs)
+    arguments = iter(body_of(kernel).arguments)
+    with ir.InsertionPoint(body_of(kernel)):
+        func.ReturnOp([result for block in blocks for result in inlined(block, arguments)])
     counts = [ir.DenseI32ArrayAttr.get([len(b.arguments), len(r)]) for b, r in zip(blocks, results)]
     kernel.attributes[KIND], kernel.attributes[PARTS] = ir.StringAttr.get(JOINT), ir.ArrayAttr.get(counts)
     return kernel

@@ -30,7 +30,6 @@ def join_calls(function: ir.OpView, symbols: ir.SymbolTable, outlined: Collectio
         return
     with before(function):
         kernel = join([symbols[call.callee.value] for call in calls])
-    name_kernel(kernel, f"{symbol_of(function)}_joint", symbols)
     with before(terminator):
         joint = func.CallOp(kernel, [operand for call in calls for operand in call.operands])
     for old, new in zip([result for call in calls for result in call.results], joint.results):
@@ -40,6 +39,8 @@ def join_calls(function: ir.OpView, symbols: ir.SymbolTable, outlined: Collectio
         call.operation.erase()
     for name in names.difference(call.callee.value for call in walk(function.parent, "func.call")):
         symbols.erase(symbols[name])
+    name_kernel(kernel, f"{symbol_of(function)}_kernel", symbols)
+    joint.attributes["callee"] = ir.FlatSymbolRefAttr.get(symbol_of(kernel))
 
 
 def _obstacle(op: ir.OpView, function: ir.OpView, symbols: ir.SymbolTable) -> str | None:

@@ -89,8 +89,8 @@ def test_the_manifest_lists_a_launch_s_arguments():
 
     assert launch.arguments == tuple(value(**entry) for entry in kernel["args"])
     assert [(each.kernel, each.bytes_written) for each in statistics(built, find_target("gfx942"))] == [
-        ("f_joint__part0", 128),
-        ("f_joint__part1", 64),
+        ("f_kernel__part0", 128),
+        ("f_kernel__part1", 64),
     ]
 
 

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import transformers as tf
 from torch_harness import count_norms, error, kernels_run, on_each_device
 from zoo import FAMILIES, ZOO, tokens
 
@@ -60,7 +61,27 @@ def test_no_row_op_is_left_under_rows(backend, name, device):
     with kernels_run() as kernels:
         found = compiled(inputs.to(device))
 
-    ropes = sum("rotate" in kernel or "turn" in kernel for kernel in kernels)
+    ropes = len(re.findall("rotate|turn", " ".join(kernels)))
     gates = sum(kernel in ("rows", "slice_slice") for kernel in kernels)
     assert (count_norms(kernels), ropes, gates) == (NORMS[name], *ROW_OPS[name])
     assert error(found, model(inputs.to(device))) <= (5e-3 if dtype is torch.bfloat16 else 1e-5)
+
+
+@on_each_device
+@pytest.mark.parametrize(("backend", "name"), list(family_cases()))
+def test_a_decode_step_stores_into_a_static_cache(backend, name, device):
+    model, ids = FAMILIES[name]().to(device).model, tokens()[0].to(device)
+    caches = [tf.StaticCache(model.config, max_cache_len=16) for _ in range(2)]
+    compiled = torch.compile(model, backend=backend, fullgraph=True, options={"norm.take": "rows"})
+    for cache in caches:
+        model(ids, past_key_values=cache)
+    for token in range(2):
+        with kernels_run() as kernels:
+            found = compiled(ids[:, token, None], past_key_values=caches[0])[0]
+        assert error(found, model(ids[:, token, None], past_key_values=caches[1])[0]) <= 1e-5
+
+    layers = [pair for pair in zip(*(cache.layers for cache in caches)) if hasattr(pair[0], "keys")]
+    assert [kernel.count("store") for kernel in kernels if "store" in kernel] == [2] * len(layers)
+    assert all(error(a.keys, b.keys) + error(a.values, b.values) <= 1e-5 for a, b in layers)
+    if name != "deepseek_v3":  # It stores a projection of what it has normalised and turned.
+        assert all(len(re.findall("rotate|turn", kernel)) == 2 for kernel in kernels if "store" in kernel)

@@ -7,6 +7,7 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import maybe_get_fake_mode
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from norm_mlir.dialect.types import Shape
 from norm_mlir.passes.raising import shapes
@@ -19,10 +20,11 @@ _aten, _prims = torch.ops.aten, torch.ops.prims
 class Editor:
     """Adds nodes in front of `anchor`."""
 
-    def __init__(self, anchor: fx.Node) -> None:
+    def __init__(self, anchor: fx.Node, like: fx.Node | None = None) -> None:
+        """`like` is a node whose value is one tensor, which is needed if that of `anchor` is a list."""
         self._anchor = anchor
         self._key = _key_of(anchor)
-        self._mode: Any = maybe_get_fake_mode(value_of(anchor))
+        self._mode: Any = maybe_get_fake_mode(value_of(like or anchor))
         self.made: list[fx.Node] = []
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -81,6 +83,16 @@ def _key_of(node: fx.Node) -> str:
 
 def shape_of(node: fx.Node) -> Shape:
     return tuple(size if isinstance(size, int) else None for size in map(static, value_of(node).shape))
+
+
+def is_same_size(first: Any, second: Any) -> bool:
+    """Returns whether two sizes are known to be equal. It adds no guard."""
+    return statically_known_true(first == second)
+
+
+def is_view(node: fx.Node) -> bool:
+    is_reshape = node.target in (_aten.reshape.default, _aten._unsafe_view.default)
+    return is_reshape or bool(getattr(node.target, "is_view", False))
 
 
 def order_of(node: fx.Node) -> list[int]:

@@ -13,7 +13,8 @@ from norm_mlir.lowering import environment
 from norm_mlir.lowering.pipeline.cache import fingerprint
 from norm_mlir.torch._compile.editing import order_of
 from norm_mlir.torch._compile.inference import Settings, rewrite
-from norm_mlir.torch._execution.custom_ops import KERNEL
+from norm_mlir.torch._execution.custom_ops import KERNEL, KERNEL_IN_PLACE, KERNEL_OUT
+from norm_mlir.torch._execution.description import signature
 
 
 class InductorPass(CustomGraphPass):
@@ -21,7 +22,7 @@ class InductorPass(CustomGraphPass):
 
     `f32_statistics` also takes the norms that round their statistics to 16 bits, and computes them in f32.
     `explain` prints each graph's kernels, and what was left to PyTorch, as `NORM_EXPLAIN=1` does.
-    `take="rows"` also takes the rotary embeddings and gated activations that touch no norm.
+    `take="rows"` also takes the rotary embeddings, gated activations and cache stores that touch no norm.
     """
 
     _reported: Collection[str | None] | None = None
@@ -82,26 +83,44 @@ def _source_digest() -> str:
 def _register_lowering() -> None:
     """Makes Inductor's code call our op past the dispatcher, which costs as much as a launch."""
     from torch._inductor import ir, lowering
+    from torch._inductor.utils import convert_shape_to_inductor
     from torch._inductor.virtualized import V
-
-    fallback = lowering.fallback_handler(KERNEL, add_to_fallback_set=False)  # type: ignore[no-untyped-call]
 
     def laid_out(buffer: Any, traced: Any) -> Any:
         """Gives `buffer` its traced stride order. PyTorch 2.11 ignores layout tags for tensors in a list."""
         order = order_of(traced)
         return ir.ExternKernel.require_stride_order(buffer, [order[::-1].index(a) for a in sorted(order)])
 
-    def lower(text: str, inputs: list[Any], order: list[int]) -> Any:
-        traced: Any = V.graph.current_node.args[1]
-        inputs = list(map(laid_out, inputs, traced))
+    def call(op: Any, *arguments: Any) -> Any:
         first = len(V.graph.operations)
-        results = fallback(text, inputs, order)
+        results = lowering.fallback_handler(op, add_to_fallback_set=False)(*arguments)  # type: ignore[no-untyped-call]
         for operation in V.graph.operations[first:]:
-            if isinstance(operation, ir.FallbackKernel) and operation.op_overload is KERNEL:
-                operation.python_kernel_name = f"torch.ops.{KERNEL}.undispatched"
+            if isinstance(operation, ir.FallbackKernel) and operation.op_overload is op:
+                operation.python_kernel_name = f"torch.ops.{op}.undispatched"
             elif isinstance(operation, ir.MultiOutput):
                 # The fake op and the real one allocate by the same code, so checks would only cost time.
                 operation.skip_size_stride_alignment_checks = True
         return results
 
+    def lower(text: str, inputs: list[Any], order: list[int]) -> Any:
+        traced: Any = V.graph.current_node.args[1]
+        return call(KERNEL, text, list(map(laid_out, inputs, traced)), order)
+
+    def lower_in_place(text: str, inputs: list[Any], order: list[int]) -> Any:
+        """Allocates the other results here, and so tells Inductor that only those and the caches change."""
+        traced: Any = V.graph.current_node.args[1]
+        caches = signature(text).caches
+        inputs = [
+            each if i in caches.values() else laid_out(each, traced[i]) for i, each in enumerate(inputs)
+        ]
+        values = enumerate(V.graph.current_node.meta["val"])
+        outs = [inputs[caches[position]] if position in caches else empty(like) for position, like in values]
+        call(KERNEL_OUT, text, inputs, outs)
+        return outs
+
+    def empty(like: Any) -> Any:
+        sizes, strides = map(convert_shape_to_inductor, (like.shape, like.stride()))
+        return lowering.empty_strided(sizes, strides, dtype=like.dtype, device=like.device)
+
     lowering.register_lowering(KERNEL, type_promotion_kind=None)(lower)
+    lowering.register_lowering(KERNEL_IN_PLACE, type_promotion_kind=None)(lower_in_place)

@@ -10,10 +10,13 @@ from norm_mlir.dialect import ops
 from norm_mlir.dialect.context import session
 from norm_mlir.lowering import environment
 from norm_mlir.passes.raising import find_sites
+from norm_mlir.passes.raising.take import ROWS
 from norm_mlir.torch._compile.hidden_norms import report_fast_paths
+from norm_mlir.torch._compile.joining import join_calls
 from norm_mlir.torch._compile.report import GraphReport
 from norm_mlir.torch._compile.shadow import Shadow
 from norm_mlir.torch._compile.splice import covered_nodes, splice
+from norm_mlir.torch._compile.stores import add_stores
 from norm_mlir.torch._execution.custom_ops import KERNEL, KERNEL_OUT
 from norm_mlir.torch._execution.description import signature
 
@@ -71,8 +74,10 @@ def rewrite(graph: fx.Graph, settings: Settings, reported: Collection[str | None
         )
         for miss in findings.near_misses:
             report.add_left(shadow.node(miss.op), miss.message)
-        if findings.fusions:
-            splice(findings.fusions, shadow, report)
+        calls = splice(findings.fusions, shadow, report) if findings.fusions else []
+        add_stores(graph, calls, settings.take == ROWS, training, report)
+        for call in join_calls(calls):
+            report.add_kernel(signature(call.text).name, call.anchor, call.covered)
     report.issue()
 
 

@@ -21,7 +21,7 @@ from norm_mlir.torch._import.devices import node_importer
 
 _aten = torch.ops.aten
 ASSERTION = _aten._assert_tensor_metadata.default
-_READ_NO_ELEMENTS = (ASSERTION, _aten.sym_size.int, _aten.sym_stride.int, _aten.sym_numel.default)
+READ_NO_ELEMENTS = (ASSERTION, _aten.sym_size.int, _aten.sym_stride.int, _aten.sym_numel.default)
 _SPLITS = (_aten.split.Tensor, _aten.split_with_sizes.default, _aten.chunk.default, _aten.unbind.int)
 _ON_COMPLEX = (_aten.view_as_complex.default, _aten.mul.Tensor, _aten.view_as_real.default)
 
@@ -69,7 +69,7 @@ class Shadow:
                 values[node].add(value)
         behind: dict[fx.Node, set[ir.Value]] = {}
         for node in graph.nodes:
-            sources = () if node.target in _READ_NO_ELEMENTS else node.all_input_nodes
+            sources = () if node.target in READ_NO_ELEMENTS else node.all_input_nodes
             behind[node] = values[node] if node in self.copied else set().union(*(behind[n] for n in sources))
         return {
             value: behind[node] for node in graph.nodes if node not in self.copied for value in values[node]
@@ -99,7 +99,7 @@ class Shadow:
         return shadow, {copy: node for node, copy in copies.items()}
 
     def _escapes(self, node: fx.Node) -> bool:
-        return any(user not in self.copied and user.target not in _READ_NO_ELEMENTS for user in node.users)
+        return any(user not in self.copied and user.target not in READ_NO_ELEMENTS for user in node.users)
 
 
 def _fixed(node: fx.Node, copy: fx.Node) -> Any:

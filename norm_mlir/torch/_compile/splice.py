@@ -13,12 +13,13 @@ from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.types import Shape, Tensor
 from norm_mlir.passes.raising import Fusion, Operand, Result, Step, shapes
 from norm_mlir.torch._compile.buildable import reason_of, require_buildable
+from norm_mlir.torch._compile.calls import Call
 from norm_mlir.torch._compile.editing import Editor, erase_unused, hoist, order_of, shape_of, value_of
 from norm_mlir.torch._compile.report import GraphReport
 from norm_mlir.torch._compile.shadow import Shadow
 from norm_mlir.torch._execution.arrays import DTYPES
 from norm_mlir.torch._execution.custom_ops import KERNEL
-from norm_mlir.torch._execution.description import Op, describe, signature
+from norm_mlir.torch._execution.description import Op, describe
 
 _LATE_OPERAND = "an operand is computed after it, and cannot be moved in front"
 
@@ -30,11 +31,12 @@ class _Input(NamedTuple):
     order: Sequence[int]
 
 
-def splice(fusions: Sequence[Fusion], shadow: Shadow, report: GraphReport) -> None:
+def splice(fusions: Sequence[Fusion], shadow: Shadow, report: GraphReport) -> list[Call]:
     splicer = _Splicer(shadow, report)
     for fusion in fusions:
         splicer.splice(fusion)
     erase_unused(shadow.copied)
+    return splicer.calls
 
 
 def covered_nodes(steps: Sequence[Step], shadow: Shadow) -> list[fx.Node]:
@@ -48,6 +50,7 @@ class _Splicer:
     def __init__(self, shadow: Shadow, report: GraphReport) -> None:
         self._shadow, self._report = shadow, report
         self._successors: dict[fx.Node, fx.Node] = {}
+        self.calls: list[Call] = []
 
     def splice(self, fusion: Fusion) -> None:
         """Tries one kernel for the fusion, then one without the neighbours, then one for each part."""
@@ -97,9 +100,7 @@ class _Splicer:
             return reason_of(error)
         call = editor.call(KERNEL, text, arguments, _order(needed, rows))
         anchor = next((step for step in steps if step.is_a(ops.Normalization)), steps[-1]).anchor
-        self._report.add_kernel(
-            signature(text).name, self._shadow.node(anchor), covered_nodes(steps, self._shadow)
-        )
+        self.calls.append(Call(call, self._shadow.node(anchor), covered_nodes(steps, self._shadow)))
         for position, (result, nodes) in enumerate(needed.items()):
             value = editor.permute(editor.call(operator.getitem, call, position), result.order)
             if nodes and value_of(nodes[0]).dtype is torch.uint8:  # A kernel stores its bits as int8.

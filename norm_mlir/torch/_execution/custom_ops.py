@@ -1,8 +1,9 @@
-"""The custom ops `norm_mlir::kernel` and `norm_mlir::kernel_out`.
+"""The custom ops `norm_mlir::kernel` and `norm_mlir::kernel_out`, and the backends' own for caches.
 
 Their arguments describe the kernel fully, so a graph from a cache or a file needs only this module's import.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.autograd import forward_ad
 
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.torch._execution.arrays import refuse_gradient
-from norm_mlir.torch._execution.launch import Tensors, allocate, launch
+from norm_mlir.torch._execution.launch import Tensors, allocate, launch, launch_in_place
 
 # `torch.library.custom_op` would wrap each call in several more layers of Python.
 LIBRARY: Any = torch.library.Library("norm_mlir", "DEF")  # type: ignore[no-untyped-call]
@@ -19,7 +20,10 @@ LIBRARY: Any = torch.library.Library("norm_mlir", "DEF")  # type: ignore[no-unty
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
 LIBRARY.define("kernel(str ir, Tensor[] inputs, int[] order) -> Tensor[]", tags=_TAGS)
 LIBRARY.define("kernel_out(str ir, Tensor[] inputs, Tensor(a!)[] outs) -> ()", tags=_TAGS)
+# The backends insert this after PyTorch's own transforms, none of which could take its schema.
+LIBRARY.define("_kernel_in_place(str ir, Tensor(a!)[] inputs, int[] order) -> Tensor(a!)[]")
 
+KERNEL_IN_PLACE: Any = torch.ops.norm_mlir._kernel_in_place.default
 KERNEL: Any = torch.ops.norm_mlir.kernel.default
 KERNEL_OUT: Any = torch.ops.norm_mlir.kernel_out.default
 
@@ -59,5 +63,8 @@ for _op, _real, _fake in ((KERNEL, launch, allocate), (KERNEL_OUT, _kernel_out, 
     LIBRARY.impl(_op, _without_gradients(_op), "Autograd")
     torch.library.register_fake(_op, _fake, lib=LIBRARY)
 
-# Inductor's generated code calls this in the op's place: it has no name of ours in scope but the op's.
-KERNEL.undispatched = launch
+LIBRARY.impl(KERNEL_IN_PLACE, launch_in_place, "CompositeExplicitAutograd")
+torch.library.register_fake(KERNEL_IN_PLACE, functools.partial(allocate, in_place=True), lib=LIBRARY)
+
+# Inductor's generated code calls these in the ops' places: it has no name of ours in scope but the ops'.
+KERNEL.undispatched, KERNEL_OUT.undispatched = launch, _kernel_out

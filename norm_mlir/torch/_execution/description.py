@@ -1,7 +1,7 @@
 """Writes and reads a kernel as one line of IR, the form in which PyTorch's graphs and caches hold it."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from norm_mlir.dialect.context import parse, session, verify
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.gating import Gating
 from norm_mlir.dialect.layer import Layer, Quantizer, build_layer
-from norm_mlir.dialect.rewriting import body_of, clone_with, name_of, producer, symbol_of
+from norm_mlir.dialect.rewriting import body_of, inlined, name_of, producer, symbol_of
 from norm_mlir.dialect.types import Shape, Tensor, is_supported
 from norm_mlir.passes.fuse.joining import ONE_LAUNCH
 from norm_mlir.torch._execution.arrays import ELEMENT_OF
@@ -90,20 +90,35 @@ def _joined(texts: tuple[str, ...]) -> str:
         modules, declared = list(map(parse, texts)), list(map(signature, texts))
 
         def build(arguments: list[ir.Value]) -> list[ir.Value]:
-            results, remaining = [], iter(arguments)
-            for module in modules:
-                block = body_of(module.body.operations[0])
-                inside = dict(zip(block.arguments, remaining))
-                *body, terminator = block.operations
-                for op in body:
-                    inside.update(zip(op.results, clone_with(op, [inside[o] for o in op.operands]).results))
-                results += [inside[value] for value in terminator.operands]
-            return results
+            remaining = iter(arguments)
+            return [result for module in modules for result in _inlined(module, remaining)]
 
         name, inputs = "_and_".join(each.name for each in declared), [t for d in declared for t in d.inputs]
         function = build_function(_module := ir.Module.create(), name, inputs, build)
         function.attributes[ONE_LAUNCH] = ir.UnitAttr.get()
         return one_line(function)
+
+
+def with_store(
+    text: str, position: int, cache: Tensor, slots: Tensor, attributes: Mapping[str, Any], keeps_rows: bool
+) -> str:
+    """Returns a function that also stores a result. The cache and slots come last, as does the new cache."""
+
+    def build(arguments: list[ir.Value]) -> list[ir.Value]:
+        results = _inlined(module, iter(arguments))
+        rows = results[position] if keeps_rows else results.pop(position)
+        return results + build_op(ops.Store, [rows, *arguments[-2:]], [cache], attributes)
+
+    with session():
+        module, inputs = parse(text), [*signature(text).inputs, cache, slots]
+        function = build_function(extended := ir.Module.create(), None, inputs, build)
+        verify(extended.operation)
+        return one_line(function)
+
+
+def _inlined(module: ir.Module, arguments: Iterator[ir.Value]) -> list[ir.Value]:
+    """Builds a copy of the module's one function on the next of `arguments`, and returns its results."""
+    return inlined(body_of(module.body.operations[0]), arguments)
 
 
 def _with_elements(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Runs a kernel, given as IR, on the device of its tensors, and remembers the call so as to repeat it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from threading import get_ident
 from typing import Any
@@ -14,7 +15,7 @@ from norm_mlir.passes.schedule.tuning_file import as_tuning
 from norm_mlir.runtime.function import CompiledFunction, graph_of
 from norm_mlir.runtime.machine import target_of
 from norm_mlir.torch._execution.arrays import DTYPES, TORCH, new_result
-from norm_mlir.torch._execution.description import signature
+from norm_mlir.torch._execution.description import Signature, signature
 from norm_mlir.torch._execution.replay import Outs, Replay, ReplayChain, replay_of
 
 Tensors = Sequence[torch.Tensor]
@@ -28,22 +29,51 @@ _RECENT_CALLS = 4
 _recent: dict[Hashable, tuple[tuple[Callable[..., bool], Replay | ReplayChain], ...]] = {}
 
 
-def allocate(text: str, inputs: Tensors, order: Sequence[int] = ()) -> list[torch.Tensor]:
-    """Allocates the kernel's results. `order` lists their axes from the outermost in memory."""
+def orders_of(declared: Signature, order: Sequence[int]) -> list[Sequence[int]]:
+    """Returns each result's axes, from the outermost in memory.
+
+    `order` is empty, or lists them once for all results of the first one's rank, or for each result in turn.
+    """
+    plain = [range(len(result.shape)) for result in declared.results]
+    if len(order) == sum(map(len, plain)):
+        remaining = iter(order)
+        orders = [list(itertools.islice(remaining, len(axes))) for axes in plain]
+    else:
+        orders = [list(order if order and len(axes) == len(plain[0]) else axes) for axes in plain]
+    if any(sorted(own) != list(axes) for own, axes in zip(orders, plain)):
+        raise NormError(f"order must be empty or a permutation of {list(plain[0])}, but is {list(order)}")
+    return list(orders)
+
+
+def allocate(
+    text: str, inputs: Tensors, order: Sequence[int] = (), in_place: bool = False
+) -> list[torch.Tensor]:
+    """Allocates the kernel's results in the `order` of `orders_of`. `in_place` takes each cache as it is."""
     declared = signature(text)
     if len(inputs) != len(declared.inputs):
         raise NormError(f"@{declared.name} takes {len(declared.inputs)} inputs, but got {len(inputs)}")
     for position, (tensor, type_) in enumerate(zip(inputs, declared.inputs)):
         if tensor.ndim != len(type_.shape):
             raise NormError(f"inputs[{position}] must be {type_}, but has {tensor.ndim} axes")
-    axes = list(range(len(declared.results[0].shape)))
-    if order and sorted(order) != axes:
-        raise NormError(f"order must be empty or a permutation of {axes}, but is {list(order)}")
+    orders = orders_of(declared, order)
     shapes = graph_of(_function(text, "cpu", 0)).returned_shapes(tuple(tensor.shape) for tensor in inputs)
     return [
-        new_result(shape, DTYPES[type_.stored_element], type_.layout, inputs[0].device, order)
-        for shape, type_ in zip(shapes, declared.results)
+        inputs[declared.caches[position]]
+        if in_place and position in declared.caches
+        else new_result(shape, DTYPES[type_.stored_element], type_.layout, inputs[0].device, orders[position])
+        for position, (shape, type_) in enumerate(zip(shapes, declared.results))
     ]
+
+
+def launch_in_place(text: str, inputs: Tensors, order: Sequence[int]) -> Tensors:
+    """Runs the kernel as `launch` does, but stores into its caches, and returns them among its results."""
+    declared, label = signature(text), (text, *order)
+    outs: list[Any] = [None] * len(declared.results)
+    for position, cache in declared.caches.items():
+        outs[position] = inputs[cache]
+    return repeat(label, inputs, outs) or launch_and_remember(
+        label, text, inputs, outs, allocate(text, inputs, order, in_place=True)
+    )
 
 
 def launch(text: str, inputs: Tensors, order: Sequence[int] = (), outs: Tensors | None = None) -> Tensors:
