@@ -62,9 +62,8 @@ def find_clusters(function: ir.OpView) -> list[Cluster]:
     cluster_of: dict[ir.OpView, Cluster] = {}
     order = _Order(function)
     for op in filter(is_fusable, walk(function)):
-        cluster_of[op] = Cluster(
-            [op], shape_of((op.operands if isinstance(op, ops.Store) else op.results)[0].type)
-        )
+        rows = op.operands[0] if isinstance(op, ops.Amax | ops.Store) else op.results[0]
+        cluster_of[op] = Cluster([op], shape_of(rows.type))
         for position, operand in enumerate(op.operands):
             source = producer(operand)
             if source is None or source not in cluster_of or source.operation.block != op.operation.block:
