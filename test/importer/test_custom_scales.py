@@ -139,7 +139,10 @@ def shared_values(y):
         (lambda y: (y / (amax(y) / 57344)).to(torch.float8_e5m2), "may overflow; clamp to -57344 and 57344"),
         (lambda y: fp8(y / (amax(y) / 448).trunc()), "trunc"),
         (lambda y: fp8(y / (amax(y).double() / 448).sqrt().float()), "in f64"),
-        (lambda y: fp8(y / torch.where(amax(y) < 0.1, 1.0, amax(y))), "compares values of two types"),
+        (
+            lambda y: fp8(y / torch.where(amax(y) < amax(y).int(), 1.0, amax(y))),
+            "compares values of two types",
+        ),
     ],
 )
 def test_what_is_left_gets_its_reason(function, reason):
