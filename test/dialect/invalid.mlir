@@ -490,3 +490,35 @@ func.func @f(%x: tensor<8xf32>, %c: tensor<2x8xf32>) {
   %r = "norm.turn"(%x, %c, %x) : (tensor<8xf32>, tensor<2x8xf32>, tensor<8xf32>) -> tensor<8xf32>
   return
 }
+
+// -----
+
+func.func @f(%x: tensor<?x2x8xf32>, %cache: tensor<?x3x8xf32>, %slots: tensor<?x1x1xi64>) {
+  // expected-error @+1 {{must have the sizes of tensor<?x2x8xf32> on each leading axis but 0}}
+  %r = "norm.store"(%x, %cache, %slots) : (tensor<?x2x8xf32>, tensor<?x3x8xf32>, tensor<?x1x1xi64>) -> tensor<?x3x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>, %cache: tensor<?x3x4xf32>, %slots: tensor<?x1xi64>) {
+  // expected-error @+1 {{the last axis or the last two of tensor<?x3x4xf32> must hold a row}}
+  %r = "norm.store"(%x, %cache, %slots) : (tensor<?x8xf32>, tensor<?x3x4xf32>, tensor<?x1xi64>) -> tensor<?x3x4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>, %slots: tensor<?x1xi64>) {
+  // expected-error @+1 {{'axis' must be a leading axis}}
+  %r = "norm.store"(%x, %x, %slots) {axis = 1} : (tensor<?x8xf32>, tensor<?x8xf32>, tensor<?x1xi64>) -> tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<?x8xf32>, %slots: tensor<?xi64>) {
+  // expected-error @+1 {{slots must broadcast to ?x1}}
+  %r = "norm.store"(%x, %x, %slots) : (tensor<?x8xf32>, tensor<?x8xf32>, tensor<?xi64>) -> tensor<?x8xf32>
+  return
+}

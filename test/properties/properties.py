@@ -4,6 +4,7 @@ This also runs them by seed, without Hypothesis: python test/properties/properti
 """
 
 import argparse
+import itertools
 import random
 import sys
 import traceback
@@ -15,10 +16,15 @@ from random_programs import random_case
 
 from norm_mlir import _simulator
 from norm_mlir._measure.kernel_statistics import statistics
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.building import build_function
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.diagnostics import IRError
+from norm_mlir.dialect.rewriting import body_of, inlined
+from norm_mlir.dialect.types import Tensor
 from norm_mlir.lowering.backends.amd import code_object
-from norm_mlir.lowering.pipeline.stages import build, mlir_stages
+from norm_mlir.lowering.pipeline.stages import build, mlir_stages, outline
+from norm_mlir.passes.fuse.joining import ONE_LAUNCH
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.pins import Entry, Tuning
 from norm_mlir.passes.targets import find_target
@@ -66,7 +72,8 @@ def special_values_match_the_reference(machine, pick, case):
 
 @_described
 def layouts_and_aliases_keep_the_bits(machine, pick, case):
-    views = [_laid_out(array, machine, pick, may_repeat=True) for array in case.arrays(pick(_SEEDS))]
+    arrays = zip(case.arrays(pick(_SEEDS)), case.arguments)
+    views = [_laid_out(array, machine, pick, may_repeat=role != "slots") for array, (_, role) in arrays]
     packed = [view.copy() for view in views]
     expected = machine.run(case.text, *packed)
     assert_within_tolerance(case.text, packed, expected)
@@ -175,7 +182,42 @@ def default_schedules_need_no_scratch_memory(machine, pick, case):
         assert kernel.scratch_bytes == 0 and kernel.instructions >= 0, (options, kernel)
 
 
+def programs_may_share_a_launch(machine, pick):
+    cases = list(
+        itertools.islice(filter(_is_one_kernel, iter(lambda: random_case(pick), None)), pick((2, 3)))
+    )
+
+    def body(arguments):
+        remaining = iter(arguments)
+        return [result for function in functions for result in inlined(body_of(function), remaining)]
+
+    with session():
+        modules = [parse(case.text) for case in cases]
+        functions = [module.body.operations[0] for module in modules]
+        types = [Tensor.of(argument) for function in functions for argument in function.arguments]
+        build_function(module := ir.Module.create(), "f", types, body).attributes[ONE_LAUNCH] = (
+            ir.UnitAttr.get()
+        )
+        text = str(module)
+    arguments = [case.arrays(pick(_SEEDS)) for case in cases]
+    results = list(machine.run(text, *itertools.chain(*arguments)))
+    assert len({launch.kernel for launch in machine.launches}) <= 1, text
+    for case, own in zip(cases, arguments):
+        count = case.text.rpartition(" : ")[2].count("tensor<")
+        assert_within_tolerance(case.text, own, [results.pop(0) for _ in range(count)])
+
+
+def _is_one_kernel(case):
+    """Whether a program is one kernel on rows of a static length."""
+    with session():
+        outline(module := parse(case.text), "fused")
+        kernel, *others = module.body.operations
+        is_static = all(Tensor.of(each).shape[-1:] != (None,) for each in kernel.arguments)
+        return len(others) == 1 and is_static and "_backward" not in case.text
+
+
 EVERYWHERE = (
+    programs_may_share_a_launch,
     special_values_match_the_reference,
     layouts_and_aliases_keep_the_bits,
     a_pinned_schedule_is_right_or_refused,

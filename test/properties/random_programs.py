@@ -83,6 +83,8 @@ class Case:
         generator, arrays = np.random.default_rng(seed), []
         for value, role in self.arguments:
             numbers = generator.standard_normal([axis.size for axis in value.shape])
+            if role == "slots":  # They are distinct, and some may lie before or after the cache.
+                numbers = generator.permutation(numbers.size + 4)[: numbers.size].reshape(numbers.shape) - 1
             if role == "positive":
                 numbers = 0.05 + np.abs(numbers)
             arrays.append(
@@ -116,6 +118,7 @@ class _Function:
         choices += [self._forward, self._backward, self._quant_static, self._amax]
         choices += [self._rope, self._rotate, self._turn] * (is_static and length % 2 == 0 and length <= 1024)
         choices += [self._marked, *[self._l2norm, self._slice] * is_static]
+        choices += [self._store] * (is_static and length > 1 and len(self._shape) > 1)
         self._pick(choices)()
         if self._results[-1] in self._rows and self._sometimes():
             self._rows.append(self._keep(self._elementwise(self._rows[-1])))
@@ -310,6 +313,22 @@ class _Function:
         x = self._argument((*self._shape[:-1], Axis(length)))
         results, attributes = [Value(self._shape, x.element)], [f"start = {start}", f"step = {step}"]
         self._rows.append(self._keep(*self._op("norm.slice", [x], results, attributes)))
+
+    def _store(self):
+        x, (*leading, length) = self._some_rows(), self._shape
+        axis, page = self._pick(range(len(leading))), self._pick((None, 2, 3))
+        tokens, is_static = leading[axis].size, self._pick((False, True))
+        slots = (
+            [Axis(tokens // page + 1, is_static), Axis(page, False)]
+            if page
+            else [Axis(tokens + 1, is_static)]
+        )
+        run = self._pick([None, None, *(n for n in (1, 2, 8) if length.size % n == 0 and n < length.size)])
+        row = [Axis(length.size // run), Axis(run)] if run else [length]
+        cache = self._argument((*leading[:axis], *slots, *leading[axis + 1 :], *row), x.element)
+        places = (leading[axis], *[_ONE] * (len(leading) - axis))
+        index = self._argument(places, self._pick(("i64", "i32")), "slots")
+        self._keep(*self._op("norm.store", [x, cache, index], [cache], [f"axis = {axis}"]))
 
     def _l2norm(self):
         x, weight = self._some_rows(), [self._weight()] if self._pick((False, True)) else []
