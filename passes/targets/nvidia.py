@@ -102,7 +102,7 @@ _HEURISTICS = Heuristics(
 )
 
 _turing = partial(Target, vendor="nvidia", heuristics=_HEURISTICS, wave=_WARP, max_waves=8)
-_ampere = partial(_turing, max_waves=16, native_bf16=True, native_maximum=True)
+_ampere = partial(_turing, max_waves=16, native_bf16=True, native_maximum=True, reduces_integers=True)
 _ada = partial(_ampere, native_codes=(E4M3, E5M2))
 _hopper = partial(_ada, dependent_launch=True)
 

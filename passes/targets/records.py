@@ -125,6 +125,8 @@ class Target:
     """The minifloats that an instruction converts to."""
     native_maximum: bool = False
     """Whether an instruction takes the IEEE 754 maximum of two floats, which is NaN if either is."""
+    reduces_integers: bool = False
+    """Whether one instruction reduces an integer across a wave."""
     llvm_features: str = ""
     streaming_bits: int = 0
     """The cache policy that makes an AMD buffer access non-temporal."""

@@ -1,13 +1,21 @@
 """The --norm-to-nvvm pass, with NVIDIA's warp reductions, conversions and packing."""
 
 from norm_mlir.dialect.bindings import gpu, ir, llvm
-from norm_mlir.dialect.rewriting import body_of
-from norm_mlir.dialect.types import E4M3, Element
-from norm_mlir.dialect.values import Value, constant, elementwise, integer, integer_attribute
+from norm_mlir.dialect.rewriting import body_of, pattern
+from norm_mlir.dialect.types import BF16, E4M3, Element
+from norm_mlir.dialect.values import (
+    Value,
+    constant,
+    elementwise,
+    f32,
+    from_elements,
+    integer,
+    integer_attribute,
+)
 from norm_mlir.lowering.backends.nvidia.cache_hints import lower_cache_hints
 from norm_mlir.lowering.backends.to_llvm_dialect import convert_to_llvm, expand_arithmetic
 from norm_mlir.lowering.expand import packing
-from norm_mlir.lowering.expand.bf16 import emulate_bf16
+from norm_mlir.lowering.expand.bf16 import HIGH_HALF, emulate_bf16
 from norm_mlir.lowering.expand.gpu_math import intrinsic, lower_math
 from norm_mlir.lowering.kernel_module import expect, functions_of
 from norm_mlir.lowering.threads.reduce import Combiner, lower_wave_reductions, repeats
@@ -15,6 +23,7 @@ from norm_mlir.passes.base import Pass
 from norm_mlir.passes.schedule.record import Schedule
 
 _WARP = 32
+_REDUX = {"maxui": "umax", "or": "or"}
 
 
 class ToNVVM(Pass):
@@ -36,7 +45,8 @@ class ToNVVM(Pass):
             expand_arithmetic(module, _low_bytes, target.native_codes, _to_fp8)
             if not target.native_bf16:
                 emulate_bf16(module)
-            lower_wave_reductions(module, _WARP, _butterfly)
+            _widen_pairs(module)
+            lower_wave_reductions(module, _WARP, _reduce if target.reduces_integers else _butterfly)
             lower_math(module, rsqrt="llvm.nvvm.rsqrt.approx.ftz.f", reciprocal="llvm.nvvm.rcp.approx.ftz.f")
             convert_to_llvm(module, "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=true}")
             lower_cache_hints(module)
@@ -73,6 +83,23 @@ def _to_fp8(values: list[Value], codes: Element) -> Value:
     name = f"llvm.nvvm.ff.to.{'e4m3' if codes is E4M3 else 'e5m2'}x2.rn"
     halves = packing.in_pairs(values, lambda low, high: intrinsic(name, [high, low], integer(16)))
     return packing.reinterpret(halves, 1).elements()[0]
+
+
+@pattern("arith.extf")
+def _widen_pairs(op: ir.OpView) -> Value | None:
+    """Widens each pair of bf16 by a shift and a mask. LLVM would first move the odd one down, and then up."""
+    halves = Value(op.operands[0])
+    if not isinstance(halves.type, ir.VectorType) or halves.element != BF16.type or halves.lanes % 2:
+        return None
+    words = halves.as_lanes(halves.lanes // 2).elements()
+    return from_elements([part for word in words for part in (word << 16, word & HIGH_HALF)]).bitcast(f32())
+
+
+def _reduce(value: Value, combiner: Combiner, lanes: int) -> Value:
+    """Reduces a whole warp's integers by one `redux`, in the place of five shuffles."""
+    if lanes < _WARP or value.is_float or combiner.name not in _REDUX:
+        return _butterfly(value, combiner, lanes)
+    return intrinsic(f"llvm.nvvm.redux.sync.{_REDUX[combiner.name]}", [value, constant(-1, value.type)])
 
 
 def _butterfly(value: Value, combiner: Combiner, lanes: int) -> Value:
