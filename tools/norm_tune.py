@@ -49,6 +49,8 @@ def main(arguments: Sequence[str]) -> int:
     deadline, target = workload.deadline(options), machine_for(options.target, False).target
     jobs: dict[object, tuple[Case, Space, Entry]] = {}
     for case in workload.cases(options):
+        if case.variant and case.variant.stores:
+            continue  # Its parts follow the entries for their own row programs.
         space = Space(case, target)
         entry = Entry((), target.name, space.key, case.rows, case.shape[-1])
         jobs.setdefault(entry.key, (case, space, entry))

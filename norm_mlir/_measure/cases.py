@@ -78,6 +78,10 @@ class Case:
     @property
     def size(self) -> str:
         """The shape as the user gave it. For rope, all of a token's heads count as its columns."""
+        if self.variant and self.variant.stores:
+            return format_shape(
+                (self.shape[0], math.prod(self.shape[1:]) + 2 * math.prod(self.shapes[-1][1:]))
+            )
         return format_shape((self.shape[0], math.prod(self.shape[1:])) if self.variant else self.shape)
 
     @property
@@ -98,7 +102,7 @@ class Case:
             total += math.prod(shape) * type_.element.size
         for position, result in enumerate(self.reference.results):
             rows = self.rows
-            if position in self.sums:
+            if position in self.sums or (self.variant and self.variant.stores):
                 sizes = zip(result.shape[-2::-1], self.shape[-2::-1])
                 rows = math.prod(declared or found for declared, found in sizes)
             columns = result.shape[-1] or self.shape[-1]

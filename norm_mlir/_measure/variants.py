@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.building import RowBuilder, build_function
 from norm_mlir.dialect.context import session
 from norm_mlir.dialect.gating import Gating
 from norm_mlir.dialect.layer import Layer, Quantizer, build_layer
 from norm_mlir.dialect.types import E2M1, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, F32, I8, I64, Element, Tensor
+from norm_mlir.passes.fuse.joining import ONE_LAUNCH
 
 HEAD = 128
 """The columns of one attention head."""
@@ -32,6 +35,8 @@ class Variant:
     mx: bool = False
     rope: bool = False
     """Whether the columns are a token's Q and K heads, each of which is normalised and rotated."""
+    stores: bool = False
+    """Whether the columns also hold V's heads, and K and V go into a paged cache. It needs `rope`."""
     swiglu: bool = False
     """Whether `silu(gate) * x` stands in the place of the norm."""
     l2: bool = False
@@ -57,6 +62,8 @@ class Variant:
         """The role of each argument, in order, as `build_layer` names them."""
         if self.backward:
             return ["dy", "x", *["mean"] * self.centred, "rstd", "weight", *["dtotal"] * self.add]
+        if self.stores:
+            return ["x", "weight", "table", "positions", "k", "k_weight", "v"]
         present = {
             "x": True,
             "residual": self.add,
@@ -73,10 +80,12 @@ class Variant:
     @property
     def column_multiple(self) -> int:
         """The number that the row length must be a multiple of. Rope needs a head of Q and one of K."""
-        return 2 * HEAD if self.rope else self.group or 1
+        return (2 + 2 * self.stores) * HEAD if self.rope else self.group or 1
 
     def text(self, columns: int, element: Element) -> str:
         """Returns the IR of a function that has the variant's name and takes any number of rows."""
+        if self.stores:
+            return self._before_stores(columns // HEAD, element)
         row = (columns // HEAD, HEAD) if self.rope else (columns,)
         types = {
             **dict.fromkeys(("x", "residual", "gate", "dy", "dtotal"), Tensor((None, *row), element)),
@@ -102,6 +111,30 @@ class Variant:
         )
         with session():
             build_layer(module := ir.Module.create(), layer, {r: types[r] for r in self.roles}, self.name)
+            return str(module)
+
+    def _before_stores(self, heads: int, element: Element) -> str:
+        """Returns the IR of what is stored, with Q before it. The benchmark adds the cache and its slots."""
+        q, k = (Tensor((None, n, HEAD), element) for n in (heads - 2 * key_heads(heads), key_heads(heads)))
+        weight, angles = (
+            Tensor((HEAD,), element),
+            (Tensor((POSITIONS, HEAD), element), Tensor((None, 1, 1), I64)),
+        )
+
+        def body(given: list[ir.Value]) -> list[ir.Value]:
+            def turned(x: ir.Value, weight: ir.Value) -> ir.Value:
+                rows = RowBuilder(Tensor.of(x).shape)
+                normed = rows.apply(ops.RMSNorm, x, weight, eps=self.eps)
+                return rows.apply(ops.Rope, normed, *given[2:4], element=element)
+
+            values = RowBuilder(k.shape).apply(ops.Rows, given[6], element=element)
+            return [turned(*given[:2]), turned(*given[4:6]), values]
+
+        with session():
+            function = build_function(
+                module := ir.Module.create(), self.name, [q, weight, *angles, k, weight, k], body
+            )
+            function.attributes[ONE_LAUNCH] = ir.UnitAttr.get()
             return str(module)
 
 
@@ -130,6 +163,7 @@ VARIANTS = {
         Variant("rmsnorm_add_mxfp8", add=True, codes=E4M3, group=32, mx=True),
         Variant("rmsnorm_add_mxfp4", add=True, codes=E2M1, group=32, mx=True),
         Variant("qk_norm_rope", rope=True),
+        Variant("qk_norm_rope_store", rope=True, stores=True),
         Variant("swiglu_fp8", swiglu=True, codes=E4M3),
         Variant("l2norm", l2=True),
         Variant("rmsnorm_backward", backward=True),

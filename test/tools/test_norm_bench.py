@@ -85,7 +85,14 @@ def test_the_torch_formulas_compute_the_variant(name):
         with Decomposed():
             assert sample.peer_fault(backward_peers.by_aten(case.variant.centred, *operands)) == ""
     else:
-        assert sample.peer_fault(peers.evaluate(formula, *operands)) == ""
+        assert sample.peer_fault(peers._plain(case.variant, peers._in_pytorch(formula))(operands)()) == ""
+
+
+@pytest.mark.parametrize("name", ["qk_norm_rope_store", "swiglu_fp8", "l2norm"])
+def test_a_row_op_is_checked_and_timed(name):
+    bench = run.Bench(find_target("cpu"), [], 1, Tuning(()), workload.step)
+    case = variant_case("", VARIANTS[name], (20, 1024), BF16)
+    assert bench.measure(case)[0].device_us > 0 and case.size == "20x1024"
 
 
 def test_rope_in_place_does_not_wear_its_operand_down():

@@ -56,7 +56,8 @@ def evaluate(formula: Formula, *tensors: torch.Tensor) -> tuple[torch.Tensor, ..
             turned = halves * cos.unsqueeze(-2) + halves.flip(-2) * sign * sin.unsqueeze(-2)
             return (turned.flatten(-2).to(x.dtype),)
         first, second = y.chunk(2, -1)
-        return (x.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1)),)
+        turned = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+        return (turned if variant.stores else x.copy_(turned),)
     results = [y.to(x.dtype)] if formula.codes is None else _quantise(formula, y.float(), given)
     return (*results, *([total] if variant.stores_sum else []), *(saved if variant.statistics else []))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ def random_operands(case: Case, device: torch.device) -> list[torch.Tensor]:
         else:
             tensor.normal_(0.5, 2)  # With mean 0 and variance 1, a kernel that skipped the norm would pass.
         tensors.append(tensor)
-    if case.variant and case.variant.rope:
+    if case.variant and case.variant.rope and not case.variant.stores:
         _make_rope_stable(*(tensors[case.variant.roles.index(role)] for role in ("weight", "table")))
     if case.variant and case.variant.backward:
         _fill_statistics(case.variant, dict(zip(case.variant.roles, tensors)))
@@ -72,8 +73,17 @@ def packed_qkv(x: torch.Tensor) -> torch.Tensor:
     return torch.cat([x, x[:, : key_heads(heads)]], 1)
 
 
+@dataclass(frozen=True)
+class Stored:
+    """A result whose rows lie in a paged cache. They are gathered only to be checked."""
+
+    cache: torch.Tensor
+    slots: torch.Tensor
+
+
 def as_sequence(returned: Any) -> Tensors:
-    return returned if isinstance(returned, tuple | list) else [returned]
+    results = returned if isinstance(returned, tuple | list) else [returned]
+    return [each.cache.flatten(0, 1)[each.slots] if isinstance(each, Stored) else each for each in results]
 
 
 class _Subset:
@@ -130,7 +140,7 @@ class Sample:
 
     def peer_fault(self, returned: Any) -> str:
         """Does the same for a peer's results, with a loose tolerance because peers round differently."""
-        if (match := self._case.match) and not self._case.sums:
+        if (match := self._case.match) and not self._case.sums and not match.variant.stores:
             returned = [as_sequence(returned)[i].reshape(*self._case.shape[:-1], -1) for i in match.order]
         for subset, positions in self._subsets.items():
             results, estimates = subset.results(returned), self._reference(subset.arguments)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from norm_mlir._measure.timed import backward_peers
+from norm_mlir._measure.timed import backward_peers, paged_cache
 from norm_mlir._measure.timed.formulas import Formula, evaluate
 from norm_mlir._measure.timed.operands import Binder, Tensors, packed_qkv
 from norm_mlir._measure.timed.timing import Call
@@ -26,6 +26,8 @@ def in_place_on_qkv(function: Callable[..., Any], operands: Tensors) -> Call:
 
 
 def _plain(variant: Variant, function: Callable[..., Any]) -> Binder:
+    if variant.stores:
+        return partial(paged_cache.with_cache, function)
     return (
         partial(in_place_on_qkv, function) if variant.rope else lambda operands: partial(function, *operands)
     )
@@ -55,6 +57,11 @@ def _codes_like(x: torch.Tensor, variant: Variant) -> torch.Tensor:
     return torch.empty_like(x, dtype=DTYPES[variant.codes] if variant.codes else None)
 
 
+def _in_pytorch(formula: Formula) -> Callable[..., Any]:
+    function = partial(evaluate, formula)
+    return partial(paged_cache.in_pytorch, function) if formula.variant.stores else function
+
+
 def _eager(variant: Variant) -> Binder:
     if variant.backward:
         return partial(backward_peers.eager, variant)
@@ -62,14 +69,14 @@ def _eager(variant: Variant) -> Binder:
         return lambda given: partial(
             torch.nn.functional.rms_norm, given[0], given[1].shape, given[1], variant.eps
         )
-    return _plain(variant, partial(evaluate, Formula.of(variant, native=True)))
+    return _plain(variant, _in_pytorch(Formula.of(variant, native=True)))
 
 
 def _inductor(mode: str | None, variant: Variant) -> Binder:
-    formula = Formula.of(variant, native=False)
+    formula = _in_pytorch(Formula.of(variant, native=False))
 
-    def forward(*tensors: torch.Tensor) -> Tensors:
-        return evaluate(formula, *tensors)
+    def forward(*tensors: torch.Tensor) -> Any:
+        return formula(*tensors)
 
     def backward(*tensors: torch.Tensor) -> Tensors:
         return backward_peers.by_aten(variant.centred, *tensors)
@@ -182,7 +189,7 @@ def _vllm(ops: ModuleType, variant: Variant) -> Binder | None:
         )
 
     if variant.rope:
-        return rope
+        return None if variant.stores else rope
     if (
         not _is_rmsnorm(variant)
         or variant.smooth

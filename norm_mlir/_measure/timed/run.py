@@ -12,6 +12,7 @@ import torch
 
 from norm_mlir._measure.cases import Case
 from norm_mlir._measure.report import COPY, INPUTS, OURS, PREALLOCATED, BenchReport, Measurement
+from norm_mlir._measure.timed import paged_cache
 from norm_mlir._measure.timed.ceiling import copy_of, streaming_rates
 from norm_mlir._measure.timed.failures import FailureLog, reason
 from norm_mlir._measure.timed.operands import Binder, Sample, Tensors, random_operands
@@ -20,6 +21,7 @@ from norm_mlir._measure.timed.timing import Call, Stopwatch, Timer
 from norm_mlir._measure.variants import Variant
 from norm_mlir._program import compile
 from norm_mlir.dialect.context import parse
+from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import PARTIAL_SUMS
 from norm_mlir.lowering.pipeline.stages import build
@@ -29,6 +31,8 @@ from norm_mlir.passes.targets import Target
 from norm_mlir.runtime.function import graph_of
 from norm_mlir.runtime.machine import default_target
 from norm_mlir.torch._api.functional import layer_norm, rms_norm
+from norm_mlir.torch._api.gating import gated_activation
+from norm_mlir.torch._api.l2_norm import l2_norm
 from norm_mlir.torch._execution.arrays import DTYPES
 from norm_mlir.torch._execution.launch import launch
 
@@ -139,6 +143,12 @@ class Bench:
         """Binds our kernel by the path that a user's call takes: `rms_norm`, `layer_norm` or autograd's."""
         variant, target = case.variant, self._target.name
         is_usual = not self._tuning.entries and target in ("cpu", default_target())
+        if variant and variant.stores:
+            if not is_usual:
+                raise NormError(
+                    "it runs only on this machine's target, and takes a tuning by NORM_TUNING_FILE"
+                )
+            return partial(paged_cache.with_cache, partial(paged_cache.ours, variant))
         if variant and is_usual:
             if not (variant.group or variant.rope or variant.post_norm or variant.backward):
                 return partial(_functional, variant)
@@ -180,7 +190,11 @@ def _functional(variant: Variant, operands: Tensors) -> Call:
         keywords["quant"] = DTYPES[variant.codes]
     if variant.statistics:
         keywords["return_stats"] = True
-    x, weight = keywords.pop("x"), keywords.pop("weight")
+    x, weight = keywords.pop("x"), keywords.pop("weight", None)
+    if variant.swiglu:
+        return partial(gated_activation, keywords.pop("gate"), x, **keywords)
+    if variant.l2:
+        return partial(l2_norm, x, eps=variant.eps, **keywords)
     if variant.centred:
         return partial(layer_norm, x, weight, eps=variant.eps, **keywords)
     return partial(rms_norm, x, weight, variant.eps, **keywords)
