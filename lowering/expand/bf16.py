@@ -20,6 +20,7 @@ SHORT_NAN = "norm.short_nan"
 """On `arith.truncf`: the operand comes from bf16 inputs alone, so a NaN's low 16 bits are zero."""
 HIGH_HALF = -0x10000
 """The bits of an f32 that a bf16 has."""
+_BELOW_HALF = 0x7FFF
 
 
 def high_halves(words: Value) -> Value:
@@ -31,6 +32,25 @@ def high_halves_of(halves: ir.Value) -> ir.Value | None:
     cut = producer(halves, "arith.trunci")
     shift = None if cut is None else producer(cut.operands[0], "arith.shrui")
     return shift.lhs if shift and _shifts_by_half(shift) and element_of(halves.type) == integer(16) else None
+
+
+def unrounded_of(words: ir.Value) -> ir.Value | None:
+    """Returns the f32 bits that `emulate_bf16` rounded to make `words`, if it needed no test for a NaN."""
+    biased = producer(words, "arith.addi")
+    nudged = producer(biased.lhs, "arith.addi") if biased and number_of(biased.rhs) == _BELOW_HALF else None
+    parity = producer(nudged.rhs, "arith.andi") if nudged else None
+    shift = producer(parity.lhs, "arith.shrui") if parity and number_of(parity.rhs) == 1 else None
+    return shift.lhs if nudged and shift and _shifts_by_half(shift) and shift.lhs == nudged.lhs else None
+
+
+def round_halves(high: Value, low: Value) -> Value:
+    """Rounds f32 numbers to bf16, given the i16 halves of their bits. Any NaN must have a low half of zero.
+
+    The top bit of the low half says whether to round up. Taking 1 from it first, where the high half is even
+    and without going below zero, clears that bit for a tie alone.
+    """
+    is_even = (high ^ -1) & 1
+    return high + ((low.maximum(is_even) - is_even) >> 15)
 
 
 def widening_of(op: ir.OpView) -> ir.Value | None:
@@ -80,6 +100,6 @@ def _round_constants(op: ir.OpView) -> Value | None:
 
 def _round_to_high_half(value: Value, short_nan: bool) -> Value:
     bits = value.bitcast(integer(32))
-    rounded = bits + ((bits >> 16) & 1) + 0x7FFF
+    rounded = bits + ((bits >> 16) & 1) + _BELOW_HALF
     # The carry out of a long NaN's low half would turn it into a zero or an infinity.
     return rounded if short_nan else select(value.equals(value), rounded, 0x7FC00000)

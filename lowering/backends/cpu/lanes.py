@@ -8,7 +8,8 @@ about the order, and all others get it back, so no result changes.
 from norm_mlir.dialect.bindings import arith, ir, vector
 from norm_mlir.dialect.rewriting import before, name_of, producer, users, walk
 from norm_mlir.dialect.values import Value, integer
-from norm_mlir.lowering.expand.bf16 import HIGH_HALF, high_halves_of, widening_of
+from norm_mlir.lowering.expand.bf16 import HIGH_HALF, high_halves_of, round_halves, unrounded_of, widening_of
+from norm_mlir.passes.targets import Target
 
 
 def gains(kernel: ir.OpView) -> bool:
@@ -20,7 +21,15 @@ def gains(kernel: ir.OpView) -> bool:
     return mostly_bf16 and not walk(kernel, "vector.multi_reduction", "vector.gather")
 
 
-def split_lanes(kernel: ir.OpView, lanes: int) -> None:
+def rounds_halves(target: Target) -> bool:
+    """Returns whether to round to bf16 in 16-bit lanes, which takes 8 instructions for a register and not 10.
+
+    AVX-512 has no cheap blend of 16-bit lanes, and LLVM uses permutations that cost what is saved.
+    """
+    return target.wave < 16
+
+
+def split_lanes(kernel: ir.OpView, lanes: int, target: Target) -> None:
     """Reorders the vectors of `lanes` elements, an even number. Needs bf16 to have become integers."""
 
     def is_whole(value: ir.Value) -> bool:
@@ -36,7 +45,7 @@ def split_lanes(kernel: ir.OpView, lanes: int) -> None:
         for position, operand in enumerate(op.operands):
             if is_whole(operand) and operand not in sources:
                 with before(op):
-                    op.operands[position] = _joined(Value(operand)).ir
+                    op.operands[position] = _joined(Value(operand), target).ir
 
 
 def _is_orderless(op: ir.OpView) -> bool:
@@ -57,7 +66,7 @@ def _split_for(reader: ir.OpView, source: Value) -> None:
             reader.operands[position] = split.ir
 
 
-def _joined(split: Value) -> Value:
+def _joined(split: Value, target: Target) -> Value:
     """Puts a split vector back in column order, redoing a narrowing cast on even and odd words together."""
     lanes, half = split.lanes, split.lanes // 2
 
@@ -65,8 +74,11 @@ def _joined(split: Value) -> Value:
         return Value(words).pick(range(half)), Value(words).pick(range(half, lanes))
 
     if (words := high_halves_of(split.ir)) is not None:
-        even, odd = parts(words)
-        return (even >> 16 | odd & HIGH_HALF).as_lanes(lanes)
+        # If another op reads the rounded words, they are computed anyway.
+        bits = unrounded_of(words) if rounds_halves(target) and len(users(words)) == 1 else None
+        even, odd = parts(words if bits is None else bits)
+        high = (even >> 16 | odd & HIGH_HALF).as_lanes(lanes)
+        return high if bits is None else round_halves(high, (even & 0xFFFF | odd << 16).as_lanes(lanes))
     cut = producer(split.ir, "arith.trunci")
     if cut is not None and (Value(cut.operands[0]).element.width, split.element.width) == (32, 8):
         even, odd = parts(cut.operands[0])

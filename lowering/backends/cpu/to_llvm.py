@@ -11,6 +11,7 @@ from norm_mlir.lowering.threads.distribute import distribute
 from norm_mlir.lowering.threads.reduce import by_halves, combiner_of
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.schedule.record import Schedule
+from norm_mlir.passes.targets import find_target
 
 
 class ToLLVM(Pass):
@@ -42,7 +43,7 @@ def _prepare(kernel: ir.OpView, schedule: Schedule) -> None:
     expand_arithmetic(kernel)
     emulate_bf16(kernel)
     if splits:
-        lanes.split_lanes(kernel, schedule.vector_width)
+        lanes.split_lanes(kernel, schedule.vector_width, find_target(schedule.target))
     _reduce_by_halves(kernel)
 
 
