@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeVar
 
-from norm_mlir.dialect.ops import Placement, Role
+from norm_mlir.dialect.ops import GROUP_AXES, Placement, Role
 from norm_mlir.dialect.sizes import ceil_div
-from norm_mlir.dialect.types import PARTIAL_SUMS, TILINGS, Tensor
+from norm_mlir.dialect.types import PARTIAL_SUMS, TILINGS, Tensor, run_of
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule.record import Schedule
 
@@ -130,7 +130,7 @@ class Interface:
     @functools.cached_property
     def used(self) -> tuple[int, ...]:
         """The inputs that are passed as pointers."""
-        return self.inputs_with(Role.STREAMED, Role.SHARED, Role.TABLE)
+        return self.inputs_with(Role.STREAMED, Role.SHARED, Role.POOLED, Role.TABLE)
 
     @property
     def tables(self) -> tuple[int, ...]:
@@ -214,7 +214,7 @@ class Interface:
         return next((each for each in self.caches if pointer == Argument("output", each.output)), None)
 
     def run_length(self, pointer: Argument) -> int:
-        """How many of a thread's columns are adjacent in a cache."""
+        """How many of a thread's columns are adjacent in a cache, or in a tensor with shorter rows."""
         return math.gcd(self.schedule.vector_width, self.tensor(pointer).shape[-1] or 1)
 
     def grain(self, pointer: Argument) -> int:
@@ -243,12 +243,14 @@ class Interface:
             return cache.placement.followed
         rank = len(self.inputs[self.x].shape)
         lacks = rank - len(self.tensor(pointer).shape) if pointer.kind == "input" else 0
-        return {} if self.is_table(pointer) else {axis: axis - lacks for axis in range(lacks, rank - 1)}
+        end = rank - (GROUP_AXES if self.role(pointer) is Role.POOLED else 1)
+        return {} if self.is_table(pointer) else {axis: axis - lacks for axis in range(lacks, end)}
 
     def alignment(self, pointer: Argument) -> int:
         """The bytes that the address of each of the tensor's rows must be a multiple of."""
         element, schedule = self.tensor(pointer).element, self.schedule
-        width = self.run_length(pointer) if self.cache(pointer) else schedule.vector_width
+        in_runs = self.cache(pointer) or run_of(self.tensor(pointer).shape, (schedule.row_length,))
+        width = self.run_length(pointer) if in_runs else schedule.vector_width
         vector = width * element.size // element.per_byte if self.grain(pointer) == 1 else 1
         return max(element.size, math.gcd(schedule.alignment, vector))
 

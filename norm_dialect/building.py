@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from norm_mlir.dialect.bindings import func, ir
 from norm_mlir.dialect.ops import LAYER_OPS, Broadcast, NormOp
-from norm_mlir.dialect.types import F32, Element, Shape, Tensor
+from norm_mlir.dialect.types import F32, Element, Shape, Tensor, run_of
 from norm_mlir.dialect.values import constant, integer_attribute
 
 
@@ -91,9 +91,10 @@ class RowBuilder:
         return build_op(kind, operands, [Tensor(self.shape, element)], attributes)[0]
 
     def spread(self, value: ir.Value) -> ir.Value:
-        """Broadcasts `value` to the shape."""
-        type_ = Tensor.of(value)
-        return value if type_.shape == self.shape else self.apply(Broadcast, value, element=type_.element)
+        """Broadcasts `value` to the shape. If its rows are shorter, each element fills a run of columns."""
+        if (type_ := Tensor.of(value)).shape == self.shape:
+            return value
+        return self.apply(Broadcast, value, element=type_.element, group_size=run_of(type_.shape, self.shape))
 
     def converted(self, value: ir.Value, element: Element = F32) -> ir.Value:
         """Broadcasts `value` to the shape, and widens or rounds it to `element`."""

@@ -24,11 +24,16 @@ from typing import NamedTuple
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import arith, ir
 from norm_mlir.dialect.building import RowBuilder, build_function, build_op
-from norm_mlir.dialect.gating import Gating, build_gating
+from norm_mlir.dialect.gating import Gating, build_activation, build_gating
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import E8M0, F32, I1, Element, Tensor, per_row
 
 _ByRole = dict[str, ir.Value]
+_NORMS: dict[str | None, type[ops.Normalization]] = {
+    "layernorm": ops.LayerNorm,
+    "l2norm": ops.L2Norm,
+    "groupnorm": ops.GroupNorm,
+}
 
 
 class Quantizer(NamedTuple):
@@ -52,7 +57,7 @@ class Layer(NamedTuple):
     """A layer's options. Those without a note mean what they do in `norm_mlir.torch.rms_norm`."""
 
     norm: str | None
-    """Is "rmsnorm", "layernorm" or "l2norm", or None for a quantiser alone."""
+    """Is "rmsnorm", "layernorm", "l2norm" or "groupnorm", or None for a quantiser alone."""
     eps: float | None = None
     residual_dtype: Element | None = None
     round_sum: bool = True
@@ -119,7 +124,7 @@ def _forward(rows: RowBuilder, layer: Layer, given: _ByRole) -> _ByRole:
         is_last = not layer.activation and (gate is None or layer.gate_first)
         y, statistics = _normalize(rows, layer, given, y, y_element if is_last else F32)
     if layer.activation:
-        y = rows.silu(y)
+        y = rows.silu(y) if layer.activation == "silu" else build_activation(rows, layer.activation, y)
     if not layer.gate_first:
         y = gated(y)
     if y != given["x"] or layer.dtype:  # A quantiser alone reads x in its own type.
@@ -173,7 +178,7 @@ def _normalize(
     if bias is not None and (weight is None or weight.type != bias.type):
         # The ops take a bias only beside a weight of its own type.
         weight, bias = rows.ones() if weight is None else rows.converted(weight), rows.converted(bias)
-    op = {"layernorm": ops.LayerNorm, "l2norm": ops.L2Norm}.get(layer.norm or "", ops.RMSNorm)
+    op = _NORMS.get(layer.norm, ops.RMSNorm)
     saved = op.result_roles[1:] if layer.return_stats else ()
     types = [Tensor(rows.shape, element), *[Tensor(per_row(rows.shape), F32)] * len(saved)]
     attributes = {"eps": layer.eps, "floor": layer.floor, "gain": layer.gain, **_weight_attributes(layer)}

@@ -221,6 +221,12 @@ def broadcasts_to(shape: Shape, whole: Shape) -> bool:
     )
 
 
+def run_of(shape: Shape, whole: Shape) -> int | None:
+    """Returns how many columns of `whole` each element of `shape` serves, if neither one nor all of them."""
+    runs, length = shape[-1] if shape else None, whole[-1] if whole else None
+    return length // runs if runs and length and 1 < runs < length else None
+
+
 def memory_order(rank: int, layout: str | None) -> list[int]:
     """Returns the axes of a packed tensor, from the outermost in memory."""
     return [rank - 1, *range(rank - 1)] if rank and layout in LAST_AXIS_OUTERMOST else list(range(rank))

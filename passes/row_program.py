@@ -23,6 +23,7 @@ from norm_mlir.dialect.types import (
     is_argument,
     is_supported,
     per_row,
+    run_of,
     shape_of,
     with_rank,
 )
@@ -80,6 +81,8 @@ class RowProgram:
         """The stores into caches, by the position of their result."""
         self.caches = self._find_caches()
         """For each such result, the input whose place it takes."""
+        self.pooled = self._find_pooled()
+        """The inputs that hold a statistic of each row, of which a row reads those of its whole group."""
         self.sums = [op for op in self.ops if isinstance(op, ops.SumRows)]
         """Sums over rows, each of which the kernel leaves in a workspace."""
         self.adds_slices = any(op.option("kind") == "sum" for op in self.reductions)
@@ -128,6 +131,15 @@ class RowProgram:
             if any(isinstance(other, ops.SumRows) for other in self.ops):
                 raise IRError.at(op, "a kernel that sums over rows cannot store into a cache")
         return {position: self.inputs.index(op.operands[1]) for position, op in self.stores.items()}
+
+    def _find_pooled(self) -> list[int]:
+        pooled = {value: op for op in self.ops if isinstance(op, ops.Pool) for value in op.operands}
+        for value, op in pooled.items():
+            if value not in self.inputs:
+                raise IRError.at(op, "a kernel can only pool its arguments; run --norm-split-sums first")
+            if not all(isinstance(user, ops.Pool) for user in users(value)):
+                raise IRError.at(op, "an argument that is pooled can serve as nothing else")
+        return sorted(map(self.inputs.index, pooled))
 
     def _find_resized(self) -> list[int]:
         for op in self.slices:
@@ -178,6 +190,7 @@ class RowProgram:
         fits = (
             all(shape_of(value.type) == self.shape for value in rows)
             and all(broadcasts_to(self._shape_as_read(i), self.shape) for i in read)
+            and all(self.input_types[i].shape == per_row(self.shape) for i in self.pooled)
             and all(
                 input.element.name in _MOVED and input.layout in (layout, SCALAR.layout) for input in inputs
             )
@@ -242,7 +255,10 @@ class RowProgram:
     @property
     def streamed(self) -> list[int]:
         """The inputs of x's shape, which come from memory; the others are shared by rows and stay cached."""
-        return [i for i in self.used if self._shape_as_read(i) == self.shape and i not in self.tables]
+        # Outside a rope, a shorter row holds a value for each channel, which is no traffic to speak of.
+        runs = [i for i in self.resized if not self.gathers and run_of(self.input_types[i].shape, self.shape)]
+        others = (*self.tables, *self.pooled, *runs)
+        return [i for i in self.used if self._shape_as_read(i) == self.shape and i not in others]
 
     @property
     def streamed_outputs(self) -> list[int]:
@@ -257,6 +273,7 @@ class RowProgram:
         roles = dict.fromkeys(self.caches.values(), ops.Role.DESTINATION)
         roles |= {i: ops.Role.SCALAR if self.input_types[i] == SCALAR else ops.Role.SHARED for i in self.used}
         roles |= dict.fromkeys(self.streamed, ops.Role.STREAMED)
+        roles |= {position: ops.Role.POOLED for position in self.pooled if position in roles}
         roles |= {position: ops.Role.TABLE for position in self.tables if position in roles}
         return tuple(roles.get(position, ops.Role.UNUSED) for position in range(len(self.inputs)))
 

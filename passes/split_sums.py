@@ -10,6 +10,7 @@ from norm_mlir.dialect.types import F32, PARTIAL_SUMS, Tensor, shape_of
 from norm_mlir.dialect.values import Value, f32, with_element
 from norm_mlir.passes.base import Pass, tidy
 from norm_mlir.passes.kernels import KERNEL, add_kernel, kernels, name_kernel, require_decomposed
+from norm_mlir.passes.split_groups import split_groups
 
 
 class SplitSums(Pass):
@@ -17,6 +18,7 @@ class SplitSums(Pass):
 
     Needs row programs. Leaves a plain function in such a kernel's place, which calls two kernels: `_rows`
     leaves f32 partial sums in a workspace, one for each slice of the batch, and `_sums` adds those up.
+    A GroupNorm whose groups have several rows becomes the kernels `_moments` and `_apply` in the same way.
     """
 
     name = "norm-split-sums"
@@ -28,6 +30,9 @@ class SplitSums(Pass):
             if any(not total.is_partial for total in walk(kernel, "norm.sum_rows")):
                 with before(kernel):
                     _split(kernel, symbols_of(kernel.parent))
+            else:
+                with before(kernel):
+                    split_groups(kernel, symbols_of(kernel.parent))
 
 
 def _split(kernel: ir.OpView, symbols: ir.SymbolTable) -> None:

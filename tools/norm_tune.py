@@ -69,6 +69,11 @@ def main(arguments: Sequence[str]) -> int:
             if case.sums and _is_absent_amd(target):
                 tqdm.write(f"{case.title}: skipped, since counts cannot rank sums over rows", log)
                 continue
+            if case.pools:
+                tqdm.write(
+                    f"{case.title}: skipped, since a search cannot tune a GroupNorm's two launches", log
+                )
+                continue
             try:
                 judge = make_judge(case)
                 outcome = search(

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from norm_mlir.dialect.bindings import arith, ir, memref
+from norm_mlir.dialect.ops import rows_in_group
 from norm_mlir.dialect.types import TILINGS, Tensor
 from norm_mlir.dialect.values import Value, index, integer, select, when
 from norm_mlir.lowering.abi import Argument, Cache, Interface
@@ -98,6 +99,25 @@ class Addresses:
             place: Value = tiling.column_offset(group)
             return place
         return group * self._arguments[self.interface.strides(pointer)[-1]]
+
+    def group(self, pointer: Argument) -> ir.Value:
+        """Returns a memref that spans a pooled input's values for all the rows of the current row's group."""
+        last = index(rows_in_group(self.interface.tensor(pointer).shape) - 1)
+        return self._view(pointer, self._offset(pointer, {}), self.place_in_group(pointer, last) + 1)
+
+    def place_in_group(self, pointer: Argument, row: Value) -> Value:
+        """Returns the index in `group(pointer)` of one of the group's rows.
+
+        It computes in 32 bits. LLVM's AMD back end never finishes the same on vectors of one 64-bit element.
+        """
+        shape, row = self.interface.tensor(pointer).shape, row.apply(arith.index_castui, integer(32))
+        indices = {len(shape) - 3: row // (shape[-2] or 1), len(shape) - 2: row % (shape[-2] or 1)}
+        first, *rest = (
+            indices[stride.axis] * self._arguments[stride].apply(arith.index_castui, integer(32))
+            for stride in self.interface.strides(pointer)
+            if stride.axis in indices
+        )
+        return sum(rest, first).apply(arith.index_castui, ir.IndexType.get())
 
     def table_row(self, position: int, place: Value) -> ir.Value:
         """Returns a memref of a table's row, with `place` clamped so that it stays inside the table."""

@@ -1,5 +1,6 @@
 """The kernel generator: evaluates any row program on one row, phase by phase between its reductions."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -12,6 +13,7 @@ from norm_mlir.lowering.expand.bf16 import SHORT_NAN
 from norm_mlir.lowering.rows.addresses import Addresses
 from norm_mlir.lowering.rows.chunks import Chunk, ChunkedRow
 from norm_mlir.lowering.rows.memory import RowMemory
+from norm_mlir.lowering.rows.pooling import pool
 from norm_mlir.lowering.rows.prefetch import Prefetcher
 from norm_mlir.lowering.rows.reducers import Reducer, add_terms, reduce_groups, reducer_for, spread_groups
 from norm_mlir.lowering.threads.distribute import UNIFORM
@@ -30,9 +32,12 @@ class RowEmitter:
         self._memory = RowMemory(addresses, self._row, fill_with_zeros=divides)
         self._inputs = {program.inputs[position]: position for position in program.used}
         self._scalars: dict[ir.Value, Value] = {}
+        self._pool = functools.cache(functools.partial(pool, addresses))
         self._reads = [self._find_reads(phase) for phase in range(program.passes)]
 
     def emit(self) -> None:
+        if self._program.pooled and self._schedule.resident:  # The row is on its way during the pooling.
+            self._request_streamed(self._row.held)
         for phase in range(self._program.passes):
             self._emit_phase(phase)
 
@@ -75,7 +80,8 @@ class RowEmitter:
         program = self._program
         self._memory.last_pass = self._schedule.resident or phase == program.passes - 1
         # A scalar is computed before the pass, so that it stays outside the loop.
-        for value in (*self._inputs, *(op.result for op in program.ops)):
+        plain = (value for value, position in self._inputs.items() if position not in program.pooled)
+        for value in (*plain, *(op.result for op in program.ops)):
             if not program.varies(value) and program.depth(value) == phase:
                 self._scalar(value)
         reducers = [reducer_for(op, self._row, self._vector) for op in self._reductions(phase)]
@@ -138,14 +144,17 @@ class RowEmitter:
                 yield chunks[start : start + size]
             return
         # All that comes from memory goes out first, and so before any store that may alias it.
-        streamed = [self._program.inputs[position] for position in self._program.streamed]
-        self._request([read for reads in self._reads for read in reads if read[1] in streamed], chunks)
+        self._request_streamed(chunks)
         # Finishing one chunk before the next keeps few values alive. Weights run a little way ahead.
         agenda = list(itertools.product(range(phase, self._program.passes), chunks))
         for position, chunk in enumerate(chunks):
             for later_phase, later_chunk in agenda[position : position + self._schedule.prefetch + 1]:
                 self._request(self._reads[later_phase], [later_chunk])
             yield [chunk]
+
+    def _request_streamed(self, chunks: list[Chunk]) -> None:
+        streamed = [self._program.inputs[position] for position in self._program.streamed]
+        self._request([read for reads in self._reads for read in reads if read[1] in streamed], chunks)
 
     def _request(self, reads: list[_Read], chunks: list[Chunk]) -> None:
         for chunk, (maps, value) in itertools.product(chunks, reads):
@@ -195,8 +204,9 @@ class RowEmitter:
         if value not in self._scalars:
             if value in self._inputs:
                 self._scalars[value] = self._memory.load_scalar(self._inputs[value])
+            elif isinstance(op := value.owner.opview, ops.Pool):
+                self._scalars[value] = self._pool(*map(self._inputs.get, op.operands))[op.option("kind")]
             else:
-                op = value.owner.opview
                 operands = [self._scalar(operand) for operand in op.operands]
                 self._scalars[value] = self._copy(op, operands, element_of(value.type))
         return self._scalars[value]

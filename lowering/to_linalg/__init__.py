@@ -9,12 +9,13 @@ from norm_mlir.dialect.rewriting import before, body_of, clone_with, name_of, pr
 from norm_mlir.dialect.types import PARTIAL_SUMS, Tensor, shape_of
 from norm_mlir.dialect.values import Value, index, select
 from norm_mlir.lowering.to_linalg.loops import Size, generic, place
+from norm_mlir.lowering.to_linalg.pooling import expand_pools
 from norm_mlir.lowering.to_linalg.reductions import REDUCTIONS, reduce_terms, sum_rows
 from norm_mlir.passes.base import FunctionPass
 from norm_mlir.passes.decompose import compute_in_f32, decompose
 from norm_mlir.passes.kernels import LAYER_OP_NAMES, is_kernel, require_tensors
 
-_ROW_OPS = (ops.Reduce, ops.Broadcast, ops.Gather, ops.Column, ops.SumRows)
+_ROW_OPS = (ops.Reduce, ops.Broadcast, ops.Gather, ops.Column, ops.SumRows, ops.Pool)
 _REDUCING = ops.Reduce | ops.SumRows
 
 
@@ -50,6 +51,7 @@ class ToLinalg(FunctionPass):
         else:
             foreign = {op.result for op in walk(function) if _is_elementwise(op)}
         results = {value for op in walk(function, *LAYER_OP_NAMES) for value in decompose(op)}
+        expand_pools(function)
         program = [op for op in walk(function) if _is_row_op(op) and op.result not in foreign]
         _Lowering(function, program).run(results)
         for op in walk(function):

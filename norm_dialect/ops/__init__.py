@@ -2,6 +2,7 @@
 
 from norm_mlir.dialect.ops.backward import Backward, LayerNormBackward, RMSNormBackward
 from norm_mlir.dialect.ops.base import NormDialect, NormOp, Role, is_table
+from norm_mlir.dialect.ops.grouped import GROUP_AXES, GroupNorm, Pool, rows_in_group
 from norm_mlir.dialect.ops.normalization import (
     SMALLEST_FLOOR,
     FusedAdd,
@@ -30,6 +31,7 @@ LAYER_OPS = (
     RMSNorm,
     LayerNorm,
     L2Norm,
+    GroupNorm,
     FusedAdd,
     Quant,
     QuantBounded,

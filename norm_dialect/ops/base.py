@@ -24,6 +24,8 @@ class Role(enum.Enum):
     """It has x's shape, and each element is read once."""
     SHARED = "shared"
     """It is smaller than x, and broadcasts to it. Rows share it, so it stays in the cache."""
+    POOLED = "pooled"
+    """It has one value for each row, and a row reads those of its whole group."""
     TABLE = "table"
     """Its rows are picked by position, so it must lie in memory as a whole."""
     DESTINATION = "destination"

@@ -120,9 +120,8 @@ class Broadcast(NormOp, name="broadcast"):  # type: ignore[call-arg]
         if not (
             isinstance(result, ir.RankedTensorType)
             and result.element_type == element
-            and (
-                shape == _grouped(shape_of(result), size) if size else broadcasts_to(shape, shape_of(result))
-            )
+            and broadcasts_to(shape, _grouped(shape_of(result), size) if size else shape_of(result))
+            and (not size or shape[-1:] == _grouped(shape_of(result), size)[-1:])
         ):
             raise Invalid(f"cannot broadcast {source} to {result}")
 

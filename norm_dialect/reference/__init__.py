@@ -24,6 +24,8 @@ class Reference:
         """The arguments whose rows are picked by position, and so do not follow the batch."""
         self.sums_rows = _sums_rows(function)
         """Whether a result may depend on the whole batch."""
+        self.joint_axes = ops.GROUP_AXES if walk(function, ops.GroupNorm.OPERATION_NAME) else 1
+        """The last axes, along which a result's elements depend on each other."""
         self.results = [Tensor.of(value) for value in list(body_of(function).operations)[-1].operands]
 
     def __call__(self, arguments: Sequence[Array]) -> list[Estimate]:

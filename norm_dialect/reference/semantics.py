@@ -46,6 +46,14 @@ def _layernorm(x: Estimate, *affine: Estimate, **options: Any) -> list[Estimate]
     return [y, mean, rstd]
 
 
+def _groupnorm(x: Estimate, *affine: Estimate, eps: float) -> list[Estimate]:
+    shape = x.value.shape
+    groups = x.rearranged(lambda x: x.reshape(*shape[:-3], shape[-3] * shape[-2] * shape[-1]))
+    y = _layernorm(groups, eps=eps)[0].rearranged(lambda y: y.reshape(shape))
+    runs = (each.rearranged(lambda w: np.repeat(w, shape[-1] // w.shape[-1], -1)) for each in affine)
+    return [_weighted(y, *runs)]
+
+
 def _rmsnorm_backward(
     dy: Estimate,
     x: Estimate,
@@ -275,6 +283,7 @@ SEMANTICS: dict[type, Callable[..., list[Estimate]]] = {
     ops.RMSNorm: _rmsnorm,
     ops.LayerNorm: _layernorm,
     ops.L2Norm: _l2norm,
+    ops.GroupNorm: _groupnorm,
     ops.RMSNormBackward: _rmsnorm_backward,
     ops.LayerNormBackward: _layernorm_backward,
     ops.FusedAdd: _fused_add,

@@ -28,6 +28,9 @@ def model_functions(code: str | bytes, target: Target) -> list[Function]:
         for op in walk(module.operation, "norm.sum_rows"):
             why = "a sum over rows, such as a weight's gradient, takes two launches and a workspace"
             raise IRError.at(op, f"norm-gen cannot build this: {why}")
+        for op in walk(module.operation, "norm.pool"):
+            why = "a GroupNorm whose groups have several rows takes two launches"
+            raise IRError.at(op, f"norm-gen cannot build this: {why}")
         functions = walk(module.operation, "func.func")
         for kernel in filter(is_kernel, functions):
             names = (*_wrappers(kernel, functions), symbol_of(kernel))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 from norm_mlir._measure.checking import input_shapes
 from norm_mlir._measure.matching import VariantMatch, match_variant
@@ -20,7 +21,7 @@ from norm_mlir.passes.kernels import kernels, require_kernels
 Size = tuple[int, int]
 """Rows and columns."""
 
-SUITES = ("standard", "widths", "decode")
+SUITES = ("standard", "widths", "decode", "images")
 SWEEP_ELEMENTS = 1 << 28
 SITE_SIZE = (4096, 4096)
 """The default rows and columns for the dynamic axes of a model's kernels."""
@@ -38,6 +39,8 @@ _SWEEP_WIDTHS = sorted(
     [*(1 << bits for bits in range(7, 19)), 160, 768, 2880, 5120, 7168, 12288, 20480, 1001, 4097, 16385]
 )
 _DECODE_ROWS, _DECODE_WIDTHS = (1, 8, 64), (2048, 4096, 8192, 16384)
+_IMAGES = ((1, 128, 512 * 512), (1, 512, 128 * 128), (8, 320, 64 * 64), (8, 640, 32 * 32), (8, 1280, 16 * 16))
+"""The batch, the channels and the positions of GroupNorms in Stable Diffusion's decoder and U-Net."""
 _DEFAULT_VARIANTS = {
     "widths": ("rmsnorm", "rmsnorm_add_dq"),
     "decode": ("rmsnorm", "rmsnorm_add", "rmsnorm_add_dq"),
@@ -93,6 +96,11 @@ class Case:
         return math.prod(self.shape[:-1])
 
     @property
+    def pools(self) -> bool:
+        """Whether it has a GroupNorm that takes two launches."""
+        return self.reference.joint_axes > 1 and ops.rows_in_group(self.shape) > 1
+
+    @property
     def bytes_moved(self) -> int:
         """The least traffic: each argument read once, each result written once, one table row a row."""
         total = 0
@@ -143,11 +151,22 @@ class Selection:
 
     def cases(self, suite: str) -> Iterator[Case]:
         """Yields the cases whose groups divide their rows. The suite "shapes" has the chosen sizes."""
+        if suite == "images":
+            yield from self._images()
+            return
         for size, usual in self._sizes(suite):
             for element in self.elements or [usual]:
                 for name in self.variants or _DEFAULT_VARIANTS.get(suite, list(VARIANTS)):
                     if size[1] % VARIANTS[name].column_multiple == 0:
                         yield variant_case(suite, VARIANTS[name], size, element)
+
+    def _images(self) -> Iterator[Case]:
+        chosen = [VARIANTS[name] for name in self.variants or VARIANTS if VARIANTS[name].channels]
+        for (batch, channels, positions), element, variant in product(
+            _IMAGES, self.elements or [BF16], chosen
+        ):
+            sized = replace(variant, channels=channels)
+            yield variant_case("images", sized, (batch, channels * positions), element)
 
     def _sizes(self, suite: str) -> Sequence[tuple[Size, Element]]:
         if suite == "standard":

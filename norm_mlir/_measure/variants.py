@@ -7,12 +7,27 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.building import RowBuilder, build_function
 from norm_mlir.dialect.context import session
 from norm_mlir.dialect.gating import Gating
+from norm_mlir.dialect.group_view import view_groups
 from norm_mlir.dialect.layer import Layer, Quantizer, build_layer
-from norm_mlir.dialect.types import E2M1, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, F32, I8, I64, Element, Tensor
+from norm_mlir.dialect.types import (
+    E2M1,
+    E4M3,
+    E4M3_FNUZ,
+    E5M2,
+    E5M2_FNUZ,
+    F32,
+    I8,
+    I64,
+    Element,
+    Shape,
+    Tensor,
+)
 from norm_mlir.passes.fuse.joining import ONE_LAUNCH
 
 HEAD = 128
 """The columns of one attention head."""
+GROUPS = 32
+"""The groups of a GroupNorm."""
 POSITIONS = 4096
 """The number of rows in rope's table of angles."""
 
@@ -41,17 +56,19 @@ class Variant:
     """Whether `silu(gate) * x` stands in the place of the norm."""
     l2: bool = False
     """Whether an L2 norm, with eps as its floor, stands in the place of RMSNorm."""
+    channels: int = 0
+    """If not 0, the columns are an image with so many channels, and the norm is GroupNorm with SiLU."""
     backward: bool = False
     """Whether this is a backward pass. With `add`, x is the stored sum, whose gradient is added to dx."""
 
     @property
     def eps(self) -> float:
-        return 1e-5 if self.centred else 1e-6
+        return 1e-5 if self.centred or self.channels else 1e-6
 
     @property
     def has_weight(self) -> bool:
         """Whether the variant has an RMSNorm or a LayerNorm, and so a weight."""
-        return not (self.swiglu or self.l2)
+        return not (self.swiglu or self.l2 or self.channels)
 
     @property
     def stores_sum(self) -> bool:
@@ -68,8 +85,8 @@ class Variant:
             "x": True,
             "residual": self.add,
             "gate": self.swiglu,
-            "weight": self.has_weight,
-            "bias": self.centred,
+            "weight": self.has_weight or self.channels,
+            "bias": self.centred or self.channels,
             "smooth": self.smooth,
             "scale": self.static,
             "table": self.rope,
@@ -80,26 +97,31 @@ class Variant:
     @property
     def column_multiple(self) -> int:
         """The number that the row length must be a multiple of. Rope needs a head of Q and one of K."""
-        return (2 + 2 * self.stores) * HEAD if self.rope else self.group or 1
+        return (2 + 2 * self.stores) * HEAD if self.rope else self.channels or self.group or 1
 
     def text(self, columns: int, element: Element) -> str:
         """Returns the IR of a function that has the variant's name and takes any number of rows."""
         if self.stores:
             return self._before_stores(columns // HEAD, element)
-        row = (columns // HEAD, HEAD) if self.rope else (columns,)
+        row: Shape = (columns // HEAD, HEAD) if self.rope else (columns,)
+        by_column = row
+        if self.channels:
+            row, by_column = view_groups(GROUPS, self.channels // GROUPS, columns // self.channels)
         types = {
             **dict.fromkeys(("x", "residual", "gate", "dy", "dtotal"), Tensor((None, *row), element)),
             **dict.fromkeys(("mean", "rstd"), Tensor((None, 1), F32)),
-            **dict.fromkeys(("weight", "bias"), Tensor(row, element)),
+            **dict.fromkeys(("weight", "bias"), Tensor(by_column, element)),
             "smooth": Tensor(row, F32),
             "scale": Tensor((1,), F32),
             "table": Tensor((POSITIONS, HEAD), element),
             "positions": Tensor((None, 1, 1), I64),
         }
+        norms = {"layernorm": self.centred, "l2norm": self.l2, "groupnorm": self.channels}
         layer = Layer(
-            "layernorm" if self.centred else "l2norm" if self.l2 else "rmsnorm",
+            next((name for name, is_chosen in norms.items() if is_chosen), "rmsnorm"),
             None if self.l2 else self.eps,
             floor=self.eps if self.l2 else None,
+            activation="silu" if self.channels else None,
             round_sum=self.stores_sum,
             quant=Quantizer(self.codes, self.mx, group_size=self.group or None) if self.codes else None,
             rope="half" if self.rope else None,
@@ -166,6 +188,7 @@ VARIANTS = {
         Variant("qk_norm_rope_store", rope=True, stores=True),
         Variant("swiglu_fp8", swiglu=True, codes=E4M3),
         Variant("l2norm", l2=True),
+        Variant("groupnorm_silu", channels=128),
         Variant("rmsnorm_backward", backward=True),
         Variant("rmsnorm_add_backward", add=True, backward=True),
         Variant("layernorm_backward", centred=True, backward=True),

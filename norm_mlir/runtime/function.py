@@ -1,6 +1,7 @@
 """A compiled function: a list of kernel launches, and the checks on what callers pass to it."""
 
 import functools
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Sequence
@@ -45,7 +46,14 @@ class CallGraph:
     @functools.cached_property
     def writes_in_place(self) -> bool:
         """Whether kernels may write straight to `out`, which needs later steps to read only workspaces."""
-        return all(step.kernel.adds_slices for step in self.steps[1:])
+        return self.writer == len(self.steps) - 1 or all(step.kernel.adds_slices for step in self.steps[1:])
+
+    @functools.cached_property
+    def writer(self) -> int:
+        """The first step whose results are returned. A GroupNorm's statistics come before it."""
+        ends = itertools.accumulate(len(step.kernel.outputs) for step in self.steps)
+        first = min(self.returned, default=0) - len(self.arguments)
+        return next((number for number, end in enumerate(ends) if first < end), 0)
 
     def shapes(self, arguments: Iterable[Sizes], workspaces: bool = True) -> list[Sizes]:
         """Checks the arguments' shapes against each other, and returns the stored shape of every value.
@@ -195,8 +203,9 @@ class CompiledFunction:
 
     def _can_write(self, value: int, view: View, views: Sequence[View]) -> bool:
         """Returns whether a kernel can store `value` straight into `view`, and not through a copy."""
-        kernel, operands = self._graph.steps[0]
-        if (position := value - len(self._graph.arguments)) >= len(kernel.outputs):
+        *earlier, (kernel, operands) = self._graph.steps[: self._graph.writer + 1]
+        first = len(self._graph.arguments) + sum(len(step.kernel.outputs) for step in earlier)
+        if (position := value - first) >= len(kernel.outputs):
             return not view.needs_copy  # The first launch has read all the arguments by then.
         if position in kernel.caches and not are_same_elements(
             views[operands[kernel.caches[position]]], view

@@ -24,6 +24,7 @@ class KernelShapes:
         self.used = [position for position in program.used if position not in self.scalars]
         self.inputs, self.outputs = program.input_types, program.output_types
         self.summed, self.adds_slices = program.summed, program.adds_slices
+        self.pooled = program.pooled
         self._tables, self._grains = program.tables, program.output_grains
         self._resized, self._length = program.resized, program.shape[-1]
         self.caches = program.caches

@@ -9,6 +9,7 @@ except ModuleNotFoundError as _error:
 from norm_mlir.torch import _backends
 from norm_mlir.torch._api.functional import layer_norm, quantize, rms_norm
 from norm_mlir.torch._api.gating import gated_activation
+from norm_mlir.torch._api.group_norm import group_norm, instance_norm
 from norm_mlir.torch._api.heads import KVCache, qk_norm, qk_rope, store_kv
 from norm_mlir.torch._api.l2_norm import l2_norm
 from norm_mlir.torch._api.rope import qk_norm_rope, rope
@@ -27,7 +28,9 @@ __all__ = [
     "Quant",
     "RMSNorm",
     "gated_activation",
+    "group_norm",
     "import_model",
+    "instance_norm",
     "l2_norm",
     "layer_norm",
     "qk_norm",

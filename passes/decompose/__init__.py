@@ -6,8 +6,8 @@ import numpy as np
 
 from norm_mlir.dialect import elementwise, ops
 from norm_mlir.dialect.bindings import ir, math
-from norm_mlir.dialect.rewriting import before, clone_with, name_of, pattern, replace, walk
-from norm_mlir.dialect.types import BF16, F16, Tensor
+from norm_mlir.dialect.rewriting import before, clone_with, name_of, pattern, producer, replace, walk
+from norm_mlir.dialect.types import BF16, F16, Tensor, per_row, run_of, shape_of, tensor_type
 from norm_mlir.dialect.values import Value, constant, element_of, f32, fma, integer, select, with_element
 from norm_mlir.passes.base import tidy
 from norm_mlir.passes.decompose import quantization, rotary
@@ -21,14 +21,15 @@ class Decompose(KernelPass):
     """Rewrite each kernel as a row program.
 
     Needs the kernels of --norm-fuse. Leaves elementwise arith and math ops in f32, `norm.reduce`,
-    `norm.sum_rows`, `norm.broadcast`, `norm.gather` and `norm.store`, with an `arith.truncf` at each
-    rounding point.
+    `norm.sum_rows`, `norm.pool`, `norm.broadcast`, `norm.gather` and `norm.store`, with an `arith.truncf` at
+    each rounding point.
     """
 
     name = "norm-decompose"
 
     def rewrite_function(self, function: ir.OpView) -> None:
         compute_in_f32(function, constants=True)
+        _read_groups(function)
         for op in walk(function, *DECOMPOSED_NAMES):
             decompose(op)
         tidy(function)
@@ -44,11 +45,16 @@ def decompose(op: ops.NormOp) -> list[ir.Value]:
 
 
 def _rmsnorm(op: ops.NormOp, x: Value, *affine: Value) -> list[Value]:
+    rstd = _rstd(op, reduce("mean", x * x))
+    return [_weighted(op, x * rstd, *affine), rstd]
+
+
+def _rstd(op: ops.NormOp, mean_square: Value) -> Value:
     eps = op.option("eps")
-    rstd = Value(math.rsqrt((reduce("mean", x * x) + eps).ir))
+    rstd = Value(math.rsqrt((mean_square + eps).ir))
     if eps >= np.finfo(np.float32).smallest_normal:
         mark_normal(rstd)
-    return [_weighted(op, x * rstd, *affine), rstd]
+    return rstd
 
 
 def _l2norm(op: ops.NormOp, x: Value, *affine: Value) -> list[Value]:
@@ -70,14 +76,56 @@ def _weighted(op: ops.NormOp, y: Value, weight: Value | None = None, bias: Value
 
 
 def _layernorm(op: ops.NormOp, x: Value, *affine: Value) -> list[Value]:
+    mean = _mean(op, x)
+    y, rstd = _rmsnorm(op, x - mean, *affine)
+    return [y, mean, rstd]
+
+
+def _groupnorm(op: ops.NormOp, x: Value, *_: Value) -> list[Value]:
+    mean = _mean(op, x)
+    variance = reduce("variance", x, mean)
+    if ops.rows_in_group(shape_of(x.type)) > 1:
+        moments = [mean.ir, variance.ir]
+        mean, variance = (
+            Value(ops.Pool.create(moments, [mean.type], kind=k)[0]) for k in ("mean", "variance")
+        )
+    factor, affine = _rstd(op, variance), [_by_column(each, x) for each in list(op.operands)[1:]]
+    if affine:
+        factor *= affine[0]
+    return [fma(x - mean, factor, affine[1]) if affine[1:] else (x - mean) * factor]
+
+
+def _by_column(parameter: ir.Value, x: Value) -> Value:
+    """Returns a GroupNorm's weight or bias in f32, with one element for each row of x or for each column."""
+    shape, whole = shape_of(parameter.type), shape_of(x.type)
+    if run := run_of(shape, whole):
+        return _widened(_repeated(parameter, x.type, run).ir)
+    return _widened(parameter).broadcast(tensor_type(per_row(whole), f32()) if shape[-1] == 1 else x.type)
+
+
+def _repeated(runs: ir.Value, like: ir.Type, run: int) -> Value:
+    """Reads each element of a kernel's argument for `run` adjacent columns."""
+    column = ir.AffineExpr.get_floor_div(ir.AffineDimExpr.get(0), run)
+    return gather([runs], with_element(like, runs.type.element_type), column)
+
+
+@pattern("norm.broadcast")
+def _read_groups(op: ops.Broadcast) -> Value | None:
+    """Rewrites a broadcast by groups as a gather if it repeats an argument, which no reduction gave."""
+    source, run = op.operands[0], op.option("group_size")
+    if not run or producer(source) or not run_of(shape_of(source.type), shape_of(op.result.type)):
+        return None
+    return _repeated(source, op.result.type, run) if Value(source).is_float else None
+
+
+def _mean(op: ops.NormOp, x: Value) -> Value:
     mean = reduce("mean", x)
     if not _adds_up_exactly(Tensor.of(op.operands[0])):
         # With a small eps, rstd would magnify the rounding error in the mean of a constant row.
         ones, zeros = reduce("or", x), reduce("or", (x.bitcast(integer(32)) ^ -1).bitcast(f32()))
         is_constant = (ones.bitcast(integer(32)) & zeros.bitcast(integer(32))).equals(0)
         mean = select(is_constant, ones, mean)
-    y, rstd = _rmsnorm(op, x - mean, *affine)
-    return [y, mean, rstd]
+    return mean
 
 
 def _adds_up_exactly(x: Tensor) -> bool:
@@ -164,6 +212,7 @@ _RULES: dict[type, Callable[..., list[Value]]] = {
     ops.RMSNorm: _rmsnorm,
     ops.LayerNorm: _layernorm,
     ops.L2Norm: _l2norm,
+    ops.GroupNorm: _groupnorm,
     ops.RMSNormBackward: _rmsnorm_backward,
     ops.LayerNormBackward: _layernorm_backward,
     ops.FusedAdd: _fused_add,

@@ -114,7 +114,7 @@ def _recomputed(cluster: Cluster) -> list[ir.OpView]:
 
 def _has_other_length(source: ir.OpView, reader: ir.OpView) -> bool:
     """Returns whether `reader` picks columns from rows of another length, which must then lie in memory."""
-    if not isinstance(reader, ops.Slice | ops.Turn) or len(source.results) != 1:
+    if not isinstance(reader, ops.Slice | ops.Turn | ops.GroupNorm) or len(source.results) != 1:
         return False
     return shape_of(source.result.type)[-1] not in (1, shape_of(reader.result.type)[-1])
 

@@ -136,6 +136,8 @@ def _sums_clash(together: list[ir.OpView]) -> bool:
     """Returns whether the ops need sums over rows of two shapes, or read one. A kernel can do neither."""
     sums = [result for op in together if isinstance(op, ops.Backward) for result in op.sums]
     shapes = {shape_of(result.type) for result in sums}
+    if sums and any(isinstance(op, ops.GroupNorm) for op in together):  # Each splits a kernel its own way.
+        return True
     return len(shapes) > 1 or any(user in together for result in sums for user in users(result))
 
 

@@ -84,10 +84,20 @@ def raise_sites(
 
 
 def find_sites(
-    function: ir.OpView, *, f32_statistics: bool = False, take: str = NORMS, unseen: Unseen | None = None
+    function: ir.OpView,
+    *,
+    f32_statistics: bool = False,
+    take: str = NORMS,
+    unseen: Unseen | None = None,
+    trains: bool = False,
 ) -> Findings:
-    """Returns what `Raise` would do to `function`, block by block, and changes nothing."""
-    found = [find_in_graph(read_block(block), f32_statistics, take, unseen) for block in _blocks(function)]
+    """Returns what `Raise` would do to `function`, block by block, and changes nothing.
+
+    With `trains`, a GroupNorm that is written out is found as a LayerNorm, which has a gradient.
+    """
+    found = [
+        find_in_graph(read_block(block), f32_statistics, take, unseen, trains) for block in _blocks(function)
+    ]
     return Findings(
         tuple(site for each in found for site in each.sites),
         tuple(fusion for each in found for fusion in each.fusions),

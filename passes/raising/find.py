@@ -15,6 +15,8 @@ from norm_mlir.passes.raising.grow.regions import find_regions
 from norm_mlir.passes.raising.grow.seeds import find_seeds
 from norm_mlir.passes.raising.match.affine import Affine, left_outside, match_affine
 from norm_mlir.passes.raising.match.custom_scales import match_custom_scales
+from norm_mlir.passes.raising.match.folded_groups import match_folded_groups
+from norm_mlir.passes.raising.match.groups import GroupMatch, match_groups, require_adjacent_positions
 from norm_mlir.passes.raising.match.normalization import Core, match_core
 from norm_mlir.passes.raising.match.quantization import QuantMatch, match_quantization
 from norm_mlir.passes.raising.match.residual import Residual, match_residual
@@ -39,6 +41,7 @@ F32_STATISTICS = "f32-statistics"
 
 _SINGULAR = "it needs a gradient, and squares a square root, whose gradient is NaN where the statistic is 0"
 _NO_BACKWARD = "it needs a gradient, and an L2 norm has no backward kernel"
+_NO_GROUP_BACKWARD = "it needs a gradient, and GroupNorm and InstanceNorm have no backward kernel"
 
 _Saved = tuple[Node | None, ...]
 
@@ -62,7 +65,7 @@ class _NormMatch:
 
 
 def find_in_graph(
-    graph: NodeGraph, f32_statistics: bool, take: str, unseen: Unseen | None = None
+    graph: NodeGraph, f32_statistics: bool, take: str, unseen: Unseen | None = None, trains: bool = False
 ) -> Findings:
     misses = [NearMiss(*refused) for refused in graph.refused]
 
@@ -76,6 +79,7 @@ def find_in_graph(
     live = [node for node in graph.nodes if node.users or node.readers]
     statistics = find_statistics(live)
     norms: dict[Node, _NormMatch] = {}
+    groups: list[Site] = []
     explained: set[Node] = set()
     returned: set[Node | None] = set()
 
@@ -87,7 +91,12 @@ def find_in_graph(
     for node in filterfalse(reads_returned, live):
         said = len(misses)
         with explaining("norm"):
-            if core := match_core(node, statistics):
+            core = match_core(node, statistics)
+            if group := match_groups(core, trains) if core else match_folded_groups(node, statistics):
+                explained.add(group.core.rstd.reduction)
+                groups.append(_group_site(group, f32_statistics))
+                explained.update(group.nodes)
+            elif core:
                 for norm in _norms(core, f32_statistics):
                     norms[norm.affine.last] = norm
                     returned.update(norm.saved)
@@ -118,7 +127,7 @@ def find_in_graph(
             else:
                 explain_quantization(node, statistics, explained)
     misses[said:] = reversed(misses[said:])
-    sites = tuple(_sites(list(norms.values())))
+    sites = (*_sites(list(norms.values())), *groups)
     steps = [*dict.fromkeys(step for site in sites for step in site.steps), *quantisers]
     regions = find_regions(steps, find_seeds(live) if take == ROWS else (), graph, unseen)
     fused = {node for region in regions for node in region.nodes}
@@ -152,9 +161,25 @@ def _norms(core: Core, f32_statistics: bool) -> list[_NormMatch]:
     site = {*core.inner, *(node for affine in affines for node in affine.nodes)}
     is_saved = len(affines) == 1 and any(node and is_used(node, site) for node in saved)
     require_private((node for node in core.inner if not (is_saved and node in saved)), site)
-    if not f32_statistics:  # Last, so that the option is offered only where it would help.
-        require_unrounded(core.inner, "its statistics", f" (the option {F32_STATISTICS} allows f32 instead)")
+    _require_wide_statistics(core, f32_statistics)
     return [_NormMatch(core, affine, x, saved if is_saved else ()) for affine in affines]
+
+
+def _require_wide_statistics(core: Core, f32_statistics: bool) -> None:
+    """Is a norm's last check, so that the option is offered only where it would help."""
+    if not f32_statistics:
+        require_unrounded(core.inner, "its statistics", f" (the option {F32_STATISTICS} allows f32 instead)")
+
+
+def _group_site(group: GroupMatch, f32_statistics: bool) -> Site:
+    core, y, operands, nodes = group.core, group.last, group.operands, frozenset(group.nodes)
+    require_adjacent_positions(core)
+    require_private(core.inner, nodes)
+    _require_wide_statistics(core, f32_statistics)
+    results = (_result([y], group.image.rows, STORABLE[y.element], nodes),)
+    attributes, covers = {"eps": core.rstd.offset}, covered_ops(nodes, operands)
+    step = Step(ops.GroupNorm, operands, results, attributes, covers, y.op, core.product.op.location, nodes)
+    return Site((step,), _NO_GROUP_BACKWARD)
 
 
 def _saved(statistic: Statistic, core: Core) -> Node | None:

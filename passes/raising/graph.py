@@ -70,6 +70,8 @@ class Kind(enum.StrEnum):
     """Picks elements along `axis`."""
     JOIN = enum.auto()
     """Concatenates its operands along `axis`, and picks elements from the whole."""
+    TILE = enum.auto()
+    """Repeats the whole of a tensor that has one axis."""
     TURN = enum.auto()
     """A rotary embedding of x, cosines and sines, as `norm.turn` computes it."""
     ROTATE = enum.auto()

@@ -96,8 +96,11 @@ def choose(program: RowProgram, length: int, alignment: int, target: Target, pin
 def _cache_hint(program: RowProgram, target: Target) -> str:
     """Picks AITER's policy: x and the residual bypass the cache, and y stays for the next matmul.
 
-    A gather reads its row a second time, and a workspace has only just been written.
+    A gather reads its row a second time, and a workspace has only just been written. A kernel that keeps
+    only its rows' variances is followed by one that reads those rows again.
     """
+    if not program.streamed_outputs and any(op.option("kind") == "variance" for op in program.reductions):
+        return "none"
     streams = target.streams_by_default and not program.gathers and not program.adds_slices
     return "stream_residual" if streams else "none"
 

@@ -10,6 +10,7 @@ from norm_mlir.lowering.backends.to_llvm_dialect import convert_to_llvm, expand_
 from norm_mlir.lowering.expand import packing
 from norm_mlir.lowering.expand.bf16 import emulate_bf16, high_halves
 from norm_mlir.lowering.expand.gpu_math import intrinsic, lower_math
+from norm_mlir.lowering.expand.logistic import lower_logistic
 from norm_mlir.lowering.kernel_module import expect, functions_of
 from norm_mlir.lowering.threads.reduce import Combiner, lower_wave_reductions
 from norm_mlir.passes.base import Pass
@@ -44,6 +45,7 @@ class ToROCDL(Pass):
                     memory.keep_order(kernel, schedule)
                 if schedule.rows_per_block == 1:
                     memory.use_buffers(kernel, target)
+            lower_logistic(module, "llvm.amdgcn.exp2", "llvm.amdgcn.rcp")
             expand_arithmetic(module, _low_bytes, target.native_codes, _to_minifloats)
             if not target.native_maximum:
                 _clamp_by_median(module)

@@ -17,11 +17,13 @@ from norm_mlir.lowering.backends.to_llvm_dialect import convert_to_llvm, expand_
 from norm_mlir.lowering.expand import packing
 from norm_mlir.lowering.expand.bf16 import HIGH_HALF, emulate_bf16
 from norm_mlir.lowering.expand.gpu_math import intrinsic, lower_math
+from norm_mlir.lowering.expand.logistic import lower_logistic
 from norm_mlir.lowering.kernel_module import expect, functions_of
 from norm_mlir.lowering.threads.reduce import Combiner, lower_wave_reductions, repeats
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.schedule.record import Schedule
 
+_RECIPROCAL = "llvm.nvvm.rcp.approx.ftz.f"
 _WARP = 32
 _REDUX = {"maxui": "umax", "or": "or"}
 
@@ -42,12 +44,13 @@ class ToNVVM(Pass):
                     _wait_for_previous_kernel(kernel)
                 if blocks := schedule.blocks_per_unit:
                     kernel.attributes["nvvm.minctasm"] = integer_attribute(blocks, 32)
+            lower_logistic(module, "llvm.nvvm.ex2.approx.ftz.f32", _RECIPROCAL)
             expand_arithmetic(module, _low_bytes, target.native_codes, _to_fp8)
             if not target.native_bf16:
                 emulate_bf16(module)
             _widen_pairs(module)
             lower_wave_reductions(module, _WARP, _reduce if target.reduces_integers else _butterfly)
-            lower_math(module, rsqrt="llvm.nvvm.rsqrt.approx.ftz.f", reciprocal="llvm.nvvm.rcp.approx.ftz.f")
+            lower_math(module, rsqrt="llvm.nvvm.rsqrt.approx.ftz.f", reciprocal=_RECIPROCAL)
             convert_to_llvm(module, "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=true}")
             lower_cache_hints(module)
 

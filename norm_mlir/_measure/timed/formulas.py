@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from norm_mlir._measure.variants import Variant
+from norm_mlir._measure.variants import GROUPS, Variant
 from norm_mlir.dialect.types import E2M1, I8
 from norm_mlir.torch._execution.arrays import DTYPES
 
@@ -40,6 +40,10 @@ def evaluate(formula: Formula, *tensors: torch.Tensor) -> tuple[torch.Tensor, ..
         y = functional.silu(given["gate"]) * x
     elif variant.l2:
         y = functional.normalize(x if formula.native else x.float(), dim=-1, eps=variant.eps)
+    elif variant.channels:
+        image, bias = x.view(len(x), variant.channels, -1), given["bias"].flatten()
+        y = functional.silu(functional.group_norm(image, GROUPS, weight.flatten(), bias, variant.eps))
+        y = y.view(x.shape)
     elif variant.centred:
         y, *saved = torch.native_layer_norm(total, x.shape[-1:], weight, given["bias"], variant.eps)
     elif not formula.native:

@@ -119,7 +119,7 @@ class Sample:
 
     def __init__(self, case: Case, operands: Tensors) -> None:
         self._case, self._reference, shape = case, case.reference, case.shape
-        axis = max(range(-len(shape), -1), key=shape.__getitem__, default=None)
+        axis = max(range(-len(shape), -case.reference.joint_axes), key=shape.__getitem__, default=None)
         if any(result.layout in TILINGS for result in case.reference.results):
             axis = None
         by_row = [position for position in range(len(case.reference.results)) if position not in case.sums]

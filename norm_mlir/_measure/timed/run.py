@@ -150,9 +150,10 @@ class Bench:
                 )
             return partial(paged_cache.with_cache, partial(paged_cache.ours, variant))
         if variant and is_usual:
-            if not (variant.group or variant.rope or variant.post_norm or variant.backward):
+            is_other = variant.group or variant.rope or variant.post_norm or variant.backward
+            if variant.has_weight and not is_other:
                 return partial(_functional, variant)
-            if variant.backward and not takes_out:
+            if (variant.backward or not variant.has_weight) and not takes_out:
                 return lambda operands: partial(launch, case.text, operands)
         function = compile(case.text, target, tuning=self._tuning)[case.name]
         if variant and variant.rope:

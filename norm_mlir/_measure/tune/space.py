@@ -43,8 +43,9 @@ class Space:
                 step.run(self._module.operation)
             found = kernels(self._module.operation, AttachSchedule.name)
             programs = [RowProgram(kernel, AttachSchedule.name) for kernel in found]
-            # The launch that adds up a workspace is small, and takes no tuning.
-            (self._program,) = [program for program in programs if not program.adds_slices]
+            # The launch that adds up a workspace is small, and takes no tuning. Of a GroupNorm's two, this
+            # is the one that stores the result.
+            *_, self._program = [program for program in programs if not program.adds_slices]
             self.key = kernel_key(self._program)
             self._has_sums = bool(self._program.sums)
         self.default = self._schedule({})

@@ -68,7 +68,9 @@ def _has_history(node: fx.Node) -> bool:
 def _rewrite(expansion: Expansion, f32_statistics: bool, obstacle: str | None, report: GraphReport) -> None:
     with session() as context:
         shadow = Shadow(expansion.graph, context)
-        findings = find_sites(shadow.function, f32_statistics=f32_statistics, unseen=shadow.unseen)
+        findings = find_sites(
+            shadow.function, f32_statistics=f32_statistics, unseen=shadow.unseen, trains=True
+        )
         splicer = _TrainingSplicer(expansion, shadow)
         for miss in findings.near_misses:
             if miss.message.startswith("norm") and (node := shadow.node(miss.op)) in expansion.trained:

@@ -4,6 +4,7 @@ torch-mlir cannot import every graph that `torch.compile` makes. So only the ops
 are copied into a shadow graph, which takes whatever else they read and returns whatever else reads them.
 """
 
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Container
@@ -11,13 +12,14 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.passes.shape_prop import TensorMetadata
 
 from norm_mlir.dialect.bindings import fx_importer, ir
 from norm_mlir.dialect.rewriting import body_of
 from norm_mlir.passes.raising import TORCH_OPS, Unseen
 from norm_mlir.torch._compile.symbolic_sizes import keep_dynamic_axes, name_row_lengths, static
-from norm_mlir.torch._import.devices import node_importer
+from norm_mlir.torch._import.devices import SOURCES, node_importer
 
 _aten = torch.ops.aten
 ASSERTION = _aten._assert_tensor_metadata.default
@@ -84,7 +86,9 @@ class Shadow:
                     copies[source] = shadow.placeholder(f"input_{len(copies)}")
         for node in self.copied:
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: _fixed(each, copies[each]))
-            copies[node] = shadow.create_node("call_function", node.target, args, kwargs)
+            target, args = (_aten.view.default, args[:2]) if _is_plain_view(node) else (node.target, args)
+            copies[node] = shadow.create_node("call_function", target, args, kwargs)
+            copies[node].meta[SOURCES] = node.meta.get(SOURCES)
         for node, copy in copies.items():
             copy.meta["val"] = value = node.meta["val"]
             if isinstance(value, torch.Tensor):
@@ -106,8 +110,25 @@ def _fixed(node: fx.Node, copy: fx.Node) -> Any:
     return size if isinstance(size := static(node.meta["val"]), int) else copy
 
 
+def _is_plain_view(node: fx.Node) -> bool:
+    """Returns whether `node` is an `as_strided` that only reshapes, as in GroupNorm's decomposition."""
+    if node.target is not _aten.as_strided.default or len(node.args) != 3 or node.kwargs:
+        return False
+    old, new = node.all_input_nodes[0].meta["val"], node.meta["val"]
+    return all(map(_is_packed, (old, new))) and statically_known_true(old.numel() == new.numel())
+
+
+def _is_packed(tensor: torch.Tensor) -> bool:
+    """Returns whether `tensor` is known to be contiguous, without adding a guard."""
+    return all(
+        statically_known_true(size == 1)
+        or statically_known_true(stride == math.prod(tensor.shape[axis + 1 :]))
+        for axis, (size, stride) in enumerate(zip(tensor.shape, tensor.stride()))
+    )
+
+
 def _is_readable(node: fx.Node) -> bool:
-    target = node.target
+    target = _aten.view.default if _is_plain_view(node) else node.target
     if not isinstance(target, torch._ops.OpOverload) or str(target).removesuffix(".default") not in TORCH_OPS:
         return False
     value = node.meta.get("val")

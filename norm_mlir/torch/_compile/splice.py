@@ -85,11 +85,17 @@ class _Splicer:
             return _LATE_OPERAND
 
         numbers = {value: number for number, value in enumerate([*inputs, *results])}
+        fixed = any(step.is_a(ops.GroupNorm) for step in steps)  # Its groups' axes must stay static.
         body = [
-            Op(step.op, [numbers[o] for o in operands[step]], _result_types(step, rows), step.attributes)
+            Op(
+                step.op,
+                [numbers[o] for o in operands[step]],
+                _result_types(step, rows, fixed),
+                step.attributes,
+            )
             for step in steps
         ]
-        types = [_general(each.type, rows) for each in inputs]
+        types = [each.type if fixed else _general(each.type, rows) for each in inputs]
         editor, device = Editor(min(replaced)), replaced[0].meta["val"].device
         arguments = [_argument(editor, each, device) for each in inputs]
         try:
@@ -143,7 +149,9 @@ def _general(type_: Tensor, rows: Shape) -> Tensor:
     return replace(type_, shape=(_any_rows if has_all_rows else _any_columns)(type_.shape))
 
 
-def _result_types(step: Step, rows: Shape) -> list[Tensor]:
+def _result_types(step: Step, rows: Shape, is_fixed: bool) -> list[Tensor]:
+    if is_fixed:
+        return [result.type for result in step.results]
     if step.is_a(ops.LAYER_OPS):  # Its scales and statistics follow the rows too.
         return [replace(result.type, shape=_any_rows(result.type.shape)) for result in step.results]
     return [_general(result.type, rows) for result in step.results]

@@ -129,7 +129,7 @@ class Replay:
 
 
 class ReplayChain:
-    """Repeats a launch that leaves partial sums in workspaces, and then those that add them up."""
+    """Repeats a launch that leaves partial sums or statistics in memory, and then those that read them."""
 
     def __init__(self, steps: Sequence[tuple[Replay, Sequence[int]]], returned: Sequence[int]) -> None:
         """Each step has the numbers of its operands: the inputs come first, then each step's results."""
@@ -155,14 +155,17 @@ def replay_of(
     if any(0 in view.shape or view.needs_copy for view in views) or not all(map(torch.numel, results)):
         return None
     made = range(count, len(graph.names))
-    wanted = [value for value in made if graph.types[value].layout != PARTIAL_SUMS]
+    pooled = {step.operands[position] for step in graph.steps for position in step.kernel.pooled}
+    wanted = [value for value in made if graph.types[value].layout != PARTIAL_SUMS and value not in pooled]
     if not graph.writes_in_place or sorted(graph.returned) != wanted:
         return None
     if len(graph.steps) == 1:
         outputs = [graph.returned.index(value) for value in made]
         return _replay_step(graph.steps[0], inputs, results, outputs, place)
     shapes, given = graph.shapes(view.shape for view in views), dict(zip(graph.returned, results))
-    values = [given[v] if v in given else TORCH.empty(shapes[v], F32, place, PARTIAL_SUMS) for v in made]
+    values = [
+        given[v] if v in given else TORCH.empty(shapes[v], F32, place, graph.types[v].layout) for v in made
+    ]
     values, steps = [*inputs, *values], []
     for step in graph.steps:
         operands, outputs = [values[value] for value in step.operands], list(range(len(step.kernel.outputs)))

@@ -1,19 +1,28 @@
-"""Records in the IR on which device an op runs, where that decides how PyTorch rounds a scalar."""
+"""Records in the IR on which device an op runs, where that decides how PyTorch rounds a scalar.
+
+It also marks the norms of tensors whose last axis is strided, which no type shows.
+"""
 
 import functools
+import re
 from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
 from norm_mlir.dialect.bindings import fx_importer, ir
 from norm_mlir.dialect.rewriting import producer
 from norm_mlir.dialect.values import integer_attribute
-from norm_mlir.passes.raising.read.promotion import DEVICE, HOST_OPERAND, SATURATES
+from norm_mlir.passes.raising.read.promotion import DEVICE, HOST_OPERAND, SATURATES, STRIDED
 
 _aten = torch.ops.aten
 _MARKED = (_aten.add, _aten.sub, _aten.rsub, _aten.mul, _aten.div, _aten.addcmul, _aten.pow, _aten.std)
+_BY_CHANNEL = re.compile("(group|instance|batch)_?norm", re.IGNORECASE)
+
+SOURCES = "source_fn_stack"
+"""The key under which an FX node records the calls of the model that it came from."""
 
 
 def node_importer() -> Any:
@@ -24,11 +33,25 @@ def node_importer() -> Any:
             super().bind_node_value(node, value, result_index)
             if getattr(node.target, "overloadpacket", None) in _MARKED and (op := producer(value)):
                 _mark(node, op)
+            if _normalises_strided(node) and (op := producer(value)):
+                op.attributes[STRIDED] = ir.UnitAttr.get()
             dtype = getattr(node.meta.get("val"), "dtype", None)
             if dtype is torch.float8_e4m3fn and _casts_saturate() and (op := producer(value)):
                 op.attributes[SATURATES] = ir.UnitAttr.get()
 
     return Marking
+
+
+def _normalises_strided(node: fx.Node) -> bool:
+    """Returns whether `node` takes statistics of a strided tensor, or is a norm's own copy of one."""
+    packet = getattr(node.target, "overloadpacket", None)
+    call = (node.meta.get(SOURCES) or [(None, None)])[-1][1] if packet is _aten.clone else packet
+    if packet not in (_aten.var_mean, _aten.var, _aten.mean) and not _BY_CHANNEL.search(str(call)):
+        return False
+    x: Any = node.all_input_nodes[0].meta.get("val") if node.all_input_nodes else None
+    axes = zip(x.shape, x.stride()) if isinstance(x, torch.Tensor) else ()
+    strides = [stride for size, stride in axes if not statically_known_true(size == 1)]
+    return bool(strides) and not statically_known_true(strides[-1] == 1)
 
 
 @functools.cache

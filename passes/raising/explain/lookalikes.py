@@ -44,6 +44,7 @@ def explain_norm(node: Node, statistics: Statistics, explained: Container[Node])
         if not statistic and node.kind is Kind.MUL and not any(map(_inverts, steps)):
             continue
         statistics[reduction].require_rows()
+        statistics[reduction].require_static_axes()
         if not statistic:
             raise _unknown_step(steps, reduction, statistics, "its statistic")
         if not squared_rows(statistic, statistics):

@@ -1,4 +1,4 @@
-"""Explains why a single op that is a whole norm or quantiser, such as `aten.group_norm`, was not raised."""
+"""Explains why a single op that is a whole norm or quantiser, such as `aten.batch_norm`, was not raised."""
 
 import re
 
@@ -7,11 +7,13 @@ from norm_mlir.dialect.rewriting import producer
 
 _NORM, _QUANTISATION = "norm not raised", "quantisation not raised"
 _ONNX = "it is still an ONNX op; run norm-opt --convert-torch-onnx-to-torch first"
-_BY_CHANNEL = "it is one op that normalises channels over their positions, and norm ops take rows"
+_RUNNING = "it keeps running statistics"
+_SAVED = "its mean or its rstd is used, and a GroupNorm kernel stores neither"
 _WHOLE_QUANTISER = "it is one op, and only a quantiser that is written out as arithmetic is raised"
 
 _READABLE = ("layer_norm", "native_layer_norm", "rms_norm", "_fused_rms_norm")
 _BATCH_NORMS = {
+    "instance_norm": 5,
     "batch_norm": 5,
     "native_batch_norm": 5,
     "cudnn_batch_norm": 5,
@@ -22,8 +24,8 @@ _BATCH_NORMS = {
 }
 """The position of each batch norm's `training` operand. In inference they compute no statistics."""
 _REASONS = {
-    **{f"aten.{name}": f"{_NORM}: {_BY_CHANNEL}" for name in ("group_norm", "native_group_norm")},
-    **{f"aten.{name}": f"{_NORM}: {_BY_CHANNEL}" for name in ("instance_norm", *_BATCH_NORMS)},
+    **{f"aten.{name}": f"{_NORM}: {_SAVED}" for name in ("group_norm", "native_group_norm", *_BATCH_NORMS)},
+    **{f"aten._native_batch_norm_legit{end}": f"{_NORM}: {_RUNNING}" for end in ("", "_functional")},
     **{
         f"{name}{overload}": f"{_QUANTISATION}: {_WHOLE_QUANTISER}"
         for name, overloads in {
@@ -38,8 +40,10 @@ _REASONS = {
     },
 }
 
-REFUSED_OPS = frozenset(_REASONS) - {"aten.batch_norm", "aten._native_batch_norm_legit"}
-"""The refused ops that are pure. The two that are left out update their running statistics in place."""
+IMPURE_OPS = frozenset({"aten.batch_norm", "aten._native_batch_norm_legit"})
+"""The ops that may update their running statistics in place."""
+REFUSED_OPS = frozenset(_REASONS) - IMPURE_OPS
+"""The pure ops that get a near miss if they are not read."""
 
 
 def refusal(op: ir.OpView, name: str, reason: str) -> str | None:
@@ -58,4 +62,4 @@ def refusal(op: ir.OpView, name: str, reason: str) -> str | None:
         training = producer(op.operands[_BATCH_NORMS[short]], "torch.constant.bool")
         if training and not training.attributes["value"].value:
             return None
-    return _REASONS.get(name)
+    return f"{_NORM}: {reason}" if reason and name in _REASONS else _REASONS.get(name)

@@ -1,13 +1,13 @@
 """Relates the shapes of the model's tensors to a kernel's shape, across views and transposes."""
 
 from collections.abc import Container
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from norm_mlir.dialect.types import Shape, Tensor, with_rank
+from norm_mlir.dialect.types import I1, Shape, Tensor, run_of, with_rank
 from norm_mlir.passes.raising import shapes
 from norm_mlir.passes.raising.graph import HELD, REACH, Kind, Node, holds
-from norm_mlir.passes.raising.match.columns import along_rows
-from norm_mlir.passes.raising.match.tracing import as_operand, copies
+from norm_mlir.passes.raising.match.columns import along_channels, along_rows
+from norm_mlir.passes.raising.match.tracing import as_operand
 from norm_mlir.passes.raising.sites import Operand, Order
 
 
@@ -19,11 +19,6 @@ def is_copy(node: Node) -> bool:
     return source.value is not None and node.element in HELD and holds(node.element, source.element)
 
 
-def unexpanded(node: Node) -> Node:
-    source = copies(node, [Kind.BROADCAST])
-    return next((copy.operands[0] for copy in reversed(source) if copy.kind is Kind.BROADCAST), node)
-
-
 @dataclass(frozen=True)
 class Frame:
     """The layout of a model tensor that is a reshape or a transpose of the kernel's shape, `rows`."""
@@ -31,6 +26,8 @@ class Frame:
     rows: Shape
     shape: Shape
     order: Order = ()
+    has_channels: bool = field(default=False, compare=False)
+    """Whether the rows are a GroupNorm's, beside which a kernel also reads a value for each channel."""
 
     @property
     def is_valid(self) -> bool:
@@ -54,7 +51,7 @@ class Frame:
         elif order and copy.shape != copy.operands[0].shape:
             return None
         shape = copy.shape if forwards else copy.operands[0].shape
-        frame = Frame(self.rows, shape, () if list(order) == sorted(order) else order)
+        frame = replace(self, shape=shape, order=() if list(order) == sorted(order) else order)
         return frame if frame.is_valid else None
 
     def trace(self, node: Node, stops: Container[Node]) -> tuple[Node, "Frame"]:
@@ -73,6 +70,8 @@ class Frame:
             return self.rows
         if self.order:
             return shapes.permuted(sizes, shapes.inverse(self.order))
+        if self.has_channels and len(sizes) == len(self.shape):
+            return along_channels(sizes, self.shape, self.rows)
         if shapes.trimmed(self.shape) == shapes.trimmed(self.rows):
             return node.shape[-len(self.rows) :]
         return (1,) if shapes.count(sizes) == 1 else along_rows(sizes, self.shape, self.rows)
@@ -81,7 +80,7 @@ class Frame:
         """Returns `node` as an input of the kernel, or None if the kernel cannot read it."""
         shape = self.place(node)
         found = None if shape is None else as_operand(node, shapes.permuted(shape, self.order), HELD)
-        if shape is None or found is None:
+        if shape is None or found is None or (run_of(shape, self.rows) and found.type.element is I1):
             return None
         return Operand(found.source, Tensor(shape, found.type.element), self.order)
 

@@ -6,11 +6,12 @@ from dataclasses import replace
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.building import OpKind
-from norm_mlir.dialect.types import F32, I1, Element, Shape, Tensor
+from norm_mlir.dialect.types import F32, I1, Element, Shape, Tensor, run_of
 from norm_mlir.passes.raising.graph import COMPARISONS, HELD, Kind, Node, rounded
 from norm_mlir.passes.raising.grow.arithmetic import PICKS_COLUMNS, kernel_op
-from norm_mlir.passes.raising.grow.frames import Frame, unexpanded
+from norm_mlir.passes.raising.grow.frames import Frame
 from norm_mlir.passes.raising.grow.regions import Input, KernelRegion, Member, is_inner
+from norm_mlir.passes.raising.match.columns import unexpanded
 from norm_mlir.passes.raising.match.tracing import covered_ops
 from norm_mlir.passes.raising.sites import Fusion, Operand, Result, Step
 
@@ -114,6 +115,8 @@ class _Lister:
     def _compute(self, node: Node, frame: Frame, inner: dict[Node, Operand]) -> Operand:
         found_op, shape, element = kernel_op(node), frame.place(node), HELD[node.element]
         assert found_op is not None and shape is not None
+        if run_of(shape, frame.rows):  # A kernel can read a value for each channel, but not compute one.
+            shape = frame.rows
         if node.kind in PICKS_COLUMNS:
             return self._pick_columns(node, frame, Tensor(shape, element))
         terms = [
@@ -148,7 +151,8 @@ class _Lister:
                 "arith.constant", [], Tensor(shape, element), {"value": rounded(term, element.name)}
             )
         if term.type.shape != shape:
-            term = self._add(ops.Broadcast, [term], Tensor(shape, term.type.element), {})
+            runs = {"group_size": run} if (run := run_of(term.type.shape, shape)) else {}
+            term = self._add(ops.Broadcast, [term], Tensor(shape, term.type.element), runs)
         return term if term.type.element is I1 else self._converted(term, element)
 
     def _converted(self, operand: Operand, element: Element) -> Operand:

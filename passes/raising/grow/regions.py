@@ -14,7 +14,8 @@ from norm_mlir.dialect.types import Shape
 from norm_mlir.passes.fuse.clusters import MAX_NORM_OPS
 from norm_mlir.passes.raising.graph import RESHAPES, Kind, Node, NodeGraph
 from norm_mlir.passes.raising.grow.arithmetic import PICKS_COLUMNS, kernel_op
-from norm_mlir.passes.raising.grow.frames import Frame, is_copy, unexpanded
+from norm_mlir.passes.raising.grow.frames import Frame, is_copy
+from norm_mlir.passes.raising.match.columns import unexpanded
 from norm_mlir.passes.raising.match.tracing import Unseen, depends_on, in_order
 from norm_mlir.passes.raising.sites import Operand, Result, Step
 
@@ -120,14 +121,15 @@ def find_regions(
 
 def _of_step(step: Step, graph: NodeGraph) -> Member:
     rows, inputs = step.operands[0].type.shape, []
+    has_channels = step.is_a(ops.GroupNorm)
     for position, operand in enumerate(step.operands):
         source = operand.source.replaces[0] if isinstance(operand.source, Result) else operand.source
         node = None if isinstance(source, int | float) else graph.by_value[source]
         is_full = position == 0 or step.op is ops.FusedAdd
-        frame = Frame(rows, node.shape) if node and is_full else None
+        frame = Frame(rows, node.shape, (), has_channels) if node and is_full else None
         inputs.append(Input(Operand(source, operand.type), node, frame))
     outputs = tuple(graph.by_value[value] for result in step.results for value in result.replaces)
-    frame = None if step.is_a(ops.Quantization) else Frame(rows, outputs[0].shape)
+    frame = None if step.is_a(ops.Quantization) else Frame(rows, outputs[0].shape, (), has_channels)
     return Member(step, step.nodes, tuple(inputs), outputs, frame)
 
 

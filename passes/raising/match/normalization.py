@@ -111,7 +111,7 @@ def _core(
         raise Miss(product, "it centres the rows for their statistic or for their result, not both")
     nodes = (*squares.nodes, *found.nodes, *rstd.nodes, *between)
     core = Core(found.x, product, rstd.rows_of(numerator), rstd, found.mean, weight, nodes)
-    _check(core)
+    check_core(core)
     require_f32(set(nodes) - _inside_variance(squares, found, statistics), "its statistics")
     require_unrounded(between, "a product with the weight")
     return core
@@ -127,7 +127,7 @@ def _inside_variance(squares: Squares, centred: _Rows, statistics: Statistics) -
     return {*squares.nodes, *plain} - {*centred.nodes}
 
 
-def _check(core: Core) -> None:
+def check_core(core: Core) -> None:
     rstd, product = core.rstd, core.product
     rstd.require_formula(may_have_floor=core.may_be_l2)
     if not is_close(rstd.power, -0.5):

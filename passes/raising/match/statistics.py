@@ -11,6 +11,7 @@ from norm_mlir.passes.raising.match import facts
 from norm_mlir.passes.raising.match.tracing import Miss
 
 _SUM = "it takes a sum, not a mean, over rows of dynamic length"
+_DYNAMIC = "its rows have a dynamic length and are not one axis"
 _CLAMPS = "it clamps its statistic instead of adding an epsilon"
 
 
@@ -116,6 +117,11 @@ class Statistic:
         if self.length == 0:
             raise Miss(self.reduction, "its rows are empty")
 
+    def require_static_axes(self) -> None:
+        """Raises `Miss` if the reduction is over several axes, of which one is dynamic."""
+        if self.length is None and len(self.reduction.axes) > 1:
+            raise Miss(self.reduction, _DYNAMIC)
+
     def require_formula(self, may_have_floor: bool = False) -> None:
         """Raises `Miss` unless this is a power of a mean plus a constant, times a constant."""
         if self.flaw:
@@ -132,7 +138,7 @@ class Statistic:
         self.require_rows()
         whole, axes = self.reduction.operands[0].shape, self.reduction.axes
         if self.length is None and (len(axes) > 1 or whole != node.shape):
-            raise Miss(self.reduction, "its rows have a dynamic length and are not one axis")
+            raise Miss(self.reduction, _DYNAMIC)
         if (rows := shapes.as_rows(node.shape, self.shape, self.length)) is None:
             raise Miss(node, "its statistic is broadcast along another axis than the one it reduces")
         return rows

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 
 from norm_mlir.passes.raising import shapes
-from norm_mlir.passes.raising.explain.refusals import REFUSED_OPS
+from norm_mlir.passes.raising.explain.refusals import IMPURE_OPS, REFUSED_OPS
 from norm_mlir.passes.raising.graph import NARROW, SCALAR, TRUTH, WIDE, Kind, Node, Unreadable
-from norm_mlir.passes.raising.read import rearranging
+from norm_mlir.passes.raising.read import group_norms, rearranging
 from norm_mlir.passes.raising.read.promotion import AtenOp
 
 _F32_EPSILON = 2.0**-23
@@ -298,6 +298,7 @@ _ATEN: dict[str, _Reader] = {
     "native_layer_norm": _layer_norm,
     "rms_norm": lambda op, x, shape, weight, eps: _rms_norm(op, x, shape, weight, eps)[0],
     "_fused_rms_norm": _rms_norm,
+    **group_norms.READERS,
     "scalar_tensor": lambda op, number, *_: _filled(op, number),
     "full full_like": lambda op, _, number, *__: _filled(op, number),
     "ones ones_like": lambda op, *_: _filled(op, 1),
@@ -337,4 +338,4 @@ TORCH_OPS = {
     *REFUSED_OPS,
     *ROPE_OPS,
     *(name.removeprefix("torch.") for name in READERS if ".prim." not in name),
-}
+} - IMPURE_OPS

@@ -31,6 +31,8 @@ DEVICE = "norm.device"
 """The attribute of a torch op that names the type of its device, `cpu` or `cuda`."""
 HOST_OPERAND = "norm.host_operand"
 """The attribute that gives the position of a tensor that is on the host while its op is not."""
+STRIDED = "norm.strided"
+"""The attribute of a norm or a mean whose input's last axis is strided, or of a norm's copy of that."""
 SATURATES = "norm.saturates"
 """The attribute of a cast to fp8 that gives the largest code, and not NaN, for a value beyond it."""
 
