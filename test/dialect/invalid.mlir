@@ -522,3 +522,19 @@ func.func @f(%x: tensor<?x8xf32>, %slots: tensor<?xi64>) {
   %r = "norm.store"(%x, %x, %slots) : (tensor<?x8xf32>, tensor<?x8xf32>, tensor<?xi64>) -> tensor<?x8xf32>
   return
 }
+
+// -----
+
+func.func @dynamic_group(%x: tensor<2x?x2x8xf32>) {
+  // expected-error @+1 {{x must have 4 or more axes, the last 3 static and not empty}}
+  %y = "norm.groupnorm"(%x) {eps = 1.0 : f32} : (tensor<2x?x2x8xf32>) -> tensor<2x?x2x8xf32>
+  return
+}
+
+// -----
+
+func.func @uneven_channels(%x: tensor<2x1x1x8xf32>, %w: tensor<3xf32>) {
+  // expected-error @+1 {{weight must have a last axis that divides x's}}
+  %y = "norm.groupnorm"(%x, %w) {eps = 1.0 : f32} : (tensor<2x1x1x8xf32>, tensor<3xf32>) -> tensor<2x1x1x8xf32>
+  return
+}

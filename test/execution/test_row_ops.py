@@ -89,3 +89,25 @@ def test_l2norm_on_small_and_special_rows(machine, attributes):
     x[0], x[1], x[2, 7] = 0, x[1] / 100, np.nan
     (y,) = machine.check(text, x, weight)
     assert not y[0].any() and np.isnan(y[2]).all()
+
+
+def test_a_logistic_quotient_keeps_the_bounds_of_its_ops(machine):
+    text = """
+    !t = tensor<?x1024xf32>
+    func.func @f(%x: !t) -> !t {
+      %one = arith.constant 1.0 : f32
+      %ones = "norm.broadcast"(%one) : (f32) -> !t
+      %minus = arith.negf %x : !t
+      %power = math.exp %minus : !t
+      %sum = arith.addf %power, %ones : !t
+      %silu = arith.divf %x, %sum : !t
+      %y = "norm.rows"(%silu) : (!t) -> !t
+      return %y : !t
+    }"""
+    x = np.linspace(-110, 40, machine.rows(1024, 1024) * 1024, dtype=np.float32).reshape(-1, 1024)
+    x[0, :8] = 0, -0.0, np.inf, -np.inf, np.nan, 3e38, -3e38, 1e-40
+    machine.check(text, x)
+    if machine.simulated:
+        names = machine.launches[0].counts.mnemonics
+        assert any(name.startswith("v_exp_f32") for name in names)
+        assert not any(name.startswith("v_div_") for name in names)

@@ -213,7 +213,9 @@ def _is_one_kernel(case):
         outline(module := parse(case.text), "fused")
         kernel, *others = module.body.operations
         is_static = all(Tensor.of(each).shape[-1:] != (None,) for each in kernel.arguments)
-        return len(others) == 1 and is_static and "_backward" not in case.text
+        return (
+            len(others) == 1 and is_static and not any(op in case.text for op in ("_backward", "groupnorm"))
+        )
 
 
 EVERYWHERE = (

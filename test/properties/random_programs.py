@@ -97,17 +97,21 @@ def random_case(pick):
     """One to four ops, most of which take the result of an earlier one."""
     length = pick(pick((_LENGTHS,) * 7 + (_LONG,)))
     shape = [Axis(length, pick((True, True, True, False)))]
-    for _ in range(pick((1, 1, 1, 2, 2, 0, 3))):
+    is_image = shape[0].is_static and length > 1 and pick((False,) * 7 + (True,))
+    for axis in range(3 if is_image else pick((1, 1, 1, 2, 2, 0, 3))):
         room = _MOST_ELEMENTS // math.prod(axis.size or 1 for axis in shape)
-        shape.insert(0, Axis(pick([size for size in _BATCHES if size <= room]), pick((False, False, True))))
-    function = _Function(pick, tuple(shape))
+        in_group = is_image and axis < 2
+        sizes = [size for size in _BATCHES if in_group <= size <= room]
+        shape.insert(0, Axis(pick(sizes), in_group or pick((False, False, True))))
+    function = _Function(pick, tuple(shape), is_image)
     for _ in range(pick((1, 2, 2, 3, 3, 4))):
         function.add_op()
     return Case(function.text(), tuple(function.arguments), tuple(axis.size for axis in shape))
 
 
 class _Function:
-    def __init__(self, pick, shape):
+    def __init__(self, pick, shape, is_image):
+        self._is_image = is_image
         self._pick, self._shape, self._per_row = pick, shape, (*shape[:-1], _ONE)
         self.arguments, self._lines, self._results, self._read = [], [], [], set()
         self._rows, self._weights, self._statistics = [], [], []
@@ -119,6 +123,7 @@ class _Function:
         choices += [self._rope, self._rotate, self._turn] * (is_static and length % 2 == 0 and length <= 1024)
         choices += [self._marked, *[self._l2norm, self._slice] * is_static]
         choices += [self._store] * (is_static and length > 1 and len(self._shape) > 1)
+        choices += [self._groupnorm] * (len(choices) * self._is_image)
         self._pick(choices)()
         if self._results[-1] in self._rows and self._sometimes():
             self._rows.append(self._keep(self._elementwise(self._rows[-1])))
@@ -335,6 +340,14 @@ class _Function:
         attributes = [self._pick(("floor = 1.0e-12 : f32", "eps = 1.0e-6 : f32", "floor = 8.0 : f32"))]
         attributes += self._options(gain=["11.3 : f32"]) + self._weight_options(weight)
         self._rows.append(self._keep(*self._op("norm.l2norm", [x, *weight], [self._new_rows()], attributes)))
+
+    def _groupnorm(self):
+        x, length = self._some_rows(), self._shape[-1].size
+        runs = self._pick([count for count in (1, 2, 3, 8, length) if length % count == 0])
+        shape, element = self._shared(Axis(runs)), self._pick(_FLOATS)
+        affine = [self._argument(shape, element) for _ in range(self._pick((2, 1, 0)))]
+        results = self._op("norm.groupnorm", [x, *affine], [self._new_rows()], ["eps = 1.0e-5 : f32"])
+        self._rows.append(self._keep(*results))
 
     def _elementwise(self, x):
         def other():

@@ -266,8 +266,6 @@ def channels_first(image):
 
 LEFT = {
     "channels_first": (channels_first, "reduces axis 1 of a rank-4 tensor, not the last"),
-    "group_norm": (lambda image: F.group_norm(image, 2), "normalises channels over their positions"),
-    "instance_norm": (lambda image: F.instance_norm(image), "normalises channels over their positions"),
     "l2_by_columns": (lambda x: F.normalize(x, dim=0), "reduces axis 0"),
     "l2_with_ceiling": (lambda x: x / x.norm(2, -1, keepdim=True).clamp(max=2), "clamps its statistic"),
     "l1": (lambda x: x / x.norm(1, -1, keepdim=True), "neither the mean square"),
@@ -288,10 +286,7 @@ def test_what_is_left_gets_its_reason(name, backend):
     function, reason = LEFT[name]
     x = randn(2, 4, 3, 5) if "image" in inspect.signature(function).parameters else randn(4, N)
     _, kernels, reasons = compiled(function, backend, x)
-    if backend == "norm" and name in ("group_norm", "instance_norm"):  # Inductor writes these out as rows.
-        assert kernels == ["layernorm"]
-    else:
-        assert (kernels, [reason in each for each in reasons]) == ([], [True]), reasons
+    assert (kernels, [reason in each for each in reasons]) == ([], [True]), reasons
 
 
 def test_a_use_of_a_raised_norms_statistics_is_no_near_miss():
@@ -305,9 +300,8 @@ def test_a_use_of_a_raised_norms_statistics_is_no_near_miss():
     assert_close(found, restored(x))
 
 
-@pytest.mark.parametrize("name", ["channels_first", "group_norm", "instance_norm"])
-def test_what_is_left_in_training_gets_its_reason(name):
-    function, reason = LEFT[name]
+def test_what_is_left_in_training_gets_its_reason():
+    function, reason = LEFT["channels_first"]
     _, kernels, reasons = compiled(function, "norm_eager", randn(2, 4, 3, 5).requires_grad_())
     assert (kernels, [reason in each for each in reasons]) == ([], [True]), reasons
 
