@@ -5,13 +5,13 @@ import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self, TypeVar
 
 from norm_mlir.dialect.ops import GROUP_AXES, Placement, Role
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import PARTIAL_SUMS, TILINGS, Tensor, run_of
 from norm_mlir.passes.row_program import RowProgram
-from norm_mlir.passes.schedule.record import Schedule
+from norm_mlir.passes.schedule.record import KernelSchedule, Schedule
 
 _T = TypeVar("_T")
 _Kind = Literal[
@@ -83,8 +83,79 @@ class Cache:
     placement: Placement
 
 
+class KernelInterface:
+    """The base of each generator's calling convention."""
+
+    if TYPE_CHECKING:  # Each has these, as fields in an order of its own or as properties.
+
+        @property
+        def name(self) -> str: ...
+        @property
+        def inputs(self) -> tuple[Tensor, ...]: ...
+        @property
+        def outputs(self) -> tuple[Tensor, ...]: ...
+        @property
+        def used(self) -> tuple[int, ...]: ...
+        @property
+        def schedule(self) -> KernelSchedule: ...
+        @property
+        def rows_per_block(self) -> int: ...
+        @property
+        def max_rows(self) -> int: ...
+        @property
+        def arguments(self) -> tuple[Argument, ...]: ...
+        def alignment(self, pointer: Argument) -> int: ...
+        def grid(self, rows: int) -> Size: ...
+
+    @property
+    def parts(self) -> tuple[Self, ...]:
+        return (self,)
+
+    @property
+    def target(self) -> str:
+        return self.schedule.target
+
+    @property
+    def row_lengths(self) -> range:
+        """The row lengths that the kernel serves."""
+        return self.schedule.lengths
+
+    @property
+    def block(self) -> Size:
+        return self.schedule.block, 1, 1
+
+    @property
+    def shared_bytes(self) -> int:
+        """The dynamic shared memory (LDS) of a workgroup. Kernels on rows declare theirs statically."""
+        return 0
+
+    @property
+    def attributes(self) -> tuple[LaunchAttribute, ...]:
+        return ("programmatic_dependent_launch",) if self.schedule.dependent_launch else ()
+
+    @property
+    def max_workgroups(self) -> int:
+        return min(_MAX_THREADS // self.schedule.block, MAX_ROWS)
+
+    def geometry(self, rows: int) -> Geometry:
+        """Returns the geometry of a launch that covers `rows` rows."""
+        return Geometry(self.grid(rows), self.block, self.shared_bytes, self.attributes)
+
+    def tensor(self, pointer: Argument) -> Tensor:
+        return (self.inputs if pointer.kind == "input" else self.outputs)[pointer.index or 0]
+
+    def is_workspace(self, pointer: Argument) -> bool:
+        return self.tensor(pointer).layout == PARTIAL_SUMS
+
+    def pointers(self, inputs: Sequence[_T], outputs: Sequence[_T]) -> list[_T]:
+        """The tensors behind the pointer arguments, in order."""
+        return [*(inputs[position] for position in self.used), *outputs]
+
+
 @dataclass(frozen=True)
-class Interface:
+class Interface(KernelInterface):
+    """The calling convention of a kernel on rows."""
+
     name: str
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
@@ -120,10 +191,6 @@ class Interface:
             tuple(Cache(i, program.caches[i], op.placement) for i, op in program.stores.items()),
         )
 
-    @property
-    def parts(self) -> tuple["Interface", ...]:
-        return (self,)
-
     def inputs_with(self, *roles: Role) -> tuple[int, ...]:
         return tuple(position for position, role in enumerate(self.roles) if role in roles)
 
@@ -140,37 +207,11 @@ class Interface:
         return Role.DESTINATION if pointer.kind == "output" else self.roles[pointer.index or 0]
 
     @property
-    def target(self) -> str:
-        return self.schedule.target
-
-    @property
-    def row_lengths(self) -> range:
-        """The row lengths that the kernel serves."""
-        return self.schedule.lengths
-
-    @property
     def rows_per_block(self) -> int:
         return self.schedule.rows_per_block
 
-    @property
-    def block(self) -> Size:
-        return self.schedule.block, 1, 1
-
-    @property
-    def shared_bytes(self) -> int:
-        """The dynamic shared memory (LDS) of a workgroup. Kernels on rows declare theirs statically."""
-        return 0
-
-    @property
-    def attributes(self) -> tuple[LaunchAttribute, ...]:
-        return ("programmatic_dependent_launch",) if self.schedule.dependent_launch else ()
-
     def grid(self, rows: int) -> Size:
         return ceil_div(rows, self.rows_per_block), 1, 1
-
-    def geometry(self, rows: int) -> Geometry:
-        """Returns the geometry of a launch that covers `rows` rows."""
-        return Geometry(self.grid(rows), self.block, self.shared_bytes, self.attributes)
 
     @functools.cached_property
     def arguments(self) -> tuple[Argument, ...]:
@@ -200,12 +241,6 @@ class Interface:
             *(stride for pointer in pointers for stride in self.strides(pointer)),
             *[Argument("first_block")] * self.is_part,
         )
-
-    def tensor(self, pointer: Argument) -> Tensor:
-        return (self.inputs if pointer.kind == "input" else self.outputs)[pointer.index or 0]
-
-    def is_workspace(self, pointer: Argument) -> bool:
-        return self.tensor(pointer).layout == PARTIAL_SUMS
 
     def is_table(self, pointer: Argument) -> bool:
         return self.role(pointer) is Role.TABLE
@@ -254,14 +289,10 @@ class Interface:
         vector = width * element.size // element.per_byte if self.grain(pointer) == 1 else 1
         return max(element.size, math.gcd(schedule.alignment, vector))
 
-    def pointers(self, inputs: Sequence[_T], outputs: Sequence[_T]) -> list[_T]:
-        """The tensors behind the pointer arguments, in order."""
-        return [*(inputs[position] for position in self.used), *outputs]
-
     @property
     def max_rows(self) -> int:
         """The most rows that one launch may cover."""
-        most = min(_MAX_THREADS // math.prod(self.block) * self.rows_per_block, MAX_ROWS)
+        most = min(self.max_workgroups * self.rows_per_block, MAX_ROWS)
         return most - most % self.row_multiple
 
     @property
@@ -309,5 +340,9 @@ class JointInterface(NamedTuple):
         return min(part.max_rows for part in self.parts) // (2 * len(self.parts))
 
 
-Convention = Interface | JointInterface
+Convention = KernelInterface | JointInterface
 """What a back end or a driver needs to know about a kernel of any kind."""
+
+
+def row_parts(convention: Convention) -> tuple[Interface, ...]:
+    return tuple(part for part in convention.parts if isinstance(part, Interface))

@@ -23,6 +23,8 @@ _ROWS = Rows(is_part=True)
 
 
 class Joint:
+    record = Schedule
+
     def schedule(self, kernel: ir.OpView, options: ScheduleOptions) -> None:
         with parts_of(kernel) as parts:
             if SCHEDULES in kernel.attributes:

@@ -12,13 +12,19 @@ from norm_mlir.dialect.errors import unknown
 from norm_mlir.lowering.abi import Convention
 from norm_mlir.lowering.joint import Joint
 from norm_mlir.lowering.rows.kind import Rows
+from norm_mlir.lowering.tiles.kind import ATTENTION, MERGE
 from norm_mlir.passes.kernels import KIND, KernelPass
 from norm_mlir.passes.parts import JOINT
 from norm_mlir.passes.schedule import ScheduleOptions
+from norm_mlir.passes.schedule.record import KernelSchedule
 from norm_mlir.passes.targets import Target
 
 
 class KernelKind(Protocol):
+    @property
+    def record(self) -> type[KernelSchedule]:
+        """The class of the schedule that each of its functions has from --norm-to-vector on."""
+
     def schedule(self, kernel: ir.OpView, options: ScheduleOptions) -> None:
         """Attaches a schedule to a kernel on tensors, or checks that the one it has fits `options`."""
 
@@ -32,7 +38,7 @@ class KernelKind(Protocol):
         """Builds, from a function that `emit` made, the `gpu.func` that one thread runs."""
 
 
-KINDS: dict[str, KernelKind] = {"rows": Rows(), JOINT: Joint()}
+KINDS: dict[str, KernelKind] = {"rows": Rows(), JOINT: Joint(), "attention": ATTENTION, "merge": MERGE}
 
 
 def kind_of(kernel: ir.OpView) -> KernelKind:
@@ -40,6 +46,10 @@ def kind_of(kernel: ir.OpView) -> KernelKind:
     if name not in KINDS:
         raise IRError.at(kernel, unknown("kind of kernel", name, KINDS))
     return KINDS[name]
+
+
+def schedule_of(function: ir.OpView, pass_name: str) -> KernelSchedule:
+    return kind_of(function).record.of(function, pass_name)
 
 
 def keep_kind(old: ir.OpView, new: ir.OpView) -> None:

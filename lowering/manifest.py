@@ -3,9 +3,10 @@
 import dataclasses
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
-from norm_mlir.lowering.abi import Argument, Cache, Convention, JointInterface
+from norm_mlir.lowering.abi import Argument, Cache, Convention, Interface, JointInterface
+from norm_mlir.lowering.tiles.interface import TileInterface
 
 VERSION = 1
 
@@ -60,12 +61,25 @@ def _kernel(interface: Convention) -> dict[str, Any]:
         **({"attributes": interface.attributes} if interface.attributes else {}),
         "max_rows": interface.max_rows,
         "args": [entry(argument) for argument in interface.arguments],
-        "summed_axes": interface.summed,
-        **({"caches": list(map(_cache, interface.caches))} if interface.caches else {}),
-        "x": interface.x,
+        **(
+            _of_tiles(interface)
+            if isinstance(interface, TileInterface)
+            else _of_rows(cast(Interface, interface))
+        ),
         "inputs": [tensor(Argument("input", i)) for i in range(len(interface.inputs))],
         "outputs": [tensor(Argument("output", i)) for i in range(len(interface.outputs))],
     }
+
+
+def _of_rows(interface: Interface) -> dict[str, Any]:
+    caches = {"caches": list(map(_cache, interface.caches))} if interface.caches else {}
+    return {"summed_axes": interface.summed, **caches, "x": interface.x}
+
+
+def _of_tiles(interface: TileInterface) -> dict[str, Any]:
+    program, schedule = interface.program, dataclasses.asdict(interface.schedule)
+    results = {role: position for position, role in enumerate(program.results)}
+    return {"kind": program.kind, "operands": program.operands, "results": results, "schedule": schedule}
 
 
 def _cache(cache: Cache) -> dict[str, Any]:

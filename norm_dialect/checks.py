@@ -136,6 +136,11 @@ def whole(least: int) -> AttributeCheck:
     return check
 
 
+def unit(name: str, attribute: ir.Attribute) -> None:
+    if not isinstance(attribute, ir.UnitAttr):
+        raise Invalid(f"'{name}' takes no value, and is either there or left out, but is {attribute}")
+
+
 def float_type(name: str, attribute: ir.Attribute) -> None:
     names = [element.name for element in FLOATS]
     if not isinstance(attribute, ir.TypeAttr) or str(attribute.value) not in names:

@@ -93,6 +93,8 @@ BYTE = Element("ui8", "uint8", 1)
 """The storage type of two 4-bit codes, with the even one in the low nibble. No op takes it."""
 
 FLOATS = (F32, F16, BF16)
+LOWEST = {F32: (2.0**-23 - 2) * 2.0**127, F16: -65504.0, BF16: (2.0**-7 - 2) * 2.0**127}
+"""The most negative finite number of each."""
 INTEGERS = (I1, I8, I16, I32, I64)
 CODES = (I8, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, E2M1)
 ELEMENTS = {element.name: element for element in (*FLOATS, *CODES, *INTEGERS, E8M0, BYTE)}

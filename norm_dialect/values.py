@@ -45,7 +45,7 @@ def with_element(type_: ir.Type, element: ir.Type) -> ir.Type:
 
 def _binary(floats: Any, integers: Any, swap: bool = False) -> Callable[["Value", Operand], "Value"]:
     def operator(self: "Value", other: Operand) -> "Value":
-        operands = _unify(other, self) if swap else _unify(self, other)
+        operands = unify(other, self) if swap else unify(self, other)
         return Value((floats if self.is_float else integers)(*operands))
 
     return operator
@@ -95,6 +95,7 @@ class Value:
     __lshift__ = _binary(None, arith.shli)
     __rshift__ = _binary(None, arith.shrui)
     __lt__ = _compare("OLT", "slt")
+    __le__ = _compare("OLE", "sle")
     __gt__ = _compare("OGT", "sgt")
     __ge__ = _compare("OGE", "sge")
     equals = _compare("OEQ", "eq")
@@ -173,25 +174,33 @@ def elementwise(function: Callable[[Value], Value], value: Value) -> Value:
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
-    return Value(math.fma(*_unify(a, b, c)))
+    return Value(math.fma(*unify(a, b, c)))
 
 
 def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     if not isinstance(if_true, Value) and not isinstance(if_false, Value):
         if_true = constant(if_true, with_element(condition.type, f32()))
-    first, second = _unify(if_true, if_false)
+    first, second = unify(if_true, if_false)
+    if _is_tile(condition.type):
+        return Value(arith.select(*unify(condition, Value(first), Value(second))))
     shaped = isinstance(condition.type, ir.ShapedType)
     return Value(arith.select((condition.broadcast(first.type) if shaped else condition).ir, first, second))
 
 
-def _unify(*operands: Operand) -> list[ir.Value]:
-    """Broadcasts the operands to one shape: the first vector's, or the first full-row tensor's."""
+def unify(*operands: Operand) -> list[ir.Value]:
+    """Broadcasts the operands to one shape: the first vector's or full-row tensor's, or all the tiles'."""
     types = [operand.type for operand in operands if isinstance(operand, Value)]
     like = max(types, key=_extent)
+    if tiles := [type_.shape for type_ in types if _is_tile(type_)]:
+        like = ir.VectorType.get([max(sizes) for sizes in zip(*tiles)], like.element_type)
     return [
         (operand.broadcast(like) if isinstance(operand, Value) else constant(operand, like)).ir
         for operand in operands
     ]
+
+
+def _is_tile(type_: ir.Type) -> bool:
+    return isinstance(type_, ir.VectorType) and type_.rank == 2
 
 
 def _extent(type_: ir.Type) -> tuple[bool, bool]:

@@ -17,11 +17,13 @@ from norm_mlir.passes.kernels import PARTS, is_kernel, require_kernels
 from norm_mlir.passes.parts import parts_of
 from norm_mlir.passes.schedule.pins import Tuning
 from norm_mlir.passes.schedule.tuning_file import as_tuning
+from norm_mlir.passes.tile_program import is_tiled
 from norm_mlir.runtime.call_graph import GraphReader, argument_names
 from norm_mlir.runtime.function import CompiledFunction
 from norm_mlir.runtime.joint_kernel import JointKernel
-from norm_mlir.runtime.kernel import JitKernel
+from norm_mlir.runtime.kernel import JitKernel, Kernel
 from norm_mlir.runtime.machine import Machine, default_target
+from norm_mlir.runtime.tile_kernel import tile_kernel
 
 
 class UnknownFunctionError(NormError, KeyError):
@@ -83,7 +85,9 @@ class Program(Mapping[str, CompiledFunction]):
         return f"<norm_mlir program for {self.target}: {', '.join(self._listed)}>"
 
 
-def _kernel(function: ir.OpView, machine: Machine, source: Source, tuning: Tuning) -> JitKernel:
+def _kernel(function: ir.OpView, machine: Machine, source: Source, tuning: Tuning) -> Kernel:
+    if is_tiled(function):
+        return tile_kernel(function, machine, source, tuning)
     if PARTS not in function.attributes:
         return JitKernel(function, machine, source, tuning)
     with parts_of(function) as parts:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from norm_mlir.dialect.bindings import func, ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.limits import MAX_KERNEL_OPS
-from norm_mlir.dialect.ops import LAYER_OPS, Store
+from norm_mlir.dialect.ops import LAYER_OPS, Store, TileOp
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, users, walk
 from norm_mlir.passes.base import FunctionPass
 
@@ -19,8 +19,8 @@ PARTS = "norm.parts"
 """On a joint kernel: for each of its parts, how many of the arguments and of the results belong to it."""
 
 LAYER_OP_NAMES = tuple(op.OPERATION_NAME for op in LAYER_OPS)
-DECOMPOSED_NAMES = tuple(name for name in LAYER_OP_NAMES if name != Store.OPERATION_NAME)
-"""The layer ops that a row program cannot hold."""
+DECOMPOSED_NAMES = tuple(op.OPERATION_NAME for op in LAYER_OPS if not issubclass(op, Store | TileOp))
+"""The layer ops that --norm-decompose expands."""
 
 
 def is_kernel(op: ir.OpView) -> bool:

@@ -13,6 +13,7 @@ from norm_mlir.passes.kernels import KernelPass
 from norm_mlir.passes.parts import parts_of
 from norm_mlir.passes.row_ops import IN_RANGE, SHRINK, reduce, spread
 from norm_mlir.passes.row_program import RowProgram
+from norm_mlir.passes.tile_program import is_tiled
 
 
 class MergeReductions(KernelPass):
@@ -25,6 +26,8 @@ class MergeReductions(KernelPass):
     name = "norm-merge-reductions"
 
     def rewrite_function(self, function: ir.OpView) -> None:
+        if is_tiled(function):
+            return
         with parts_of(function) as parts:
             for part in parts:
                 RowProgram(part, self.name)  # Refuses any other stage.

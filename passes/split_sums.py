@@ -10,6 +10,7 @@ from norm_mlir.dialect.types import F32, PARTIAL_SUMS, Tensor, shape_of
 from norm_mlir.dialect.values import Value, f32, with_element
 from norm_mlir.passes.base import Pass, tidy
 from norm_mlir.passes.kernels import KERNEL, add_kernel, kernels, name_kernel, require_decomposed
+from norm_mlir.passes.split_attention import split_attention
 from norm_mlir.passes.split_groups import split_groups
 
 
@@ -18,7 +19,8 @@ class SplitSums(Pass):
 
     Needs row programs. Leaves a plain function in such a kernel's place, which calls two kernels: `_rows`
     leaves f32 partial sums in a workspace, one for each slice of the batch, and `_sums` adds those up.
-    A GroupNorm whose groups have several rows becomes the kernels `_moments` and `_apply` in the same way.
+    A GroupNorm whose groups have several rows becomes the kernels `_moments` and `_apply` in the same way,
+    and attention the kernels `_splits` and `_merge`.
     """
 
     name = "norm-split-sums"
@@ -27,7 +29,10 @@ class SplitSums(Pass):
         symbols_of = functools.cache(ir.SymbolTable)
         for kernel in kernels(op, self.name):
             require_decomposed(kernel, self.name)
-            if any(not total.is_partial for total in walk(kernel, "norm.sum_rows")):
+            if walk(kernel, ops.Attention.OPERATION_NAME):
+                with before(kernel):
+                    split_attention(kernel, symbols_of(kernel.parent))
+            elif any(not total.is_partial for total in walk(kernel, "norm.sum_rows")):
                 with before(kernel):
                     _split(kernel, symbols_of(kernel.parent))
             else:

@@ -9,13 +9,14 @@ import re
 import struct
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, cast
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.rewriting import symbol_of
-from norm_mlir.lowering.abi import Convention, Interface
+from norm_mlir.lowering.abi import Convention, KernelInterface
 from norm_mlir.lowering.kernel_module import functions_of, kernel_modules, target_of
-from norm_mlir.passes.schedule.record import SCHEDULE, Schedule
+from norm_mlir.passes.schedule.record import SCHEDULE
 
 _COMMENT = re.compile(r"norm-mlir kernel (\w+): (.*)")
 
@@ -38,7 +39,7 @@ def _facts_of(interface: Convention) -> dict[str, str]:
     return {key: "+".join(values) if len(set(values)) > 1 else values[0] for key, values in listed.items()}
 
 
-def _facts_of_part(interface: Interface) -> dict[str, str]:
+def _facts_of_part(interface: KernelInterface) -> dict[str, str]:
     schedule, lengths = interface.schedule, interface.schedule.lengths
     arguments = (f"{interface.tensor(a).element}*" if a.is_pointer else a.kind for a in interface.arguments)
     return {
@@ -47,7 +48,7 @@ def _facts_of_part(interface: Interface) -> dict[str, str]:
         "row_length": f"{lengths[0]}..{lengths[-1]}/{lengths.step}" if lengths[1:] else str(lengths[0]),
         "alignment": str(schedule.alignment),
         "block": str(schedule.block),
-        "rows_per_block": str(schedule.rows_per_block),
+        "rows_per_block": str(interface.rows_per_block),
     }
 
 
@@ -75,7 +76,7 @@ def check_interfaces(found: Sequence[Convention], wanted: Convention) -> None:
     for new, old in itertools.zip_longest(found[0].parts, wanted.parts):
         if not new or not old:
             raise NormError(f"its {wanted.name} must have {len(wanted.parts)} parts")
-        if replace(new, schedule=old.schedule) != old:
+        if type(new) is not type(old) or replace(cast(Any, new), schedule=old.schedule) != old:
             types = (", ".join(map(str, tensors)) for tensors in (old.inputs, old.outputs))
             raise NormError("its {} must have the arguments ({}) and results ({})".format(old.name, *types))
 
@@ -86,7 +87,7 @@ def check_lowered(module: ir.Module, interface: Convention) -> None:
         check_facts({"target": target_of(nested).name}, interface)
         for function, part in itertools.product(functions_of(nested), interface.parts):
             scheduled = symbol_of(function) == part.name and SCHEDULE in function.attributes
-            if scheduled and Schedule.of(function, "norm-to-gpu") != part.schedule:
+            if scheduled and type(part.schedule).of(function, "norm-to-gpu") != part.schedule:
                 raise NormError(f"it has another {SCHEDULE}; change that in the stage 'scheduled'")
 
 

@@ -71,7 +71,13 @@ def emulate_bf16(root: ir.OpView, narrow: Callable[[Value], Value] = high_halves
     _round_constants(root)
     widenings = [op for op in walk(root, "arith.extf") if element_of(op.operands[0].type) == bf16]
     roundings = [op for op in walk(root, "arith.truncf") if element_of(op.result.type) == bf16]
+    products = [op for op in walk(root, "amdgpu.mfma", "amdgpu.wmma") if Value(op.sourceA).element == bf16]
     retype(root, lambda type_: with_element(type_, integer(16)) if element_of(type_) == bf16 else type_)
+    for op in products:  # A matrix instruction takes its format from its operands' type.
+        with before(op):
+            op.operands[0], op.operands[1] = (
+                Value(each).bitcast(bf16).ir for each in (op.sourceA, op.sourceB)
+            )
     words: dict[ir.Value, Value] = {}
     for op in roundings:
         with before(op):

@@ -1,4 +1,4 @@
-"""Computes quotients such as SiLU and the sigmoid on a GPU's fast units."""
+"""Computes softmax weights, and quotients such as SiLU and the sigmoid, on a GPU's fast units."""
 
 import math
 from collections.abc import Callable
@@ -10,10 +10,20 @@ from norm_mlir.dialect.rewriting import pattern, producer
 from norm_mlir.dialect.values import Value, elementwise, fma, number_of
 from norm_mlir.lowering.expand.gpu_math import intrinsic
 
+APPROXIMATE = "norm.approximate"
+"""On `math.exp2`: an error of two ulps does no harm, nor does flushing a subnormal result to zero."""
+
 _LN2_HIGH = float(np.float32(math.log(2)))
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _SCALE = 0.25
 """Scales the denominator, whose reciprocal the fast unit would flush to zero from 2^126 on."""
+
+
+@pattern("math.exp2")
+def lower_approximate(op: ir.OpView, exp2: str) -> Value | None:
+    if APPROXIMATE not in op.attributes:
+        return None
+    return elementwise(lambda value: intrinsic(exp2, [value]), Value(op.operands[0]))
 
 
 @pattern("arith.divf")

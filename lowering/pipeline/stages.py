@@ -12,7 +12,7 @@ from norm_mlir.dialect.context import session
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.types import ELEMENTS
 from norm_mlir.lowering import environment
-from norm_mlir.lowering.abi import Convention
+from norm_mlir.lowering.abi import Convention, Interface, JointInterface
 from norm_mlir.lowering.backends import backend_of
 from norm_mlir.lowering.dump_and_insert.run import inspect_module, inspect_stages
 from norm_mlir.lowering.kinds import AttachSchedule
@@ -31,6 +31,7 @@ from norm_mlir.lowering.pipeline.compilation import (
     Stage,
     run,
 )
+from norm_mlir.lowering.tiles.interface import AttentionInterface, MergeInterface
 from norm_mlir.lowering.to_vector import ToVector
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.decompose import Decompose
@@ -51,7 +52,9 @@ _MODULE_STAGES: tuple[Stage, ...] = (
 def _kernel_stages(options: ScheduleOptions) -> tuple[Stage, ...]:
     """Returns the stages that take each kernel by itself."""
     backend = backend_of(find_target(options.target))
-    schedule = AttachSchedule(options.target, options.alignment, options.row_length, options.tuning)
+    schedule = AttachSchedule(
+        options.target, options.alignment, options.row_length, options.tuning, options.tile_rows
+    )
     assembly, binary = backend.assembly_ending, backend.binary_ending
     return (
         OfKernel("merged", ".4-merged.mlir", MergeReductions()),
@@ -95,7 +98,22 @@ class Build:
     """The time that each stage took. On a cache hit, the only entry is `cache`."""
 
 
-_DECODER = msgspec.msgpack.Decoder(Build, dec_hook=lambda _, name: ELEMENTS[name])
+_CONVENTIONS: dict[str, Any] = {
+    each.__name__: each for each in (Interface, JointInterface, AttentionInterface, MergeInterface)
+}
+
+
+def _encode(built: Build) -> bytes:
+    interfaces = [(type(each).__name__, each) for each in built.interfaces]
+    return msgspec.msgpack.encode((built.products, interfaces), enc_hook=str)
+
+
+def _decode(data: bytes) -> Build:
+    products, named = msgspec.msgpack.decode(data)
+    found = (
+        msgspec.convert(each, _CONVENTIONS[n], dec_hook=lambda _, name: ELEMENTS[name]) for n, each in named
+    )
+    return Build(products, tuple(found))
 
 
 def build(
@@ -123,7 +141,7 @@ def build(
         start, inspecting = time.perf_counter(), environment.inspection()
         key = _key(module, options, wanted) if cached else None
         if key and not inspecting and (data := cache.load(key)):
-            return replace(_DECODER.decode(data), seconds={"cache": time.perf_counter() - start})
+            return replace(_decode(data), seconds={"cache": time.perf_counter() - start})
         job = Compilation(module, backend_of(target))
         if inspecting:
             stages = inspect_stages(job, stages, of_kernel, wanted)
@@ -132,7 +150,7 @@ def build(
         job.products["manifest"] = manifest(target.name, job.interfaces)
     built = Build({name: job.products[name] for name in sorted(wanted)}, job.interfaces, job.seconds)
     if key and not job.inserted:
-        cache.store(key, msgspec.msgpack.encode(built, enc_hook=str))
+        cache.store(key, _encode(built))
     return built
 
 

@@ -1,6 +1,5 @@
 """Rows as a kind of kernel: each row is computed by itself, by one thread or one group of threads."""
 
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,16 +8,17 @@ from dataclasses import dataclass, replace
 from norm_mlir.dialect.bindings import func, ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.dialect.values import Value, f32, index, loop
+from norm_mlir.dialect.values import Value, index, loop
 from norm_mlir.lowering.abi import Argument, Interface
-from norm_mlir.lowering.rows.addresses import Addresses, memory_element
+from norm_mlir.lowering.declaring import check_name, check_pinned, declare
+from norm_mlir.lowering.rows.addresses import Addresses
 from norm_mlir.lowering.rows.emitter import RowEmitter
 from norm_mlir.lowering.rows.prefetch import Prefetcher
 from norm_mlir.lowering.rows.slice_loop import emit_slice
 from norm_mlir.lowering.threads.workgroups import to_workgroups
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule import ScheduleOptions, schedule_rows
-from norm_mlir.passes.schedule.record import SCHEDULE, Schedule
+from norm_mlir.passes.schedule.record import SCHEDULE, KernelSchedule, Schedule
 from norm_mlir.passes.schedule.tiling import RowLayout, misfit
 from norm_mlir.passes.targets import Target, find_target
 
@@ -29,6 +29,7 @@ _FRAMES_AN_OP = 4
 class Rows:
     is_part: bool = False
     """Whether the kernels are parts of a joint one."""
+    record: type[KernelSchedule] = Schedule
 
     def schedule(self, kernel: ir.OpView, options: ScheduleOptions) -> None:
         program = RowProgram(kernel, "norm-schedule")
@@ -37,14 +38,7 @@ class Rows:
                 return schedule_rows(program, options).attach(kernel)
             except NormError as error:
                 raise IRError.at(kernel, str(error)) from None
-        pinned = Schedule.of(kernel, "norm-schedule")
-        if pinned.target != options.target:
-            raise IRError.at(
-                kernel, f"@{program.name} is scheduled for {pinned.target}, not {options.target}"
-            )
-        if pinned.alignment > options.alignment:
-            needs = f"rows aligned to {pinned.alignment} bytes, not {options.alignment}"
-            raise IRError.at(kernel, f"@{program.name} is scheduled for {needs}")
+        check_pinned(kernel, Schedule.of(kernel, "norm-schedule"), options)
 
     def interface(self, kernel: ir.OpView) -> Interface:
         program, schedule = RowProgram(kernel, "norm-to-vector"), Schedule.of(kernel, "norm-to-vector")
@@ -72,8 +66,7 @@ def _stack_for(program: RowProgram) -> Iterator[None]:
 
 
 def _check(kernel: ir.OpView, program: RowProgram, schedule: Schedule) -> None:
-    if not re.fullmatch(r"[A-Za-z_]\w+|[A-Za-z]", program.name, re.ASCII):
-        raise IRError.at(kernel, f"a kernel's name must be an identifier, but is '{program.name}'")
+    check_name(kernel)
     layout = RowLayout(schedule.threads_per_row, schedule.vector_width, schedule.chunks, schedule.resident)
     if reason := misfit(program, layout, schedule.row_length, find_target(schedule.target)):
         raise IRError.at(kernel, f"bad {SCHEDULE}: {reason}")
@@ -84,16 +77,7 @@ def _check(kernel: ir.OpView, program: RowProgram, schedule: Schedule) -> None:
 
 
 def _emit(program: RowProgram, interface: Interface) -> ir.OpView:
-    def type_of(argument: Argument) -> ir.Type:
-        if argument.is_pointer:  # Only a memref of static shape is passed as a bare pointer.
-            return ir.MemRefType.get([], memory_element(interface.tensor(argument)))
-        return f32() if argument.kind == "scalar" else ir.IndexType.get()
-
-    types = list(map(type_of, interface.arguments))
-    function = func.FuncOp(interface.name, (types, []))
-    interface.schedule.attach(function)
-    block = function.add_entry_block()
-    arguments = dict(zip(interface.arguments, map(Value, block.arguments)))
+    function, arguments = declare(interface)
 
     def one_row(row: Value, state: list[Value]) -> list[Value]:
         if program.sums:
@@ -104,7 +88,7 @@ def _emit(program: RowProgram, interface: Interface) -> ir.OpView:
             RowEmitter(program, addresses).emit()
         return state
 
-    with ir.InsertionPoint(block):
+    with ir.InsertionPoint(function.entry_block):
         loop(index(0), arguments[Argument("rows")], 1, [], one_row)
         func.ReturnOp([])
     return function

@@ -7,7 +7,7 @@ from norm_mlir.dialect.values import Value, integer, when
 from norm_mlir.lowering.abi import MAX_ROWS
 from norm_mlir.lowering.threads.distribute import distribute
 from norm_mlir.lowering.threads.reduce import address_space, lower_reductions
-from norm_mlir.passes.schedule.record import Schedule
+from norm_mlir.passes.schedule.record import KernelSchedule, Schedule
 from norm_mlir.passes.targets import Target
 
 
@@ -15,17 +15,7 @@ def to_workgroups(
     function: ir.OpView, schedule: Schedule, target: Target, is_part: bool = False
 ) -> ir.OpView:
     """Builds a `gpu.func`. The last argument of a joint kernel's part is the first of its workgroups."""
-    *setup, rows, _ = _expect_row_loop(function)
-    retype(function, _in_global_memory)
-    kernel = gpu.GPUFuncOp(function.type, symbol_of(function), known_block_size=[schedule.block, 1, 1])
-    kernel.attributes["kernel"] = ir.UnitAttr.get()  # The builder sets an older spelling.
-    schedule.attach(kernel)
-    for old, new in zip(body_of(function).arguments, kernel.add_entry_block().arguments):
-        old.replace_all_uses_with(new)
-    with ir.InsertionPoint(body_of(kernel)):
-        end = gpu.ReturnOp([])
-    for op in setup:
-        op.move_before(end)
+    kernel, rows, end = _open_kernel(function, schedule)
     with ir.InsertionPoint(end):
         thread = Value(gpu.thread_id(gpu.Dimension.x, upper_bound=schedule.block))
         row = Value(gpu.block_id(gpu.Dimension.x, upper_bound=MAX_ROWS))
@@ -47,6 +37,30 @@ def to_workgroups(
     return kernel
 
 
+def one_workgroup_each(function: ir.OpView, schedule: KernelSchedule) -> ir.OpView:
+    """Builds a `gpu.func` in which each workgroup runs one iteration of the function's outer loop."""
+    kernel, items, end = _open_kernel(function, schedule)
+    with ir.InsertionPoint(end):
+        _inline(items, Value(gpu.block_id(gpu.Dimension.x, upper_bound=MAX_ROWS)))
+    return kernel
+
+
+def _open_kernel(function: ir.OpView, schedule: KernelSchedule) -> tuple[ir.OpView, ir.OpView, ir.OpView]:
+    """Builds a `gpu.func` of what precedes the function's loop. Returns it, that loop, and its terminator."""
+    *setup, rows, _ = _expect_row_loop(function)
+    retype(function, _in_global_memory)
+    kernel = gpu.GPUFuncOp(function.type, symbol_of(function), known_block_size=[schedule.block, 1, 1])
+    kernel.attributes["kernel"] = ir.UnitAttr.get()  # The builder sets an older spelling.
+    schedule.attach(kernel)
+    for old, new in zip(body_of(function).arguments, kernel.add_entry_block().arguments):
+        old.replace_all_uses_with(new)
+    with ir.InsertionPoint(body_of(kernel)):
+        end = gpu.ReturnOp([])
+    for op in setup:
+        op.move_before(end)
+    return kernel, rows, end
+
+
 def _expect_row_loop(function: ir.OpView) -> list[ir.OpView]:
     body = [] if function.is_external else list(body_of(function).operations)
     if len(body) < 2 or name_of(body[-2]) != "scf.for" or body[-2].results or body[-1].operands:
@@ -62,6 +76,6 @@ def _inline(rows: ir.OpView, row: Value) -> None:
 
 
 def _in_global_memory(type_: ir.Type) -> ir.Type:
-    if not isinstance(type_, ir.MemRefType):
+    if not isinstance(type_, ir.MemRefType) or type_.memory_space is not None:
         return type_
     return ir.MemRefType.get(type_.shape, type_.element_type, type_.layout, address_space("global"))

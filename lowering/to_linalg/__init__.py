@@ -45,6 +45,8 @@ class ToLinalg(FunctionPass):
         super().rewrite(op)
 
     def rewrite_function(self, function: ir.OpView) -> None:
+        for op in (each for each in walk(function) if isinstance(each, ops.TileOp)):
+            raise IRError.at(op, f"--{self.name} cannot express '{name_of(op)}'")
         if is_kernel(function) or any(isinstance(op, _ROW_OPS) for op in walk(function)):
             foreign = set()
             compute_in_f32(function, constants=False)

@@ -1,5 +1,17 @@
 """The ops of the norm dialect. `semantics.py` defines what they compute."""
 
+from norm_mlir.dialect.ops.attention import (
+    FP8,
+    HALVES,
+    MODIFIERS,
+    Attention,
+    Merge,
+    Modifier,
+    ModifierType,
+    SplitAttention,
+    TileOp,
+    workspace_of,
+)
 from norm_mlir.dialect.ops.backward import Backward, LayerNormBackward, RMSNormBackward
 from norm_mlir.dialect.ops.base import NormDialect, NormOp, Role, is_table
 from norm_mlir.dialect.ops.grouped import GROUP_AXES, GroupNorm, Pool, rows_in_group
@@ -46,5 +58,6 @@ LAYER_OPS = (
     Store,
     RMSNormBackward,
     LayerNormBackward,
+    Attention,
 )
 """The ops that people and the importer write, as opposed to those of a row program."""

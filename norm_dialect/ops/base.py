@@ -85,10 +85,11 @@ class NormOp(ext.Operation, dialect=NormDialect, traits=[ext.Pure]):  # type: ig
         return list(self.roles.values())[position]
 
     def option(self, name: str) -> Any:
-        """The attribute as a number, a string, an affine map or an `Element`; None if it is absent."""
+        """The attribute as a number, a string, an affine map, an `Element` or True; None if it is absent."""
         if name not in self.attributes:
             return None
-        attribute = self.attributes[name]
+        if isinstance(attribute := self.attributes[name], ir.UnitAttr):
+            return True
         return ELEMENTS[str(attribute.value)] if isinstance(attribute, ir.TypeAttr) else attribute.value
 
     @staticmethod
@@ -115,7 +116,9 @@ def is_table(use: ir.OpOperand) -> bool:
 def _attribute(name: str, value: Any) -> ir.Attribute:
     if isinstance(value, ir.Attribute):
         return value
-    if name in ("axis", "group_size", "start", "step", "width"):
+    if name == "causal":
+        return ir.UnitAttr.get()
+    if name in ("ahead", "axis", "group_size", "start", "step", "width", "window"):
         return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
     if isinstance(value, Element):
         return ir.TypeAttr.get(value.type)

@@ -1,6 +1,7 @@
 """Evaluates a function of norm ops in NumPy, op by op as `semantics` defines them."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +11,10 @@ from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.reference.interval import Array, Estimate
 from norm_mlir.dialect.reference.semantics import SEMANTICS
 from norm_mlir.dialect.rewriting import body_of, name_of, walk
-from norm_mlir.dialect.types import FLOATS, Tensor, shape_of
+from norm_mlir.dialect.types import F32, FLOATS, LOWEST, Tensor, shape_of
 
-_Step = Callable[..., list[Estimate]]
+_Step = Callable[..., list[Any]]
+"""Evaluates an op. Each value is an `Estimate`, or for a modifier its tensors by role."""
 
 
 class Reference:
@@ -22,8 +24,10 @@ class Reference:
         self._evaluate = _function(function, ())
         self.tables = [i for i, argument in enumerate(body_of(function).arguments) if _is_table(argument)]
         """The arguments whose rows are picked by position, and so do not follow the batch."""
-        self.sums_rows = _sums_rows(function)
+        self.sums_rows = _holds(function, _mixes_rows)
         """Whether a result may depend on the whole batch."""
+        self.rounds_inside = _holds(function, lambda op: isinstance(op, ops.Attention))
+        """Whether it rounds values that depend on the schedule, so that few results need be bit-equal."""
         self.joint_axes = ops.GROUP_AXES if walk(function, ops.GroupNorm.OPERATION_NAME) else 1
         """The last axes, along which a result's elements depend on each other."""
         self.results = [Tensor.of(value) for value in list(body_of(function).operations)[-1].operands]
@@ -45,12 +49,15 @@ def _is_table(value: ir.Value) -> bool:
     return False
 
 
-def _sums_rows(function: ir.OpView) -> bool:
+def _mixes_rows(op: ir.OpView) -> bool:
+    return isinstance(op, ops.Store | ops.Attention) or (isinstance(op, ops.Backward) and bool(op.sums))
+
+
+def _holds(function: ir.OpView, wanted: Callable[[ir.OpView], bool]) -> bool:
+    """Returns whether the function, or one that it calls, holds such an op."""
     callees = {call.callee.value for call in walk(function, "func.call")}
-    if walk(function, "norm.store"):
-        return True
-    return any(isinstance(op, ops.Backward) and op.sums for op in walk(function)) or any(
-        _sums_rows(ir.SymbolTable(function.parent)[name]) for name in callees
+    return any(map(wanted, walk(function))) or any(
+        _holds(ir.SymbolTable(function.parent)[name], wanted) for name in callees
     )
 
 
@@ -79,6 +86,9 @@ def _step(op: ir.OpView, callers: tuple[ir.OpView, ...]) -> _Step:
         return _function(ir.SymbolTable(callers[-1].parent)[op.callee.value], callers)
     if elementwise.is_elementwise(op) or elementwise.is_constant(op):
         return elementwise.reference_step(op)
+    if isinstance(op, ops.Modifier):
+        roles = tuple(op.roles)
+        return lambda *tensors: [dict(zip(roles, tensors))]
     if type(op) not in SEMANTICS:
         raise IRError.at(op, f"'{name_of(op)}' has no reference; give the IR from before --norm-decompose")
     options = {name: op.option(name) for name in op.known if name in op.attributes}
@@ -100,6 +110,10 @@ def _step(op: ir.OpView, callers: tuple[ir.OpView, ...]) -> _Step:
         options["group_size"] = op.group
     if isinstance(op, ops.Store):
         options = {"placement": op.placement}
+    if isinstance(op, ops.Attention):
+        held = {role: Tensor.of(value).element for role, value in op.tensors.items()}
+        lowest = LOWEST.get(held.get("mask", F32), 0.0)
+        options |= {"element": held["q"], "lowest": lowest, "lse_rank": op.results[-1].type.rank}
     elements = [Tensor.of(result).element for result in op.results]
     semantics = SEMANTICS[type(op)]
 

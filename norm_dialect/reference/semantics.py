@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from norm_mlir.dialect import columns, ops
+from norm_mlir.dialect.reference.attention import attention
 from norm_mlir.dialect.reference.interval import Array, Estimate
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import E4M3, F32, Element, Shape
@@ -299,4 +300,5 @@ SEMANTICS: dict[type, Callable[..., list[Estimate]]] = {
     ops.Slice: _slice,
     ops.Store: _store,
     ops.Broadcast: _broadcast,
+    ops.Attention: attention,
 }

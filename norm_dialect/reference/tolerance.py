@@ -34,6 +34,8 @@ class Verdict:
     narrow: bool
     """Whether the elements have fewer than 32 bits, and so must mostly be bit-equal."""
     example: str = ""
+    is_loose: bool = False
+    """Whether the reference bounds roundings that it cannot repeat, so that `narrow` is false regardless."""
 
     def __add__(self, other: "Verdict") -> "Verdict":
         counts = self.elements + other.elements, self.equal + other.equal, self.wrong + other.wrong
@@ -49,7 +51,7 @@ class Verdict:
             return f"{self.wrong} of {self.elements} elements are wrong; {self.example}"
         if self.narrow and self.elements:
             return f"{self.equal / self.elements:.3%} bit-equal"
-        return "within f32 noise"
+        return "within the error bound" if self.is_loose else "within f32 noise"
 
 
 def judge(actual: Array, expected: Estimate, element: Element) -> Verdict:

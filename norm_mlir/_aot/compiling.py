@@ -14,7 +14,7 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.sizes import ceil_div
-from norm_mlir.lowering.abi import Interface
+from norm_mlir.lowering.abi import Interface, row_parts
 from norm_mlir.lowering.kinds import AttachSchedule
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.merge_reductions import MergeReductions
@@ -61,7 +61,7 @@ def _compile(kernel: Kernel) -> tuple[bytes, Interface]:
             _schedule_for_lengths(function, kernel, kernel.bucket.lengths)
         options = ScheduleOptions(kernel.target.name, kernel.bucket.alignment)
         built = build(module, options, outlined=True, cached=True)
-    return built.products["binary"], built.interfaces[0].parts[0]
+    return built.products["binary"], row_parts(built.interfaces[0])[0]
 
 
 def _schedule_for_lengths(function: ir.OpView, kernel: Kernel, lengths: range) -> None:

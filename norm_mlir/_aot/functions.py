@@ -12,6 +12,7 @@ from norm_mlir.lowering.backends import backend_of
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule.record import MAX_ACCESS, MAX_ROW_LENGTH, SCHEDULE
 from norm_mlir.passes.targets import Target
+from norm_mlir.passes.tile_program import is_tiled
 
 _WIDE_EDGES = (128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 _NARROW_EDGES = (256, 1024, 4096)
@@ -65,6 +66,8 @@ class Kernel(NamedTuple):
 
 def read_kernel(kernel: ir.OpView, target: Target) -> tuple[bytes, tuple[Bucket, ...]]:
     """Returns the bytecode of a decomposed kernel, and the buckets to compile it for."""
+    if is_tiled(kernel):
+        raise IRError.at(kernel, "the C library has no attention; use norm-compile and its manifest")
     program = RowProgram(kernel, "norm-schedule")
     for store in program.stores.values():
         raise IRError.at(store, "the C library cannot store into a cache; use norm-compile and its manifest")

@@ -6,6 +6,7 @@ import operator
 import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 
@@ -72,10 +73,11 @@ def _check_room(shapes: Sequence[tuple[int, ...]]) -> None:
 def check(reference: Reference, arguments: Sequence[Array], results: Sequence[Array]) -> list[Verdict]:
     """Compares each result with the reference, and returns a verdict for each."""
     if reference.sums_rows:  # Slices of the batch would have other sums.
-        return [
+        verdicts = [
             judge(unpack(result, type_, len(np.atleast_1d(expected.value))), expected, type_.element)
             for result, type_, expected in zip(results, reference.results, reference(arguments))
         ]
+        return [replace(v, narrow=False, is_loose=True) if reference.rounds_inside else v for v in verdicts]
     tables = reference.tables
     whole = max((a for i, a in enumerate(arguments) if i not in tables), key=lambda a: (a.ndim, a.size))
     unpadded = (a for a, type_ in zip(results, reference.results) if a.ndim and type_.layout not in TILINGS)

@@ -2,26 +2,32 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import cast
 
 import numpy as np
 
+from norm_mlir._measure.attention_inputs import attention_inputs
 from norm_mlir._measure.checking import fixed_sizes
+from norm_mlir.dialect.attention_sizes import STATISTICS
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.ops import Role
 from norm_mlir.dialect.reference.interval import Array
 from norm_mlir.dialect.sizes import ceil_div, round_up
 from norm_mlir.dialect.types import PARTIAL_SUMS, Tensor
-from norm_mlir.lowering.abi import Convention, Interface
+from norm_mlir.lowering.abi import Convention, Interface, row_parts
 from norm_mlir.lowering.backends.amd import code_object
 from norm_mlir.lowering.pipeline.stages import Build
+from norm_mlir.lowering.tiles.interface import TileInterface
 from norm_mlir.passes.targets import Target
 from norm_mlir.passes.targets.records import SIMDS
-from norm_mlir.runtime.arrays import NUMPY
+from norm_mlir.runtime.arrays import HOST, NUMPY
 from norm_mlir.runtime.devices.simulated import SimulatedExecutable, SimulatedLaunch
-from norm_mlir.runtime.planning import join_launches, plan_launches
+from norm_mlir.runtime.planning import join_launches, plan_items, plan_launches
 
 _ANY_LENGTH = 8192
 """The row length at which a kernel that takes it as an argument is counted."""
+_ANY_KEYS = 1024
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,10 @@ class Statistics:
     occupancy: str
     """The resident waves on a SIMD and the most that it can hold, as in "6/8"."""
     instructions: float
-    """Counted for one row and summed over its waves, waits included. So are the figures below."""
+    """Counted for one row and summed over its waves, waits included. So are the figures below.
+
+    For a tile kernel they are those of one workgroup.
+    """
     bytes_read: float
     bytes_written: float
     barriers: float
@@ -49,21 +58,57 @@ def statistics(build: Build, target: Target) -> list[Statistics]:
     found = []
     for kernel, interface in ((each, part) for each in build.interfaces for part in each.parts):
         metadata, schedule = kernels[kernel.name].metadata, interface.schedule
-        vgprs, lds = metadata[".vgpr_count"], metadata[".group_segment_fixed_size"]
+        vgprs, lds = metadata[".vgpr_count"], metadata[".group_segment_fixed_size"] + kernel.shared_bytes
         file, waves = target.register_file, ceil_div(schedule.block, target.wave)
         by_registers = file.registers // round_up(max(vgprs, 1), file.granule)
         workgroups = min(min(by_registers, target.max_waves) * SIMDS // waves, file.lds_bytes // max(lds, 1))
         occupancy = f"{workgroups * waves / SIMDS:g}/{target.max_waves}"
-        if schedule.row_length or schedule.max_length:
-            columns = schedule.lengths[-1]
-        else:
-            grain = math.lcm(*filter(None, interface.output_grains))
-            columns = _fixed_sizes(interface).get(-1) or round_up(_ANY_LENGTH, grain)
         scratch = metadata[".private_segment_fixed_size"]  # The simulator has no scratch memory.
-        counts = (math.nan,) * 4 if scratch else _count(build, kernel, interface, columns)
+        if isinstance(interface, TileInterface):
+            columns, count = schedule.row_length, partial(_count_tile, build, interface)
+        else:
+            columns = _columns(rows := cast(Interface, interface))
+            count = partial(_count, build, kernel, rows, columns)
+        counts = (math.nan,) * 4 if scratch else count()
         resources = vgprs, metadata[".sgpr_count"], lds, scratch, occupancy
         found.append(Statistics(interface.name, columns, schedule.block, *resources, *counts))
     return found
+
+
+def _columns(interface: Interface) -> int:
+    if interface.schedule.row_length or interface.schedule.max_length:
+        return interface.row_lengths[-1]
+    grain = math.lcm(*filter(None, interface.output_grains))
+    return _fixed_sizes(interface).get(-1) or round_up(_ANY_LENGTH, grain)
+
+
+def _count_tile(build: Build, interface: TileInterface) -> tuple[float, float, float, float]:
+    """Runs the first workgroup that has work. Attention is not split, and a merge has two splits."""
+    program, size = interface.program, interface.schedule.row_length
+    if program.kind == "attention":
+        arrays = attention_inputs(program.types, {"keys": _ANY_KEYS, "size": size}, seed=0)
+        *leading, _ = arrays["q"].shape
+    else:
+        arrays, leading = {}, [each or 1 for each in program.types["out"].shape[:-1]]
+    shapes = {"workspace": (*leading, size + STATISTICS, 1 if arrays else 2), "out": (*leading, size)}
+    for role in program.types.keys() - arrays.keys():
+        type_ = program.types[role]
+        arrays[role] = NUMPY.empty(
+            shapes.get(role, (*leading, 1)[: len(type_.shape)]), type_.element, HOST, type_.layout
+        )
+    views = {role: NUMPY.view(array, "") for role, array in arrays.items()}
+    read = {position: views[role] for role, position in program.operands.items()}
+    inputs = [read.get(position, views["out"]) for position in range(len(program.inputs))]
+    outputs = [views[role] for role in program.results]
+    pointers, executable = (
+        interface.pointers(inputs, outputs),
+        SimulatedExecutable(replace(build, interfaces=(interface,))),
+    )
+    for planned in plan_items(interface, inputs, outputs, lambda _: 1):
+        counts = SimulatedLaunch(executable, planned, pointers).simulate([view.address for view in pointers])
+        if counts.bytes_written:
+            break
+    return counts.instructions, counts.bytes_read, counts.bytes_written, counts.barriers
 
 
 def _fixed_sizes(interface: Interface) -> dict[int, int]:
@@ -102,9 +147,10 @@ def _count(
     build: Build, kernel: Convention, counted: Interface, columns: int
 ) -> tuple[float, float, float, float]:
     """Runs one workgroup of one part on zeros. No kernel branches on its data, but for a cache's slots."""
-    arrays = [_zeros(part, part.schedule.row_length or columns) for part in kernel.parts]
+    parts = row_parts(kernel)
+    arrays = [_zeros(part, part.schedule.row_length or columns) for part in parts]
     launches, read, written = [], [], []
-    for part, own in zip(kernel.parts, arrays):
+    for part, own in zip(parts, arrays):
         views = [NUMPY.view(array, "") for array in own]
         inputs, outputs = views[: len(part.inputs)], views[len(part.inputs) :]
         whole = plan_launches(part, inputs, outputs, part.max_rows)[0]
@@ -112,7 +158,7 @@ def _count(
         read += part.pointers(inputs, [])
         written += outputs
     pointers = read + written
-    (planned,) = join_launches(kernel.parts, launches)
+    (planned,) = join_launches(parts, launches)
     launch = SimulatedLaunch(SimulatedExecutable(replace(build, interfaces=(kernel,))), planned, pointers)
     scalars = [0 for argument in kernel.arguments if argument.kind == "scalar"]
     counts, rows = launch.simulate([*(view.address for view in pointers), *scalars]), planned.rows

@@ -10,7 +10,7 @@ from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of
 from norm_mlir.dialect.types import Tensor, is_argument
 from norm_mlir.passes.kernels import is_kernel
 from norm_mlir.runtime.function import CallGraph, KernelCall
-from norm_mlir.runtime.kernel import JitKernel
+from norm_mlir.runtime.kernel import Kernel
 
 MAX_CALL_DEPTH = 128
 MAX_LAUNCHES = 1 << 16
@@ -53,7 +53,7 @@ class _PastLimit(_CannotRun):
 class GraphReader:
     """Reads each function of a module once, however many calls reach it."""
 
-    def __init__(self, module: ir.Module, kernels: Mapping[str, JitKernel]) -> None:
+    def __init__(self, module: ir.Module, kernels: Mapping[str, Kernel]) -> None:
         self._symbols, self._kernels = ir.SymbolTable(module.operation), kernels
         self._bodies: dict[str, _Body | _CannotRun] = {}
 
@@ -94,7 +94,7 @@ class GraphReader:
         if not is_kernel(function):
             return self._inlined(function, (*callers, name))
         kernel, count = self._kernels[name], len(function.arguments)
-        results = range(count, count + len(kernel.outputs))
+        results = kernel.finished or range(count, count + len(kernel.outputs))
         return _Body((KernelCall(kernel, tuple(range(count))),), tuple(results), 0)
 
     def _inlined(self, function: ir.OpView, callers: tuple[str, ...]) -> _Body:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from norm_mlir.lowering.abi import packer
+from norm_mlir.lowering.abi import Interface, packer, row_parts
 from norm_mlir.lowering.pipeline.stages import Build
 from norm_mlir.runtime.arrays import Place, View
 from norm_mlir.runtime.planning import PlannedLaunch
@@ -21,6 +21,11 @@ class Executable:
     def __init__(self, build: Build) -> None:
         (self.interface,) = build.interfaces
         self.binary: bytes = build.products["binary"]
+
+    @property
+    def rows(self) -> tuple[Interface, ...]:
+        """The calling convention of each of its parts, if it is a kernel on rows."""
+        return row_parts(self.interface)
 
     def rows_per_launch(self, rows: int, row_length: int) -> int:
         return self.interface.max_rows

@@ -13,7 +13,7 @@ import numpy as np
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.types import F32, SCALAR, Tensor
 from norm_mlir.runtime.arrays import HOST, NUMPY, Arrays, Place, View, library_of
-from norm_mlir.runtime.kernel import JitKernel
+from norm_mlir.runtime.kernel import Kernel
 from norm_mlir.runtime.machine import Machine
 from norm_mlir.runtime.overlap import are_same_elements, check_result
 from norm_mlir.runtime.shapes import Sizes
@@ -25,7 +25,7 @@ _REMEMBERED_SHAPES = 1024
 class KernelCall(NamedTuple):
     """One step of a `CallGraph`: a kernel, and the numbers of the values that it takes."""
 
-    kernel: JitKernel
+    kernel: Kernel
     operands: tuple[int, ...]
 
 
@@ -63,7 +63,7 @@ class CallGraph:
         shapes = list(arguments)
         for kernel, operands in self.steps:
             kernel.check(inputs := [shapes[i] for i in operands], [self.names[i] for i in operands])
-            shapes += kernel.result_shapes(inputs, kernel.slices(inputs[kernel.x]) if workspaces else 1)
+            shapes += kernel.result_shapes(inputs, kernel.slices(inputs) if workspaces else 1)
         return shapes
 
     def returned_shapes(self, arguments: Iterable[Sizes]) -> list[Sizes]:

@@ -83,14 +83,14 @@ class JointKernel(JitKernel):
         entries = (entry for shape in shapes for entry in self._tuned(shape).entries)
         tuning = Tuning.of(entries)
         executable = self._executable(0, MAX_ACCESS, tuning)
-        interfaces = executable.interface.parts
+        interfaces = executable.rows
         alignment = min(alignment_of(each.pointers(*own), each) for each, own in zip(interfaces, tensors))
         executable = self._executable(0, alignment, tuning)
         launches = [
             plan_launches(each, *own, max(executable.rows_per_launch(math.prod(shape[:-1]), shape[-1]), 1))
-            for each, own, shape in zip(executable.interface.parts, tensors, shapes)
+            for each, own, shape in zip(executable.rows, tensors, shapes)
         ]
-        planned = join_launches(executable.interface.parts, launches)
+        planned = join_launches(executable.rows, launches)
         return Plan(executable, executable.bind(planned, views, device))
 
 

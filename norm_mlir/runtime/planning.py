@@ -2,12 +2,14 @@
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.sizes import round_up
 from norm_mlir.dialect.types import PARTIAL_SUMS
-from norm_mlir.lowering.abi import Argument, Geometry, Interface, packer
+from norm_mlir.lowering.abi import MAX_ROWS, Argument, Geometry, Interface, packer
+from norm_mlir.lowering.tiles.interface import TileInterface
 from norm_mlir.runtime.arrays import View
 
 
@@ -35,23 +37,18 @@ def plan_launches(
     """Returns launches of at most `max_rows` rows each that together cover the tensors."""
     shape = inputs[interface.x].shape
 
-    def view_of(argument: Argument) -> View:
-        return (outputs if argument.kind.startswith("output") else inputs)[argument.index or 0]
-
     def launch(start: tuple[int, ...], rows: int, **counts: int) -> PlannedLaunch:
         offsets, scalars = [], []
         for argument in interface.arguments:
-            view = view_of(argument)
             if argument.is_pointer:
+                view = _view_of(argument, inputs, outputs)
                 strides, axes = strides_of(view), interface.followed_axes(argument)
                 skipped = sum(at * strides[axes[axis]] for axis, at in enumerate(start) if axis in axes)
                 offsets.append(skipped * view.element.size)
             elif argument.kind == "scalar":
                 offsets.append(0)
-            elif argument.axis is None:
-                scalars.append(rows if argument.kind == "rows" else counts[argument.kind])
             else:
-                scalars.append((view.shape if argument.kind == "size" else strides_of(view))[argument.axis])
+                scalars.append(_scalar(argument, inputs, outputs, counts | {"rows": rows}))
         return PlannedLaunch(rows, interface.geometry(rows), tuple(offsets), tuple(scalars))
 
     if interface.summed is not None:
@@ -115,3 +112,36 @@ def _split(sizes: tuple[int, ...], max_rows: int) -> Iterator[tuple[tuple[int, .
     else:
         for first in range(sizes[0]):
             yield from (((first, *start), count) for start, count in _split(sizes[1:], max_rows))
+
+
+def plan_items(
+    interface: TileInterface, inputs: Sequence[View], outputs: Sequence[View], most: Callable[[int], int]
+) -> list[PlannedLaunch]:
+    """Returns a tile kernel's launches. `most` maps the number of items to the most in one launch."""
+    views = interface.program.by_role(inputs) | dict(zip(interface.program.results, outputs))
+    slices = views["workspace"].shape[-1]
+    items = interface.items({role: view.shape for role, view in views.items()}, slices)
+    if items > MAX_ROWS:
+        raise NormError(f"@{interface.name} would need {items} workgroups, but the limit is {MAX_ROWS}")
+    offsets, step = (0,) * len(interface.pointers(inputs, outputs)), most(items)
+
+    def launch(first: int) -> PlannedLaunch:
+        counts = {"rows": min(step, items - first), "first_row": first, "slices": slices}
+        scalars = (_scalar(each, inputs, outputs, counts) for each in interface.arguments[len(offsets) :])
+        return PlannedLaunch(counts["rows"], interface.geometry(counts["rows"]), offsets, tuple(scalars))
+
+    return list(map(launch, range(0, items, step)))
+
+
+def _view_of(argument: Argument, inputs: Sequence[View], outputs: Sequence[View]) -> View:
+    return (outputs if argument.kind.startswith("output") else inputs)[argument.index or 0]
+
+
+def _scalar(
+    argument: Argument, inputs: Sequence[View], outputs: Sequence[View], counts: Mapping[str, int]
+) -> int:
+    """Returns the value of an argument that is a count, a size or a stride."""
+    if argument.axis is None:
+        return counts[argument.kind]
+    view = _view_of(argument, inputs, outputs)
+    return (view.shape if argument.kind == "size" else strides_of(view))[argument.axis]

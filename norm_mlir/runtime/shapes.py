@@ -1,7 +1,7 @@
 """Checks the shapes of a kernel's inputs and works out those of its results, whatever the target."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.ops import Role
@@ -20,14 +20,16 @@ class KernelShapes:
 
     def __init__(self, program: RowProgram) -> None:
         self.name, self.x, self.streamed = program.name, program.x, program.streamed
-        self.scalars = [position for position in program.used if program.roles[position] is Role.SCALAR]
+        self.scalars: Sequence[int] = [
+            position for position in program.used if program.roles[position] is Role.SCALAR
+        ]
         self.used = [position for position in program.used if position not in self.scalars]
         self.inputs, self.outputs = program.input_types, program.output_types
         self.summed, self.adds_slices = program.summed, program.adds_slices
-        self.pooled = program.pooled
+        self.pooled: Sequence[int] = program.pooled
         self._tables, self._grains = program.tables, program.output_grains
         self._resized, self._length = program.resized, program.shape[-1]
-        self.caches = program.caches
+        self.caches: Mapping[int, int] = program.caches
         """For each result that is written at slots, the input whose elements it starts with."""
         self._placements = {position: op.placement for position, op in program.stores.items()}
         self._length_multiple = program.length_multiple

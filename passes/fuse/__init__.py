@@ -87,7 +87,9 @@ class _Outliner:
 
 
 def _recomputed(cluster: Cluster) -> list[ir.OpView]:
-    """Returns the producers that the kernel recomputes: constants, and small ops like `1 + scale`."""
+    """Returns the producers that the kernel recomputes: constants, modifiers, and ops like `1 + scale`."""
+    if isinstance(tiles := cluster.ops[0], ops.TileOp):
+        return [op for op in map(producer, tiles.operands) if isinstance(op, ops.Modifier)]
     found: list[ir.OpView] = []
 
     def visit(op: ir.OpView, depth: int) -> None:

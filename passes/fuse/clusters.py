@@ -70,19 +70,29 @@ def find_clusters(function: ir.OpView) -> list[Cluster]:
                 continue
             first, second = cluster_of[source], cluster_of[op]
             is_indexed = isinstance(op, ops.NormOp) and op.role_of(position).is_indexed
-            if first is second or is_indexed or isinstance(source, ops.Store):
+            if first is second or is_indexed or isinstance(source, ops.Store | ops.TileOp):
+                continue
+            if isinstance(op, ops.TileOp):
                 continue
             shape = _joint_shape(first, second, operand, is_stored=isinstance(op, ops.Store))
             if shape is not None and _gather(first.ops, second.ops, cluster_of, order):
                 joined = Cluster(first.ops + second.ops, shape)
                 cluster_of.update(dict.fromkeys(joined.ops, joined))
     starts = [cluster_of[op] for op in walk(function) if op in cluster_of and op == cluster_of[op].ops[0]]
-    return [cluster for cluster in starts if cluster.norm_ops]
+    return [cluster for cluster in starts if cluster.norm_ops or _touches_tiles(cluster)]
+
+
+def _touches_tiles(cluster: Cluster) -> bool:
+    """Returns whether elementwise ops feed or follow a tile op, and so need a kernel of their own."""
+    neighbours = [producer(value) for op in cluster.ops for value in op.operands]
+    neighbours += [user for op in cluster.ops for value in op.results for user in users(value)]
+    return any(isinstance(op, ops.TileOp | ops.Modifier) for op in neighbours)
 
 
 def erase_unused(function: ir.OpView) -> None:
     for op in reversed(walk(function)):
-        if (is_fusable(op) or is_constant(op)) and not any(users(result) for result in op.results):
+        is_pure = is_fusable(op) or is_constant(op) or isinstance(op, ops.Modifier)
+        if is_pure and not any(users(result) for result in op.results):
             op.operation.erase()
 
 

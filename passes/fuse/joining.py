@@ -50,4 +50,6 @@ def _obstacle(op: ir.OpView, function: ir.OpView, symbols: ir.SymbolTable) -> st
         return "this kernel reads the result of another"
     if any(isinstance(each, ops.Backward) and each.sums for each in walk(kernel)):
         return "this kernel sums over rows, which takes a second launch"
+    if any(isinstance(each, ops.TileOp) for each in walk(kernel)):
+        return "only kernels on rows can share a launch"
     return None

@@ -1,11 +1,12 @@
 """Chooses a row program's schedule: the default for its target, or what a tuning file pins."""
 
+import math
 from dataclasses import dataclass, replace
 
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.passes import targets
 from norm_mlir.passes.row_program import RowProgram
-from norm_mlir.passes.schedule.pins import Pins, Tuning, pinned_layout
+from norm_mlir.passes.schedule.pins import LARGE_BATCH, ROW_PINS, Pins, Tuning, kernel_key, pinned_layout
 from norm_mlir.passes.schedule.record import MAX_ACCESS, MAX_ROW_LENGTH, Schedule
 from norm_mlir.passes.schedule.tiling import (
     RowLayout,
@@ -34,19 +35,25 @@ class ScheduleOptions:
     """The length to specialise a dynamic row to. With 0 it stays an argument."""
     tuning: Tuning | str = ""
     """Pinned schedules, or the file to read them from."""
+    tile_rows: int = 0
+    """For attention: the most queries times heads in a workgroup. With 0 it follows the types."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tuning", as_tuning(self.tuning))
         object.__setattr__(self, "target", find_target(self.target).name)
         if self.alignment not in (1, 2, 4, 8, 16):
             raise NormError(f"alignment must be 1, 2, 4, 8 or 16, but is {self.alignment}")
+        if self.tile_rows not in (0, *(1 << bits for bits in range(8))):
+            raise NormError(f"tile-rows must be 0 or a power of two up to 128, but is {self.tile_rows}")
         if not 0 <= self.row_length <= MAX_ROW_LENGTH:
             raise NormError(f"row-length must be from 0 to {MAX_ROW_LENGTH}, but is {self.row_length}")
 
 
 def schedule_rows(program: RowProgram, options: ScheduleOptions) -> Schedule:
     length, target = program.shape[-1] or options.row_length, find_target(options.target)
-    entry = None if program.adds_slices else as_tuning(options.tuning).find(program, length, target.name)
+    rows = math.prod(size or LARGE_BATCH for size in program.shape[:-1])
+    tuning = as_tuning(options.tuning).narrowed(target.name, rows, length)
+    entry = tuning.find(kernel_key(program), ROW_PINS) if tuning.entries and not program.adds_slices else None
     try:
         schedule = choose(program, length, options.alignment, target, dict(entry.pins if entry else ()))
         schedule.check()

@@ -1,9 +1,8 @@
 """Pins, the schedule fields that a tuning file fixes, and the lookup of a kernel's entry among them."""
 
-import math
 import re
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,19 +11,25 @@ from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.sizes import ceil_div, power_of_two, round_up
 from norm_mlir.dialect.types import PARTIAL_SUMS
 from norm_mlir.passes.row_program import RowProgram
-from norm_mlir.passes.schedule.record import MAX_CHUNKS, Schedule
+from norm_mlir.passes.schedule.attention_record import AttentionSchedule
+from norm_mlir.passes.schedule.record import MAX_CHUNKS, KernelSchedule, Schedule
 from norm_mlir.passes.schedule.tiling import RowLayout
 from norm_mlir.passes.targets import Target
 
 Pins = Mapping[str, Any]
 """Values for some of the fields of a `Schedule`, by name."""
 
-PINNABLE: dict[str, type] = {
-    name: kind
-    for name, kind in typing.get_type_hints(Schedule).items()
+
+def _pinnable(record: type[KernelSchedule]) -> dict[str, type]:
     # Lengths and the first two are facts about the call. The accuracy of a long row rests on wide_sums.
-    if name not in ("target", "alignment", "wide_sums") and "length" not in name
-}
+    fields = typing.get_type_hints(record).items()
+    return {
+        n: kind for n, kind in fields if n not in ("target", "alignment", "wide_sums") and "length" not in n
+    }
+
+
+ROW_PINS, ATTENTION_PINS = _pinnable(Schedule), _pinnable(AttentionSchedule)
+PINNABLE = ROW_PINS | ATTENTION_PINS
 LARGE_BATCH = 4096
 """Enough rows to fill any chip. Larger batches, and those of unknown size, count as this."""
 _MOST_HELD = 64
@@ -76,11 +81,18 @@ class Tuning:
             )
         )
 
-    def find(self, program: RowProgram, length: int, target: str) -> Entry | None:
-        rows = math.prod(size or LARGE_BATCH for size in program.shape[:-1])
-        entries = self.narrowed(target, rows, length).entries
-        wanted = _words(kernel_key(program)) if entries else None
-        return next((e for e in reversed(entries) if e.kernel is None or _words(e.kernel) == wanted), None)
+    def find(self, key: str, shared: Collection[str]) -> Entry | None:
+        """Returns the entry for the kernel with this key, among those that `narrowed` left.
+
+        An entry that names no kernel serves every kind, so only its pins that are among `shared` count.
+        """
+        for entry in reversed(self.entries):
+            if entry.kernel is not None:
+                if _words(entry.kernel) == _words(key):
+                    return entry
+            elif (pins := tuple(pin for pin in entry.pins if pin[0] in shared)) or not entry.pins:
+                return replace(entry, pins=pins)
+        return None
 
 
 def _words(key: str) -> list[list[str]]:

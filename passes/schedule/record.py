@@ -1,16 +1,18 @@
-"""Defines `Schedule`, its form as the attribute `norm.schedule`, and the limits on its fields."""
+"""Defines what all schedules share, such as their form as the attribute `norm.schedule`, and that of rows."""
 
 import dataclasses
 import typing
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
+from norm_mlir.dialect.attention_sizes import HEAD_SIZES
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.sizes import round_up
 from norm_mlir.dialect.values import integer_attribute
 from norm_mlir.passes.targets import find_target
+from norm_mlir.passes.targets.matrix_units import MatrixUnit
 from norm_mlir.passes.targets.records import SIMDS
 
 SCHEDULE = "norm.schedule"
@@ -23,10 +25,90 @@ MAX_CHUNKS = 64
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """How a kernel maps rows to threads. A row is cut into chunks, and a chunk into one vector a thread."""
+class KernelSchedule:
+    """The base of each kind's schedule."""
 
     target: str
+
+    if TYPE_CHECKING:  # Every schedule has these, as fields in an order of its own or as properties.
+
+        @property
+        def block(self) -> int: ...
+        @property
+        def row_length(self) -> int: ...
+        @property
+        def alignment(self) -> int: ...
+        @property
+        def waves_per_eu(self) -> int: ...
+        @property
+        def dependent_launch(self) -> bool: ...
+
+    @property
+    def lengths(self) -> range:
+        """The row lengths that the kernel serves."""
+        return range(self.row_length, self.row_length + 1)
+
+    @property
+    def blocks_per_unit(self) -> int:
+        """The workgroups that `waves_per_eu` asks a compute unit to have room for."""
+        return self.waves_per_eu * SIMDS * find_target(self.target).wave // self.block
+
+    @property
+    def attribute(self) -> ir.Attribute:
+        return ir.DictAttr.get({name: _attribute(value) for name, value in dataclasses.asdict(self).items()})
+
+    def attach(self, function: ir.OpView) -> None:
+        function.attributes[SCHEDULE] = self.attribute
+
+    @classmethod
+    def of(cls, function: ir.OpView, pass_name: str) -> Self:
+        if SCHEDULE not in function.attributes:
+            raise IRError.at(function, f"--{pass_name} needs a schedule; run --norm-schedule first")
+        try:
+            schedule = cls(**_fields(cls, function.attributes[SCHEDULE]))
+            schedule.check()
+        except NormError as error:
+            raise IRError.at(function, f"bad {SCHEDULE}: {error}") from None
+        return schedule
+
+    def check(self) -> None:
+        """Raises a `NormError` if the target cannot run such a kernel."""
+        if self.alignment.bit_count() != 1 or self.alignment < 1:
+            raise NormError(f"alignment must be a power of two, but is {self.alignment}")
+        if self.dependent_launch and not (target := find_target(self.target)).dependent_launch:
+            raise NormError(f"{target.name} has no dependent_launch")
+
+
+@dataclass(frozen=True)
+class TileSchedule(KernelSchedule):
+    """The base of the tile generator's schedules."""
+
+    row_length: int
+    alignment: int
+
+    @property
+    def waves(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def unit(self) -> MatrixUnit:
+        return find_target(self.target).require_matrix_unit()
+
+    @property
+    def block(self) -> int:
+        return self.waves * self.unit.lanes
+
+    def check(self) -> None:
+        super().check()
+        find_target(self.target).require_matrix_unit()
+        if self.row_length not in HEAD_SIZES:
+            raise NormError(f"row_length must be a multiple of 16 up to 256, but is {self.row_length}")
+
+
+@dataclass(frozen=True)
+class Schedule(KernelSchedule):
+    """How a kernel maps rows to threads. A row is cut into chunks, and a chunk into one vector a thread."""
+
     rows_per_block: int
     threads_per_row: int
     vector_width: int
@@ -67,9 +149,8 @@ class Schedule:
 
     @property
     def lengths(self) -> range:
-        """The row lengths that the kernel serves."""
         if self.row_length:
-            return range(self.row_length, self.row_length + 1)
+            return super().lengths
         step = self.length_multiple
         return range(round_up(self.min_length, step), (self.max_length or MAX_ROW_LENGTH) + 1, step)
 
@@ -82,32 +163,9 @@ class Schedule:
         return self.rows_per_block * self.threads_per_row
 
     @property
-    def blocks_per_unit(self) -> int:
-        """The workgroups that `waves_per_eu` asks a compute unit to have room for."""
-        return self.waves_per_eu * SIMDS * find_target(self.target).wave // self.block
-
-    @property
     def whole_vectors(self) -> bool:
         """Whether each thread's vector lies wholly inside the row or wholly outside it."""
         return (self.row_length or self.length_multiple) % self.vector_width == 0
-
-    @property
-    def attribute(self) -> ir.Attribute:
-        return ir.DictAttr.get({name: _attribute(value) for name, value in dataclasses.asdict(self).items()})
-
-    def attach(self, function: ir.OpView) -> None:
-        function.attributes[SCHEDULE] = self.attribute
-
-    @staticmethod
-    def of(function: ir.OpView, pass_name: str) -> "Schedule":
-        if SCHEDULE not in function.attributes:
-            raise IRError.at(function, f"--{pass_name} needs a schedule; run --norm-schedule first")
-        try:
-            schedule = Schedule(**_fields(function.attributes[SCHEDULE]))
-            schedule.check()
-        except NormError as error:
-            raise IRError.at(function, f"bad {SCHEDULE}: {error}") from None
-        return schedule
 
     def check(self) -> None:
         target = find_target(self.target)
@@ -133,12 +191,9 @@ class Schedule:
                 raise NormError(f"{name} must be from {low} to {high}, but is {value}")
         if self.wide_sums and (target.is_gpu or self.resident):
             raise NormError("wide_sums is only for a loop on the CPU")
-        if self.dependent_launch and not target.dependent_launch:
-            raise NormError(f"{target.name} has no dependent_launch")
         if self.lookahead and not self.resident:
             raise NormError("lookahead needs a resident row")
-        if self.alignment.bit_count() != 1:
-            raise NormError(f"alignment must be a power of two, but is {self.alignment}")
+        super().check()
         if wave % threads and threads % wave:
             raise NormError(f"threads_per_row must divide or be a multiple of {wave}, but is {threads}")
         if threads > wave and self.rows_per_block > 1:
@@ -158,17 +213,17 @@ def _attribute(value: bool | int | str) -> ir.Attribute:
     return ir.StringAttr.get(value) if isinstance(value, str) else integer_attribute(value)
 
 
-def _fields(attribute: ir.Attribute) -> dict[str, Any]:
+def _fields(record: type[KernelSchedule], attribute: ir.Attribute) -> dict[str, Any]:
     if not isinstance(attribute, ir.DictAttr):
         raise NormError(f"it must be a dictionary, but is {attribute}")
-    kinds = typing.get_type_hints(Schedule)
+    kinds = typing.get_type_hints(record)
     values = {entry.name: getattr(entry.attr, "value", entry.attr) for entry in attribute}
     for name, value in values.items():
         if name not in kinds:
             raise NormError(unknown("key", name, kinds))
         if type(value) is not kinds[name]:
             raise NormError(f"{name} must be of type {kinds[name].__name__}, but is {attribute[name]}")
-    required = [field.name for field in dataclasses.fields(Schedule) if field.default is dataclasses.MISSING]
+    required = [field.name for field in dataclasses.fields(record) if field.default is dataclasses.MISSING]
     if missing := [name for name in required if name not in values]:
         raise NormError(f"it lacks {', '.join(missing)}")
     return values

@@ -13,7 +13,7 @@ import yaml
 
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.user_input import decode, read_file, rows_and_columns
-from norm_mlir.passes.schedule.pins import PINNABLE, Entry, Tuning
+from norm_mlir.passes.schedule.pins import ATTENTION_PINS, PINNABLE, ROW_PINS, Entry, Tuning
 from norm_mlir.passes.schedule.record import Schedule
 from norm_mlir.passes.targets import find_target
 from norm_mlir.passes.targets.records import CACHE_HINTS
@@ -22,8 +22,14 @@ VERSION = 1
 MAX_BYTES = 1 << 21
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_MAY_BE_ZERO = {"prefetch", *(field.name for field in dataclasses.fields(Schedule) if field.default == 0)}
-_KERNEL = re.compile(r"rows=\S+( shared=\S+)?( reduce=\S+)?( gather=\d+)? out=\S+")
+_MAY_BE_ZERO = {
+    "prefetch",
+    "stages",
+    "split_keys",
+    *(field.name for field in dataclasses.fields(Schedule) if field.default == 0),
+}
+_ROW_KEY = re.compile(r"rows=\S+( shared=\S+)?( reduce=\S+)?( gather=\d+)?( slice=\d+)?( store=\d+)? out=\S+")
+_ATTENTION_KEY = re.compile(r"attention=\S+ cache=\S+ rows=\d+( with=\S+)?")
 
 
 def as_tuning(given: "Tuning | str | os.PathLike[str] | None") -> Tuning:
@@ -85,7 +91,6 @@ class _Reader:
         if "tuning" not in fields:
             self._fail(node, "an entry needs a 'tuning' block")
         block = fields.pop("tuning")
-        pins = [(name, self._pin(name, n)) for name, n in self._mapping(block, "tuning", PINNABLE).items()]
         found: dict[str, Any] = {}
         for key, value in fields.items():
             text = self._text(value, key)
@@ -93,6 +98,9 @@ class _Reader:
                 found |= _keyed(key, text)
             except NormError as error:
                 self._fail(value, str(error))
+        kernel = found.get("kernel")
+        names = PINNABLE if kernel is None else ROW_PINS if _ROW_KEY.fullmatch(kernel) else ATTENTION_PINS
+        pins = [(name, self._pin(name, n)) for name, n in self._mapping(block, "tuning", names).items()]
         return Entry(tuple(pins), origin=self._origin(block), **found)
 
     def _pin(self, name: str, node: yaml.Node) -> object:
@@ -146,6 +154,8 @@ def _keyed(key: str, text: str) -> dict[str, Any]:
         return dict(zip(("rows", "columns"), rows_and_columns(text)))
     if key == "target":
         return {key: find_target(text).name}
-    if key == "kernel" and not _KERNEL.fullmatch(text := " ".join(text.split())):
+    if key == "kernel" and not (
+        _ROW_KEY.fullmatch(text := " ".join(text.split())) or _ATTENTION_KEY.fullmatch(text)
+    ):
         raise NormError(f"kernel must be a key as norm-tune --list prints it, but is '{text}'")
     return {key: text}

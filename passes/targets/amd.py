@@ -3,6 +3,7 @@
 from functools import partial
 
 from norm_mlir.dialect.types import E2M1, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ
+from norm_mlir.passes.targets.matrix_units import MFMA, MFMA_CDNA4, WMMA_RDNA3, WMMA_RDNA4
 from norm_mlir.passes.targets.records import (
     FULLEST,
     MAX_BLOCK,
@@ -13,6 +14,7 @@ from norm_mlir.passes.targets.records import (
     RegisterFile,
     RowFacts,
     Target,
+    TileHeuristics,
     within,
 )
 
@@ -22,7 +24,21 @@ def _sum_waves(row: RowFacts, *_: int) -> int:
     return 4 if row.is_plain_backward else 2
 
 
+_TILES = TileHeuristics(
+    compute_units=304,
+    most_rows=128,
+    fewest_split_keys=256,
+    workgroups_per_unit=2,
+    registers=150,
+    shared_bytes=80 << 10,
+    stages=1,
+    stages_few_rows=True,
+    streams=True,
+    waves_per_eu=2,  # This leaves a lane 256 registers, and keeps the sums out of the accumulation registers.
+)
+
 _HEURISTICS = Heuristics(
+    _TILES,
     resident=(NARROW, NARROW_AND_LONG, FULLEST),
     resident_with_sums=(
         Limit(within(16, 80, lookahead=True), lambda row: MAX_BLOCK * _sum_waves(row) // 4, lookahead=True),
@@ -34,13 +50,21 @@ _HEURISTICS = Heuristics(
 
 _amd = partial(Target, vendor="amd", heuristics=_HEURISTICS)
 _cdna1 = partial(_amd, wave=64, streaming_bits=3, streams_by_default=True)
-_cdna = partial(_cdna1, max_waves=8, preloads_arguments=True, register_file=RegisterFile(512, 8, 64 << 10))
+_cdna = partial(
+    _cdna1,
+    max_waves=8,
+    preloads_arguments=True,
+    matrix_unit=MFMA,
+    register_file=RegisterFile(512, 8, 64 << 10),
+)
 _rdna2 = partial(
     _amd, wave=32, max_waves=16, streaming_bits=2, register_file=RegisterFile(1024, 16, 128 << 10)
 )
-_small_rdna3 = partial(_rdna2, streaming_bits=6)
+_small_rdna3 = partial(_rdna2, streaming_bits=6, matrix_unit=WMMA_RDNA3)
 _rdna3 = partial(_small_rdna3, register_file=RegisterFile(1536, 24, 128 << 10))
-_rdna4 = partial(_rdna3, streaming_bits=1, native_codes=(E4M3, E5M2), native_maximum=True)
+_rdna4 = partial(
+    _rdna3, streaming_bits=1, native_codes=(E4M3, E5M2), native_maximum=True, matrix_unit=WMMA_RDNA4
+)
 
 TARGETS = (
     _cdna(
@@ -53,6 +77,8 @@ TARGETS = (
         products="MI350 MI350X MI355 MI355X CDNA4",
         register_file=RegisterFile(512, 8, 160 << 10),
         native_codes=(E4M3, E5M2, E2M1),
+        matrix_unit=MFMA_CDNA4,
+        shared_bytes=160 << 10,
         native_bf16=True,
         native_maximum=True,
         llvm_features="-bitop3-insts",  # LLVM 22 computes some truth tables wrongly.

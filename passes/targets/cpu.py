@@ -2,7 +2,8 @@
 
 from llvmlite import binding as llvm
 
-from norm_mlir.passes.targets.records import Heuristics, RowFacts, Target
+from norm_mlir.passes.targets.matrix_units import CONTRACT
+from norm_mlir.passes.targets.records import Heuristics, RowFacts, Target, TileHeuristics
 
 _PREFETCHED_BYTES = range(1 << 11, 1 << 18)
 """A row's traffic for which prefetching pays. Hardware covers shorter rows; longer ones outgrow L2."""
@@ -24,6 +25,7 @@ def _warm_rows(row: RowFacts, threads: int, resident: bool) -> int:
 
 
 _HEURISTICS = Heuristics(
+    TileHeuristics(compute_units=64, most_rows=4, fewest_split_keys=512),
     max_block=1,
     max_vector=2048,  # One vector has to hold a whole group.
     max_warm_rows=17,
@@ -37,4 +39,4 @@ _HEURISTICS = Heuristics(
 def host() -> Target:
     features = llvm.get_host_cpu_features()
     lanes = 16 if features.get("avx512f") else 8 if features.get("avx") else 4
-    return Target("cpu", "cpu", _HEURISTICS, lanes, products="host")
+    return Target("cpu", "cpu", _HEURISTICS, lanes, products="host", matrix_unit=CONTRACT)

@@ -4,6 +4,7 @@ from functools import partial
 
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import E4M3, E5M2
+from norm_mlir.passes.targets.matrix_units import MMA_SYNC
 from norm_mlir.passes.targets.records import (
     BLOCK,
     FULLEST,
@@ -15,6 +16,7 @@ from norm_mlir.passes.targets.records import (
     Limit,
     RowFacts,
     Target,
+    TileHeuristics,
     within,
 )
 
@@ -91,7 +93,19 @@ def _warm_rows(row: RowFacts, threads: int, resident: bool) -> int:
     return 1 + _WARM_BYTES // row.bytes_read if gains else 0
 
 
+_TILES = TileHeuristics(
+    compute_units=132,
+    most_rows=128,
+    fewest_split_keys=128,
+    workgroups_per_unit=2,
+    registers=200,
+    shared_bytes=99 << 10,
+    stages=2,
+    streams=True,
+)
+
 _HEURISTICS = Heuristics(
+    _TILES,
     max_warm_rows=4096,
     resident=_RESIDENT,
     resident_with_sums=_RESIDENT_WITH_SUMS,
@@ -102,20 +116,29 @@ _HEURISTICS = Heuristics(
 )
 
 _turing = partial(Target, vendor="nvidia", heuristics=_HEURISTICS, wave=_WARP, max_waves=8)
-_ampere = partial(_turing, max_waves=16, native_bf16=True, native_maximum=True, reduces_integers=True)
+_ampere = partial(
+    _turing,
+    max_waves=16,
+    native_bf16=True,
+    native_maximum=True,
+    reduces_integers=True,
+    matrix_unit=MMA_SYNC,
+    async_copies=True,
+    shared_bytes=99 << 10,
+)
 _ada = partial(_ampere, native_codes=(E4M3, E5M2))
 _hopper = partial(_ada, dependent_launch=True)
 
 TARGETS = (
     _turing("sm_75", products="T4 T4G RTX2060 RTX2070 RTX2080 RTX2080Ti"),
-    _ampere("sm_80", products="A100 A30 A800"),
+    _ampere("sm_80", products="A100 A30 A800", shared_bytes=163 << 10),
     _ampere("sm_86", products="A10 A10G A40 RTX3090"),
     _ampere("sm_87"),
     # PTX 8.1 gave sm_89 its fp8 converts. For the later chips, LLVM's own choice of version has them.
     _ada("sm_89", products="L4 L40 L40S RTX4090", llvm_features="+ptx81"),
-    _hopper("sm_90", products="H100 H200 H20 H800 GH200"),
-    _hopper("sm_100", products="B200 GB200"),
-    _hopper("sm_103", products="B300 GB300"),
+    _hopper("sm_90", products="H100 H200 H20 H800 GH200", shared_bytes=227 << 10),
+    _hopper("sm_100", products="B200 GB200", shared_bytes=227 << 10),
+    _hopper("sm_103", products="B300 GB300", shared_bytes=227 << 10),
     _hopper("sm_120", products="RTX5090"),
     _hopper("sm_121", products="GB10"),
 )

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import Element
+from norm_mlir.passes.targets.matrix_units import MatrixUnit
 
 MAX_BLOCK = 1024
 HALF_BLOCK = MAX_BLOCK // 2
@@ -75,9 +77,31 @@ FULLEST = Limit(lambda row: row.most_chunks, MAX_BLOCK)
 
 
 @dataclass(frozen=True)
+class TileHeuristics:
+    """One vendor's choices for the tile generator."""
+
+    compute_units: int
+    """Those of a typical chip, for when no device can be asked."""
+    most_rows: int
+    fewest_split_keys: int
+    workgroups_per_unit: int = 1
+    registers: int = 0
+    """The registers of a lane that may hold tiles."""
+    shared_bytes: int = 0
+    """The most shared memory that a default schedule takes, so that several workgroups share a unit."""
+    stages: int = 0
+    stages_few_rows: bool = False
+    """Whether K and V go through shared memory even if only one wave reads them, if loads can transpose."""
+    streams: bool = False
+    """Whether K and V that only one tile reads are loaded past the cache."""
+    waves_per_eu: int = 0
+
+
+@dataclass(frozen=True)
 class Heuristics:
     """One vendor's limits on a schedule, and its choices within them."""
 
+    tiles: TileHeuristics
     max_block: int = MAX_BLOCK
     max_vector: int = 64
     max_warm_rows: int = 0
@@ -136,6 +160,16 @@ class Target:
     """Whether a kernel can start while the one before it in the stream is still running."""
     preloads_arguments: bool = False
     """Whether a wave can start with the kernel's first arguments in its scalar registers."""
+    matrix_unit: MatrixUnit | None = None
+    shared_bytes: int = 64 << 10
+    """The most shared memory (LDS) that one workgroup can have."""
+    async_copies: bool = False
+    """Whether a copy into shared memory can bypass the registers, and be waited for later."""
+
+    def require_matrix_unit(self) -> MatrixUnit:
+        if self.matrix_unit is None:
+            raise NormError(f"{self.name} has no matrix unit that we use, so attention cannot run on it")
+        return self.matrix_unit
 
     @property
     def is_gpu(self) -> bool:

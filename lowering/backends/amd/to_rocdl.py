@@ -3,15 +3,16 @@
 from norm_mlir.dialect.bindings import ir, rocdl, ub
 from norm_mlir.dialect.rewriting import body_of, pattern, producer, walk
 from norm_mlir.dialect.types import E4M3, E4M3_FNUZ, Element
-from norm_mlir.dialect.values import Value, constant, integer, integer_attribute, number_of, select
+from norm_mlir.dialect.values import Value, constant, f32, integer, integer_attribute, number_of, select
 from norm_mlir.lowering.backends.amd import memory
 from norm_mlir.lowering.backends.amd.miscompiles import avoid_miscompiles
 from norm_mlir.lowering.backends.to_llvm_dialect import convert_to_llvm, expand_arithmetic
 from norm_mlir.lowering.expand import packing
 from norm_mlir.lowering.expand.bf16 import emulate_bf16, high_halves
 from norm_mlir.lowering.expand.gpu_math import intrinsic, lower_math
-from norm_mlir.lowering.expand.logistic import lower_logistic
+from norm_mlir.lowering.expand.logistic import lower_approximate, lower_logistic
 from norm_mlir.lowering.kernel_module import expect, functions_of
+from norm_mlir.lowering.kinds import schedule_of
 from norm_mlir.lowering.threads.reduce import Combiner, lower_wave_reductions
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.schedule.record import Schedule
@@ -38,15 +39,16 @@ class ToROCDL(Pass):
     def rewrite(self, op: ir.OpView) -> None:
         for module, target in expect(op, self.name, "gpu.func", lambda target: target.vendor == "amd"):
             for kernel in functions_of(module):
-                schedule = Schedule.of(kernel, self.name)
+                schedule = schedule_of(kernel, self.name)
                 if schedule.waves_per_eu:
                     kernel.attributes["rocdl.waves_per_eu"] = integer_attribute(schedule.waves_per_eu, 32)
-                if schedule.resident:
+                if isinstance(schedule, Schedule) and schedule.resident:
                     memory.keep_order(kernel, schedule)
-                if schedule.rows_per_block == 1:
+                if isinstance(schedule, Schedule) and schedule.rows_per_block == 1:
                     memory.use_buffers(kernel, target)
             lower_logistic(module, "llvm.amdgcn.exp2", "llvm.amdgcn.rcp")
-            expand_arithmetic(module, _low_bytes, target.native_codes, _to_minifloats)
+            lower_approximate(module, "llvm.amdgcn.exp2")
+            expand_arithmetic(module, _low_bytes, target.native_codes, _to_minifloats, _from_fp8)
             if not target.native_maximum:
                 _clamp_by_median(module)
             if not target.native_bf16:
@@ -135,6 +137,15 @@ def _to_minifloats(values: list[Value], codes: Element) -> Value:
             name = f"llvm.amdgcn.cvt.pk.{'fp8' if codes in (E4M3, E4M3_FNUZ) else 'bf8'}.f32"
             word = intrinsic(name, [*pair, word, constant(part, integer(1))], word.type)
     return word
+
+
+def _from_fp8(word: Value, codes: Element) -> list[Value]:
+    name, pair = (
+        f"llvm.amdgcn.cvt.pk.f32.{'fp8' if codes in (E4M3, E4M3_FNUZ) else 'bf8'}",
+        ir.VectorType.get([2], f32()),
+    )
+    halves = (intrinsic(name, [word, constant(part, integer(1))], pair) for part in (0, 1))
+    return [value for half in halves for value in half.elements()]
 
 
 def _high_halves(words: Value) -> Value:

@@ -4,9 +4,11 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.rewriting import body_of, pattern
 from norm_mlir.dialect.values import Value, index
 from norm_mlir.lowering.backends.cpu import lanes
+from norm_mlir.lowering.backends.cpu.tiles import lower_tiles
 from norm_mlir.lowering.backends.to_llvm_dialect import convert_to_llvm, expand_arithmetic
 from norm_mlir.lowering.expand.bf16 import emulate_bf16
 from norm_mlir.lowering.kernel_module import expect, functions_of
+from norm_mlir.lowering.kinds import schedule_of
 from norm_mlir.lowering.threads.distribute import distribute
 from norm_mlir.lowering.threads.reduce import by_halves, combiner_of
 from norm_mlir.passes.base import Pass
@@ -23,9 +25,14 @@ class ToLLVM(Pass):
     name = "norm-to-llvm"
 
     def rewrite(self, op: ir.OpView) -> None:
-        for module, _ in expect(op, self.name, "func.func", lambda target: not target.is_gpu):
+        for module, target in expect(op, self.name, "func.func", lambda target: not target.is_gpu):
             for function in functions_of(module):
-                _prepare(function, Schedule.of(function, self.name))
+                if isinstance(schedule := schedule_of(function, self.name), Schedule):
+                    _prepare(function, schedule)
+                else:
+                    lower_tiles(function, target.wave)
+                    expand_arithmetic(function)
+                    emulate_bf16(function)
             convert_to_llvm(
                 module,
                 "convert-math-to-llvm",

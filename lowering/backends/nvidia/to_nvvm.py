@@ -2,7 +2,7 @@
 
 from norm_mlir.dialect.bindings import gpu, ir, llvm
 from norm_mlir.dialect.rewriting import body_of, pattern
-from norm_mlir.dialect.types import BF16, E4M3, Element
+from norm_mlir.dialect.types import BF16, E4M3, F16, Element
 from norm_mlir.dialect.values import (
     Value,
     constant,
@@ -17,13 +17,13 @@ from norm_mlir.lowering.backends.to_llvm_dialect import convert_to_llvm, expand_
 from norm_mlir.lowering.expand import packing
 from norm_mlir.lowering.expand.bf16 import HIGH_HALF, emulate_bf16
 from norm_mlir.lowering.expand.gpu_math import intrinsic, lower_math
-from norm_mlir.lowering.expand.logistic import lower_logistic
+from norm_mlir.lowering.expand.logistic import lower_approximate, lower_logistic
 from norm_mlir.lowering.kernel_module import expect, functions_of
+from norm_mlir.lowering.kinds import schedule_of
 from norm_mlir.lowering.threads.reduce import Combiner, lower_wave_reductions, repeats
 from norm_mlir.passes.base import Pass
-from norm_mlir.passes.schedule.record import Schedule
 
-_RECIPROCAL = "llvm.nvvm.rcp.approx.ftz.f"
+_EXP2, _RECIPROCAL = "llvm.nvvm.ex2.approx.ftz.f32", "llvm.nvvm.rcp.approx.ftz.f"
 _WARP = 32
 _REDUX = {"maxui": "umax", "or": "or"}
 
@@ -39,19 +39,22 @@ class ToNVVM(Pass):
     def rewrite(self, op: ir.OpView) -> None:
         for module, target in expect(op, self.name, "gpu.func", lambda target: target.vendor == "nvidia"):
             for kernel in functions_of(module):
-                schedule = Schedule.of(kernel, self.name)
+                schedule = schedule_of(kernel, self.name)
                 if schedule.dependent_launch:
                     _wait_for_previous_kernel(kernel)
                 if blocks := schedule.blocks_per_unit:
                     kernel.attributes["nvvm.minctasm"] = integer_attribute(blocks, 32)
-            lower_logistic(module, "llvm.nvvm.ex2.approx.ftz.f32", _RECIPROCAL)
-            expand_arithmetic(module, _low_bytes, target.native_codes, _to_fp8)
+            lower_logistic(module, _EXP2, _RECIPROCAL)
+            lower_approximate(module, _EXP2)
+            expand_arithmetic(module, _low_bytes, target.native_codes, _to_fp8, _from_fp8)
             if not target.native_bf16:
                 emulate_bf16(module)
             _widen_pairs(module)
             lower_wave_reductions(module, _WARP, _reduce if target.reduces_integers else _butterfly)
             lower_math(module, rsqrt="llvm.nvvm.rsqrt.approx.ftz.f", reciprocal=_RECIPROCAL)
-            convert_to_llvm(module, "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=true}")
+            convert_to_llvm(
+                module, "convert-nvgpu-to-nvvm", "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=true}"
+            )
             lower_cache_hints(module)
 
 
@@ -86,6 +89,15 @@ def _to_fp8(values: list[Value], codes: Element) -> Value:
     name = f"llvm.nvvm.ff.to.{'e4m3' if codes is E4M3 else 'e5m2'}x2.rn"
     halves = packing.in_pairs(values, lambda low, high: intrinsic(name, [high, low], integer(16)))
     return packing.reinterpret(halves, 1).elements()[0]
+
+
+def _from_fp8(word: Value, codes: Element) -> list[Value]:
+    name, pair = (
+        f"llvm.nvvm.{'e4m3' if codes is E4M3 else 'e5m2'}x2.to.f16x2.rn",
+        ir.VectorType.get([2], F16.type),
+    )
+    halves = from_elements([word]).as_lanes(2).elements()
+    return [value for half in halves for value in intrinsic(name, [half], pair).elements()]
 
 
 @pattern("arith.extf")

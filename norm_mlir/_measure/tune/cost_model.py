@@ -64,7 +64,7 @@ class SimulatedJudge:
         self._scores[schedule] = throughput + latency
 
     def _check(self, executable: Executable) -> None:
-        (interface,) = executable.interface.parts
+        (interface,) = executable.rows
         results = [
             NUMPY.empty(result_shape(t, grain, self._shape), t.stored_element, HOST, t.layout)
             for t, grain in zip(interface.outputs, interface.output_grains)

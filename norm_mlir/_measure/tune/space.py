@@ -11,7 +11,7 @@ from norm_mlir.lowering.pipeline.stages import mlir_stages
 from norm_mlir.passes.kernels import kernels
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule import ScheduleOptions, choose
-from norm_mlir.passes.schedule.pins import PINNABLE, Entry, Pins, Tuning, kernel_key
+from norm_mlir.passes.schedule.pins import ROW_PINS, Entry, Pins, Tuning, kernel_key
 from norm_mlir.passes.schedule.record import MAX_ACCESS, Schedule
 from norm_mlir.passes.targets import Target
 from norm_mlir.passes.targets.records import CACHE_HINTS, MAX_BLOCK
@@ -23,7 +23,7 @@ _MOST_HELD = 128
 """The most elements that a thread may hold. More would be slow to compile, and would then spill."""
 
 
-def pins_of(schedule: Schedule, names: Iterable[str] = PINNABLE) -> Pins:
+def pins_of(schedule: Schedule, names: Iterable[str] = ROW_PINS) -> Pins:
     return {name: getattr(schedule, name) for name in names}
 
 
@@ -114,5 +114,5 @@ def _varying(name: str, values: Callable[[Schedule], Iterable[object]]) -> Coord
 def _chunks(schedule: Schedule) -> Iterable[Pins]:
     if schedule.resident:  # Then they follow from the threads.
         return []
-    kept = pins_of(schedule, (name for name in PINNABLE if name != "prefetch"))
+    kept = pins_of(schedule, (name for name in ROW_PINS if name != "prefetch"))
     return [{**kept, "chunks": chunks} for chunks in (schedule.chunks // 2, schedule.chunks * 2) if chunks]

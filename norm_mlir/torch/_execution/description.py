@@ -151,6 +151,8 @@ def signature(text: str) -> Signature:
         caches = {
             i: arguments.index(op.operands[1]) for i, op in stores.items() if op.operands[1] in arguments
         }
-        is_indexed = any(isinstance(op, ops.Rope | ops.Gather | ops.Store) for op in body.operations)
+        is_indexed = any(
+            isinstance(op, ops.Rope | ops.Gather | ops.Store | ops.TileOp) for op in body.operations
+        )
         has_other_rows = is_indexed or ONE_LAUNCH in found[0].attributes
         return Signature(symbol_of(found[0]), inputs, results, has_other_rows, caches)

@@ -16,7 +16,7 @@ from norm_mlir.passes.schedule.record import MAX_ACCESS
 from norm_mlir.runtime.arrays import HOST, Place, View
 from norm_mlir.runtime.executable import BoundLaunch, recorders
 from norm_mlir.runtime.function import CallGraph, KernelCall
-from norm_mlir.runtime.kernel import JitKernel
+from norm_mlir.runtime.kernel import Kernel
 from norm_mlir.runtime.overlap import are_same_elements, near_distances, share_memory
 from norm_mlir.torch._execution.arrays import LARGE, TORCH, on_huge_pages
 
@@ -43,7 +43,7 @@ class _Hazard(NamedTuple):
     """Whether the launch would go wrong at such a distance."""
 
 
-def _hazards(kernel: JitKernel, views: Sequence[View]) -> list[_Hazard]:
+def _hazards(kernel: Kernel, views: Sequence[View]) -> list[_Hazard]:
     """Pairs each result with each tensor before it. `views` are those behind the pointer arguments."""
 
     def hazard(result: int, other: int) -> _Hazard:
@@ -169,6 +169,8 @@ def replay_of(
     values, steps = [*inputs, *values], []
     for step in graph.steps:
         operands, outputs = [values[value] for value in step.operands], list(range(len(step.kernel.outputs)))
+        if step.kernel.finished and step.kernel.is_idle([TORCH.view(each, "") for each in operands], []):
+            continue
         own = KernelCall(step.kernel, tuple(range(len(operands))))
         replay = _replay_step(own, operands, values[count : count + len(outputs)], outputs, place)
         if replay is None:

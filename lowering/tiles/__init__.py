@@ -1,0 +1,1 @@
+"""The tile generator: kernels that one wave runs on two-dimensional vectors, round `vector.contract`."""

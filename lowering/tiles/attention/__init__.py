@@ -1,0 +1,1 @@
+"""The tile generator's programs for attention and for the merge of its splits."""
