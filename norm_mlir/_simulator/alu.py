@@ -73,6 +73,8 @@ def decode_alu(decoder: Decoder) -> Action | None:
         parts = _mixed(decoder, name)
     elif name.startswith("v_pk_"):
         parts = _packed(decoder, name)
+    elif name in ("v_cvt_pk_f32_fp8", "v_cvt_pk_f32_bf8"):
+        parts = _widened_pair(decoder, name)
     else:
         parts = _plain(decoder, name)
     if not parts:
@@ -236,6 +238,24 @@ def _element(decoder: Decoder, slot: Slot, operand: AsmOperand, index: int) -> R
     if index and operand.constant:
         raise unsupported("the high dword of a packed constant is not modelled; clear its op_sel_hi bit")
     return decoder.reader(operand, slot.dtype)
+
+
+def _widened_pair(decoder: Decoder, name: str) -> list[_Part]:
+    """Decodes the conversion of both bytes in one half of a register, each to an f32 of its own."""
+    operation = vector_table(decoder.descriptor.ieee, decoder.chip.fnuz)[name.replace("_pk_", "_")]
+    result, source = decoder.operands(2)
+    if decoder.chip.cdna:
+        select = decoder.modifiers.pop("src0_sel", "DWORD")
+        if select.startswith("BYTE"):
+            raise unsupported(f"src0_sel must choose a word, and not {select}")
+        half = int(select == "WORD_1")
+    else:
+        half = decoder.numbers("op_sel")[0]
+    readers = [decoder.reader(source, "u1", Field(16 * half + 8 * byte, 8)) for byte in (0, 1)]
+    return [
+        _Part(operation, [read], [decoder.writer(result.dword(index))], per_lane=True)
+        for index, read in enumerate(readers)
+    ]
 
 
 def _mixed(decoder: Decoder, name: str) -> list[_Part]:

@@ -12,6 +12,7 @@ class FaultKind(StrEnum):
     OUT_OF_BOUNDS = "out-of-bounds access"
     READ_ONLY = "store to a read-only tensor"
     MISALIGNED = "misaligned access"
+    MATRIX = "misused matrix instruction"
     UNDEFINED = "undefined value"
     MISSING_WAIT = "missing wait"
     HAZARD = "hazard"

@@ -11,11 +11,13 @@ from norm_mlir._simulator.control import decode_control
 from norm_mlir._simulator.descriptor import Descriptor
 from norm_mlir._simulator.faults import FaultKind, SimulatorFault, Trap, unsupported
 from norm_mlir._simulator.lanes import decode_lanes
+from norm_mlir._simulator.matrix import decode_matrix
 from norm_mlir._simulator.operands import Decoder
 from norm_mlir.lowering.backends.amd.assembly import Instruction, Listing
 from norm_mlir.lowering.backends.amd.hazard_rules import Separator
 from norm_mlir.lowering.backends.amd.hazards import hazards_in
 
+_FAMILIES = (decode_control, decode_access, decode_lanes, decode_matrix, decode_alu)
 _MOST_IN_256_BYTES = 32
 """The instructions that surely fit in 256 bytes, as those of the chips that preload have at most 8."""
 
@@ -74,7 +76,7 @@ def _preloaded_entry(name: str, listing: Listing) -> int:
 
 def _decode(instruction: Instruction, listing: Listing, descriptor: Descriptor) -> Decoder:
     decoder = Decoder(instruction, descriptor)
-    run = decode_control(decoder) or decode_access(decoder) or decode_lanes(decoder) or decode_alu(decoder)
+    run = next(filter(None, (decode(decoder) for decode in _FAMILIES)), None)
     if run is None:
         raise unsupported(f"unknown instruction '{instruction.mnemonic}'")
     if decoder.modifiers:

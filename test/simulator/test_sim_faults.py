@@ -27,6 +27,10 @@ BUFFER_STORE = (
 ONLY_LANE_0 = "v_mov_b32 v2, 0; v_mov_b32 v3, 0; v_mov_b32 v4, 0; v_mov_b32 v5, 0; s_mov_b64 exec, 1"
 FIVE_OTHERS = "; ".join(["v_mov_b32 v8, 0"] * 5)
 CROSS_ROWS = "v_permlanex16_b32 v1, v0, 0, 0"
+MFMA = "v_mfma_f32_16x16x16_f16 v[4:7], v[8:9], v[10:11], v[12:15]"
+WMMA3 = "v_wmma_f32_16x16x16_f16 v[16:23], v[8:15], v[8:15], 0"
+WMMA4 = "v_wmma_f32_16x16x16_f16 v[16:23], v[8:11], v[12:15], 0"
+TRANSPOSE = "v_lshlrev_b32 v1, 3, v0; ds_read_b64_tr_b16 v[2:3], v1"
 
 # Each kernel runs as 128 threads. x holds 129 dwords and two more bytes, and y holds 128 dwords.
 BROKEN = {
@@ -44,6 +48,7 @@ BROKEN = {
             f"{RESOURCE}; s_mov_b32 s6, 256; buffer_load_dword v1, v30, s[4:7], 4 offen",
             "lane 63: .*disagree",
         ),
+        ("gfx950", f"{TRANSPOSE} offset:8", "wave 1, lane 63: 8 bytes at LDS address 1024"),
         ("gfx908", "v_mov_b32 v40, 0", "allocates 40 vector registers, and not v40"),
         (R3, "v_mov_b32 v40, 0", "allocates 40 vector registers, and not v40"),
     ],
@@ -52,6 +57,14 @@ BROKEN = {
         (C, "s_load_dword s4, s[20:21], 0x2", "not a multiple of 4"),
         (R4, "s_load_u16 s4, s[20:21], 0x1", "not a multiple of 2"),
         (C, f"{RESOURCE}; buffer_load_dword v1, v30, s[4:7], 2 offen", "low two bits"),
+        ("gfx950", "ds_read_b64_tr_b16 v[2:3], v30", "lane 1: .* a multiple of 8"),
+        ("gfx950", f"{TRANSPOSE} offset:4", "lane 0: .* a multiple of 8"),
+    ],
+    FaultKind.MATRIX: [
+        (C, f"s_bitset0_b32 exec_hi, 1; {MFMA}", "lane 33: this lane is off"),
+        (R3, f"s_mov_b32 exec_lo, 0xffff; {WMMA3}", "lane 16: this lane is off"),
+        (R4, f"s_mov_b32 exec_lo, 0; {WMMA4}", "lane 0: this lane is off"),
+        ("gfx950", f"s_mov_b32 exec_hi, 0; {TRANSPOSE}", "lane 32: .* needs every lane on"),
     ],
     FaultKind.UNDEFINED: [
         (C, f"v_add_f32 v1, v5, v0; {STORE_1}", "the stored value"),
@@ -76,6 +89,7 @@ BROKEN = {
         (R4, f"v_mov_b32 v1, s2; {STORE_1}", "the stored value"),
         (C, "global_load_dword v1, v5, s[20:21]", "the address"),
         (C, "ds_read_b32 v1, v5", "the address"),
+        ("gfx950", "ds_read_b64_tr_b16 v[2:3], v5", "the address"),
         (C, "s_load_dword s4, s[8:9], 0", "the address"),
         (C, "s_cmp_eq_u32 s9, 0; s_cbranch_scc1 {label}", "the branch"),
         (C, "v_cmp_eq_u32 vcc, v5, v0; s_cbranch_vccz {label}", "the branch"),
@@ -103,6 +117,9 @@ BROKEN = {
         (R4, "s_load_b32 s4, s[0:1], 0; s_wait_dscnt 0; s_mov_b32 s6, s4", "s4 is read"),
         (R4, f"ds_load_b32 v1, v30; s_wait_kmcnt 0; {USE_1}", "v1 is read"),
         (C, f"ds_bpermute_b32 v1, v30, v0; {USE_1}", "v1 is read"),
+        ("gfx950", f"{TRANSPOSE}; v_mov_b32 v9, v3", "v3 is read"),
+        (C, f"ds_read_b32 v15, v30; {MFMA}", "v15 is read"),
+        (C, f"ds_read_b32 v7, v30; {MFMA}", "v7 is overwritten"),
         (C, f"{LDS_STORE}; s_barrier", r"the LDS store of line \d+ may land after this barrier"),
         (R4, f"{LDS_STORE}; {SIGNAL}; s_wait_dscnt 0; {WAIT}", "may land after this barrier"),
         (C, f"{LOAD_1}; {WAVE_1_SKIPS}; s_waitcnt vmcnt(0); {{label}}: {USE_1}", "wave 1: v1 is read"),
@@ -157,6 +174,7 @@ BROKEN = {
             "{label}: ds_read_b32 v1, v3; ds_write_b32 v3, v3",
             "wave 1, lane 0: LDS byte 0: another wave read it",
         ),
+        ("gfx950", f"{LDS_STORE}; {LDS_WAIT}; {TRANSPOSE}", "LDS byte 256: wave 1 wrote it"),
         (C, "v_and_b32 v3, 0xff, v30; ds_write_b32 v3, v3", "another wave wrote it"),
         (C, "v_and_b32 v3, 0x100, v30; ds_write_b32 v3, v0", "lanes of this wave store different values"),
         (R4, f"{LDS_STORE}; s_wait_dscnt 0; {SIGNAL}; {READ_OTHER_WAVE}; {WAIT}", "wave 2 wrote it"),
@@ -184,6 +202,12 @@ BROKEN = {
         (C, "v_mov_b32 v1 v0", "expected 2 operands"),
         (C, "v_pk_add_f32 v[2:3], v[2:3], 1.0", "high dword of a packed constant"),
         (C, "ds_swizzle_b32 v1, v0 offset:0xc020", "unknown swizzle"),
+        *((C, f"{MFMA} {name}:1", f"unknown modifier '{name}'") for name in ("cbsz", "abid", "blgp")),
+        (R3, f"{WMMA3} neg_lo:[1,0,0]", "unknown modifier 'neg_lo'"),
+        (R4, f"{WMMA4} neg_hi:[0,1,0]", "unknown modifier 'neg_hi'"),
+        (C, "v_mfma_f32_4x4x4_16b_f16 v[4:7], v[8:9], v[8:9], 0", "unknown instruction"),
+        ("gfx908", "v_mfma_f32_16x16x16f16 a[0:3], v[8:9], v[8:9], a[0:3]", "unknown instruction"),
+        (C, "v_cvt_pk_f32_fp8_sdwa v[2:3], v0 src0_sel:BYTE_1", "must choose a word"),
         (C, "s_branch 1", "'1' is not a label"),
         (C, "s_setreg_imm32_b32 hwreg(HW_REG_MODE, 0, 2), 3", "only the denormal fields"),
         (R4, "s_barrier_signal -2", "only the workgroup's barrier"),
@@ -206,6 +230,8 @@ SOUND = [
     (C, f"v_mov_b32 v2, 0; v_mad_u64_u32 v[4:5], vcc, v0, v0, v[2:3]; v_mov_b32 v1, v4; {STORE_1}"),
     (C, f"s_mov_b64 vcc, -1; v_cndmask_b32 v1, v5, v0, vcc; {STORE_1}"),
     (C, "s_andn2_b64 s[8:9], s[8:9], exec; s_cbranch_scc1 {label}"),
+    (C, f"v_lshlrev_b32 v2, 8, v5; v_cvt_pk_f32_fp8 v[2:3], v2; v_mov_b32 v1, v2; {STORE_1}"),
+    *((C, MFMA), (R3, WMMA3), (R4, WMMA4), ("gfx950", TRANSPOSE)),
     (C, "s_or_b32 s8, s8, 1; s_cbranch_scc1 {label}"),
     (C, f"{LOAD_1}; {LOAD_2}; s_waitcnt vmcnt(1); {USE_1}"),
     (C, f"{LOAD_1}; {STORE_0}; s_waitcnt vmcnt(1); {USE_1}"),

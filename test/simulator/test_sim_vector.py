@@ -163,6 +163,17 @@ CONVERSIONS = [
     op(C4, "v_cvt_pk_fp8_f32", 448.0, -1.0, 0xAAAAB87E),
     op(R4, "v_cvt_pk_bf8_f32", 1.0, 1e6, 0xAAAA7C3C),
     op(R4, "v_cvt_f32_fp8_e64 byte_sel:1", 0x7E00, 448.0),
+    *(
+        Case(chip, f"v_cvt_pk_f32_{form} v[2:3], v2 {select}", {"v2": 0xC448B840}, {"v2": low, "v3": high})
+        for chip, form, select, low, high in (
+            (C, "fp8", "", 1.0, -0.5),
+            (C, "bf8_sdwa", "src0_sel:WORD_1", 4.0, -2.0),
+            (C4, "fp8_sdwa", "src0_sel:WORD_0", 2.0, -1.0),
+            (C4, "fp8_sdwa", "src0_sel:WORD_1", 4.0, -3.0),
+            (R4, "bf8", "", 2.0, -0.5),
+            (R4, "fp8_e64", "op_sel:[1,0]", 4.0, -3.0),
+        )
+    ),
     op(C4, "v_cvt_scalef32_pk_fp8_f32 op_sel:[0,0,0,1]", 4.0, 8.0, 4.0, 0x4038BBBB),
     op(C4, "v_cvt_scalef32_pk_fp4_f32 op_sel:[0,0,1,0]", 5.0, -100.0, 2.0, 0xAAAAF4BB),
 ]
