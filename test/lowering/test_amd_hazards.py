@@ -14,6 +14,7 @@ from norm_mlir._measure.variants import VARIANTS
 from norm_mlir.dialect.context import parse
 from norm_mlir.dialect.types import BF16
 from norm_mlir.lowering.backends import backend_of, llvm_child
+from norm_mlir.lowering.backends.amd.hazard_rules import WaitStates
 from norm_mlir.lowering.backends.amd.hazards import checked_assembly, find_hazards
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
@@ -22,6 +23,10 @@ from norm_mlir.passes.targets import find_target
 
 def kernel(*lines):
     return "\n".join(["k:", *lines, "s_endpgm", ".amdhsa_kernel k"])
+
+
+MFMA = "v_mfma_f32_16x16x16f16 v[0:3], v[8:9], v[8:9], v[4:7]"
+WMMA = "v_wmma_f32_16x16x16_f16 v[{}], v[{}], v[24:27], 0".format
 
 
 def code_of(text):
@@ -84,10 +89,42 @@ def test_llvms_own_code_has_a_hazard_and_ours_has_none(chip, name, first):
             ["ds_store_b32 v0, v0", "s_wait_loadcnt 0x0", "s_barrier_signal -1"],
             ["ds_store_b32 v0, v0", "s_wait_loadcnt 0x0", "s_wait_dscnt 0x0", "s_barrier_signal -1"],
         ),
+        (  # One repair serves both writes.
+            "gfx90a",
+            [MFMA, "s_nop 6", "v_mov_b32 v4, 0", "v_mov_b32 v5, 0"],
+            [MFMA, "s_nop 6", "s_nop 3", "v_mov_b32 v4, 0", "v_mov_b32 v5, 0"],
+        ),
+        (  # The first repair is too short for the second hazard.
+            "gfx942",
+            [MFMA, "v_mov_b32 v4, 0", "v_mov_b32 v9, v0"],
+            [MFMA, "s_nop 2", "v_mov_b32 v4, 0", "s_nop 2", "v_mov_b32 v9, v0"],
+        ),
+        (  # The chip reads four bits of the count.
+            "gfx90a",
+            [MFMA, "s_nop 16", "v_mov_b32 v9, v0"],
+            [MFMA, "s_nop 16", "s_nop 9", "v_mov_b32 v9, v0"],
+        ),
+        (
+            "gfx942",
+            ["v_dot2_f32_f16 v4, v1, v1, v1", MFMA],
+            ["v_dot2_f32_f16 v4, v1, v1, v1", "s_nop 2", MFMA],
+        ),
+        (
+            "gfx1201",
+            [WMMA("0:7", "8:11"), WMMA("8:15", "4:7")],
+            [WMMA("0:7", "8:11"), "v_nop", WMMA("8:15", "4:7")],
+        ),
     ],
 )
 def test_a_hazard_is_repaired(chip, broken, repaired):
     assert code_of(checked_assembly(lambda features: kernel(*broken), chip)) == repaired
+
+
+def test_a_long_wait_is_made_of_several_nops(monkeypatch):
+    rule = WaitStates("gfx", "v_", "v_", (lambda first: first.writes, lambda second: second.reads), 20)
+    monkeypatch.setattr("norm_mlir.lowering.backends.amd.hazards.DEPENDENCES", [rule])
+    text = checked_assembly(lambda features: kernel("v_mov_b32 v1, 0", "v_mov_b32 v2, v1"), "gfx950")
+    assert code_of(text)[1:-1] == ["s_nop 15", "s_nop 3"]
 
 
 def test_a_hazard_without_a_repair_is_refused():
@@ -111,6 +148,45 @@ def test_a_packed_op_that_gfx950_gets_wrong_is_compiled_unpacked():
     assert re.search(r"v_pk_mul_f32.*op_sel:\[0,1\]", backend_of(find_target("gfx942")).assembly(text))
     unpacked = backend_of(find_target("gfx950")).assembly(text)
     assert "v_pk_mul" not in unpacked and unpacked.count("v_mul_f32") == 2
+
+
+def guarded_store(factor, total, products):
+    """LLVM IR that computes `%d` from `%a` and `%c` in every lane, and stores it in some."""
+    return f"""target triple = "amdgcn-amd-amdhsa"
+    define amdgpu_kernel void @k(ptr addrspace(1) %p, i32 %n) {{
+      %i = call i32 @llvm.amdgcn.workitem.id.x()
+      %at = getelementptr {total}, ptr addrspace(1) %p, i32 %i
+      %a = load volatile {factor}, ptr addrspace(1) %at
+      %c = load volatile {total}, ptr addrspace(1) %at
+      {products}
+      %inside = icmp ult i32 %i, %n
+      br i1 %inside, label %store, label %end
+    store:
+      store {total} %d, ptr addrspace(1) %at
+      br label %end
+    end:
+      ret void
+    }}"""
+
+
+def test_a_wmma_that_llvm_sinks_into_a_branch_is_refused_and_a_pinned_one_is_not():
+    factor, total, backend = "<16 x half>", "<8 x float>", backend_of(find_target("gfx1100"))
+    product = f"%d = call {total} @llvm.amdgcn.wmma.f32.16x16x16.f16({factor} %a, {factor} %a, {total} %c)"
+    with pytest.raises(NormError, match=r"refused: .* needs every lane on.*\n  line \d+: v_wmma"):
+        backend.assembly(guarded_store(factor, total, product))
+    pinned = f'{product}\ncall void asm sideeffect "", "v"({total} %d)'
+    assert "v_wmma" in backend.assembly(guarded_store(factor, total, pinned))
+
+
+def test_llvm_does_not_wait_between_two_kinds_of_mfma_on_one_accumulator_and_we_do():
+    call, rest = "call <4 x float> @llvm.amdgcn.mfma.f32.16x16x", "i32 0, i32 0, i32 0"
+    products = f"""%h = shufflevector <8 x half> %a, <8 x half> poison, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
+      %e = {call}32.f16(<8 x half> %a, <8 x half> %a, <4 x float> %c, {rest})
+      %d = {call}16f16(<4 x half> %h, <4 x half> %h, <4 x float> %e, {rest})"""
+    text, backend = guarded_store("<8 x half>", "<4 x float>", products), backend_of(find_target("gfx950"))
+    (hazard,) = find_hazards(llvm_child.assembly(text.encode(), backend.processor).decode(), "gfx950")
+    assert "needs 6 wait states" in hazard.detail
+    assert find_hazards(backend.assembly(text), "gfx950") == []
 
 
 def elementwise(element, body, result=None):

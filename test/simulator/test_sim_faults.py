@@ -30,7 +30,51 @@ CROSS_ROWS = "v_permlanex16_b32 v1, v0, 0, 0"
 MFMA = "v_mfma_f32_16x16x16_f16 v[4:7], v[8:9], v[10:11], v[12:15]"
 WMMA3 = "v_wmma_f32_16x16x16_f16 v[16:23], v[8:15], v[8:15], 0"
 WMMA4 = "v_wmma_f32_16x16x16_f16 v[16:23], v[8:11], v[12:15], 0"
+WMMA3_OF_RESULT = "v_wmma_f32_16x16x16_f16 v[0:7], v[16:23], v[8:15], 0"
 TRANSPOSE = "v_lshlrev_b32 v1, 3, v0; ds_read_b64_tr_b16 v[2:3], v1"
+
+# The wait states before a result is another C, before any other use, and before VALU or a load overwrites C.
+MFMA_WAITS = {
+    ("gfx90a", "16f16"): (8, 11, 11, 7),
+    ("gfx90a", "16bf16_1k"): (8, 11, 11, 7),
+    (C, "16_bf16"): (5, 7, 3, 3),
+    ("gfx950", "16_f16"): (6, 8, 3, 3),
+    ("gfx950", "32_bf16"): (6, 8, 3, 3),
+}
+
+
+def mfma(shape, d="v[4:7]", a=8, b=8, c="v[12:15]"):
+    last = 3 if shape.startswith("32") else 1
+    return f"v_mfma_f32_16x16x{shape} {d}, v[{a}:{a + last}], v[{b}:{b + last}], {c}"
+
+
+def mfma_dependences():
+    """Yields a chip, two instructions, their register, and the wait states that they need."""
+    for (chip, shape), (addend, result, valu_overwrite, load_overwrite) in MFMA_WAITS.items():
+        first = mfma(shape)
+        for one, two, register, count in (
+            ("v_mov_b32 v9, 0", first, "v9", 2),
+            ("v_accvgpr_write_b32 a5, 0", mfma(shape, "a[0:3]", c="a[4:7]"), "a5", 2),
+            ("v_cmpx_le_u32 vcc, 0, v0", f"s_mov_b64 exec, -1; {first}", "exec_lo", 4),
+            (first, mfma(shape, "v[16:19]", c="v[6:9]"), "v6", addend),
+            (first, mfma(shape, "v[16:19]", a=4), "v4", result),
+            (first, mfma(shape, "v[16:19]", b=6), "v6", result),
+            (first, "v_mov_b32 v1, v7", "v7", result),
+            (first, "v_mov_b32 v7, 0", "v7", result),
+            (mfma(shape, "a[0:3]", c="0"), "v_accvgpr_read_b32 v1, a2", "a2", result),
+            (first, "ds_write_b32 v30, v5", "v5", result),
+            (first, "global_load_dword v5, v30, s[20:21]", "v5", result),
+            (first, "v_mov_b32 v15, 0", "v15", valu_overwrite),
+            (first, "ds_read_b32 v12, v30", "v12", load_overwrite),
+        ):
+            yield chip, one, two, register, count
+    yield C, mfma("16_f16"), mfma("16_bf16", c="v[4:7]"), "v4", 5
+    yield "gfx950", mfma("32_f16"), mfma("16_f16", c="v[4:7]"), "v4", 6
+
+
+def apart(first, second, wait_states):
+    return "; ".join([first, *["s_nop 0"] * (wait_states - second.count("; ")), second])
+
 
 # Each kernel runs as 128 threads. x holds 129 dwords and two more bytes, and y holds 128 dwords.
 BROKEN = {
@@ -163,6 +207,23 @@ BROKEN = {
             "v2 is not waited for",
         ),
         (R4, f"v_cmpx_le_u32 0, v0; v_nop; {CROSS_ROWS}", "exec_lo is not waited for"),
+        *(
+            (chip, apart(first, second, count - 1), f"{register} needs {count} wait states")
+            for chip, first, second, register, count in mfma_dependences()
+        ),
+        (C, f"{{label}}: v_mov_b32 v1, v4; s_nop 7; {MFMA}; s_cbranch_scc1 {{label}}", "v4 needs 7 .* has 1"),
+        (R3, f"{WMMA3}; s_nop 7; {WMMA3_OF_RESULT}", "v16 is not waited for .* add v_nop"),
+        (R4, f"{WMMA4}; v_wmma_f32_16x16x16_f16 v[0:7], v[8:11], v[20:23], 0", "v20 is not waited for"),
+        (R3, "v_wmma_f32_16x16x16_f16 v[8:15], v[8:15], v[16:23], 0", "overwrites a source"),
+        (R4, "v_wmma_f32_16x16x16_f16 v[0:7], v[16:19], v[16:19], v[4:11]", "overwrites a source"),
+        (C, f"s_and_saveexec_b64 s[4:5], -1; {MFMA}", r"needs every lane on, and line \d+ may switch"),
+        (R3, f"v_cmpx_le_u32 0, v0; s_cbranch_execz {{label}}; {WMMA3}", "needs every lane on"),
+        (
+            R4,
+            f"{{label}}: {WMMA4}; s_and_not1_b32 exec_lo, exec_lo, -1; s_cbranch_execnz {{label}}",
+            "every lane",
+        ),
+        ("gfx950", f"s_xor_b64 exec, exec, 0; {TRANSPOSE}", "needs every lane on"),
     ],
     FaultKind.LDS_RACE: [
         (C, f"{LDS_STORE}; {LDS_WAIT}; {READ_OTHER_WAVE}", "LDS byte 256: wave 1 wrote it with no barrier"),
@@ -232,6 +293,13 @@ SOUND = [
     (C, "s_andn2_b64 s[8:9], s[8:9], exec; s_cbranch_scc1 {label}"),
     (C, f"v_lshlrev_b32 v2, 8, v5; v_cvt_pk_f32_fp8 v[2:3], v2; v_mov_b32 v1, v2; {STORE_1}"),
     *((C, MFMA), (R3, WMMA3), (R4, WMMA4), ("gfx950", TRANSPOSE)),
+    *((chip, apart(first, second, count)) for chip, first, second, _, count in mfma_dependences()),
+    *((chip, f"{mfma(shape)}; {mfma(shape, 'v[16:19]', c='v[4:7]')}") for chip, shape in MFMA_WAITS),
+    ("gfx90a", f"{mfma('16f16')}; {mfma('16bf16_1k', c='v[4:7]')}"),
+    (C, f"{MFMA}; v_mov_b32 v8, v12"),
+    (R3, f"{WMMA3}; v_nop; {WMMA3_OF_RESULT}"),
+    (R4, f"{WMMA4}; v_wmma_f32_16x16x16_f16 v[16:23], v[8:11], v[8:11], v[16:23]; v_mov_b32 v1, v16"),
+    (C, f"s_and_saveexec_b64 s[4:5], 1; s_or_b64 exec, exec, s[4:5]; {MFMA}"),
     (C, "s_or_b32 s8, s8, 1; s_cbranch_scc1 {label}"),
     (C, f"{LOAD_1}; {LOAD_2}; s_waitcnt vmcnt(1); {USE_1}"),
     (C, f"{LOAD_1}; {STORE_0}; s_waitcnt vmcnt(1); {USE_1}"),

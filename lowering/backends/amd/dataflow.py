@@ -74,3 +74,12 @@ def predecessors(listing: Listing) -> list[list[int]]:
             for label in listing.labels.keys() & instruction.operands:
                 found[listing.labels[label]].append(index)
     return found
+
+
+def successors(earlier: list[list[int]]) -> list[list[int]]:
+    """Inverts the result of `predecessors`."""
+    found: list[list[int]] = [[] for _ in earlier]
+    for index, befores in enumerate(earlier):
+        for before in befores:
+            found[before].append(index)
+    return found

@@ -7,7 +7,7 @@ we use. `docs/amd-hazards.md` gives the source of each. Where the sources differ
 import itertools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from norm_mlir.lowering.backends.amd.assembly import Instruction
 from norm_mlir.lowering.backends.amd.dataflow import EXEC, VCC, Effects, Registers, effects_of, halves_of
@@ -32,6 +32,15 @@ _PARTIAL_WRITE = (
 _VALU_DRAINED = r"s_waitcnt_depctr (0xfff\b|.*va_vdst\(0\))"
 _DRAIN_VALU = "s_waitcnt_depctr 0xfff"
 
+# "v_" matches the matrix instructions too. That is meant: every rule for a VALU instruction holds for them.
+_ANY_MFMA, _WMMA = "v_s?mfma", "v_s?wmma"
+_PLAIN_VALU = f"(?!{_ANY_MFMA})v_"
+_MFMA = r"v_mfma_f32_16x16x(16|32)_?b?f16"
+"""The MFMAs whose duration the rules know. The wait states after any other are left to LLVM."""
+_VECTOR_ACCESS = f"{_VECTOR_MEMORY}|ds_"
+_NARROWS_EXEC = r"v_cmpx|s_and\w*_saveexec|s_(and|xor)\w* exec"
+_RESTORES_EXEC = r"s_(or|mov)_b\d+ exec"
+
 
 @dataclass(frozen=True)
 class Dependence:
@@ -44,6 +53,8 @@ class Dependence:
     first: str
     second: str
     clash: Clash
+    unless: Callable[[Effects, Effects], bool] = field(default=lambda first, second: False, kw_only=True)
+    """Whether the chip does keep this particular pair in order."""
 
 
 @dataclass(frozen=True)
@@ -59,13 +70,15 @@ class Separator(Dependence):
 
     ended_by: str
     repair: str
-    """An instruction that `ended_by` matches."""
+    """An instruction that `ended_by` matches, or nothing if adding one would change the program."""
     rewrite: Callable[[Instruction], list[str] | None] = lambda _: None
     """Returns instructions that do the work of the second without the hazard, if there are any."""
     valu_limit: int | None = None
     """More VALU instructions than this between them serve as well."""
     is_memory_wait: bool = False
     """Whether this is about a wait counter, which the simulator follows exactly as it runs."""
+    advice: str = ""
+    """What is wrong and what to do, if there is no repair. `{}` stands for the line of the first."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +90,8 @@ class Forbidden:
     reason: str
     feature: str = ""
     """An LLVM target feature without which it is never selected."""
+    only_if: Callable[[Effects], bool] = lambda _: True
+    """A condition on its registers, which a pattern cannot state."""
 
 
 def _vgprs_written(effects: Effects) -> Registers:
@@ -103,6 +118,30 @@ def _unguarded_sources(pair: Effects) -> Registers:
     return frozenset().union(*(both for both in slots if len(both) > len({int(r[1:]) % 2 for r in both})))
 
 
+def _factors(product: Effects) -> Registers:
+    """Returns the registers of a matrix instruction's A and B."""
+    return frozenset().union(*product.operands[1:3])
+
+
+def _addend(product: Effects) -> Registers:
+    """Returns the registers of a matrix instruction's C."""
+    return frozenset().union(*product.operands[3:4])
+
+
+def _same_accumulator(first: Effects, second: Effects) -> bool:
+    return first.writes == _addend(second)
+
+
+def _same_chain(first: Effects, second: Effects) -> bool:
+    return _same_accumulator(first, second) and first.instruction.mnemonic == second.instruction.mnemonic
+
+
+def _overwrites_a_source(product: Effects) -> bool:
+    """Returns whether D overlaps A or B, or overlaps C without being C."""
+    shifted = frozenset() if _same_accumulator(product, product) else _addend(product)
+    return bool(product.writes & (_factors(product) | shifted))
+
+
 _reads, _writes = operator.attrgetter("reads"), operator.attrgetter("writes")
 
 _VGPR_READ: Clash = _vgprs_written, _reads
@@ -111,6 +150,9 @@ _VGPR_TOUCHED: Clash = _vgprs_written, lambda second: second.reads | second.writ
 _LANE_SELECTED: Clash = _sgprs_written, lambda second: frozenset().union(*second.operands[2:])
 _EXEC_WRITTEN: Clash = _writes, lambda _: EXEC
 _DATA_OVERWRITTEN: Clash = _wide_data, _writes
+_FACTOR_READ: Clash = _writes, _factors
+_ADDEND_READ: Clash = _writes, _addend
+_ADDEND_OVERWRITTEN: Clash = _addend, _writes
 _ALWAYS: Clash = (lambda _: EXEC, lambda _: EXEC)
 
 
@@ -123,7 +165,47 @@ def _unpaired(pair: Instruction) -> list[str] | None:
     return None
 
 
+def _mfma_rules(
+    chip: str,
+    forwards: Callable[[Effects, Effects], bool],
+    *,
+    addend: int,
+    result: int,
+    valu_overwrite: int,
+    load_overwrite: int,
+) -> tuple[WaitStates, ...]:
+    """Returns one chip's wait states before and after an MFMA.
+
+    They are those before its result is used as a C that the chip does not forward, before any other use of
+    its result, and before a VALU instruction or a load overwrites its C.
+    """
+    return (
+        WaitStates(chip, _PLAIN_VALU, _ANY_MFMA, _VGPR_READ, 2),
+        WaitStates(chip, "v_dot", _ANY_MFMA, _VGPR_TOUCHED, 3),
+        WaitStates(chip, _PLAIN_VALU, _ANY_MFMA, _EXEC_WRITTEN, 4),
+        WaitStates(chip, _MFMA, _ANY_MFMA, _ADDEND_READ, addend, unless=forwards),
+        WaitStates(chip, _MFMA, _ANY_MFMA, _FACTOR_READ, result),
+        WaitStates(chip, _MFMA, f"{_PLAIN_VALU}|{_VECTOR_ACCESS}", _VGPR_TOUCHED, result),
+        WaitStates(chip, _MFMA, _PLAIN_VALU, _ADDEND_OVERWRITTEN, valu_overwrite),
+        WaitStates(chip, _MFMA, _VECTOR_ACCESS, _ADDEND_OVERWRITTEN, load_overwrite),
+    )
+
+
 DEPENDENCES: tuple[WaitStates | Separator, ...] = (
+    *_mfma_rules("gfx90a", _same_accumulator, addend=8, result=11, valu_overwrite=11, load_overwrite=7),
+    *_mfma_rules("gfx942", _same_chain, addend=5, result=7, valu_overwrite=3, load_overwrite=3),
+    *_mfma_rules("gfx950", _same_chain, addend=6, result=8, valu_overwrite=3, load_overwrite=3),
+    Separator("gfx1[12]", _WMMA, _WMMA, _FACTOR_READ, ended_by="v_", repair="v_nop"),
+    Separator(
+        "gfx",
+        _NARROWS_EXEC,
+        rf"{_ANY_MFMA}|{_WMMA}|ds_read_\w+_tr_",
+        _ALWAYS,
+        _RESTORES_EXEC,
+        repair="",
+        advice="it needs every lane on, and line {} may switch some off; "
+        "branch on a scalar, or keep it out of the branch",
+    ),
     WaitStates(_CDNA, "v_", _DPP, _VGPR_READ, 2),
     WaitStates(_CDNA, "v_", _DPP, _EXEC_WRITTEN, 5),
     WaitStates(_CDNA, "v_", "v_div_fmas", (_writes, lambda _: VCC), 4),
@@ -146,7 +228,7 @@ DEPENDENCES: tuple[WaitStates | Separator, ...] = (
         _TRANSCENDENTAL,
         "v_",
         _VGPR_READ,
-        ended_by=f"{_VALU_DRAINED}|{_VECTOR_MEMORY}|ds_",
+        ended_by=f"{_VALU_DRAINED}|{_VECTOR_ACCESS}",
         repair=_DRAIN_VALU,
         valu_limit=5,
     ),
@@ -174,4 +256,10 @@ FORBIDDEN = (
         "gfx", rf"(?=v_subb?rev\w*_[iu]\d){_DPP}", "DPP moves the second source of a reversed subtraction"
     ),
     Forbidden("gfx(9|10)", rf"(?=v_[la]sh[lr]rev){_DPP}", "DPP moves the second source of a reversed shift"),
+    Forbidden(
+        "gfx1[12]",
+        "v_wmma",
+        "its result overwrites a source that it still reads",
+        only_if=_overwrites_a_source,
+    ),
 )
