@@ -206,7 +206,10 @@ def test_the_ir_examples_are_one_right_kernel(command, checkout, page, code):
     (checkout / "example.mlir").write_text(code)
     with norm_mlir.record_launches() as launches:
         assert command(norm_run, "example.mlir", "--simulate", "--rows=2")[0] == 0
-    assert len([launch for launch in launches if not launch.kernel.endswith("_sums")]) == 1
+    assert (
+        len([launch for launch in launches if not launch.kernel.endswith(("_sums", "_moments", "_merge"))])
+        == 1
+    )
 
 
 @pytest.mark.parametrize(

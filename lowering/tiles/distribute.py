@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from norm_mlir.dialect.bindings import gpu, ir, llvm, nvgpu, scf, ub, vector
 from norm_mlir.dialect.rewriting import before, body_of, name_of, producer
-from norm_mlir.dialect.values import Value, constant, from_elements, select, when
+from norm_mlir.dialect.values import Value, from_elements, select, when
 from norm_mlir.lowering.tiles.elements import Elements, Places, scalars
 from norm_mlir.lowering.tiles.instructions import INSTRUCTIONS
 from norm_mlir.lowering.tiles.layouts import DEPTH, Axis, Layouts, Place, Product, is_tile
@@ -171,19 +171,14 @@ class _Rules:
 
     def contract(self, op: ir.OpView) -> None:
         unit, elements, product = self._unit, self._elements, self._layouts.products[op.result]
-        count, zero = len(unit.rows.offsets), constant(0, op.result.type.element_type)
+        count = len(unit.rows.offsets)
         tiles = [product.rows[start : start + count] for start in range(0, len(product.rows), count)]
         held = {
             (rows, columns): list(itertools.product(rows, columns))
             for rows in tiles
             for columns in product.columns
         }
-        # Rows that a tile lacks are zeros, and their results are dropped.
-        size = count * len(unit.columns.offsets)
-        totals = {
-            key: from_elements([*(elements.at(op.acc, at) for at in own), *[zero] * (size - len(own))])
-            for key, own in held.items()
-        }
+        totals = {key: elements.gathered(op.acc, own) for key, own in held.items()}
         per_lane = len(product.depth) * DEPTH // op.lhs.type.shape[1]
         step = per_lane * unit.depth // DEPTH
         for start in range(0, len(product.depth), step):
@@ -195,7 +190,7 @@ class _Rules:
                         unit, left, right, totals[rows, columns]
                     )
         for key, own in held.items():
-            elements.define(op.result, own, scalars(totals[key])[: len(own)])
+            elements.define(op.result, own, scalars(totals[key]))
 
     def _left(self, op: ir.OpView, rows: Axis, depth: Axis, start: int) -> Value:
         unit, elements = self._unit, self._elements
@@ -210,11 +205,7 @@ class _Rules:
                 vector.bitcast(ir.VectorType.get([len(depth)], mine.element), from_elements(both).ir)
             )
         places = [(row, at) for k in range(0, len(depth), 2) for row in rows for at in depth[k : k + 2]]
-        fragment = elements.gathered(op.lhs, places)
-        if len(rows) == len(unit.rows.offsets):
-            return fragment
-        pairs = [at for k in range(0, len(depth), 2) for at in (k, k + 1, len(depth), len(depth))]
-        return Value(vector.shuffle(fragment.ir, constant(0, fragment.type).ir, pairs))
+        return elements.gathered(op.lhs, places)
 
     def _rights(self, op: ir.OpView, product: Product, depth: Axis, per_lane: int) -> Iterator[Value]:
         """Yields the right operand of each column tile, for these k."""

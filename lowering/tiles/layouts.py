@@ -76,7 +76,7 @@ def longest_run(tile: ir.Value) -> int:
 
 def _natural(spread: Spread, size: int) -> Axis:
     offsets = (base + offset for base in range(0, size, spread.size) for offset in spread.offsets)
-    return tuple(Place.of(*spread[:3], offset) for offset in offsets if offset < size)
+    return tuple(Place.of(*spread[:3], offset) for offset in offsets)
 
 
 def _runs(size: int, lanes: int, longest: int) -> Iterator[tuple[int, int]]:
@@ -105,7 +105,7 @@ class Layouts:
                 axis or tuple(Place((), at) for at in range(size)) for axis, size in zip(found, shape)
             )
         (rows, columns), longest = shape, longest_run(tile)
-        across = math.gcd(columns // longest, 16)
+        across = math.gcd(columns // longest, 8)  # More would cost each lane more addresses.
         if columns > longest:
             across = math.gcd(columns, 16, max(across, 4, lanes // rows))
         down = math.gcd(lanes // across, rows)
@@ -161,7 +161,7 @@ class Layouts:
         while cast := producer(source, *CASTS):
             source = cast.operands[0]
         (rows, depth), columns = op.lhs.type.shape, op.result.type.shape[1]
-        if rows % unit.rows.lanes or depth % DEPTH or columns % DEPTH:
+        if rows % unit.rows.size or depth % DEPTH or columns % DEPTH:
             raise IRError.at(
                 op, f"the matrix unit cannot take {rows} rows, {columns} columns and a k of {depth}"
             )

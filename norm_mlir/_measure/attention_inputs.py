@@ -27,8 +27,8 @@ def attention_shapes(types: Mapping[str, Tensor], wanted: Mapping[str, int]) -> 
     axes, fixed = {role: _AXES[role] for role in types if role in _AXES}, dict[str, int]()
     if "query_starts" in types:
         axes["q"] = ("one", "all_queries", *axes["q"][2:])
-    for role, names in (("pages", ("pages", "page")), ("key_starts", ("one", "all_keys"))):
-        axes |= dict.fromkeys("kv", (*names, *axes["k"][2:])) if role in types else {}
+    for role, outer in (("pages", ("pages", "page")), ("key_starts", ("one", "all_keys"))):
+        axes |= dict.fromkeys("kv", (*outer, *axes["k"][2:])) if role in types else {}
     for role, names in axes.items():
         broadcasts = role == "mask" or role.endswith("scale")
         fixed |= {

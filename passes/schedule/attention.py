@@ -127,7 +127,7 @@ def count_tiles(shapes: Shapes, tile_rows: int) -> int:
 
 def count_splits(program: TileProgram, schedule: AttentionSchedule, shapes: Shapes, units: int) -> int:
     if schedule.split_keys:
-        return max(ceil_div(most_keys(shapes) or 0, schedule.split_keys), 1)
+        return max(ceil_div(most_keys(shapes) or 0, schedule.split_length), 1)
     keys, limits = max(_keys_seen(program, shapes), 1), find_target(schedule.target).heuristics.tiles
     tiles = count_tiles(shapes, schedule.tile_rows)
     if "query_starts" in shapes:  # The spare tiles end at once.
@@ -210,7 +210,8 @@ def _candidates(base: AttentionSchedule, program: TileProgram, target: Target) -
                 )
         rows //= 2
     few = replace(base, tile_rows=rows, cache_hint="stream_loads" if limits.streams else "none")
-    if not (base.unit.transposes and limits.stages_few_rows):
+    # Where both halves of a wave hold all of an operand, each would load it too.
+    if not base.unit.replicates and not (base.unit.transposes and limits.stages_few_rows):
         yield from (replace(few, key_waves=4, wave_keys=keys) for keys in own_keys)
     for key_waves, column_waves in ((4, 1), (2, 2), (1, 4), (1, 8)):
         for keys in (max(own_keys[0], base.unit.depth), 16):
@@ -220,13 +221,14 @@ def _candidates(base: AttentionSchedule, program: TileProgram, target: Target) -
 
 
 def _registers(schedule: AttentionSchedule, program: TileProgram) -> int:
-    """Estimates the registers of a lane that hold tiles. Addresses and the like come on top."""
+    """Estimates the registers of a lane that hold tiles. Indices and the like come on top."""
     unit, size, length = schedule.unit, program.types["k"].element.size, schedule.row_length
     copies = 2 if unit.replicates else 1
     scores = schedule.wave_keys * (10 if "mask" in program.operands or "softcap" in program.options else 6)
     own = schedule.wave_rows * (4 * schedule.wave_columns + 2 * length * copies + scores)
     if not schedule.stages:
-        own += schedule.wave_keys * (length * copies + schedule.wave_columns * copies) * size
+        own += schedule.wave_keys * (length + schedule.wave_columns) * copies * size
+        own += schedule.wave_keys * unit.rows.lanes * 16  # Each of a lane's keys has an address and a stride.
     elif not schedule.copies_ahead:
         own += 2 * schedule.step_keys * length * size // schedule.waves
     return own // (4 * unit.lanes)

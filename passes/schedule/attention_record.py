@@ -44,9 +44,13 @@ class AttentionSchedule(TileSchedule):
         return self.key_waves * self.wave_keys
 
     @property
+    def split_length(self) -> int:
+        return round_up(self.split_keys, self.step_keys)
+
+    @property
     def wave_rows(self) -> int:
         """The rows that a wave computes. Those past its share of `tile_rows` fill up the matrix unit."""
-        return round_up(self.tile_rows // self.row_waves, self.unit.rows.lanes)
+        return round_up(self.tile_rows // self.row_waves, self.unit.rows.size)
 
     @property
     def wave_columns(self) -> int:
@@ -83,5 +87,3 @@ class AttentionSchedule(TileSchedule):
         ):
             if not low <= value <= high:
                 raise NormError(f"{name} must be from {low} to {high}, but is {value}")
-        if self.split_keys % self.step_keys:
-            raise NormError(f"split_keys must be a multiple of {self.step_keys}, but is {self.split_keys}")

@@ -28,6 +28,7 @@ from norm_mlir.passes.fuse.joining import ONE_LAUNCH
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.pins import Entry, Tuning
 from norm_mlir.passes.targets import find_target
+from norm_mlir.runtime.kernel import load_kernel
 
 sys.path.append(str(Path(__file__).parents[1]))
 
@@ -142,6 +143,7 @@ def a_pinned_schedule_is_right_or_refused(machine, pick, case):
             build(parse(case.text), options, "scheduled")
     except IRError as error:
         raise Refused from error
+    load_kernel.cache_clear()  # The kernel must be loaded here, for its binary to be seen.
     with mock.patch.object(_simulator, "load", wraps=_simulator.load) as load:
         try:
             assert_within_tolerance(case.text, arguments, machine.run(case.text, *arguments, tuning=tuning))

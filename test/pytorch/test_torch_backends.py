@@ -146,7 +146,7 @@ def test_operands_are_reshaped_widened_and_filled(backend):
         return F.layer_norm(x, (4, 16), None, bias), spelt_out(x, weight) + bias[0]
 
     inputs = randn(3, 4, 16), randn(16, dtype=BF16), randn(4, 16)
-    assert matching_kernels(odd, inputs, backend, dynamic=True) == ["layernorm", "rmsnorm"]
+    assert matching_kernels(odd, inputs, backend, dynamic=True) == ["layernorm_and_rmsnorm"]
 
 
 @with_each_backend

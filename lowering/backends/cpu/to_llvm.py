@@ -25,12 +25,12 @@ class ToLLVM(Pass):
     name = "norm-to-llvm"
 
     def rewrite(self, op: ir.OpView) -> None:
-        for module, target in expect(op, self.name, "func.func", lambda target: not target.is_gpu):
+        for module, _ in expect(op, self.name, "func.func", lambda target: not target.is_gpu):
             for function in functions_of(module):
                 if isinstance(schedule := schedule_of(function, self.name), Schedule):
                     _prepare(function, schedule)
                 else:
-                    lower_tiles(function, target.wave)
+                    lower_tiles(function)
                     expand_arithmetic(function)
                     emulate_bf16(function)
             convert_to_llvm(

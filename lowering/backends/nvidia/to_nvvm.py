@@ -1,7 +1,7 @@
 """The --norm-to-nvvm pass, with NVIDIA's warp reductions, conversions and packing."""
 
 from norm_mlir.dialect.bindings import gpu, ir, llvm
-from norm_mlir.dialect.rewriting import body_of, pattern
+from norm_mlir.dialect.rewriting import before, body_of, name_of, pattern
 from norm_mlir.dialect.types import BF16, E4M3, F16, Element
 from norm_mlir.dialect.values import (
     Value,
@@ -62,11 +62,22 @@ def _wait_for_previous_kernel(kernel: ir.OpView) -> None:
     """Makes the kernel wait for all earlier work before it touches memory, and then lets the next one start.
 
     The previous kernel may have written any operand, so not even a weight is loaded early. The next one
-    starts only after the wait, so that it overlaps this kernel alone.
+    starts only after the wait, so that it overlaps this kernel alone. Only index arithmetic comes before it.
     """
-    with ir.InsertionPoint.at_block_begin(body_of(kernel)), kernel.location:
+    with before(next(op for op in body_of(kernel).operations if not _is_arithmetic(op))):
         text = "griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;"
         llvm.inline_asm(None, [], text, "~{memory}", has_side_effects=True)
+
+
+def _is_arithmetic(op: ir.OpView) -> bool:
+    views = (
+        "gpu.thread_id",
+        "gpu.block_id",
+        "gpu.dynamic_shared_memory",
+        "memref.view",
+        "memref.reinterpret_cast",
+    )
+    return name_of(op).startswith("arith.") or name_of(op) in views
 
 
 def _low_bytes(words: Value) -> Value:

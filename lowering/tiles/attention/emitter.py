@@ -105,7 +105,7 @@ class _Emitter:
         """Returns the keys of this split, which starts at a multiple of the step."""
         step, split, splits = self._schedule.step_keys, self._item.split, self._tensors.slices
         origin = first // step * step
-        if fixed := self._schedule.split_keys:
+        if fixed := self._schedule.split_length:
             begin, stop = most(split * fixed, origin), select(split < splits - 1, split * fixed + fixed, end)
         else:
             share = ((most(end - origin, 0) + (step - 1)) // step + splits - 1) // splits * step
@@ -206,7 +206,7 @@ class _Emitter:
         with when(tensors.slices.equals(1)):
             partials.finish(tensors, place, part, columns, wanted, self._options.get("empty"))
         with when(tensors.slices > 1):
-            numbers = partials.workspace_rows(tensors, "q", self._item.split, place)
+            numbers = partials.workspace_rows(tensors, self._item.split, place)
             partials.store(
                 tensors.memory("workspace"), numbers, self._schedule.row_length, part, columns, wanted
             )

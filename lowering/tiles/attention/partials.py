@@ -70,12 +70,10 @@ def load(memory: Memory, rows: Value, size: int, first_column: Value, width: int
     return Partial(values, memory.load(starts + size), memory.load(starts + (size + 1)))
 
 
-def workspace_rows(tensors: Tensors, role: str, split: Value, place: Place) -> Value:
-    """Returns the rows' numbers in the workspace. The tensor with `role` has the sizes of q."""
-    batch, queries, heads = (tensors.size(role, axis) for axis in range(3))
-    sequence = word(0) if tensors.types[role].shape[0] == 1 else place[0]
+def workspace_rows(tensors: Tensors, split: Value, place: Place) -> Value:
+    batch, queries, heads = (tensors.size("q", axis) for axis in range(3))
     return wide(split) * wide(batch * queries * heads) + wide(
-        (sequence * queries + place[1]) * heads + place[2]
+        (place[0] * queries + place[1]) * heads + place[2]
     )
 
 

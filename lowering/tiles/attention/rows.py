@@ -21,8 +21,9 @@ class Item:
     sequence: Value
     is_sequence: Value
     """False for the ragged queries that lie before the first sequence or after the last."""
+    batch: Value
     first_query: Value
-    """Where the sequence starts on q's second axis."""
+    """Where the sequence starts on q's first two axes."""
     queries: Value
     first_row: Value
     last_row: Value
@@ -35,8 +36,8 @@ class Item:
         return self.kv_head * self.group + row % self.group
 
     def place(self, row: Value) -> tuple[Value, Value, Value]:
-        """Returns a row's indices in q. The batch index does not matter if q is ragged, as its size is 1."""
-        return self.sequence, self.first_query + self.query(row), self.head(row)
+        """Returns a row's indices in q."""
+        return self.batch, self.first_query + self.query(row), self.head(row)
 
 
 def find_item(tensors: Tensors, number: Value, tile_rows: int, lanes: int) -> Item:
@@ -50,10 +51,20 @@ def find_item(tensors: Tensors, number: Value, tile_rows: int, lanes: int) -> It
         tiles = (queries * group + (tile_rows - 1)) // tile_rows
         # A causal sequence's last tile has the most keys, so it starts first.
         sequence, is_sequence, tile = tile // tiles, word(0).equals(0), tiles - 1 - tile % tiles
+    batch = word(0) if "query_starts" in tensors else sequence
     last_row = select(tile < 0, word(-(1 << 31)), least(tile * tile_rows + tile_rows, queries * group) - 1)
     split = number // kv_heads % tensors.slices
     return Item(
-        number % kv_heads, split, group, sequence, is_sequence, first, queries, tile * tile_rows, last_row
+        number % kv_heads,
+        split,
+        group,
+        sequence,
+        is_sequence,
+        batch,
+        first,
+        queries,
+        tile * tile_rows,
+        last_row,
     )
 
 

@@ -30,8 +30,8 @@ def prepare(function: int, formats: str, calls: Sequence[bytes], bases: Any) -> 
     and the one that the array `bases` has at the time. The job's first word must be zeroed for each run.
     """
     job = struct.pack("4q", 0, len(calls), function, ctypes.addressof(bases)) + b"".join(calls)
-    with LOCK:  # Of two workers made at once the cache would keep one, and the other's code be freed.
-        return _worker(formats)[0], (ctypes.c_int64 * (len(job) // 8)).from_buffer_copy(job)
+    with LOCK:
+        return _worker(formats), (ctypes.c_int64 * (len(job) // 8)).from_buffer_copy(job)
 
 
 def run_on_threads(worker: Any, job: int, threads: int) -> None:
@@ -55,8 +55,8 @@ def shares_openmp() -> bool:
 
 
 @functools.cache
-def _worker(formats: str) -> tuple[Any, Any]:
-    """Returns a native function that takes calls from a job until none is left, and its code's owner."""
+def _worker(formats: str) -> Any:
+    """Returns a native function that takes calls from a job until none is left."""
     word, module = ir.IntType(64), ir.Module()
     worker = ir.Function(module, ir.FunctionType(ir.VoidType(), [word.as_pointer()]), "worker")
     entry, take, make, done = map(worker.append_basic_block, ("entry", "take", "make", "done"))
@@ -77,7 +77,9 @@ def _worker(formats: str) -> tuple[Any, Any]:
     build.call(build.inttoptr(build.load(build.gep(job, [word(_FUNCTION)])), signature), arguments)
     build.branch(take)
     address, code = link(object_file(str(module).encode(), HOST), "worker", HOST)
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), code
+    function: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+    function.code = code  # This keeps it loaded for as long as any launch holds it.
+    return function
 
 
 @functools.cache
