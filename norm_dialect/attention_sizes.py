@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 from norm_mlir.dialect.checks import Invalid
+from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.types import Shape, format_shape
 
 HEAD_SIZES = range(16, 257, 16)
@@ -63,6 +64,14 @@ def check_sizes(shapes: Mapping[str, Shape]) -> None:
         if len(shape) > len(expected[role]) or not all(fits):
             wanted = f"{'broadcast to' if broadcasts else 'have shape'} {format_shape(expected[role])}"
             raise Invalid(f"{role} must {wanted}, but has shape {format_shape(shape)}")
+
+
+def check_call_sizes(shapes: Mapping[str, Shape]) -> None:
+    """Does what `check_sizes` does for a caller, who gets a `NormError`."""
+    try:
+        check_sizes(shapes)
+    except Invalid as reason:
+        raise NormError(f"in attention, {reason}") from None
 
 
 def sequences(shapes: Mapping[str, Shape]) -> int | None:

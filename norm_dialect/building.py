@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from norm_mlir.dialect.bindings import func, ir
-from norm_mlir.dialect.ops import LAYER_OPS, Broadcast, NormOp
-from norm_mlir.dialect.types import F32, Element, Shape, Tensor, run_of
+from norm_mlir.dialect.ops import LAYER_OPS, MODIFIERS, Attention, Broadcast, ModifierType, NormOp
+from norm_mlir.dialect.types import F32, Element, Shape, Tensor, per_row, run_of
 from norm_mlir.dialect.values import constant, integer_attribute
 
 
@@ -79,6 +79,23 @@ def build_function(
         words = (each.removeprefix("norm.").removeprefix("fused_") for each in names)
         function.attributes["sym_name"] = ir.StringAttr.get("_".join(words))
     return function
+
+
+def build_attention(
+    module: ir.Module, name: str | None, types: Mapping[str, Tensor], lse: bool = False, **attributes: Any
+) -> ir.OpView:
+    """Appends a function of one attention, whose arguments are the tensors that `types` gives by role."""
+
+    def body(arguments: list[ir.Value]) -> list[ir.Value]:
+        given, q = dict(zip(types, arguments)), types["q"]
+        kinds = (kind for kind in MODIFIERS if kind.roles.keys() <= given.keys())
+        modifiers = [
+            kind.create([given[role] for role in kind.roles], [ModifierType.get()])[0] for kind in kinds
+        ]
+        results = [q, Tensor(per_row(q.shape), F32)][: 1 + lse]
+        return build_op(Attention, [*(given[role] for role in "qkv"), *modifiers], results, attributes)
+
+    return build_function(module, name, list(types.values()), body)
 
 
 class RowBuilder:

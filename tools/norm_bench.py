@@ -9,7 +9,8 @@ from typing import TextIO
 from tqdm import tqdm
 
 from norm_mlir._measure import report as reports
-from norm_mlir._measure.report import INPUTS, OURS, PEERS, PREALLOCATED, BenchReport
+from norm_mlir._measure.attention_cases import AttentionCase
+from norm_mlir._measure.report import ATTENTION_PEERS, INPUTS, OURS, PEERS, PREALLOCATED, BenchReport
 from norm_mlir._program import machine_for
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.user_input import read_file
@@ -29,8 +30,8 @@ def _parser() -> command.Parser:
     parser.several(
         "--peer",
         "NAME",
-        workload.one_of("peer", (*PEERS, "none")),
-        f"{', '.join(PEERS)}, or none (default: all)",
+        workload.one_of("peer", (*PEERS, *ATTENTION_PEERS, "none")),
+        f"{', '.join(PEERS + ATTENTION_PEERS)}, or none (default: all)",
     )
     add("--csv", metavar="FILE", help="also write the rows as CSV; - is standard output")
     add("--json", metavar="FILE", help="also write everything as JSON; - is standard output")
@@ -80,7 +81,8 @@ def _measured(options: argparse.Namespace, table: TextIO) -> tuple[BenchReport, 
     deadline = workload.deadline(options)
     target, cases = machine_for(options.target, False).target, workload.cases(options)
     workload.require("torch", "timing", "torch")
-    peers, passed = [name for name in PEERS if name in (options.peer or PEERS)], []
+    kinds = dict.fromkeys(ATTENTION_PEERS if isinstance(case, AttentionCase) else PEERS for case in cases)
+    peers, passed = [name for names in kinds for name in names if name in (options.peer or names)], []
     with workload.step("loading PyTorch and the peers, and finding the ceiling"):
         from norm_mlir._measure.timed.run import Bench
 

@@ -5,9 +5,11 @@ import functools
 import operator
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from norm_mlir._measure.attention_inputs import attention_inputs
 from norm_mlir._measure.checking import check, random_inputs
 from norm_mlir._program import Program, machine_for
 from norm_mlir.dialect.bindings import ir
@@ -20,7 +22,8 @@ from norm_mlir.dialect.types import Tensor, format_shape
 from norm_mlir.passes.fuse import Fuse
 from norm_mlir.runtime.call_graph import PastLimitError
 from norm_mlir.runtime.executable import record_launches
-from norm_mlir.runtime.function import CompiledFunction, graph_of
+from norm_mlir.runtime.function import CallGraph, CompiledFunction, graph_of
+from norm_mlir.runtime.tile_kernel import AttentionKernel
 from norm_mlir.tools import command
 
 
@@ -81,7 +84,7 @@ def main(arguments: Sequence[str]) -> int:
 def _run(function: CompiledFunction, expected: Reference, options: argparse.Namespace) -> bool:
     types = graph_of(function).arguments
     if not options.inputs:
-        inputs = random_inputs(types, options.rows, options.columns, options.seed)
+        inputs = _random_arguments(graph_of(function), options)
     elif len(options.inputs) == len(types):
         inputs = list(map(_load, options.inputs, types))
     else:
@@ -101,6 +104,34 @@ def _run(function: CompiledFunction, expected: Reference, options: argparse.Name
             f"{counts.bytes_written} bytes written, {counts.barriers} barriers"
         )
     return passed
+
+
+def _random_arguments(graph: CallGraph, options: argparse.Namespace) -> list[Array]:
+    """Attention has a batch of 2, with the rows as its queries and keys. Other tensors follow its q."""
+    given: dict[int, Array] = {}
+    for kernel, operands in graph.steps:
+        if isinstance(kernel, AttentionKernel):
+            values = kernel.program.by_role(operands)
+            sizes = dict.fromkeys(("queries", "keys"), options.rows)
+            arrays = attention_inputs(kernel.program.types, sizes, options.seed)
+            given |= {value: arrays[role] for role, value in values.items()}
+    types = list(graph.arguments)
+    if given:
+        q = next(iter(given.values())).shape
+        types = [
+            replace(
+                t,
+                shape=tuple(
+                    q[a] if n is None and a >= -len(q) else n for a, n in enumerate(t.shape, -len(t.shape))
+                ),
+            )
+            for t in types
+        ]
+    others = [
+        replace(type_, shape=()) if position in given else type_ for position, type_ in enumerate(types)
+    ]
+    inputs = random_inputs(others, options.rows, options.columns, options.seed)
+    return [given.get(position, array) for position, array in enumerate(inputs)]
 
 
 def _load(path: str, type_: Tensor) -> Array:

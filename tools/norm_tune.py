@@ -11,18 +11,19 @@ from typing import TextIO
 from tabulate import tabulate
 from tqdm import tqdm
 
-from norm_mlir._measure.cases import Case
-from norm_mlir._measure.tune.cost_model import SimulatedJudge
-from norm_mlir._measure.tune.search import Judge, Outcome, search
+from norm_mlir._measure.cases import AnyCase, Case
+from norm_mlir._measure.tune.attention_space import AttentionSpace
+from norm_mlir._measure.tune.cost_model import SimulatedAttentionJudge, SimulatedJudge
+from norm_mlir._measure.tune.search import Judge, Outcome, SearchSpace, search
 from norm_mlir._measure.tune.space import Space, pins_of
 from norm_mlir._program import machine_for
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.lowering.backends import backend_of
 from norm_mlir.passes.schedule.pins import Entry, Tuning
-from norm_mlir.passes.schedule.record import Schedule
+from norm_mlir.passes.schedule.record import KernelSchedule
 from norm_mlir.passes.schedule.tuning_file import as_tuning, to_yaml
 from norm_mlir.passes.targets import Target
-from norm_mlir.runtime.machine import default_target
+from norm_mlir.runtime.machine import Machine, default_target
 from norm_mlir.tools import command, workload
 
 
@@ -47,11 +48,11 @@ def _parser() -> command.Parser:
 def main(arguments: Sequence[str]) -> int:
     options = _parser().parse(arguments)
     deadline, target = workload.deadline(options), machine_for(options.target, False).target
-    jobs: dict[object, tuple[Case, Space, Entry]] = {}
+    jobs: dict[object, tuple[AnyCase, SearchSpace, Entry]] = {}
     for case in workload.cases(options):
-        if case.variant and case.variant.stores:
+        if isinstance(case, Case) and case.variant and case.variant.stores:
             continue  # Its parts follow the entries for their own row programs.
-        space = Space(case, target)
+        space = _space(case, target)
         entry = Entry((), target.name, space.key, case.rows, case.shape[-1])
         jobs.setdefault(entry.key, (case, space, entry))
     if options.list:
@@ -66,16 +67,16 @@ def main(arguments: Sequence[str]) -> int:
     entries, failed = [], False
     try:
         for case, space, entry in workload.progress(list(jobs.values()), deadline, log):
-            if case.sums and _is_absent_amd(target):
+            if isinstance(case, Case) and case.sums and _is_absent_amd(target):
                 tqdm.write(f"{case.title}: skipped, since counts cannot rank sums over rows", log)
                 continue
-            if case.pools:
+            if isinstance(case, Case) and case.pools:
                 tqdm.write(
                     f"{case.title}: skipped, since a search cannot tune a GroupNorm's two launches", log
                 )
                 continue
             try:
-                judge = make_judge(case)
+                judge = make_judge(case, space.key)
                 outcome = search(
                     space, judge, options.budget, partial(_observe, options, space, judge.unit, log)
                 )
@@ -94,6 +95,18 @@ def main(arguments: Sequence[str]) -> int:
     return int(failed)
 
 
+def _space(case: AnyCase, target: Target) -> SearchSpace:
+    if isinstance(case, Case):
+        return Space(case, target)
+    return AttentionSpace(
+        case,
+        target,
+        Machine(target, False).tile_units
+        if target.name == default_target()
+        else target.heuristics.tiles.compute_units,
+    )
+
+
 def _existing(path: str) -> Tuning:
     return as_tuning(path if path != "-" and os.path.isfile(path) else None)
 
@@ -102,10 +115,18 @@ def _is_absent_amd(target: Target) -> bool:
     return backend_of(target).can_simulate and target.name != default_target()
 
 
-def _judges(target: Target, rounds: int) -> tuple[Callable[[Case], Judge], str]:
+def _judges(target: Target, rounds: int) -> tuple[Callable[[AnyCase, str], Judge], str]:
     """Returns a function that makes the judge of a case, and a description of its method."""
     if _is_absent_amd(target):
-        return partial(SimulatedJudge, target=target), "an estimate from the simulator's counts, not a time"
+
+        def estimating(case: AnyCase, key: str) -> Judge:
+            return (
+                SimulatedJudge(case, target)
+                if isinstance(case, Case)
+                else SimulatedAttentionJudge(case, target)
+            )
+
+        return estimating, "an estimate from the simulator's counts, not a time"
     workload.require("torch", "timing", "torch")
     from norm_mlir._measure.timed.timed_judge import TimedJudge
     from norm_mlir._measure.timed.timing import Stopwatch
@@ -115,7 +136,12 @@ def _judges(target: Target, rounds: int) -> tuple[Callable[[Case], Judge], str]:
 
 
 def _observe(
-    options: argparse.Namespace, space: Space, unit: str, log: TextIO, schedule: Schedule, cost: float | str
+    options: argparse.Namespace,
+    space: SearchSpace,
+    unit: str,
+    log: TextIO,
+    schedule: KernelSchedule,
+    cost: float | str,
 ) -> None:
     if options.verbose:
         fields = _fields(schedule, None if schedule == space.default else space.default)
@@ -124,7 +150,7 @@ def _observe(
         )
 
 
-def _fields(schedule: Schedule, default: Schedule | None = None) -> str:
+def _fields(schedule: KernelSchedule, default: KernelSchedule | None = None) -> str:
     """Formats the fields of a schedule: all of them, or those that differ from `default`."""
     pins = [pin for pin in pins_of(schedule).items() if not default or getattr(default, pin[0]) != pin[1]]
     return " ".join(f"{name}={str(value).lower()}" for name, value in pins) or "the default stays"

@@ -14,9 +14,11 @@ from typing import TextIO, TypeVar
 
 from tqdm import tqdm
 
-from norm_mlir._measure.cases import SITE_SIZE, SUITES, SWEEP_ELEMENTS, Case, Selection, Size, site_cases
+from norm_mlir._measure.cases import SITE_SIZE, SUITES, SWEEP_ELEMENTS, AnyCase, Selection, Size, site_cases
 from norm_mlir._measure.variants import VARIANTS
+from norm_mlir._program import machine_for
 from norm_mlir.dialect.errors import NormError, unknown
+from norm_mlir.dialect.ops import HALVES
 from norm_mlir.dialect.user_input import find_float, rows_and_columns
 from norm_mlir.passes.schedule.record import MAX_ROW_LENGTH
 from norm_mlir.tools import command
@@ -86,11 +88,16 @@ def add_flags(parser: command.Parser) -> None:
     )
 
 
-def cases(options: argparse.Namespace) -> list[Case]:
-    selection = Selection(options.variant, options.shape, options.width, options.type, options.elements)
+def cases(options: argparse.Namespace) -> list[AnyCase]:
+    is_gpu = machine_for(options.target, False).target.is_gpu
+    selection = Selection(
+        options.variant, options.shape, options.width, options.type, options.elements, is_gpu
+    )
     suites = list(dict.fromkeys(options.suite))
     if options.width and not {"widths", "decode"} & set(suites):
         raise NormError("--width is for --suite widths and --suite decode; otherwise give --shape")
+    if "attention" in suites and not set(options.type) <= set(HALVES):
+        raise NormError("--suite attention takes only the types f16 and bf16")
     if options.input and not suites and (options.variant or options.type):
         raise NormError("--variant and --type are for the suites; a file's kernels have their own types")
     if options.input:

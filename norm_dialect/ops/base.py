@@ -119,7 +119,7 @@ def _attribute(name: str, value: Any) -> ir.Attribute:
     if name == "causal":
         return ir.UnitAttr.get()
     if name in ("ahead", "axis", "group_size", "start", "step", "width", "window"):
-        return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
+        return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), min(value, (1 << 63) - 1))
     if isinstance(value, Element):
         return ir.TypeAttr.get(value.type)
     return ir.StringAttr.get(value) if isinstance(value, str) else ir.FloatAttr.get_f32(value)

@@ -1,12 +1,17 @@
 """Makes random inputs that fit together for attention and its modifiers."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 
+from norm_mlir.dialect.attention_sizes import most_keys
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.ops import Attention
 from norm_mlir.dialect.reference.interval import Array
+from norm_mlir.dialect.rewriting import walk
 from norm_mlir.dialect.sizes import ceil_div
-from norm_mlir.dialect.types import I1, Tensor
+from norm_mlir.dialect.types import I1, Element, Tensor
 
 _AXES = {
     "q": ("batch", "queries", "heads", "size"),
@@ -51,21 +56,31 @@ def attention_shapes(types: Mapping[str, Tensor], wanted: Mapping[str, int]) -> 
     }
 
 
+def attention_input(
+    role: str, element: Element, shapes: Mapping[str, tuple[int, ...]], generator: np.random.Generator
+) -> Array:
+    """Returns one operand's values. The sequences are equally long, and each has its own pages, shuffled."""
+    shape = shapes[role]
+    if role == "lengths":
+        return np.full(shape, most_keys(shapes))
+    if role == "pages":
+        return generator.permuted(np.arange(math.prod(shape)).reshape(shape) % max(shapes["k"][0], 1), axis=1)
+    if role.endswith("starts"):
+        return np.linspace(0, shapes[role[0]][1], shape[0])
+    normal = np.asarray(generator.standard_normal(shape, np.float32))
+    return normal > -1 if element is I1 else np.exp(normal / 4) if "scale" in role else normal
+
+
 def attention_inputs(types: Mapping[str, Tensor], wanted: Mapping[str, int], seed: int) -> dict[str, Array]:
-    """Returns each operand. The sequences are equally long and have all their keys, in shuffled pages."""
     generator, shapes = np.random.default_rng(seed), attention_shapes(types, wanted)
-
-    def values(role: str, shape: tuple[int, ...]) -> Array:
-        if role == "lengths":
-            return np.full(shape, shapes["k"][1] * shapes.get("pages", (1, 1))[1])
-        if role == "pages":
-            return np.resize(generator.permutation(max(shapes["k"][0], 1)), shape)
-        if role.endswith("starts"):
-            return np.linspace(0, shapes[role[0]][1], shape[0])
-        normal = np.asarray(generator.standard_normal(shape, np.float32))
-        return normal > -1 if types[role].element is I1 else np.exp(normal / 4) if "scale" in role else normal
-
+    elements = {role: types[role].element for role in shapes}
     return {
-        role: np.asarray(values(role, shape)).astype(types[role].element.dtype)
-        for role, shape in shapes.items()
+        r: np.asarray(attention_input(r, e, shapes, generator)).astype(e.dtype) for r, e in elements.items()
     }
+
+
+def argument_roles(function: ir.OpView) -> dict[str, int]:
+    """Returns the position of each argument that the function's attention reads, by role."""
+    arguments = list(function.arguments)
+    found = (each for op in walk(function, Attention.OPERATION_NAME) for each in op.tensors.items())
+    return {role: arguments.index(value) for role, value in found if value in arguments}

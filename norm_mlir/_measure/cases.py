@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
+from norm_mlir._measure.attention_cases import AttentionCase, attention_suite
 from norm_mlir._measure.checking import input_shapes
 from norm_mlir._measure.matching import VariantMatch, match_variant
 from norm_mlir._measure.variants import POSITIONS, VARIANTS, Variant
@@ -17,14 +18,17 @@ from norm_mlir.dialect.rewriting import body_of, symbol_of
 from norm_mlir.dialect.types import BF16, F16, F32, Element, Tensor, format_shape
 from norm_mlir.passes.fuse import Fuse
 from norm_mlir.passes.kernels import kernels, require_kernels
+from norm_mlir.passes.tile_program import is_tiled
 
 Size = tuple[int, int]
 """Rows and columns."""
 
-SUITES = ("standard", "widths", "decode", "images")
+SUITES = ("standard", "widths", "decode", "images", "attention")
 SWEEP_ELEMENTS = 1 << 28
 SITE_SIZE = (4096, 4096)
 """The default rows and columns for the dynamic axes of a model's kernels."""
+
+_ATTENTION_SIZE = (8, 2048)
 
 _STANDARD = (
     ((64, 256), F32),
@@ -79,6 +83,10 @@ class Case:
         return self.shapes[self.x]
 
     @property
+    def element(self) -> Element:
+        return self.types[self.x].element
+
+    @property
     def size(self) -> str:
         """The shape as the user gave it. For rope, all of a token's heads count as its columns."""
         if self.variant and self.variant.stores:
@@ -118,6 +126,9 @@ class Case:
         return total
 
 
+AnyCase = Case | AttentionCase
+
+
 def _case(suite: str, function: ir.OpView, size: Size, variant: Variant | None = None) -> Case:
     reference, types = Reference(function), tuple(map(Tensor.of, function.arguments))
     sized = list(types)
@@ -148,9 +159,15 @@ class Selection:
     widths: Sequence[int] = ()
     elements: Sequence[Element] = ()
     sweep_elements: int = SWEEP_ELEMENTS
+    is_gpu: bool = True
 
-    def cases(self, suite: str) -> Iterator[Case]:
+    def cases(self, suite: str) -> Iterator[AnyCase]:
         """Yields the cases whose groups divide their rows. The suite "shapes" has the chosen sizes."""
+        if suite == "attention":
+            yield from (
+                case for each in self.elements or [BF16] for case in attention_suite(each, self.is_gpu)
+            )
+            return
         if suite == "images":
             yield from self._images()
             return
@@ -179,12 +196,22 @@ class Selection:
         return [(size, BF16) for size in sizes]
 
 
-def site_cases(code: str | bytes, source: Source, sizes: Sequence[Size]) -> list[Case]:
-    """Returns a case for each distinct kernel of a module, with `sizes` for its dynamic axes."""
+def site_cases(code: str | bytes, source: Source, sizes: Sequence[Size]) -> list[AnyCase]:
+    """Returns a case for each distinct kernel of a module, with `sizes` for its dynamic axes.
+
+    For attention a size is the batch and the keys, and a dynamic number of queries is 1.
+    """
+
+    def cases_of(kernel: ir.OpView) -> Iterator[AnyCase]:
+        if not is_tiled(kernel):
+            return (_case("sites", kernel, size) for size in sizes or [SITE_SIZE])
+        named = [dict(zip(("batch", "keys"), size)) for size in sizes or [_ATTENTION_SIZE]]
+        return (AttentionCase.of("sites", kernel, each) for each in named)
+
     with session(), located_in(source):
         module = parse(code)
         require_kernels(module.operation)
         Fuse().run(module.operation)
         functions = kernels(module.operation, Fuse.name)
-        found = [_case("sites", kernel, size) for kernel in functions for size in sizes or [SITE_SIZE]]
-    return list({(case.name, case.shapes): case for case in found if 0 not in case.shape}.values())
+        found = [case for kernel in functions for case in cases_of(kernel)]
+    return list({(case.name, str(case.shapes)): case for case in found if 0 not in case.shape}.values())

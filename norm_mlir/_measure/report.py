@@ -16,6 +16,7 @@ COPY = "copy"
 INPUTS = "inputs"
 """The contender's name in the row of a case whose input tensors could not be made."""
 PEERS = ("eager", "inductor", "inductor_tuned", "liger", "aiter", "flashinfer", "vllm")
+ATTENTION_PEERS = ("flash", "flash_packed", "cudnn")
 _VERSION = 1
 
 
@@ -42,6 +43,8 @@ class Measurement(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Why there are no figures."""
     workspace_percent: float | None = None
     """The memory that our call allocates for partial sums, as a percentage of x's size."""
+    error: float | None = None
+    """For attention: the norm of the error over that of the float64 result, on a sample."""
 
     @property
     def case(self) -> tuple[str, str, str, str]:
@@ -74,7 +77,7 @@ class BenchReport(msgspec.Struct, forbid_unknown_fields=True, tag_field="version
         return list(dict.fromkeys(row.contender for row in self.rows if not row.failure))
 
 
-_LINE = "{:<23} {:>12} {:<4} {:<9} "
+_LINE = "{:<23} {:>16} {:<4} {:<14} "
 _FIGURES = "{:>9} {:>7} {:>9} {:>7} {:>7} {:>7} {:>8}"
 HEADER = _LINE.format("variant", "shape", "type", "contender")
 HEADER += _FIGURES.format("device us", "spread", "wall us", "spread", "GB/s", "ceiling", "speed-up")
@@ -90,7 +93,7 @@ def line(row: Measurement) -> str:
     speed_up = "" if row.speed_up is None else f"{row.speed_up:.3f}x"
     text = start + _FIGURES.format(*times, f"{row.gb_per_s:.1f}", f"{row.percent_of_ceiling:.1f}%", speed_up)
     workspace = "" if row.workspace_percent is None else f"  workspace {row.workspace_percent:.2f}% of x"
-    return text.rstrip() + workspace
+    return text.rstrip() + workspace + ("" if row.error is None else f"  error {row.error:.2e}")
 
 
 def preamble(report: BenchReport) -> str:

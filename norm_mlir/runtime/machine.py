@@ -83,6 +83,11 @@ class Machine:
             return 1 if self.simulate else _CPU_UNITS
         return max(self.driver.compute_units(self.driver.current_device()), 1)
 
+    @property
+    def tile_units(self) -> int:
+        """The compute units that a tile kernel must fill. The simulator splits as a typical chip would."""
+        return self.target.heuristics.tiles.compute_units if self.memory == "cpu" else self.compute_units
+
     def load(self, build: Build) -> Executable:
         if self.simulate:
             from norm_mlir.runtime.devices.simulated import SimulatedExecutable

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
-from norm_mlir.dialect.attention_sizes import STATISTICS, check_sizes, most_keys
+from norm_mlir.dialect.attention_sizes import STATISTICS, check_call_sizes, most_keys
 from norm_mlir.dialect.bindings import ir
-from norm_mlir.dialect.checks import Invalid
 from norm_mlir.dialect.diagnostics import Source
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.types import format_shape
@@ -72,10 +71,7 @@ class TileKernel(Kernel):
 class AttentionKernel(TileKernel):
     def check(self, shapes: Sequence[Sizes], names: Sequence[str]) -> None:
         given = self.program.by_role(shapes)
-        try:
-            check_sizes(given)
-        except Invalid as reason:
-            raise NormError(f"in attention, {reason}") from None
+        check_call_sizes(given)
         for role in given.keys() & {"mask"}:  # Only a size of 1 in the type broadcasts.
             full = (*given["q"][:1], given["q"][2], given["q"][1], most_keys(given))
             if any(a is None and b != c for a, b, c in zip(self.program.shapes[role], given[role], full)):
@@ -87,7 +83,7 @@ class AttentionKernel(TileKernel):
         if 0 in self.program.by_role(shapes)["q"]:
             return 1
         schedule = cast(AttentionInterface, self._load(self._options(shapes)).interface).schedule
-        return count_splits(self.program, schedule, self.program.by_role(shapes), self._units)
+        return count_splits(self.program, schedule, self.program.by_role(shapes), self.machine.tile_units)
 
     def result_shapes(self, shapes: Sequence[Sizes], slices: int) -> list[Sizes]:
         """With one split the workspace is not touched, so it gets a single row."""
@@ -98,21 +94,11 @@ class AttentionKernel(TileKernel):
     def is_idle(self, inputs: Sequence[View], outputs: Sequence[View]) -> bool:
         return 0 in outputs[1].shape
 
-    @property
-    def _units(self) -> int:
-        """The simulator splits as a typical chip would."""
-        machine = self.machine
-        return (
-            machine.target.heuristics.tiles.compute_units
-            if machine.memory == "cpu"
-            else machine.compute_units
-        )
-
     def _options(self, shapes: Sequence[Sizes]) -> ScheduleOptions:
         given, target = self.program.by_role(shapes), self.machine.target
         *leading, size = given["q"]
         tuning = self._tuning.narrowed(target.name, math.prod(leading), size)
-        rows = choose_tile_rows(self.program, given, target, self._units, tuning)
+        rows = choose_tile_rows(self.program, given, target, self.machine.tile_units, tuning)
         return ScheduleOptions(target.name, MAX_ACCESS, size, tuning, rows)
 
     def _work(self, shapes: Sequence[Sizes]) -> int:

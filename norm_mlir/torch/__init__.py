@@ -7,6 +7,7 @@ except ModuleNotFoundError as _error:
     raise
 
 from norm_mlir.torch import _backends
+from norm_mlir.torch._api.attention import attention
 from norm_mlir.torch._api.functional import layer_norm, quantize, rms_norm
 from norm_mlir.torch._api.gating import gated_activation
 from norm_mlir.torch._api.group_norm import group_norm, instance_norm
@@ -27,6 +28,7 @@ __all__ = [
     "LeftToPyTorchWarning",
     "Quant",
     "RMSNorm",
+    "attention",
     "gated_activation",
     "group_norm",
     "import_model",

@@ -125,9 +125,10 @@ _ampere = partial(
     matrix_unit=MMA_SYNC,
     async_copies=True,
     shared_bytes=99 << 10,
+    llvm_features="+ptx74",  # It has the hints for the L2 cache.
 )
 _ada = partial(_ampere, native_codes=(E4M3, E5M2))
-_hopper = partial(_ada, dependent_launch=True)
+_hopper = partial(_ada, dependent_launch=True, llvm_features="")
 
 TARGETS = (
     _turing("sm_75", products="T4 T4G RTX2060 RTX2070 RTX2080 RTX2080Ti"),

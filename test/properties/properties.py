@@ -131,7 +131,8 @@ def a_pinned_schedule_is_right_or_refused(machine, pick, case):
     }
     if machine.name != "cpu":
         choices |= {
-            "threads_per_row": (64, 1, 2, 8, 32, 128, 192, 512),
+            # The simulator takes a thread that walks a very long row for one in an endless loop.
+            "threads_per_row": [n for n in (64, 1, 2, 8, 32, 128, 192, 512) if case.shape[-1] <= 1024 * n],
             "rows_per_block": (1, 2, 3),
             "cache_hint": ("stream", "none", "stream_residual"),
         }

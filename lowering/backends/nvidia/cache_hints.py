@@ -8,9 +8,19 @@ _FORMS = {4: "b32", 8: "v2.b32", 16: "v4.b32"}
 """The PTX type of an access, by its size in bytes. Narrower accesses ran slower with the hint."""
 
 
-@pattern("llvm.intr.prefetch", "llvm.load", "llvm.store")
-def lower_cache_hints(op: ir.OpView) -> object:
+ROW_HINT, TILE_HINT = "cs", "L1::no_allocate.L2::256B"
+"""The qualifiers of a non-temporal load. A tile's load takes part of each row, so L2 fetches the rest."""
+
+
+@pattern("llvm.intr.prefetch", "llvm.load", "llvm.store", "nvvm.cp.async.shared.global")
+def lower_cache_hints(op: ir.OpView, hint: str) -> object:
     """Rewrites a prefetch or a non-temporal access as inline PTX, if one instruction can make it."""
+    if name_of(op).startswith("nvvm."):
+        size = op.attributes["size"].value
+        text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::256B [$0], [$1], {size};"
+        operands = [llvm.ptrtoint(integer(32), op.operands[0]), op.operands[1]]
+        llvm.inline_asm(None, operands, text, "r,l,~{memory}", has_side_effects=True)
+        return ERASE
     if name_of(op) == "llvm.intr.prefetch":
         llvm.inline_asm(None, [op.addr], "prefetch.global.L2 [$0];", "l", has_side_effects=True)
         return ERASE
@@ -19,7 +29,8 @@ def lower_cache_hints(op: ir.OpView) -> object:
     if op.nontemporal and isinstance(type_, ir.VectorType):
         size = type_.shape[0] * type_.element_type.width // 8
         if size in _FORMS and op.alignment.value >= size:
-            return (_store if stores else _load)(op, ir.VectorType.get([size // 4], integer(32)))
+            words = ir.VectorType.get([size // 4], integer(32))
+            return _store(op, words) if stores else _load(op, words, hint)
     return None
 
 
@@ -31,10 +42,10 @@ def _store(op: ir.OpView, words: ir.Type) -> object:
     return ERASE
 
 
-def _load(op: ir.OpView, words: ir.Type) -> Value:
+def _load(op: ir.OpView, words: ir.Type, hint: str) -> Value:
     (count,), word, data = words.shape, words.element_type, llvm.mlir_poison(words)
     result = llvm.StructType.get_literal([word] * count) if count > 1 else word
-    text = f"ld.global.cs.{_FORMS[4 * count]} {_registers(count)}, [${count}];"
+    text = f"ld.global.{hint}.{_FORMS[4 * count]} {_registers(count)}, [${count}];"
     parts = llvm.inline_asm(result, [op.addr], text, "=r," * count + "l", has_side_effects=True)
     for position in range(count):
         part = llvm.extractvalue(word, parts, [position]) if count > 1 else parts

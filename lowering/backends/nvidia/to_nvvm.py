@@ -1,7 +1,7 @@
 """The --norm-to-nvvm pass, with NVIDIA's warp reductions, conversions and packing."""
 
 from norm_mlir.dialect.bindings import gpu, ir, llvm
-from norm_mlir.dialect.rewriting import before, body_of, name_of, pattern
+from norm_mlir.dialect.rewriting import before, body_of, name_of, pattern, symbol_of
 from norm_mlir.dialect.types import BF16, E4M3, F16, Element
 from norm_mlir.dialect.values import (
     Value,
@@ -12,7 +12,7 @@ from norm_mlir.dialect.values import (
     integer,
     integer_attribute,
 )
-from norm_mlir.lowering.backends.nvidia.cache_hints import lower_cache_hints
+from norm_mlir.lowering.backends.nvidia.cache_hints import ROW_HINT, TILE_HINT, lower_cache_hints
 from norm_mlir.lowering.backends.to_llvm_dialect import convert_to_llvm, expand_arithmetic
 from norm_mlir.lowering.expand import packing
 from norm_mlir.lowering.expand.bf16 import HIGH_HALF, emulate_bf16
@@ -22,6 +22,7 @@ from norm_mlir.lowering.kernel_module import expect, functions_of
 from norm_mlir.lowering.kinds import schedule_of
 from norm_mlir.lowering.threads.reduce import Combiner, lower_wave_reductions, repeats
 from norm_mlir.passes.base import Pass
+from norm_mlir.passes.schedule.record import TileSchedule
 
 _EXP2, _RECIPROCAL = "llvm.nvvm.ex2.approx.ftz.f32", "llvm.nvvm.rcp.approx.ftz.f"
 _WARP = 32
@@ -38,8 +39,10 @@ class ToNVVM(Pass):
 
     def rewrite(self, op: ir.OpView) -> None:
         for module, target in expect(op, self.name, "gpu.func", lambda target: target.vendor == "nvidia"):
+            tiled = set()
             for kernel in functions_of(module):
-                schedule = schedule_of(kernel, self.name)
+                if isinstance(schedule := schedule_of(kernel, self.name), TileSchedule):
+                    tiled.add(symbol_of(kernel))
                 if schedule.dependent_launch:
                     _wait_for_previous_kernel(kernel)
                 if blocks := schedule.blocks_per_unit:
@@ -55,7 +58,8 @@ class ToNVVM(Pass):
             convert_to_llvm(
                 module, "convert-nvgpu-to-nvvm", "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=true}"
             )
-            lower_cache_hints(module)
+            for kernel in functions_of(module):
+                lower_cache_hints(kernel, TILE_HINT if symbol_of(kernel) in tiled else ROW_HINT)
 
 
 def _wait_for_previous_kernel(kernel: ir.OpView) -> None:

@@ -23,7 +23,7 @@ Binder = Callable[[Tensors], Call]
 
 _SAMPLE_ELEMENTS, _SAMPLE_ROWS = 1 << 16, 16
 _SUM_ELEMENTS = 1 << 19
-_PEER_ERROR = 0.12
+PEER_ERROR = 0.12
 """The relative error allowed to a peer. vLLM's fnuz codes alone are 7% off, as it scales them to 224."""
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -86,6 +86,11 @@ def as_sequence(returned: Any) -> Tensors:
     return [each.cache.flatten(0, 1)[each.slots] if isinstance(each, Stored) else each for each in results]
 
 
+def to_numpy(tensor: torch.Tensor) -> Array:
+    array: Array = tensor.view(_BITS[tensor.itemsize]).cpu().numpy().copy()
+    return array.view(ELEMENT_OF[tensor.dtype].dtype)
+
+
 class _Subset:
     """The operands at a few evenly spaced indices of one axis, or whole if `axis` is None."""
 
@@ -106,8 +111,7 @@ class _Subset:
             bits = bits.index_select(axis, self._picks.to(bits.device))
         if tensor.itemsize > 1:  # A peer may keep its statistics in another type than ours.
             element = ELEMENT_OF[tensor.dtype]
-        array: Array = bits.cpu().numpy().copy().view(element.dtype)
-        return array
+        return to_numpy(bits).view(element.dtype)
 
     def results(self, returned: Any) -> list[Array]:
         pairs = zip(as_sequence(returned), self._types, strict=True)
@@ -149,6 +153,6 @@ class Sample:
                 found = unpack(stored, self._reference.results[position], len(stored)).astype(np.float64)
                 error = np.linalg.norm(found.reshape(expected.shape) - expected)
                 size = np.linalg.norm(expected)
-                if not error <= _PEER_ERROR * size:
+                if not error <= PEER_ERROR * size:
                     return f"result {position} is wrong by {error / size if size else math.inf:.0%}"
         return ""

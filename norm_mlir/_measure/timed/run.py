@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
-from norm_mlir._measure.cases import Case
+from norm_mlir._measure.attention_cases import AttentionCase
+from norm_mlir._measure.cases import AnyCase, Case
 from norm_mlir._measure.report import COPY, INPUTS, OURS, PREALLOCATED, BenchReport, Measurement
-from norm_mlir._measure.timed import paged_cache
+from norm_mlir._measure.timed import attention, paged_cache
 from norm_mlir._measure.timed.ceiling import copy_of, streaming_rates
 from norm_mlir._measure.timed.failures import FailureLog, reason
-from norm_mlir._measure.timed.operands import Binder, Sample, Tensors, random_operands
+from norm_mlir._measure.timed.inputs import AnySample, inputs_of
+from norm_mlir._measure.timed.operands import Binder, Tensors
 from norm_mlir._measure.timed.peers import LOADERS, ON_CPU, Peer, in_place_on_qkv
 from norm_mlir._measure.timed.timing import Call, Stopwatch, Timer
 from norm_mlir._measure.variants import Variant
@@ -57,8 +59,13 @@ class Bench:
         """The contender that broke the device, after which no case can run."""
         self._watch = watch = Stopwatch(target)
         self._peers: dict[str, Peer] = {}
+        self._attention_peers = {
+            name: peer
+            for name, peer in attention.PEERS.items()
+            if name in peers and (watch.is_gpu or name != "cudnn")
+        }
         absent = {}
-        for name in peers:
+        for name in (name for name in peers if name in LOADERS):
             if not (watch.is_gpu or name in ON_CPU):
                 absent[name] = "it needs a GPU"
                 continue
@@ -78,11 +85,11 @@ class Bench:
         self.report = BenchReport(machine, {name: rate for name, (rate, _) in streaming.items()}, absent)
         self.report.streaming_by_mix = {mix: rate for rate, mix in sorted(streaming.values())}
 
-    def measure(self, case: Case) -> list[Measurement]:
+    def measure(self, case: AnyCase) -> list[Measurement]:
         """Measures each contender that has this kernel, adds the rows to the report, and returns them."""
-        row = partial(Measurement, case.suite, case.name, case.size, case.types[case.x].element.name)
+        row = partial(Measurement, case.suite, case.name, case.size, case.element.name)
         log = FailureLog(self._watch)
-        timers, firsts = self._prepare(case, log)
+        timers, firsts, errors = self._prepare(case, log)
         with self._step(f"timing {case.title}"):
             device = log.times(timers, self._rounds)
             timers = {name: self._watch.wall_timer(firsts[name], time) for name, (time, _) in device.items()}
@@ -90,29 +97,46 @@ class Bench:
         device = {name: figures for name, figures in device.items() if name not in log.failures}
         rates = {name: case.bytes_moved / time / 1e3 for name, (time, _) in device.items()}
         ceiling = max(self.report.streaming.values(), default=rates.get(COPY, float("nan")))
-        if case.variant and case.variant.backward:  # It reads dy, x and maybe dtotal, and writes dx.
+        if isinstance(case, Case) and case.variant and case.variant.backward:
+            # It reads dy, x and maybe dtotal, and writes dx.
             ceiling = self.report.streaming_by_mix.get(f"{2 + case.variant.add}:1", ceiling)
         rows = []
         for name, rate in rates.items():
             speed_up = rates[OURS] / rate if OURS in rates and name != OURS else None
             wall_us, wall_spread = wall.get(name, (None, None))
             times = (*device[name], wall_us, wall_spread)
-            workspace = self._workspace_percent(case) if name == OURS and case.sums else None
-            rows.append(row(name, *times, rate, 100 * rate / ceiling, speed_up, workspace_percent=workspace))
+            workspace = (
+                self._workspace_percent(case)
+                if name == OURS and isinstance(case, Case) and case.sums
+                else None
+            )
+            rows.append(
+                row(
+                    name,
+                    *times,
+                    rate,
+                    100 * rate / ceiling,
+                    speed_up,
+                    workspace_percent=workspace,
+                    error=errors.get(name),
+                )
+            )
         rows += [row(name, failure=failure) for name, failure in log.failures.items()]
         self.report.rows += rows
         self.culprit = log.culprit
         return rows
 
-    def _prepare(self, case: Case, log: FailureLog) -> tuple[dict[str, Timer], dict[str, Call]]:
-        """Checks each contender, and returns a device timer and one call for each that is right."""
+    def _prepare(
+        self, case: AnyCase, log: FailureLog
+    ) -> tuple[dict[str, Timer], dict[str, Call], dict[str, float]]:
+        """Checks each contender. Returns a device timer, one call and perhaps the error of each right one."""
         watch, moved = self._watch, case.bytes_moved
         timers: dict[str, Timer] = {}
         firsts: dict[str, Call] = {}
-        contenders = {}
+        contenders, errors = {}, {}
         with self._step(f"making the inputs of {case.title}"), log.attributed_to(INPUTS):
-            sets = [random_operands(case, watch.device) for _ in range(watch.sets(moved))]
-            contenders = self._contenders(case, Sample(case, sets[0]))
+            sets, sample = inputs_of(case, watch)
+            contenders = self._contenders(case, sample)
         for name, (prepare, fault) in contenders.items():
             if log.culprit:
                 break
@@ -123,25 +147,31 @@ class Bench:
                         log.failures[name] = found
                     else:
                         timers[name], firsts[name] = watch.device_timer(calls, moved), calls[0]
-        return timers, firsts
+                        if isinstance(sample, attention.AttentionSample) and name != COPY:
+                            errors[name] = sample.error(calls[0]())
+        return timers, firsts, errors
 
-    def _contenders(self, case: Case, sample: Sample) -> dict[str, _Contender]:
+    def _contenders(self, case: AnyCase, sample: AnySample) -> dict[str, _Contender]:
         found: dict[str, _Contender] = {OURS: (partial(self._ours, case), sample.fault)}
         if not self._watch.is_gpu:  # There, the page faults of a fresh result can outweigh the kernel.
-            if not (case.variant and case.variant.rope):
+            if isinstance(case, Case) and not (case.variant and case.variant.rope):
                 found[PREALLOCATED] = partial(self._preallocated, case), sample.fault
             found[COPY] = lambda: lambda _: copy_of(case.bytes_moved), lambda _: ""
-        for name, peer in self._peers.items():
-            found[name] = partial(_peer, peer, case), sample.peer_fault
-        return found
+        if isinstance(case, Case):
+            return found | {
+                n: (partial(_peer, peer, case), sample.peer_fault) for n, peer in self._peers.items()
+            }
+        return found | {
+            n: (partial(peer, case), sample.peer_fault) for n, peer in self._attention_peers.items()
+        }
 
     def _preallocated(self, case: Case) -> Binder:
         bind = self._ours(case, takes_out=True)
         return lambda operands: partial(call := bind(operands), out=call())
 
-    def _ours(self, case: Case, takes_out: bool = False) -> Binder:
+    def _ours(self, case: AnyCase, takes_out: bool = False) -> Binder:
         """Binds our kernel by the path that a user's call takes: `rms_norm`, `layer_norm` or autograd's."""
-        variant, target = case.variant, self._target.name
+        variant, target = case.variant if isinstance(case, Case) else None, self._target.name
         is_usual = not self._tuning.entries and target in ("cpu", default_target())
         if variant and variant.stores:
             if not is_usual:
@@ -149,6 +179,8 @@ class Bench:
                     "it runs only on this machine's target, and takes a tuning by NORM_TUNING_FILE"
                 )
             return partial(paged_cache.with_cache, partial(paged_cache.ours, variant))
+        if isinstance(case, AttentionCase) and is_usual:
+            return lambda operands: partial(launch, case.text, operands)
         if variant and is_usual:
             is_other = variant.group or variant.rope or variant.post_norm or variant.backward
             if variant.has_weight and not is_other:
@@ -166,7 +198,7 @@ class Bench:
         sizes = [math.prod(shape) * type_.element.size for type_, shape in zip(graph.types, shapes)]
         return 100 * sum(n for n, t in zip(sizes, graph.types) if t.layout == PARTIAL_SUMS) / sizes[case.x]
 
-    def time_compiler(self, cases: Sequence[Case]) -> None:
+    def time_compiler(self, cases: Sequence[AnyCase]) -> None:
         """Times the compiler from IR text to a binary on a few of `cases`, and reports the median."""
         seconds = []
         for case in cases[:: ceil_div(len(cases), _COMPILES)]:

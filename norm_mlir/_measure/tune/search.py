@@ -1,12 +1,11 @@
 """Searches for the best schedule by coordinate descent from the default one."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from norm_mlir._measure.tune.space import Space
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.lowering.backends import backend_of
-from norm_mlir.passes.schedule.record import Schedule
+from norm_mlir.passes.schedule.record import KernelSchedule
 from norm_mlir.runtime.executable import Executable
 from norm_mlir.runtime.machine import Machine
 
@@ -20,11 +19,25 @@ class Judge(Protocol):
     is_estimate: bool
     unit: str
 
-    def admit(self, schedule: Schedule) -> None:
+    def admit(self, schedule: KernelSchedule) -> None:
         """Compiles and checks a candidate. Raises `NormError` with the reason if it is wrong or spills."""
 
-    def costs(self, schedules: Sequence[Schedule]) -> list[float]:
+    def costs(self, schedules: Sequence[KernelSchedule]) -> list[float]:
         """Returns the costs of candidates that `admit` accepted, measured in the same rounds."""
+
+
+class SearchSpace(Protocol):
+    key: str
+    """The kernel's key in tuning files."""
+
+    @property
+    def default(self) -> KernelSchedule: ...
+
+    def coordinates(self, sees_caches: bool) -> Sequence[Any]:
+        """Returns the directions to search, most important first. Some need a judge that `sees_caches`."""
+
+    def neighbours(self, schedule: Any, coordinate: Any) -> Sequence[KernelSchedule]:
+        """Returns the valid schedules that are one step from `schedule` along `coordinate`."""
 
 
 def refuse_spills(executable: Executable, machine: Machine, device: int = 0) -> None:
@@ -35,22 +48,22 @@ def refuse_spills(executable: Executable, machine: Machine, device: int = 0) -> 
 
 
 class Outcome(NamedTuple):
-    best: Schedule
+    best: KernelSchedule
     cost: float
     default_cost: float | None
     """None if the default itself was discarded."""
     tried: int
 
 
-Observer = Callable[[Schedule, float | str], None]
+Observer = Callable[[KernelSchedule, float | str], None]
 """Is called with each candidate and its cost, or the reason why it was discarded."""
 
 
-def search(space: Space, judge: Judge, budget: int, observe: Observer) -> Outcome:
+def search(space: SearchSpace, judge: Judge, budget: int, observe: Observer) -> Outcome:
     """Returns the best schedule of at most `budget` candidates, the default included."""
-    admitted: dict[Schedule, bool] = {}
+    admitted: dict[KernelSchedule, bool] = {}
 
-    def admit(schedule: Schedule) -> bool:
+    def admit(schedule: KernelSchedule) -> bool:
         try:
             judge.admit(schedule)
             admitted[schedule] = True
@@ -59,7 +72,9 @@ def search(space: Space, judge: Judge, budget: int, observe: Observer) -> Outcom
             observe(schedule, str(error))
         return admitted[schedule]
 
-    def winner(holder: Schedule, challengers: Sequence[Schedule]) -> tuple[Schedule, dict[Schedule, float]]:
+    def winner(
+        holder: KernelSchedule, challengers: Sequence[KernelSchedule]
+    ) -> tuple[KernelSchedule, dict[KernelSchedule, float]]:
         rivals = [schedule for schedule in dict.fromkeys([holder, *challengers]) if admitted[schedule]]
         costs = dict(zip(rivals, judge.costs(rivals)))
         return min(costs, key=lambda s: costs[s] * (1 - _LEAST_GAIN * (s == holder))), costs

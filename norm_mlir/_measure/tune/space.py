@@ -1,8 +1,9 @@
-"""The search space of one kernel: its default schedule, and the steps from a schedule to its neighbours."""
+"""The search space of a kernel on rows: its default schedule, and the steps to a schedule's neighbours."""
 
 from collections.abc import Callable, Iterable
 
 from norm_mlir._measure.cases import Case
+from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.sizes import ceil_div, round_up
@@ -11,8 +12,8 @@ from norm_mlir.lowering.pipeline.stages import mlir_stages
 from norm_mlir.passes.kernels import kernels
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule import ScheduleOptions, choose
-from norm_mlir.passes.schedule.pins import ROW_PINS, Entry, Pins, Tuning, kernel_key
-from norm_mlir.passes.schedule.record import MAX_ACCESS, Schedule
+from norm_mlir.passes.schedule.pins import ATTENTION_PINS, ROW_PINS, Entry, Pins, Tuning, kernel_key
+from norm_mlir.passes.schedule.record import MAX_ACCESS, KernelSchedule, Schedule
 from norm_mlir.passes.targets import Target
 from norm_mlir.passes.targets.records import CACHE_HINTS, MAX_BLOCK
 
@@ -23,13 +24,23 @@ _MOST_HELD = 128
 """The most elements that a thread may hold. More would be slow to compile, and would then spill."""
 
 
-def pins_of(schedule: Schedule, names: Iterable[str] = ROW_PINS) -> Pins:
-    return {name: getattr(schedule, name) for name in names}
+def pins_of(schedule: KernelSchedule, names: Iterable[str] | None = None) -> Pins:
+    every = ROW_PINS if isinstance(schedule, Schedule) else ATTENTION_PINS
+    return {name: getattr(schedule, name) for name in (every if names is None else names)}
 
 
-def pinning(schedule: Schedule) -> Tuning:
-    """Returns a tuning that gives every kernel this schedule."""
-    return Tuning((Entry(tuple(pins_of(schedule).items())),))
+def pinning(schedule: KernelSchedule, key: str | None = None) -> Tuning:
+    """Returns a tuning that gives this schedule to the kernels with `key`, or to all of its kind."""
+    return Tuning((Entry(tuple(pins_of(schedule).items()), kernel=key),))
+
+
+def scheduled_next(module: ir.Module, target: Target) -> list[ir.OpView]:
+    """Takes a module as far as --norm-schedule, and returns its kernels."""
+    for step in mlir_stages(ScheduleOptions(target.name)).values():
+        if isinstance(step, AttachSchedule):
+            break
+        step.run(module.operation)
+    return list(kernels(module.operation, AttachSchedule.name))
 
 
 class Space:
@@ -37,11 +48,7 @@ class Space:
         self._target, self._length = target, case.shape[-1]
         with session():
             self._module = parse(case.text)
-            for step in mlir_stages(ScheduleOptions(target.name)).values():
-                if isinstance(step, AttachSchedule):
-                    break
-                step.run(self._module.operation)
-            found = kernels(self._module.operation, AttachSchedule.name)
+            found = scheduled_next(self._module, target)
             programs = [RowProgram(kernel, AttachSchedule.name) for kernel in found]
             # The launch that adds up a workspace is small, and takes no tuning. Of a GroupNorm's two, this
             # is the one that stores the result.
@@ -57,7 +64,6 @@ class Space:
         return schedule
 
     def neighbours(self, schedule: Schedule, coordinate: Coordinate) -> list[Schedule]:
-        """Returns the valid schedules that are one step from `schedule` along `coordinate`."""
         found = []
         for pins in coordinate(schedule):
             try:
@@ -69,7 +75,6 @@ class Space:
         return list(dict.fromkeys(found))
 
     def coordinates(self, sees_caches: bool) -> list[Coordinate]:
-        """Returns the coordinates, most important first. Cache settings need a judge that `sees_caches`."""
         if not self._target.is_gpu:
             return [self._widths, _chunks, self._residence]
         waves = [self._target.max_waves * quarters // 4 for quarters in (0, 2, 3, 4)]

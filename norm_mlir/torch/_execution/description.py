@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from norm_mlir.dialect import ops
+from norm_mlir.dialect.attention_sizes import check_call_sizes
 from norm_mlir.dialect.bindings import ir
-from norm_mlir.dialect.building import OpKind, build_function, build_op
+from norm_mlir.dialect.building import OpKind, build_attention, build_function, build_op
 from norm_mlir.dialect.context import parse, session, verify
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.gating import Gating
@@ -74,6 +75,22 @@ def _describe_layer(
     types = {role: Tensor(shape, ELEMENT_OF[dtype]) for role, shape, dtype in inputs}
     with session():
         function, _ = build_layer(module := ir.Module.create(), layer, types)
+        verify(module.operation)
+        return one_line(function)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def describe_attention(inputs: tuple[Input, ...], lse: bool, **attributes: Any) -> str:
+    """Returns the text of one attention. Dynamo calls this once, and does not trace it."""
+    return _describe_attention(inputs, lse, **attributes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _describe_attention(inputs: tuple[Input, ...], lse: bool, **attributes: Any) -> str:
+    types = {role: Tensor(shape, ELEMENT_OF[dtype]) for role, shape, dtype in inputs}
+    check_call_sizes({role: type_.shape for role, type_ in types.items()})
+    with session():
+        function = build_attention(module := ir.Module.create(), None, types, lse, **attributes)
         verify(module.operation)
         return one_line(function)
 
