@@ -1,13 +1,15 @@
 """The local data share of a batch of workgroups, with race detection."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from norm_mlir._simulator.faults import AccessTrap, FaultKind
-from norm_mlir._simulator.values import Array, if_any
+from norm_mlir._simulator.values import UNSIGNED, Array, if_any, moved
 
 _SEVERAL = -1
+_WIDEST_CELL = 8
 
 
 class BarrierClock(NamedTuple):
@@ -21,12 +23,15 @@ class BarrierClock(NamedTuple):
 
 
 class _History:
-    """The wave that last made one kind of access to each byte, and the barriers it had signalled."""
+    """The wave that last made one kind of access to each cell, and the barriers it had signalled."""
 
     def __init__(self, size: int, verb: str) -> None:
         self.wave = np.zeros(size, np.int32)
         self.signalled = np.full(size, -1, np.int32)
         self.verb = verb
+
+    def split(self, parts: int) -> None:
+        self.wave, self.signalled = self.wave.repeat(parts), self.signalled.repeat(parts)
 
     def unordered(self, cells: Array, waves: Array, clock: BarrierClock) -> Array:
         racing: Array = (self.signalled[cells] >= clock.passed) & (self.wave[cells] != waves)
@@ -40,14 +45,18 @@ class _History:
 
 
 class Lds:
-    """The LDS of a batch. Accesses come as flat lists of wave indices and byte addresses."""
+    """The LDS of a batch. Accesses come as flat lists of wave indices and byte addresses.
+
+    For speed it is kept in cells of several bytes, which are split when an access covers only part of one.
+    """
 
     def __init__(self, size: int, workgroups: int, waves_per_workgroup: int) -> None:
         self._size, self._waves_per_workgroup = size, waves_per_workgroup
-        self._bytes = np.zeros(size * workgroups, np.uint8)
-        self._undefined = np.full(size * workgroups, 0xFF, np.uint8)
-        self._loads = _History(size * workgroups, "read")
-        self._stores = _History(size * workgroups, "wrote")
+        cell = UNSIGNED[8 * math.gcd(size, _WIDEST_CELL)]
+        self._data: Array = np.zeros(size * workgroups, np.uint8).view(cell)
+        self._undefined: Array = np.full(size * workgroups, 0xFF, np.uint8).view(cell)
+        self._loads = _History(len(self._data), "read")
+        self._stores = _History(len(self._data), "wrote")
 
     def load(
         self, waves: Array, addresses: Array, size: int, clock: BarrierClock
@@ -62,7 +71,7 @@ class Lds:
             raise
         self._loads.record(cells, waves[first, None], clock)
         undefined = if_any(self._undefined[cells])
-        return self._bytes[cells][inverse], None if undefined is None else undefined[inverse]
+        return moved((self._data[cells], undefined), lambda rows: rows.take(inverse, axis=0).view(np.uint8))
 
     def store(
         self, waves: Array, addresses: Array, data: Array, undefined: Array, clock: BarrierClock
@@ -73,8 +82,9 @@ class Lds:
         self._stores.record(cells, waves[:, None], clock)
         # Waves that execute this store together meet only once it is recorded.
         self._check(self._stores, cells, waves[:, None], clock)
-        self._bytes[cells], self._undefined[cells] = data, undefined
-        lost = (self._bytes[cells] != data) | (self._undefined[cells] != undefined)
+        data, undefined = data.view(self._data.dtype), undefined.view(self._data.dtype)
+        self._data[cells], self._undefined[cells] = data, undefined
+        lost = (self._data[cells] != data) | (self._undefined[cells] != undefined)
         self._race(lost, cells, "lanes of this wave store different values to it")
 
     def _cells(self, waves: Array, addresses: Array, size: int) -> Array:
@@ -83,8 +93,18 @@ class Lds:
             index = int(outside.argmax())
             detail = f"{size} bytes at LDS address {addresses[index]}, but the kernel has {self._size} bytes"
             raise AccessTrap(FaultKind.OUT_OF_BOUNDS, detail, index)
+        width = math.gcd(self._data.itemsize, size, int(np.bitwise_or.reduce(addresses)))
+        if width < self._data.itemsize:
+            self._split(width)
         starts = waves // self._waves_per_workgroup * self._size + addresses
-        return np.asarray(starts[:, None] + np.arange(size))
+        return np.asarray(starts[:, None] // width + np.arange(size // width))
+
+    def _split(self, width: int) -> None:
+        for history in (self._loads, self._stores):
+            history.split(self._data.itemsize // width)
+        self._data, self._undefined = (
+            each.view(UNSIGNED[8 * width]) for each in (self._data, self._undefined)
+        )
 
     def _check(self, history: _History, cells: Array, waves: Array, clock: BarrierClock) -> None:
         racing = history.unordered(cells, waves, clock)
@@ -95,5 +115,5 @@ class Lds:
 
     def _race(self, racing: Array, cells: Array, reason: str) -> None:
         if racing.any():
-            detail = f"LDS byte {cells[racing][0] % self._size}: {reason}"
+            detail = f"LDS byte {cells[racing][0] * self._data.itemsize % self._size}: {reason}"
             raise AccessTrap(FaultKind.LDS_RACE, detail, int(racing.any(axis=1).argmax()))

@@ -236,6 +236,9 @@ BROKEN = {
             "wave 1, lane 0: LDS byte 0: another wave read it",
         ),
         ("gfx950", f"{LDS_STORE}; {LDS_WAIT}; {TRANSPOSE}", "LDS byte 256: wave 1 wrote it"),
+        (C, f"{LDS_STORE}; v_xor_b32 v3, 0x103, v30; ds_read_u8 v1, v3", "LDS byte 259: wave 1 wrote it"),
+        (C, f"{LDS_STORE}; ds_read_b32 v1, v30 offset:1", "wave 0, lane 63: LDS byte 256: wave 1 wrote it"),
+        (C, f"{READ_OTHER_WAVE}; ds_write_b16 v30, v0 offset:2", "LDS byte 2: wave 1 read it"),
         (C, "v_and_b32 v3, 0xff, v30; ds_write_b32 v3, v3", "another wave wrote it"),
         (C, "v_and_b32 v3, 0x100, v30; ds_write_b32 v3, v0", "lanes of this wave store different values"),
         (R4, f"{LDS_STORE}; s_wait_dscnt 0; {SIGNAL}; {READ_OTHER_WAVE}; {WAIT}", "wave 2 wrote it"),
@@ -333,6 +336,12 @@ SOUND = [
     (R4, f"v_cmpx_le_u32 0, v0; v_mov_b32 v8, 0; {CROSS_ROWS}"),
     (C, f"{LDS_STORE}; ds_read_b32 v1, v30; {LDS_WAIT}; {STORE_1}"),
     (C, "v_and_b32 v3, 0x100, v30; ds_write_b32 v3, v3"),
+    (C, "v_lshrrev_b32 v3, 6, v0; ds_write_b8 v3, v3"),
+    (
+        C,
+        f"{LDS_STORE}; {LDS_WAIT}; s_barrier; ds_write_b16 v30, v0 offset:2; "
+        "v_xor_b32 v3, 0x100, v30; ds_read_u16 v1, v3",
+    ),
     (C, f"{LDS_STORE}; {LDS_WAIT}; s_barrier; {READ_OTHER_WAVE}; {LDS_WAIT}; s_barrier; {LDS_STORE}"),
     (R4, f"{LDS_STORE}; s_wait_dscnt 0; {SIGNAL}; {WAIT}; {READ_OTHER_WAVE}; s_wait_dscnt 0; {STORE_1}"),
     (C, f"{WAVE_1_SKIPS}; s_barrier; s_endpgm; {{label}}: s_barrier"),
