@@ -70,6 +70,12 @@ class Memory:
         width = tile.type.shape[1]
         self._describe(self.store(starts + steps(width, 1), tile, wanted), width)
 
+    def prefetch_rows(self, starts: Value, width: int, line_bytes: int) -> None:
+        for row in range(starts.type.shape[0]):
+            start = Value(vector.extract(starts.ir, [], [row, 0]))
+            for column in range(0, width, line_bytes * 8 // self.element.width):
+                memref.prefetch(self.ref, [(start + column).ir], False, 2, True)
+
     def _describe(self, access: ir.OpView, width: int) -> None:
         alignment = math.gcd(self.alignment, width * self.element.width // 8)
         access.attributes["alignment"] = integer_attribute(alignment)

@@ -161,7 +161,7 @@ def choose_attention(
         row_waves=1,
         key_waves=1,
         column_waves=1,
-        wave_keys=16 if rows < 4 else 8,
+        wave_keys=16,
         stages=0,
         workgroups_per_unit=limits.workgroups_per_unit,
         waves_per_eu=limits.waves_per_eu,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from norm_mlir.dialect.values import Value, select
 from norm_mlir.lowering.tiles.attention.rows import Item
-from norm_mlir.lowering.tiles.memory import EARLY, Memory, Tensors
+from norm_mlir.lowering.tiles.memory import EARLY, Tensors
 from norm_mlir.lowering.tiles.tile import least, positions, wide, word
 
 
@@ -54,15 +54,23 @@ class Cache:
         early: bool,
     ) -> Value:
         """Loads `count` keys from `first`, given their `pages`. `columns` is the first and their number."""
+        memory = self._tensors.memory(role, self._streams).marked(*[EARLY] * early)
+        return memory.load_rows(self.rows(role, first, count, pages) + wide(columns[0]), columns[1])
+
+    def prefetch(self, first: Value, count: int, width: int, line_bytes: int) -> None:
+        pages = self.pages(first, count)
+        for role in "kv":
+            self._tensors.memory(role).prefetch_rows(self.rows(role, first, count, pages), width, line_bytes)
+
+    def rows(self, role: str, first: Value, count: int, pages: Sequence[Value]) -> Value:
+        """Returns the offset of each key."""
         block, numbers = count // max(len(pages), 1), positions(count, 0)
         starts = self._start(role, first, pages[:1])
         for number in range(1, len(pages)):
             later = self._start(role, first + number * block, pages[number : number + 1])
             starts = select(numbers >= number * block, later, starts)
         starts += self._tensors.offset(role, word(0), numbers % block)
-        starts = select(self._is_wanted(first + numbers), starts, self._stand_in[role])
-        memory: Memory = self._tensors.memory(role, self._streams).marked(*[EARLY] * early)
-        return memory.load_rows(starts + wide(columns[0]), columns[1])
+        return select(self._is_wanted(first + numbers), starts, self._stand_in[role])
 
     def _start(self, role: str, key: Value, page: Sequence[Value]) -> Value:
         if self._page_size is None:

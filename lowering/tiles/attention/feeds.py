@@ -8,6 +8,7 @@ from norm_mlir.lowering.tiles.attention.cache import Cache
 from norm_mlir.lowering.tiles.memory import ASYNC, Memory, Workgroup
 from norm_mlir.lowering.tiles.tile import repeat, steps, wide, word
 from norm_mlir.passes.schedule.attention_record import AttentionSchedule
+from norm_mlir.passes.targets import find_target
 
 Step = Callable[
     [Value, Sequence[Value], Callable[[], Value], Callable[[], None], Callable[[], Value]], Sequence[Value]
@@ -43,10 +44,12 @@ class Feed:
         )
 
     def _plain(self, begin: Value, end: Value, state: Sequence[Value], step: Step) -> list[Value]:
-        count = self.schedule.wave_keys
+        """Loads each tile where it is used. A CPU has the next ones brought into its cache meanwhile."""
+        count, line_bytes = self.schedule.wave_keys, find_target(self.schedule.target).heuristics.line_bytes
 
         def body(first: Value, state: list[Value]) -> Sequence[Value]:
             pages = self.cache.pages(first, count)
+            self.cache.prefetch(first + count, count, self.schedule.row_length, line_bytes)
 
             def load(role: str) -> Callable[[], Value]:
                 return lambda: self.cache.load(role, first, count, pages, self._columns(role), early=False)
