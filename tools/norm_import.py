@@ -38,7 +38,9 @@ def _parser() -> command.Parser:
         "--f32-statistics", action="store_true", help="compute statistics in f32 where the model uses 16 bits"
     )
     parser.add_argument(
-        "--take", choices=TAKES, help="with rows, also raise rope and gated activations (default: norms)"
+        "--take",
+        choices=TAKES,
+        help="rows adds rope and gated activations, and all attention (default: norms)",
     )
     parser.add_argument("--mlir-print-debuginfo", action="store_true", help="print locations")
     hub = parser.add_argument_group("for a Hugging Face model, of which only the config is read")
@@ -86,18 +88,18 @@ def _from_pytorch(options: argparse.Namespace) -> ir.Module:
         raise NormError(f"{options.model} needs PyTorch; install norm-mlir[torch] ({error})") from None
     with models.quietly():
         if not _is_pretrained(options.model):
-            return importer.import_program(models.load_program(Path(options.model)))
+            return importer.import_program(models.load_program(Path(options.model)), options.take)
         sizes = options.batch or _BATCH, options.sequence or _SEQUENCE
         example = models.Example(*sizes, options.dtype and options.dtype.name, bool(options.dynamic))
         program = models.export_pretrained(options.model, example, bool(options.trust_remote_code))
-        return importer.import_program(program)
+        return importer.import_program(program, options.take)
 
 
 @command.entry_point("norm-import")
 def main(arguments: Sequence[str]) -> int:
     options = _parser().parse(arguments)
     _check_flags(options)
-    take = environment.take(options.take, "--take")
+    options.take = environment.take(options.take, "--take")
     module, source = _read(options)
     with session(), located_in(source):
         functions = walk(module.operation, "func.func")
@@ -105,7 +107,7 @@ def main(arguments: Sequence[str]) -> int:
             raise IRError.at(kernel, "this IR is past --norm-fuse, so there is nothing to import")
         report = ImportReport(source)
         for function in functions:
-            raise_sites(function, options.f32_statistics, take, report.add)
+            raise_sites(function, options.f32_statistics, options.take, report.add)
         verify(module.operation)
         summary = report.render(module, options.explain)
         text = module.operation.get_asm(enable_debug_info=options.mlir_print_debuginfo)

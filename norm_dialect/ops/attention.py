@@ -50,8 +50,8 @@ class Modifier(NormOp):
     def check(self) -> None:
         for role, operand in zip(self.roles, self.operands):
             checks.tensor(role, operand, self.elements)
-        if self.result.type != ModifierType.get():
-            raise Invalid(f"must return {ModifierType.get()}, but returns {self.result.type}")
+        if str(self.result.type) != f"!{ModifierType.type_name}":
+            raise Invalid(f"must return !{ModifierType.type_name}, but returns {self.result.type}")
 
 
 class Mask(Modifier, name="mask"):  # type: ignore[call-arg]
@@ -183,7 +183,7 @@ def _check_results(q: Tensor, results: dict[str, ir.Value]) -> None:
     checks.tensor("out", results["out"], [q.element], q.shape)
     if "lse" in results and checks.tensor("lse", results["lse"], [F32]).shape != q.shape[:-1]:
         checks.tensor("lse", results["lse"], [F32], per_row(q.shape))
-    if "workspace" in results and results["workspace"].type != (wanted := workspace_of(q)).type:
+    if "workspace" in results and str(results["workspace"].type) != str(wanted := workspace_of(q)):
         raise Invalid(f"workspace must be {wanted}, but is {results['workspace'].type}")
 
 

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.lowering import environment
+from norm_mlir.passes.raising.take import ALL
 from norm_mlir.torch._compile.before_autograd import rewrite_before_autograd
 from norm_mlir.torch._compile.hidden_norms import report_fast_paths, report_skipped_checkpoints
 from norm_mlir.torch._compile.inductor import BackendPass, appended
@@ -24,6 +25,7 @@ _HOOK = "post_grad_custom_pre_pass"
 _OPTIONS = (F32_STATISTICS_OPTION, EXPLAIN_OPTION, TAKE_OPTION)
 
 _ROOTS = ("rsqrt", "rsqrt_", "sqrt", "sqrt_", "pow", "pow_", "normalize")
+_SOFTMAXES = ("softmax", "tanh", "max", "scaled_dot_product_attention")
 _STEPS_TO_ROOT = 4
 """The most nodes between a norm's constant and its root, as in `rsqrt((sum * c + eps).float())`."""
 
@@ -98,7 +100,7 @@ def _prepare(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) 
     report.check_devices(list(inputs))
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
-            _guard_on_epsilons(part)
+            _guard_on_epsilons(part, _ROOTS + _SOFTMAXES * (settings.take == ALL))
             report_fast_paths(part.graph, report)
     report_skipped_checkpoints(report)
     # Ops run here on fake tensors that need gradients, which a caller's saved-tensor hooks must not see.
@@ -108,20 +110,20 @@ def _prepare(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) 
     return report.left_stacks
 
 
-def _guard_on_epsilons(module: fx.GraphModule) -> None:
-    """Turns symbolic floats near a root into guarded constants, as a kernel's epsilon must be one."""
+def _guard_on_epsilons(module: fx.GraphModule, roots: Sequence[str]) -> None:
+    """Turns symbolic floats near `roots` into guarded constants, as an epsilon or a scale must be one."""
     for node in list(module.graph.nodes):
         value = node.meta.get("example_value")
-        if isinstance(value, torch.SymFloat) and value.node.has_hint() and _is_near_root(node):
+        if isinstance(value, torch.SymFloat) and value.node.has_hint() and _is_near_root(node, roots):
             _specialize(node, guard_scalar(value))
     module.recompile()
 
 
-def _is_near_root(node: fx.Node) -> bool:
+def _is_near_root(node: fx.Node, roots: Sequence[str]) -> bool:
     reached = {node}
     for _ in range(_STEPS_TO_ROOT):
         reached = {user for each in reached for user in each.users}
-        if any(name_of(each) in _ROOTS for each in reached):
+        if any(name_of(each) in roots for each in reached):
             return True
     return False
 

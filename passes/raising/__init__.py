@@ -59,7 +59,10 @@ class Raise(FunctionPass):
     f32_statistics: bool = False
     """Raise a norm that rounds its statistics to 16 bits, and so compute them in f32."""
     take: str = NORMS
-    """With "rows", also raise the rotary embeddings and gated activations that touch no norm."""
+    """With "rows", also raise the rotary embeddings and gated activations that touch no norm.
+
+    "all" does the same here, since attention is raised from the FX graph, by norm-import.
+    """
 
     def __post_init__(self) -> None:
         check_take(self.take, f"--{self.name}: option 'take'")

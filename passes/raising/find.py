@@ -34,7 +34,7 @@ from norm_mlir.passes.raising.match.tracing import (
     require_unrounded,
 )
 from norm_mlir.passes.raising.sites import Findings, NearMiss, Operand, Result, Site, Step
-from norm_mlir.passes.raising.take import ROWS
+from norm_mlir.passes.raising.take import NORMS
 
 F32_STATISTICS = "f32-statistics"
 """The spelling of the `f32_statistics` option in near-miss messages."""
@@ -129,7 +129,7 @@ def find_in_graph(
     misses[said:] = reversed(misses[said:])
     sites = (*_sites(list(norms.values())), *groups)
     steps = [*dict.fromkeys(step for site in sites for step in site.steps), *quantisers]
-    regions = find_regions(steps, find_seeds(live) if take == ROWS else (), graph, unseen)
+    regions = find_regions(steps, find_seeds(live) if take != NORMS else (), graph, unseen)
     fused = {node for region in regions for node in region.nodes}
     for norm in norms.values():
         miss = None if norm.quantizations else left_outside(norm.affine, norm.core)

@@ -6,7 +6,9 @@ NORMS = "norms"
 """Norms and quantisers, with their neighbours."""
 ROWS = "rows"
 """Also rotary embeddings and gated activations that touch no norm."""
-TAKES = (NORMS, ROWS)
+ALL = "all"
+"""Also attention, at the shapes where ours is meant to win."""
+TAKES = (NORMS, ROWS, ALL)
 
 
 def check_take(value: object, name: str) -> str:

@@ -25,7 +25,7 @@ def _warm_rows(row: RowFacts, threads: int, resident: bool) -> int:
 
 
 _HEURISTICS = Heuristics(
-    TileHeuristics(compute_units=64, most_rows=4, fewest_split_keys=512),
+    TileHeuristics(compute_units=64, most_rows=4, fewest_split_keys=512, most_queries=16),
     max_block=1,
     max_vector=2048,  # One vector has to hold a whole group.
     max_warm_rows=17,

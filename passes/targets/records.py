@@ -84,6 +84,8 @@ class TileHeuristics:
     """Those of a typical chip, for when no device can be asked."""
     most_rows: int
     fewest_split_keys: int
+    most_queries: int = 64
+    """With more queries than this, attention is left to PyTorch."""
     workgroups_per_unit: int = 1
     registers: int = 0
     """The registers of a lane that may hold tiles."""

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from norm_mlir._program import compile
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.passes.targets import Target, find_target
 from norm_mlir.runtime.function import CallGraph, graph_of
 from norm_mlir.runtime.machine import target_of
 from norm_mlir.torch._execution.arrays import GPU_VENDOR
@@ -53,6 +54,10 @@ def reason_of(error: NormError) -> str:
     """Returns an error's message without its place, which is in IR that the user has never seen."""
     diagnostics = getattr(error, "diagnostics", ())
     return str(diagnostics[0].message if diagnostics else error)
+
+
+def target_for(device: torch.device) -> Target:
+    return find_target(_target(device))
 
 
 def _target(device: torch.device) -> str:

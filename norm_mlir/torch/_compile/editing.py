@@ -134,3 +134,17 @@ def erase_unused(pure: Iterable[fx.Node]) -> None:
         if all(user.target is ASSERTION for user in node.users):
             for each in (*node.users, node):
                 node.graph.erase_node(each)
+
+
+def erase_behind(replaced: Iterable[fx.Node]) -> None:
+    """Erases the pure nodes that nothing reads any more, among `replaced` and all that led up to them."""
+    pending = set(replaced)
+    while pending:
+        pending.remove(node := max(pending))
+        is_unread = all(
+            user.target is ASSERTION or not (user.users or user.is_impure()) for user in node.users
+        )
+        if node.op == "call_function" and not node.is_impure() and is_unread:
+            pending.update(node.all_input_nodes)
+            for each in (*node.users, node):
+                node.graph.erase_node(each)

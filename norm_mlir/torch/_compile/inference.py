@@ -10,13 +10,15 @@ from norm_mlir.dialect import ops
 from norm_mlir.dialect.context import session
 from norm_mlir.lowering import environment
 from norm_mlir.passes.raising import find_sites
-from norm_mlir.passes.raising.take import ROWS
+from norm_mlir.passes.raising.take import ALL, NORMS
+from norm_mlir.torch._compile.attention import replace_attention
 from norm_mlir.torch._compile.hidden_norms import report_fast_paths
 from norm_mlir.torch._compile.joining import join_calls
 from norm_mlir.torch._compile.report import GraphReport
 from norm_mlir.torch._compile.shadow import Shadow
 from norm_mlir.torch._compile.splice import covered_nodes, splice
 from norm_mlir.torch._compile.stores import add_stores
+from norm_mlir.torch._compile.tile_calls import Inserter
 from norm_mlir.torch._execution.custom_ops import KERNEL, KERNEL_OUT
 from norm_mlir.torch._execution.description import signature
 
@@ -61,6 +63,8 @@ def rewrite(graph: fx.Graph, settings: Settings, reported: Collection[str | None
             report.add_kernel(signature(node.args[0]).name, node, [])
     if reported is None:
         report_fast_paths(graph, report)
+    if settings.take == ALL:
+        replace_attention(graph, Inserter(), training, report)
     with session() as context:
         if training:
             too_late = _TOO_LATE if reported is None else _UNFOLLOWED
@@ -75,7 +79,7 @@ def rewrite(graph: fx.Graph, settings: Settings, reported: Collection[str | None
         for miss in findings.near_misses:
             report.add_left(shadow.node(miss.op), miss.message)
         calls = splice(findings.fusions, shadow, report) if findings.fusions else []
-        add_stores(graph, calls, settings.take == ROWS, training, report)
+        add_stores(graph, calls, settings.take != NORMS, training, report)
         for call in join_calls(calls):
             report.add_kernel(signature(call.text).name, call.anchor, call.covered)
     report.issue()

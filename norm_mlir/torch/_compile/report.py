@@ -34,6 +34,7 @@ class GraphReport:
         self._phase, self._explain = phase, explain
         self._kernels = Counter[str]()
         self._left = Counter[str]()
+        self._warnings: list[str] = []
         self._unsupported: dict[str, None] = {}
         self.left_stacks: set[str | None] = set()
         """The stack trace of each op that belongs to something that was left."""
@@ -44,11 +45,18 @@ class GraphReport:
         work = ", ".join(packet.__name__ for packet in packets if packet) or "already in the graph"
         self._kernels[f"{_place(anchor)}{name}: {work}"] += 1
 
-    def add_left(self, node: fx.Node | None, reason: str, others: Iterable[fx.Node] = ()) -> None:
-        """Records why the norm or quantiser at `node`, which also spans `others`, stays with PyTorch."""
+    def add_left(
+        self, node: fx.Node | None, reason: str, others: Iterable[fx.Node] = (), warns: bool = True
+    ) -> None:
+        """Records why the op at `node`, which also spans `others`, stays with PyTorch.
+
+        Without `warns` that is as it should be, and only the explanation says so.
+        """
         self.left_stacks.update(each.meta.get("stack_trace") for each in (node, *others) if each)
         if not (node and self.check_devices(node.meta.get("val", node.meta.get("example_value")))):
-            self._left[_place(node) + reason.replace(F32_STATISTICS, F32_STATISTICS_OPTION)] += 1
+            message = _place(node) + reason.replace(F32_STATISTICS, F32_STATISTICS_OPTION)
+            self._left[message] += 1
+            self._warnings += [message] * warns
 
     def check_devices(self, values: object) -> bool:
         """Records each GPU among `values` that we cannot compile for, and returns whether there is one."""
@@ -63,7 +71,7 @@ class GraphReport:
             print(self._explanation(), file=sys.stderr)
         for message in self._unsupported:
             _warn_once(message)
-        for message in self._left.elements():
+        for message in self._warnings:
             _warn(message)
 
     def _explanation(self) -> str:

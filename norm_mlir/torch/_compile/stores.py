@@ -25,12 +25,11 @@ from norm_mlir.torch._compile.editing import (
 )
 from norm_mlir.torch._compile.report import GraphReport
 from norm_mlir.torch._compile.shadow import ASSERTION
+from norm_mlir.torch._compile.views import keeps_order, permutation
 from norm_mlir.torch._execution.arrays import ELEMENT_OF
 from norm_mlir.torch._execution.description import Op, describe, signature, with_store
 
 _aten = torch.ops.aten
-_KEEP_ORDER = ("view", "reshape", "_unsafe_view", "squeeze", "unsqueeze", "clone", "alias")
-"""The ops that give the same elements in the same order."""
 
 _Axes = list[int | None]
 """For each axis of one tensor, the axis of another that it is, or None if its size is 1."""
@@ -127,12 +126,9 @@ def _trace(write: CacheWrite) -> tuple[list[fx.Node], _Axes]:
 def _source_axes(node: fx.Node) -> dict[int, int] | None:
     """Maps each axis of `node` that is longer than 1 to its operand's, if the two have the same such axes."""
     arguments: Any = node.args
-    if node.target is _aten.permute.default:
-        return {axis: source % value_of(node).ndim for axis, source in enumerate(arguments[1])}
-    if node.target is _aten.transpose.int:
-        first, second = (axis % value_of(node).ndim for axis in arguments[1:])
-        return {axis: axis for axis in range(value_of(node).ndim)} | {first: second, second: first}
-    if getattr(getattr(node.target, "overloadpacket", None), "__name__", "") not in _KEEP_ORDER:
+    if moves := permutation(node):
+        return dict(enumerate(moves))
+    if not keeps_order(node):
         return None
     new, old = (value_of(each) for each in (node, arguments[0]))
     after, before = (
@@ -142,7 +138,7 @@ def _source_axes(node: fx.Node) -> dict[int, int] | None:
     is_alike = len(after) == len(before) and all(
         is_same_size(new.shape[a], old.shape[b]) for a, b in pairs.items()
     )
-    return pairs if is_alike and new.dtype == old.dtype else None
+    return pairs if is_alike else None
 
 
 def _operands(

@@ -14,8 +14,10 @@ from norm_mlir.dialect.context import session, verify
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.lowering import environment
 from norm_mlir.passes.raising import Raise
+from norm_mlir.passes.raising.take import ALL, NORMS
 from norm_mlir.torch._compile.symbolic_sizes import keep_dynamic_axes
 from norm_mlir.torch._import.devices import node_importer
+from norm_mlir.torch._import.tile_ops import mark_tile_ops, raise_markers
 
 
 def import_model(
@@ -33,14 +35,15 @@ def import_model(
     `meta` device. `dynamic_shapes` is `torch.export`'s. `f32_statistics` also raises the norms that round
     their statistics to 16 bits, which then compute them in f32.
 
-    `take="rows"` also raises the rotary embeddings and gated activations that touch no norm.
+    `take="rows"` also raises the rotary embeddings and gated activations that touch no norm, and
+    `take="all"` attention too.
     """
     raising = Raise(f32_statistics=f32_statistics, take=environment.take(take, "take"))
     if not isinstance(model, torch.export.ExportedProgram):
         model = export(model, example_args, example_kwargs, dynamic_shapes)
     elif example_args or example_kwargs or dynamic_shapes is not None:
         raise NormError("an ExportedProgram has its shapes already: give no examples and no dynamic_shapes")
-    module = import_program(model)
+    module = import_program(model, raising.take)
     raising.run(module.operation)
     return module
 
@@ -59,16 +62,19 @@ def export(
         return torch.export.export(model, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
 
 
-def import_program(program: torch.export.ExportedProgram) -> ir.Module:
+def import_program(program: torch.export.ExportedProgram, take: str = NORMS) -> ir.Module:
     """Imports `program` as raw torch-dialect IR. torch-mlir's lowerings would move its roundings."""
     with failing_as("PyTorch cannot make the program functional"):
         program = program.run_decompositions(_missing_from_the_dialect(program.graph))
         _inline_scalars(program)
+        if take == ALL:
+            mark_tile_ops(program.graph)
         keep_dynamic_axes(program.graph)
         _hide_pytorch_frames(program.graph)
     with session() as context, failing_as("torch-mlir cannot import the program"):
         importer = fx_importer().FxImporter(context=context, graph_node_importer_cls=node_importer())
         importer.import_graph_module(program.graph_module)
+        raise_markers(importer.module)
         verify(importer.module.operation)
     return importer.module
 

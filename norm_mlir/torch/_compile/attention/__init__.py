@@ -1,0 +1,96 @@
+"""Replaces the attention of an ATen graph by kernel calls.
+
+`forms` recognises it, and `operands` finds the tensors that the kernel should read.
+"""
+
+import math
+from collections.abc import Callable, Container, Sequence
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.torch._api.attention import attention_types
+from norm_mlir.torch._compile.attention.forms import Form, find_form
+from norm_mlir.torch._compile.attention.operands import (
+    Source,
+    batch_and_heads,
+    build_mask,
+    build_sinks,
+    is_readable,
+    sources,
+)
+from norm_mlir.torch._compile.buildable import reason_of
+from norm_mlir.torch._compile.editing import Editor, erase_behind, erase_unused, order_of, value_of
+from norm_mlir.torch._compile.report import GraphReport
+from norm_mlir.torch._compile.tile_calls import Inserter
+from norm_mlir.torch._compile.views import Left, reshaped, sizes_of
+from norm_mlir.torch._execution.description import describe_attention, signature
+
+_HALVES = (torch.float16, torch.bfloat16)
+_TRAINS = "it needs a gradient"
+_HEADS_FIRST = (0, 2, 1, 3)
+
+
+def replace_attention(
+    graph: fx.Graph, inserter: Inserter, trains: Container[fx.Node], report: GraphReport
+) -> None:
+    """`trains` holds the nodes that need a gradient."""
+    for node in list(graph.nodes):
+        try:
+            if not node._erased and (form := find_form(node)):
+                if node in trains:
+                    raise Left(_TRAINS)
+                report.add_kernel(signature(_replace(form, inserter)).name, node, sorted(set(form.nodes)))
+        except Left as reason:
+            report.add_left(
+                node, f"attention not raised: {_TRAINS if node in trains else reason}", warns=False
+            )
+        except NormError as error:
+            report.add_left(node, f"attention not raised: {reason_of(error)}")
+
+
+def _replace(form: Form, inserter: Inserter) -> str:
+    """Replaces one attention, and returns its kernel's text."""
+    old, leading = value_of(form.result), batch_and_heads(form)
+    if old.dtype not in _HALVES:
+        raise Left(f"it is in {old.dtype}, and kernels take only f16 and bf16")
+    if not guard_or_false(form.scores[-2] <= (most := inserter.limits(old.device).most_queries)):
+        raise Left(f"it has more than {most} queries, for which PyTorch's kernels are faster")
+    q = _best(sources(form.q, leading, False, is_cached=False), lambda each: each.kind[0] == old.dtype)
+    keys, values = sources(form.k, leading, form.is_spelt_out, True), sources(form.v, leading, False, True)
+    values = [each for each in values if each.factor == 1 and each.kind[0] != torch.float32]
+    k = _best(keys, lambda each: any(each.kind == other.kind for other in values))
+    v = _best(values, lambda each: each.kind == k.kind)
+    size, attributes = q.sizes[q.axes[3]], dict(form.attributes)
+    if q.factor * k.factor != 1:
+        attributes["scale"] = q.factor * k.factor * (attributes["scale"] or size**-0.5)
+    editor = Editor(form.result)
+    try:
+        given = {role: source.build(editor) for role, source in zip("qkv", (q, k, v))}
+        if form.masks:
+            given["mask"] = build_mask(editor, form, old.dtype)
+        if form.sinks:
+            given["sinks"] = build_sinks(editor, form.sinks, leading[1])
+        if sizes_of(given["v"])[-1] != size:
+            raise Left("its values are not as long as its keys")
+        types = inserter.types(attention_types({role: value_of(node) for role, node in given.items()}), given)
+        text = describe_attention(types, False, **attributes)
+        order = [_HEADS_FIRST[axis] for axis in (order_of(form.result) if old.ndim == 4 else range(4))]
+        (out,) = inserter.call(editor, text, list(given.values()), [order if order[-1] == 3 else range(4)])
+        out = reshaped(editor, editor.permute(out, _HEADS_FIRST), sizes_of(form.result))
+    except (Left, NormError):
+        erase_unused(editor.made)
+        raise
+    form.result.replace_all_uses_with(editor.like(out, form.result))
+    erase_behind(form.nodes)
+    return str(text)
+
+
+def _best(found: Sequence[Source], fits: Callable[[Source], bool]) -> Source:
+    """Returns the earliest source that fits, unless a later one spares a copy."""
+    fitting = [each for each in found if fits(each) and math.isfinite(each.factor)]
+    if not fitting:
+        raise Left("its operands are not all of one 16-bit type")
+    return next(filter(is_readable, reversed(fitting)), fitting[0])
