@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection
 
 from norm_mlir.dialect.bindings import arith, ir
 from norm_mlir.dialect.rewriting import pattern, producer
-from norm_mlir.dialect.types import BF16, E5M2, ELEMENTS, Element
-from norm_mlir.dialect.values import Value, element_of, f32, from_elements, integer, select
-from norm_mlir.lowering.expand.bf16 import SHORT_NAN
+from norm_mlir.dialect.types import BF16, E5M2, E5M2_FNUZ, ELEMENTS, F16, F32, Element
+from norm_mlir.dialect.values import Value, element_of, f32, from_elements, integer
+from norm_mlir.lowering.expand.bf16 import high_halves
 from norm_mlir.lowering.expand.packing import packs
 
 Widen = Callable[[Value, Element], list[Value]]
@@ -29,27 +29,24 @@ def lower_widenings(op: ir.OpView, native_codes: Collection[Element], native: Wi
         values = _decode(bits, codes)
     if values.element == element:
         return values
-    rounded = values.to(f32()).to(element)
-    if element == BF16.type and not native:
-        rounded.ir.owner.attributes[SHORT_NAN] = ir.UnitAttr.get()
-    return rounded
+    if element != BF16.type:
+        return values.to(f32()).to(element)
+    return high_halves(values.to(f32()).bitcast(integer(32))).bitcast(element)  # No code needs rounding.
 
 
 def _decode(bits: Value, codes: Element) -> Value:
-    """Moves a code's fields into those of an f16, whose subnormals then stand for the format's own."""
+    """Moves a code's fields into those of a wider float, whose subnormals then stand for the format's own.
+
+    It compares nothing, since a tile's worth of lane masks would not fit an AMD chip's scalar registers.
+    """
     assert codes.minifloat is not None
-    form, halves = codes.minifloat, bits.apply(arith.extui, integer(16))
-    moved = (halves & 0x80) << 8 | (halves & 0x7F) << (10 - form.mantissa)
+    form = codes.minifloat
+    # An f16 is the quickest to widen, but would read the largest e5m2fnuz codes as its infinity.
+    carrier, width, fraction, bias = (F32, 32, 23, 127) if codes is E5M2_FNUZ else (F16, 16, 10, 15)
+    words = bits.apply(arith.extui, integer(width))
+    moved = (words & 0x80) << (width - 8) | (words & 0x7F) << (fraction - form.mantissa)
     if codes is E5M2:
-        return moved.bitcast(ir.F16Type.get())
-    # Halving by the exponent field keeps the largest e5m2fnuz codes from reading as f16's infinity.
-    is_top = (halves & 0x7C).equals(0x7C) if form.mantissa == 2 else None
-    value = (
-        (moved if is_top is None else select(is_top, moved - 0x400, moved))
-        .bitcast(ir.F16Type.get())
-        .to(f32())
-    )
-    factor = 2.0 ** (15 - form.bias)
-    value *= factor if is_top is None else select(is_top, 2 * factor, factor)
-    is_nan = (halves & 0x7F if form.signed_zero else halves).equals(form.nan or 0)
-    return select(is_nan, float("nan"), value)
+        return moved.bitcast(carrier.type)
+    distance = (words & 0x7F if form.signed_zero else words) ^ (form.nan or 0)
+    ones_if_nan = (distance - 1) >> 8
+    return (moved | ones_if_nan << 7).bitcast(carrier.type).to(f32()) * 2.0 ** (bias - form.bias)

@@ -53,7 +53,12 @@ def _kernel_stages(options: ScheduleOptions) -> tuple[Stage, ...]:
     """Returns the stages that take each kernel by itself."""
     backend = backend_of(find_target(options.target))
     schedule = AttachSchedule(
-        options.target, options.alignment, options.row_length, options.tuning, options.tile_rows
+        options.target,
+        options.alignment,
+        options.row_length,
+        options.tuning,
+        options.tile_rows,
+        options.splits,
     )
     assembly, binary = backend.assembly_ending, backend.binary_ending
     return (

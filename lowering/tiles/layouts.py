@@ -19,6 +19,8 @@ from norm_mlir.passes.targets.matrix_units import MatrixUnit, Spread
 CASTS = ("arith.extf", "arith.truncf", "arith.bitcast")
 DEPTH = 16
 """The k of the smallest matrix instruction."""
+_MOST_TRANSPOSED = 64
+"""The most elements that a lane holds at once to transpose them."""
 
 
 class Term(NamedTuple):
@@ -181,7 +183,8 @@ class Layouts:
         if transposes or is_transposed(op):
             slots = [(offset, 1) for offset in range(0, columns, unit.rows.lanes)]
         else:  # The order of the columns is free too, so each lane takes adjacent ones and transposes them.
-            slots = list(_runs(columns, unit.rows.lanes, longest_run(source)))
+            longest = min(longest_run(source), _MOST_TRANSPOSED * depth // (DEPTH * len(order)))
+            slots = list(_runs(columns, unit.rows.lanes, longest))
         right = tuple(Place.of(unit.rows.divisor, unit.rows.lanes, run, offset) for offset, run in slots)
         divisor, count, stride, offsets = unit.columns
         results = tuple(

@@ -9,10 +9,12 @@ from norm_mlir.dialect.attention_sizes import STATISTICS, check_call_sizes, most
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import Source
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.sizes import power_of_two
 from norm_mlir.dialect.types import format_shape
 from norm_mlir.lowering.tiles.interface import AttentionInterface, TileInterface
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.attention import choose_tile_rows, count_splits
+from norm_mlir.passes.schedule.merge import MOST_TOGETHER
 from norm_mlir.passes.schedule.pins import Tuning
 from norm_mlir.passes.schedule.record import MAX_ACCESS
 from norm_mlir.passes.tile_program import TileProgram
@@ -129,7 +131,9 @@ class MergeKernel(TileKernel):
         return self.program.by_role(inputs)["workspace"].shape[-1] == 1
 
     def _options(self, shapes: Sequence[Sizes]) -> ScheduleOptions:
-        return ScheduleOptions(self.machine.target.name, row_length=self.program.by_role(shapes)["out"][-1])
+        given, target = self.program.by_role(shapes), self.machine.target
+        splits = min(power_of_two(given["workspace"][-1]), MOST_TOGETHER) * target.is_gpu
+        return ScheduleOptions(target.name, row_length=given["out"][-1], splits=splits)
 
     def _work(self, shapes: Sequence[Sizes]) -> int:
         return math.prod(self.program.by_role(shapes)["workspace"])

@@ -37,6 +37,8 @@ class ScheduleOptions:
     """Pinned schedules, or the file to read them from."""
     tile_rows: int = 0
     """For attention: the most queries times heads in a workgroup. With 0 it follows the types."""
+    splits: int = 0
+    """For the merge of attention's splits: how many to load together, if they are known to be few."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tuning", as_tuning(self.tuning))

@@ -25,6 +25,8 @@ FLAGGED_KEYS = 1 << 16
 """For how many of a sequence's keys a workgroup notes, in a bit each, whether a mask hides them."""
 _HELD_BYTES = 8 << 10
 """The most K and V that a wave loads in one step, if it has them to itself."""
+_SLACK = 30
+"""The registers by which the leanest schedule may pass a chip's budget, since it has the least overhead."""
 
 
 class SharedLayout(NamedTuple):
@@ -150,7 +152,7 @@ def _keys_seen(program: TileProgram, shapes: Shapes) -> int:
 def choose_attention(
     program: TileProgram, length: int, alignment: int, target: Target, rows: int, pins: Pins
 ) -> AttentionSchedule:
-    """Returns the first schedule that fits the chip's registers and memory, with `pins` applied."""
+    """Returns the first schedule that fits the chip, or else the leanest one, with `pins` applied."""
     limits = target.heuristics.tiles
     rows = pins.get("tile_rows", rows)
     base = AttentionSchedule(
@@ -168,12 +170,12 @@ def choose_attention(
         dependent_launch=target.dependent_launch,
     )
     if target.is_gpu:
-        budget = min(target.shared_bytes, limits.shared_bytes)
-        base = next(
-            each
-            for each in _candidates(base, program, target)
-            if _registers(each, program) <= limits.registers and shared_layout(program, each).size <= budget
-        )
+        room = min(target.shared_bytes, limits.shared_bytes)
+        fitting = [
+            each for each in _candidates(base, program, target) if shared_layout(program, each).size <= room
+        ]
+        base = min(fitting, key=lambda each: max(_registers(each, program), limits.registers))
+        base = replace(base, reloads_queries=_registers(base, program) > limits.registers + _SLACK)
     schedule = replace(base, **pins)
     check_attention(program, schedule)
     return schedule

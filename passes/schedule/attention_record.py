@@ -31,6 +31,8 @@ class AttentionSchedule(TileSchedule):
     """The keys are split until each compute unit has about this many workgroups."""
     split_keys: int = 0
     """A fixed number of keys for each split, which gives a row the same bits in any batch. 0 fixes none."""
+    reloads_queries: bool = False
+    """Whether each step loads the queries again, for a chip whose registers cannot keep them."""
     waves_per_eu: int = 0
     cache_hint: str = "none"
     dependent_launch: bool = False

@@ -9,6 +9,9 @@ from norm_mlir.passes.schedule.record import MAX_CHUNKS, TileSchedule
 from norm_mlir.passes.targets import find_target
 from norm_mlir.passes.tile_program import TileProgram
 
+MOST_TOGETHER = 16
+"""The most splits that a thread loads together."""
+
 
 @dataclass(frozen=True)
 class MergeSchedule(TileSchedule):
@@ -39,6 +42,8 @@ def merged_width(target: str, row_length: int) -> int:
 
 def schedule_merge(program: TileProgram, options: ScheduleOptions) -> MergeSchedule:
     target, length = find_target(options.target), head_size(program.types["out"], options)
-    alignment, chunks = (options.alignment, 16) if target.is_gpu else (1, 1)
+    alignment, chunks = (
+        (options.alignment, min(options.splits or MOST_TOGETHER, MOST_TOGETHER)) if target.is_gpu else (1, 1)
+    )
     width = merged_width(target.name, length)
     return MergeSchedule(target.name, length, alignment, width, chunks, target.dependent_launch)

@@ -1,5 +1,6 @@
 """AMD's chips, and their schedule heuristics. These rest on counts of instructions and spills, not times."""
 
+from dataclasses import replace
 from functools import partial
 
 from norm_mlir.dialect.types import E2M1, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ
@@ -29,7 +30,7 @@ _TILES = TileHeuristics(
     most_rows=128,
     fewest_split_keys=256,
     workgroups_per_unit=2,
-    registers=150,
+    registers=140,
     shared_bytes=80 << 10,
     stages=1,
     stages_few_rows=True,
@@ -57,8 +58,14 @@ _cdna = partial(
     matrix_unit=MFMA,
     register_file=RegisterFile(512, 8, 64 << 10),
 )
+_WAVE32 = replace(_HEURISTICS, tiles=replace(_TILES, compute_units=48, registers=135))
 _rdna2 = partial(
-    _amd, wave=32, max_waves=16, streaming_bits=2, register_file=RegisterFile(1024, 16, 128 << 10)
+    _amd,
+    heuristics=_WAVE32,
+    wave=32,
+    max_waves=16,
+    streaming_bits=2,
+    register_file=RegisterFile(1024, 16, 128 << 10),
 )
 _small_rdna3 = partial(_rdna2, streaming_bits=6, matrix_unit=WMMA_RDNA3)
 _rdna3 = partial(_small_rdna3, register_file=RegisterFile(1536, 24, 128 << 10))

@@ -79,7 +79,9 @@ def test_flash_attn_with_kvcache_appends(layout, interleaved, causal, device):
     cos, sin = angles.cos().to(BF16), angles.sin().to(BF16)
     owners, caches = [2, 0] if layout == "indexed" else [0, 1], old.clone()
     options = (
-        {} if interleaved is None else dict(rotary_cos=cos, rotary_sin=sin, rotary_interleaved=interleaved)
+        {}
+        if interleaved is None
+        else {"rotary_cos": cos, "rotary_sin": sin, "rotary_interleaved": interleaved}
     )
     if layout != "plain":
         name, numbers = (

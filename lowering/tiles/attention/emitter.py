@@ -64,8 +64,6 @@ class _Emitter:
 
     def emit(self) -> None:
         schedule, tensors, item = self._schedule, self._tensors, self._item
-        starts = tensors.offset("q", *item.place(self._rows)) + wide(self._rows * 0)
-        queries = tensors.memory("q").load_rows(starts, schedule.row_length)
         first_key, length = find_keys(tensors, item)
         first, end = self._band(item.first_row, length)[0], self._band(item.last_row, length)[1]
         mask = Mask(tensors, item, self._group, self._layout, first, end) if "mask" in tensors else None
@@ -78,6 +76,7 @@ class _Emitter:
             return inside & mask.is_seen(keys) if mask else inside
 
         def walk() -> list[Value]:
+            queries = None if schedule.reloads_queries else self._queries()
             cache = Cache(tensors, item, first_key, end - 1, is_wanted, schedule.cache_hint != "none")
             own_key = self._key_wave * schedule.wave_keys
             feed = Feed(schedule, cache, self._group, self._buffers(), own_key, self._columns.first)
@@ -89,6 +88,10 @@ class _Emitter:
         if self._doublings or "value_scale" in tensors:
             values, total = values * self._scale("value_scale", shrink), total * shrink
         (self._merge_waves if schedule.key_waves > 1 else self._write_own)(Partial(values, largest, total))
+
+    def _queries(self) -> Value:
+        starts = self._tensors.offset("q", *self._item.place(self._rows)).broadcast(self._rows.type)
+        return self._tensors.memory("q").load_rows(starts, self._schedule.row_length)
 
     def _band(self, rows: Value, length: Value) -> tuple[Value, Value]:
         """Returns the first key that each row sees by its position, and the end of those keys."""
@@ -139,7 +142,7 @@ class _Emitter:
             for role, start, pitch in zip("kv", (0, layout.values), pitches)
         }
 
-    def _step(self, queries: Value, length: Value, mask: Mask | None) -> Step:
+    def _step(self, held: Value | None, length: Value, mask: Mask | None) -> Step:
         schedule, options = self._schedule, self._options
         stored, cap = self._tensors.types["k"].element.type, float(options.get("softcap", 0))
         scale = self._scale("key_scale", float(options.get("scale", schedule.row_length**-0.5)))
@@ -154,6 +157,7 @@ class _Emitter:
         ) -> Partial:
             old, numbers = Partial(*state), positions(schedule.wave_keys, 1)
             entries = mask.entries(self._rows, first + numbers) if mask else None
+            queries = held or self._queries()
             zeros = full(0, schedule.wave_rows, schedule.wave_keys)
             scores = contract(queries, widened(take_keys(), stored, queries.element), zeros, transposed=True)
             release_keys()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from norm_mlir.dialect.values import Value, index
 from norm_mlir.lowering.tiles.attention.cache import Cache
 from norm_mlir.lowering.tiles.memory import ASYNC, Memory, Workgroup
-from norm_mlir.lowering.tiles.tile import repeat, steps, wide, word
+from norm_mlir.lowering.tiles.tile import only_if, repeat, steps, wide, word
 from norm_mlir.passes.schedule.attention_record import AttentionSchedule
 from norm_mlir.passes.targets import find_target
 
@@ -31,7 +31,7 @@ class Feed:
     own_column: Value
 
     def run(self, begin: Value, end: Value, state: Sequence[Value], step: Step) -> list[Value]:
-        """Runs `step` from the key `begin` to `end`. Loads may go past the end, where no key is wanted."""
+        """Runs `step` from the key `begin` to `end`. A step past the end is not loaded."""
         if self.schedule.stages:
             return self._staged(begin, end, state, step)
         return (self._prefetched if self.workgroup.lanes > 1 else self._plain)(begin, end, state, step)
@@ -79,14 +79,18 @@ class Feed:
         first = begin + self.own_key
         pages, later = (self.cache.pages(first + ahead, count) for ahead in (0, stride))
         tiles = [load(role, first, pages) for role in "kv"]
-        return repeat(begin, end, stride, [*state, *tiles, *later], body)[:size]
+        # The last step stands after the loop, since a branch round the loads would make each wait for all.
+        last = begin + (end - 1 - begin) // stride * stride
+        carried = repeat(begin, last, stride, [*state, *tiles, *later], body)
+        keys, values = carried[size : size + 2]
+        return list(step(last + self.own_key, carried[:size], lambda: keys, lambda: None, lambda: values))
 
     def _staged(self, begin: Value, end: Value, state: Sequence[Value], step: Step) -> list[Value]:
         """Has each wave copy a share of every step into a ring of buffers, from which all the waves read."""
         schedule, group, size = self.schedule, self.workgroup, len(state)
         stride, stages, direct = schedule.step_keys, schedule.stages, schedule.copies_ahead
         count, ahead = stride // group.waves, max(direct, 1)
-        share, always = group.wave * count, word(0).equals(0)
+        share = group.wave * count
 
         def starts(role: str, stage: Value, first: Value, rows: int) -> Value:
             return (wide(stage * stride + first) + steps(rows, 0)) * index(self.buffers[role].pitch or 0)
@@ -96,17 +100,21 @@ class Feed:
                 role, start + share, count, pages, (word(0), schedule.row_length), not direct
             )
 
-        def put(role: str, tile: Value, stage: Value) -> None:
+        def put(role: str, tile: Value, stage: Value, start: Value) -> None:
             buffer = self.buffers[role].marked(*[ASYNC] * bool(direct))
-            buffer.store_rows(starts(role, stage, share, count), tile, always)
+            buffer.store_rows(starts(role, stage, share, count), tile, start < end)
 
-        def send(start: Value, pages: Sequence[Value], stage: Value) -> list[Value]:
-            """Starts the copy of a step, and returns what is on its way through registers."""
-            if not direct:
+        def send(start: Value, pages: Sequence[Value], stage: Value, held: Sequence[Value]) -> list[Value]:
+            """Starts the copy of a step. Returns what is on its way through registers, or else `held`."""
+            if direct:
+                for role in "kv":
+                    put(role, fetch(role, start, pages), stage, start)
+                return []
+
+            def both() -> list[Value]:
                 return [fetch(role, start, pages) for role in "kv"]
-            for role in "kv":
-                put(role, fetch(role, start, pages), stage)
-            return []
+
+            return only_if(start < end, both, held) if held else both()
 
         def body(start: Value, carried: list[Value]) -> list[Value]:
             stage, *rest = carried[size:]
@@ -114,10 +122,10 @@ class Feed:
             if stages == 1:
                 group.barrier()
             for role, tile in zip("kv", held):
-                put(role, tile, stage)
+                put(role, tile, stage, start)
             group.barrier(2 * (direct - 1) if direct else None)
             later = self.cache.pages(start + share + (ahead + 1) * stride, count)
-            held = send(start + ahead * stride, pages, (stage + ahead) % stages)
+            held = send(start + ahead * stride, pages, (stage + ahead) % stages, held)
 
             def read(role: str) -> Callable[[], Value]:
                 column, width = self._columns(role)
@@ -128,7 +136,7 @@ class Feed:
             return [*state, (stage + 1) % stages, *held, *later]
 
         *early, pages = (self.cache.pages(begin + share + n * stride, count) for n in range(ahead + 1))
-        held = [tile for n, own in enumerate(early) for tile in send(begin + n * stride, own, word(n))]
+        held = [tile for n, own in enumerate(early) for tile in send(begin + n * stride, own, word(n), [])]
         results = repeat(begin, end, stride, [*state, word(0), *held, *pages], body)[:size]
         group.barrier(0 if direct else None)  # The buffers' place is used again.
         return results

@@ -82,12 +82,14 @@ def finish(
 ) -> None:
     """Stores the result of rows whose `part` covers all their keys. `empty` is the op's attribute."""
     factor = select(part.total.equals(0.0), math.nan if empty == "nan" else 0.0, 1.0 / part.total)
-    out, zeros = (part.values * factor).to(tensors.types["out"].element.type), wide(place[2] * 0)
-    starts = tensors.offset("out", *place) + zeros + wide(columns.first)
+    out, column = (part.values * factor).to(tensors.types["out"].element.type), part.total.type
+    starts = (tensors.offset("out", *place) + wide(columns.first)).broadcast(column)
     tensors.memory("out").store_rows(starts, out, wanted & columns.is_own)
     if "lse" in tensors:
         lse = part.largest + Value(math_dialect.log(part.total.ir))
-        tensors.memory("lse").store(tensors.offset("lse", *place) + zeros, lse, wanted & columns.leads)
+        tensors.memory("lse").store(
+            tensors.offset("lse", *place).broadcast(column), lse, wanted & columns.leads
+        )
 
 
 def vectors(numbers: Value, size: int, width: int) -> tuple[Value, Columns]:
