@@ -99,9 +99,10 @@ def is_transposed(contraction: ir.OpView) -> bool:
     return bool(contraction.indexing_maps[1].value.results[1] == ir.AffineDimExpr.get(2))
 
 
-def exp(x: Value, doublings: int = 0) -> Value:
-    """Returns `exp(x) * 2^doublings` for an x that is not positive, by the chip's fast unit if it has one."""
-    power = math_dialect.exp2((fma(x, 1 / math.log(2), doublings) if doublings else x * (1 / math.log(2))).ir)
+def exp(x: Value, factor: float = 1.0, doublings: int = 0) -> Value:
+    """Returns `exp(factor * x) * 2^doublings` for an x that is not positive, by a GPU's fast unit."""
+    slope = factor / math.log(2)
+    power = math_dialect.exp2((fma(x, slope, doublings) if doublings else x * slope).ir)
     power.owner.attributes[APPROXIMATE] = ir.UnitAttr.get()
     return Value(power)
 

@@ -25,6 +25,7 @@ FLAGGED_KEYS = 1 << 16
 """For how many of a sequence's keys a workgroup notes, in a bit each, whether a mask hides them."""
 _HELD_BYTES = 8 << 10
 """The most K and V that a wave loads in one step, if it has them to itself."""
+_LONG_SPLIT = 8
 _SLACK = 30
 """The registers by which the leanest schedule may pass a chip's budget, since it has the least overhead."""
 
@@ -136,7 +137,10 @@ def count_splits(program: TileProgram, schedule: AttentionSchedule, shapes: Shap
         tiles = max(
             tiles - shapes["query_starts"][0] * shapes["k"][2], (sequences(shapes) or 0) * shapes["k"][2]
         )
-    wanted = min(units * schedule.workgroups_per_unit // max(tiles, 1), keys // limits.fewest_split_keys)
+    # A unit gets more than one workgroup only if the splits stay long, since each has a fixed cost.
+    tiles, fewest = max(tiles, 1), limits.fewest_split_keys
+    shared = min(units * schedule.workgroups_per_unit // tiles, keys // (_LONG_SPLIT * fewest))
+    wanted = max(min(units // tiles, keys // fewest), shared)
     steps = ceil_div(keys, schedule.step_keys)
     return ceil_div(steps, ceil_div(steps, max(wanted, 1)))
 

@@ -16,7 +16,7 @@ def schedule_parts(programs: Sequence[RowProgram], options: ScheduleOptions) -> 
     """
     target, alone = find_target(options.target), [schedule_rows(program, options) for program in programs]
     widest = max(schedule.threads_per_row for schedule in alone)
-    block = widest if widest > target.wave else max(min(schedule.block for schedule in alone), widest)
+    block = widest if widest > target.wave else max(schedule.block for schedule in alone)
     is_dependent = all(schedule.dependent_launch for schedule in alone)
 
     def fitted(program: RowProgram, own: Schedule) -> Schedule:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 from norm_mlir.dialect.attention_sizes import MAX_POSITIONS, STATISTICS
 from norm_mlir.dialect.bindings import math as math_dialect
-from norm_mlir.dialect.types import F16
-from norm_mlir.dialect.values import Value, f32, fma, select, when
+from norm_mlir.dialect.types import F16, I1
+from norm_mlir.dialect.values import Value, constant, f32, fma, select, when
 from norm_mlir.lowering.rows.addresses import memory_element
 from norm_mlir.lowering.tiles.attention import partials
 from norm_mlir.lowering.tiles.attention.cache import Cache
@@ -32,6 +32,8 @@ from norm_mlir.lowering.tiles.tile import (
 )
 from norm_mlir.passes.schedule.attention import shared_layout
 
+_BRANCHED_KEYS = 32
+"""The fewest keys in a wave's step for which a branch costs less than comparing each one's position."""
 _F16_DOUBLINGS = 14
 """f16 weights are scaled up by this power of two, or small ones would be subnormal, which gfx90a flushes."""
 
@@ -48,6 +50,16 @@ class _Emitter:
         self._tensors, self._group, self._item = tensors, group, item
         self._options, self._layout = interface.program.options, shared_layout(interface.program, schedule)
         self._doublings = _F16_DOUBLINGS if tensors.types["q"].element is F16 else 0
+        self._early_scale = float(self._options.get("scale", schedule.row_length**-0.5))
+        self._late_scale = 1.0
+        """The scale, if it can wait for the exponential, which has to multiply its operand anyway."""
+        is_plain = "softcap" not in self._options and "key_scale" not in tensors
+        if (
+            is_plain
+            and 0 < self._early_scale < 1
+            and ("mask" not in tensors or tensors.types["mask"].element is I1)
+        ):
+            self._early_scale, self._late_scale = 1.0, self._early_scale
         self._key_wave = group.wave // schedule.column_waves % schedule.key_waves
         share, own = schedule.tile_rows // schedule.row_waves, positions(schedule.wave_rows, 0)
         self._local = group.wave // (schedule.column_waves * schedule.key_waves) * share + own
@@ -82,12 +94,9 @@ class _Emitter:
             feed = Feed(schedule, cache, self._group, self._buffers(), own_key, self._columns.first)
             return feed.run(begin, stop, start, self._step(queries, length, mask))
 
-        start = self._start()
-        values, largest, total = only_if(begin < stop, walk, start)
-        shrink = 2.0**-self._doublings
-        if self._doublings or "value_scale" in tensors:
-            values, total = values * self._scale("value_scale", shrink), total * shrink
-        (self._merge_waves if schedule.key_waves > 1 else self._write_own)(Partial(values, largest, total))
+        start = Partial.empty(schedule.wave_rows, schedule.wave_columns)
+        part = self._finished(Partial(*only_if(begin < stop, walk, start)))
+        (self._merge_waves if schedule.key_waves > 1 else self._write_own)(part)
 
     def _queries(self) -> Value:
         starts = self._tensors.offset("q", *self._item.place(self._rows)).broadcast(self._rows.type)
@@ -115,15 +124,20 @@ class _Emitter:
             begin, stop = origin + split * share, origin + split * share + share
         return begin, select(first < end, least(stop, end), 0)
 
-    def _start(self) -> Partial:
-        """Returns the state before any key. The sinks are counted by the first wave of the first split."""
-        state = Partial.empty(self._schedule.wave_rows, self._schedule.wave_columns)
+    def _finished(self, part: Partial) -> Partial:
+        """Applies the factors that the loop left out. The first wave of the first split adds the sinks."""
+        values, largest, total = part
+        if self._late_scale != 1:
+            largest = select(total.equals(0.0), largest, largest * self._late_scale)
+        if self._doublings or "value_scale" in self._tensors:
+            shrink = 2.0**-self._doublings
+            values, total = values * self._scale("value_scale", shrink), total * shrink
         if "sinks" not in self._tensors:
-            return state
+            return Partial(values, largest, total)
         sinks = self._tensors.read("sinks", self._item.head(self._rows)).to(f32())
         sinks = select((self._item.split | self._key_wave).equals(0), sinks, -math.inf)
-        largest = state.largest.maxnum(sinks)
-        return Partial(state.values, largest, exp(sinks - largest, self._doublings))
+        sink = Partial(constant(0, values.type), sinks, constant(1, total.type))
+        return partials.merge([Partial(values, largest, total), sink])
 
     def _scale(self, role: str, factor: float) -> "Value | float":
         if role not in self._tensors:
@@ -145,8 +159,27 @@ class _Emitter:
     def _step(self, held: Value | None, length: Value, mask: Mask | None) -> Step:
         schedule, options = self._schedule, self._options
         stored, cap = self._tensors.types["k"].element.type, float(options.get("softcap", 0))
-        scale = self._scale("key_scale", float(options.get("scale", schedule.row_length**-0.5)))
+        scale, late = self._scale("key_scale", self._early_scale), self._late_scale
         first_seen, end_seen = self._band(self._rows, length)
+        first_common, end_common = (
+            self._band(self._item.last_row, length)[0],
+            self._band(self._item.first_row, length)[1],
+        )
+
+        def in_band(scores: Value, first: Value) -> Value:
+            """Hides the keys that a row does not see by its position. Most steps have none, and skip this."""
+
+            def hide() -> list[Value]:
+                is_seen = (numbers := positions(schedule.wave_keys, 1)) < end_seen - first
+                if "window" in options:
+                    is_seen &= numbers >= first_seen - first
+                return [select(is_seen, scores, -math.inf)]
+
+            if schedule.wave_keys < _BRANCHED_KEYS:
+                return hide()[0]
+            return only_if(
+                (first < first_common) | (first + schedule.wave_keys > end_common), hide, [scores]
+            )[0]
 
         def step(
             first: Value,
@@ -161,17 +194,15 @@ class _Emitter:
             zeros = full(0, schedule.wave_rows, schedule.wave_keys)
             scores = contract(queries, widened(take_keys(), stored, queries.element), zeros, transposed=True)
             release_keys()
-            scores *= scale
+            if scale != 1:
+                scores *= scale
             if cap:
                 scores = Value(math_dialect.tanh((scores * (1 / cap)).ir)) * cap
             if mask and entries:
                 scores = mask.apply(scores, entries)
-            is_seen = numbers < end_seen - first
-            if "window" in options:
-                is_seen &= numbers >= first_seen - first
-            scores = select(is_seen, scores, -math.inf)
+            scores = in_band(scores, first)
             largest = old.largest.maxnum(reduce("maxnumf", scores, 1))
-            weights, kept = exp(scores - largest, self._doublings), exp(old.largest - largest)
+            weights, kept = exp(scores - largest, late, self._doublings), exp(old.largest - largest, late)
             total = fma(old.total, kept, reduce("add", weights, 1))
             rounded, scaled = weights.to(queries.element), old.values * kept
             values = widened(take_values(), stored, queries.element)
