@@ -1,9 +1,9 @@
 """Chooses attention's schedule, lays out its workgroup's memory, and decides how often to split its keys."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from norm_mlir.dialect.attention_sizes import HEAD_SIZES, STATISTICS, most_keys, sequences
 from norm_mlir.dialect.errors import NormError
@@ -174,9 +174,9 @@ def choose_attention(
         dependent_launch=target.dependent_launch,
     )
     if target.is_gpu:
-        room = min(target.shared_bytes, limits.shared_bytes)
+        layouts = ((each, shared_layout(program, each)) for each in _candidates(base, program, target))
         fitting = [
-            each for each in _candidates(base, program, target) if shared_layout(program, each).size <= room
+            each for each, at in layouts if at.flags <= limits.shared_bytes and at.size <= target.shared_bytes
         ]
         base = min(fitting, key=lambda each: max(_registers(each, program), limits.registers))
         base = replace(base, reloads_queries=_registers(base, program) > limits.registers + _SLACK)
@@ -199,31 +199,29 @@ def _candidates(base: AttentionSchedule, program: TileProgram, target: Target) -
     limits, rows = target.heuristics.tiles, base.tile_rows
     key_bytes = 2 * base.row_length * program.types["k"].element.size
     own_keys = [keys for keys in (64, 32) if keys * key_bytes <= _HELD_BYTES] + [16]
+
+    def staged(
+        like: AttentionSchedule, waves: tuple[int, int, int], keys: Sequence[int]
+    ) -> Iterator[AttentionSchedule]:
+        named: dict[str, Any] = dict(zip(("row_waves", "key_waves", "column_waves"), waves))
+        return (replace(like, **named, wave_keys=n, stages=stages) for n in keys for stages in limits.stages)
+
     while rows > FEW_ROWS:
         tiles = rows // FEW_ROWS
-        waves = [(min(tiles, 4), max(4 // tiles, 1), 1), (min(tiles, 8), 1, 1)]
-        waves += [(tiles, 1, columns) for columns in (2, 4) if tiles * columns <= 8]
-        for row_waves, key_waves, column_waves in waves:
-            for keys in (64 // key_waves, 32, 16):
-                yield replace(
-                    base,
-                    tile_rows=rows,
-                    row_waves=row_waves,
-                    key_waves=key_waves,
-                    column_waves=column_waves,
-                    wave_keys=keys,
-                    stages=limits.stages,
-                )
+        shapes = [(min(tiles, 4), max(4 // tiles, 1), 1), (min(tiles, limits.most_row_waves), 1, 1)]
+        for waves in shapes + [(tiles, 1, columns) for columns in (2, 4) if tiles * columns <= 8]:
+            yield from staged(replace(base, tile_rows=rows), waves, (64 // waves[1], 32, 16))
         rows //= 2
-    few = replace(base, tile_rows=rows, cache_hint="stream_loads" if limits.streams else "none")
-    # Where both halves of a wave hold all of an operand, each would load it too.
-    if not base.unit.replicates and not (base.unit.transposes and limits.stages_few_rows):
-        yield from (replace(few, key_waves=4, wave_keys=keys) for keys in own_keys)
-    for key_waves, column_waves in ((4, 1), (2, 2), (1, 4), (1, 8)):
-        for keys in (max(own_keys[0], base.unit.depth), 16):
-            yield replace(
-                few, key_waves=key_waves, column_waves=column_waves, wave_keys=keys, stages=limits.stages
-            )
+    few = replace(base, tile_rows=rows, cache_hint="stream_loads")
+    keys = max(own_keys[0], base.unit.depth), 16
+    if base.unit.transposes:  # On an H200 this ran 3% faster than the next at batch 1, and 1% slower at 64.
+        yield next(staged(few, (1, 4, 1), keys))
+    # Where both halves of a wave hold all of an operand, each would load it too. CDNA 4 transposes V only
+    # from shared memory, and has plenty.
+    if not base.unit.replicates and (target.async_copies or not base.unit.transposes):
+        yield from (replace(few, key_waves=4, wave_keys=count) for count in own_keys)
+    for waves in ((1, 4, 1), (1, 2, 2), (1, 1, 4), (1, 1, 8)):
+        yield from staged(few, waves, keys)
 
 
 def _registers(schedule: AttentionSchedule, program: TileProgram) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 
 from norm_mlir.dialect import columns
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.rewriting import name_of
 from norm_mlir.dialect.sizes import ceil_div, power_of_two
 from norm_mlir.dialect.types import Tensor
 from norm_mlir.passes.row_program import RowProgram
@@ -85,6 +86,7 @@ def facts_of(program: RowProgram, length: int, width: int) -> RowFacts:
         adds=len(program.streamed) > 1,
         quantises=any(output.element.size == 1 for output in program.output_types),
         centres=any(op.option("kind") == "variance" for op in program.reductions),
+        exponentiates=any(name_of(op) == "math.exp" for op in program.ops),
         sums=bool(program.sums),
         is_plain_backward=bool(program.sums) and slices.is_plain_backward(program),
         bytes_read=length * streamed_bytes(program),

@@ -32,9 +32,7 @@ _TILES = TileHeuristics(
     workgroups_per_unit=2,
     registers=140,
     shared_bytes=80 << 10,
-    stages=1,
-    stages_few_rows=True,
-    streams=True,
+    stages=(1,),
     waves_per_eu=2,  # This leaves a lane 256 registers, and keeps the sums out of the accumulation registers.
 )
 

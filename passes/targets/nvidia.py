@@ -33,8 +33,12 @@ def _is_odd_add(row: RowFacts) -> bool:
 
 
 def _may_thin(row: RowFacts) -> bool:
-    """Returns whether to halve a thread's elements, which gained 0.2% to 0.5% but cost LayerNorm 9%."""
-    return not row.is_narrow and not row.centres
+    """Returns whether to halve a thread's elements, which gained 0.2% to 0.5%.
+
+    That cost LayerNorm 9%. On an H200 it also cost 6% to 8% where a lone row is quantised or activated.
+    """
+    is_busy = (row.quantises or row.exponentiates) and not row.adds
+    return not row.is_narrow and not row.centres and not is_busy
 
 
 _RESIDENT = (
@@ -88,8 +92,9 @@ def _warm_rows(row: RowFacts, threads: int, resident: bool) -> int:
     if row.width == 1:
         # One workgroup cannot keep enough narrow loads in flight, unless its row is too long to stay cached.
         return int(threads > HALF_BLOCK and row.bytes_read <= _LONGEST_WARMED)
-    # A kernel that quantises a lone row has no instructions to spare: it ran 4% slower.
-    gains = (row.adds or not row.quantises) and resident and row.bytes_read >= _SHORTEST_WARMED
+    # A kernel that quantises or activates has no instructions to spare: on an H200 it ran up to 7% slower.
+    is_light = row.bytes_written and not row.quantises and not row.exponentiates
+    gains = is_light and resident and row.bytes_read >= _SHORTEST_WARMED
     return 1 + _WARM_BYTES // row.bytes_read if gains else 0
 
 
@@ -99,9 +104,9 @@ _TILES = TileHeuristics(
     fewest_split_keys=128,
     workgroups_per_unit=2,
     registers=200,
-    shared_bytes=99 << 10,
-    stages=2,
-    streams=True,
+    shared_bytes=113 << 10,
+    stages=(3, 2),
+    most_row_waves=4,  # Two workgroups of four waves ran up to 9% faster than one of eight.
 )
 
 _HEURISTICS = Heuristics(

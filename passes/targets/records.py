@@ -31,6 +31,7 @@ class RowFacts(NamedTuple):
     """Whether it reads more than one row from memory, as a residual add does."""
     quantises: bool
     centres: bool
+    exponentiates: bool
     sums: bool
     """Whether it sums over rows, as a weight's gradient does."""
     is_plain_backward: bool
@@ -91,11 +92,9 @@ class TileHeuristics:
     """The registers of a lane that may hold tiles."""
     shared_bytes: int = 0
     """The most shared memory that a default schedule takes, so that several workgroups share a unit."""
-    stages: int = 0
-    stages_few_rows: bool = False
-    """Whether K and V go through shared memory even if only one wave reads them, if loads can transpose."""
-    streams: bool = False
-    """Whether K and V that only one tile reads are loaded past the cache."""
+    stages: tuple[int, ...] = ()
+    """The steps of K and V to keep in shared memory, by preference."""
+    most_row_waves: int = 8
     waves_per_eu: int = 0
 
 
