@@ -214,8 +214,6 @@ def _candidates(base: AttentionSchedule, program: TileProgram, target: Target) -
         rows //= 2
     few = replace(base, tile_rows=rows, cache_hint="stream_loads")
     keys = max(own_keys[0], base.unit.depth), 16
-    if base.unit.transposes:  # On an H200 this ran 3% faster than the next at batch 1, and 1% slower at 64.
-        yield next(staged(few, (1, 4, 1), keys))
     # Where both halves of a wave hold all of an operand, each would load it too. CDNA 4 transposes V only
     # from shared memory, and has plenty.
     if not base.unit.replicates and (target.async_copies or not base.unit.transposes):
