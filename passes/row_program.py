@@ -311,6 +311,8 @@ def _check(op: ir.OpView, pass_name: str) -> None:
     name = name_of(op)
     if isinstance(op, ops.SumRows) and not op.is_partial:
         raise IRError.at(op, f"--{pass_name} needs partial sums here; run --norm-split-sums first")
+    if isinstance(op, ops.TileOp | ops.Modifier):
+        raise IRError.at(op, f"--{pass_name} needs attention to be split; run --norm-split-sums first")
     if isinstance(op, ops.NormOp):
         return
     elements = [str(element_of(value.type)) for value in (*op.operands, *op.results)]

@@ -1,7 +1,7 @@
 """Reads a kernel of the tile generator as a plain record: its tensors by role, and its op's attributes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from norm_mlir.dialect import ops
@@ -30,7 +30,8 @@ class TileProgram:
     """The input that has each role. One input may have several."""
     results: tuple[str, ...]
     """The role of each output."""
-    options: dict[str, bool | int | float | str]
+    options: dict[str, bool | int | float | str] = field(compare=False)
+    """The op's attributes. They are no part of the convention, so an inserted kernel may change them."""
 
     @staticmethod
     def of(kernel: ir.OpView, pass_name: str) -> "TileProgram":

@@ -19,6 +19,7 @@ config.environment["PYTHONPATH"] = os.path.dirname(os.path.abspath(config.test_s
 config.environment["NORM_CACHE_SIZE"] = "0"  # The user's cache is neither read nor written.
 config.substitutions += [
     ("%variants", os.path.join(config.test_source_root, "inputs", "variants.mlir")),
+    ("%attention", os.path.join(config.test_source_root, "inputs", "attention.mlir")),
     # Unlike `not`, this insists on the status 1, which a crash would not give.
     ("%fails", """sh -c '"$@"; test $? -eq 1' fails"""),
 ]

@@ -87,7 +87,8 @@ def _table(built: Build, target: str) -> str:
 
     rows = map(dataclasses.astuple, statistics(built, targets.find_target(target)))
     headers = [field.name.replace("_", " ") for field in dataclasses.fields(Statistics)]
-    note = f"The last four columns are for one row, counted in the {target} simulator. They are not times."
+    each = "one row, or one workgroup of a tile kernel"
+    note = f"The last four columns are for {each}, counted in the {target} simulator. They are not times."
     return f"{tabulate(rows, headers, floatfmt='.10g')}\n\n{note}"
 
 

@@ -27,6 +27,11 @@ def distribute_tiles(kernel: ir.OpView, unit: MatrixUnit, threads: int) -> None:
         op.operation.erase()
 
 
+def _token() -> ir.Value:
+    """Lowering counts groups of copies and ignores tokens, but a group with none does not parse again."""
+    return ub.poison(ir.Type.parse("!nvgpu.device.async.token"))
+
+
 class _Rules:
     """The rewrites of the ops that act, carry values or cross lanes. `Elements` computes all the others."""
 
@@ -57,9 +62,7 @@ class _Rules:
 
     def barrier(self, op: ir.OpView) -> None:
         if PENDING in op.attributes:
-            # The op needs a token, but its lowering counts groups and ignores that.
-            token = ub.poison(ir.Type.parse("!nvgpu.device.async.token"))
-            nvgpu.device_async_wait(token, num_groups=op.attributes[PENDING].value)
+            nvgpu.device_async_wait(_token(), num_groups=op.attributes[PENDING].value)
         gpu.barrier(address_spaces=op.attributes.get("address_spaces"))
 
     def extract(self, op: ir.OpView) -> None:
@@ -87,7 +90,7 @@ class _Rules:
                             elements.gathered(tile, run).ir, op.base, [offset.ir], alignment=alignment
                         )
         if ASYNC in op.attributes:
-            nvgpu.device_async_create_group([])
+            nvgpu.device_async_create_group([_token()])
 
     def _copy(self, store: ir.OpView, run: Sequence[Places], offset: Value) -> bool:
         """Copies a run without passing through registers, if the instruction can take it."""

@@ -10,7 +10,7 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import Source
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.sizes import power_of_two
-from norm_mlir.dialect.types import format_shape
+from norm_mlir.dialect.types import PARTIAL_SUMS, format_shape
 from norm_mlir.lowering.tiles.interface import AttentionInterface, TileInterface
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.attention import choose_tile_rows, count_splits
@@ -37,7 +37,7 @@ class TileKernel(Kernel):
         self.used, self.x = list(program.read), program.operands.get("q", 0)
 
     def can_write(self, position: int, view: View) -> bool:
-        return not view.needs_copy
+        return self.outputs[position].layout == PARTIAL_SUMS or not view.needs_copy
 
     def would_overwrite(self, position: int, operand: View, output: int, result: View) -> bool:
         return share_memory(operand, result)

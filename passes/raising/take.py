@@ -14,5 +14,5 @@ TAKES = (NORMS, ROWS, ALL)
 def check_take(value: object, name: str) -> str:
     """Returns `value` if it is one of `TAKES`. `name` is the option as the user spelt it."""
     if not isinstance(value, str) or value not in TAKES:
-        raise NormError(f"{name} must be {' or '.join(map(repr, TAKES))}, but is {value!r}")
+        raise NormError(f"{name} must be {NORMS!r}, {ROWS!r} or {ALL!r}, but is {value!r}")
     return value

@@ -25,7 +25,7 @@ FLAGGED_KEYS = 1 << 16
 """For how many of a sequence's keys a workgroup notes, in a bit each, whether a mask hides them."""
 _HELD_BYTES = 8 << 10
 """The most K and V that a wave loads in one step, if it has them to itself."""
-_LONG_SPLIT = 8
+_LONG_SPLIT, _FEW_SPLITS = 8, 4
 _SLACK = 30
 """The registers by which the leanest schedule may pass a chip's budget, since it has the least overhead."""
 
@@ -115,6 +115,9 @@ def choose_tile_rows(program: TileProgram, shapes: Shapes, target: Target, units
         return rows  # The tile decides a row's bits too, so it must not follow the batch.
     splits = ceil_div(_keys_seen(program, shapes), limits.fewest_split_keys)
     while rows > FEW_ROWS and count_tiles(shapes, rows) * splits < units:
+        rows //= 2
+    # Waves that take 32 rows gain only over long splits: with 16 splits of 512 keys they ran 34% slower.
+    while rows > limits.most_row_waves * FEW_ROWS and count_tiles(shapes, rows) * _FEW_SPLITS < units:
         rows //= 2
     return rows
 

@@ -9,6 +9,9 @@ from harness import BF16, Machine, fenced, same_bits, spread
 
 import norm_mlir
 from norm_mlir import NormError
+from norm_mlir.dialect.context import parse
+from norm_mlir.lowering.pipeline.stages import build
+from norm_mlir.passes.schedule import ScheduleOptions
 
 
 @pytest.fixture
@@ -41,6 +44,12 @@ def test_few_workgroups_split_the_keys_and_many_do_not(chip):
     assert chip.launches[-1].kernel.endswith("_merge")
     check(chip, qkv(batch=3, keys=20, heads=2, kv_heads=1, size=16))
     assert chip.launches[-1].kernel.endswith("_splits")
+
+
+@pytest.mark.parametrize(("queries", "tile_rows"), [(64, 64), (256, 128)])
+def test_a_wave_takes_32_rows_only_over_long_splits(queries, tile_rows):
+    text = program(qkv(queries=queries, keys=8192, heads=32, kv_heads=8, size=96), static=True)
+    assert build(parse(text), ScheduleOptions("sm_90"), "scheduled").interfaces[0].rows_per_block == tile_rows
 
 
 def test_fixed_splits_give_a_sequence_the_same_bits_in_any_batch(chip):

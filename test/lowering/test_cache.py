@@ -121,8 +121,8 @@ def test_where_it_lives(monkeypatch):
 def test_an_entry_is_plain_data(folder):
     compiled()
     (entry,) = folder.iterdir()
-    data = msgspec.msgpack.decode(zlib.decompress(entry.read_bytes()[32:]))
-    assert ".entry f_kernel" in data["products"]["asm"]
+    products, _ = msgspec.msgpack.decode(zlib.decompress(entry.read_bytes()[32:]))
+    assert ".entry f_kernel" in products["asm"]
 
 
 def test_a_damaged_entry_is_replaced(folder):

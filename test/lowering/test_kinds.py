@@ -23,7 +23,8 @@ def test_a_second_kind_gets_every_step_of_its_kernel(monkeypatch):
     monkeypatch.setitem(KINDS, "rows", rows := mock.Mock(wraps=KINDS["rows"]))
     module = of_kind("other")
     built = build(module, ScheduleOptions(), keep=["manifest"])
-    assert {name for name, *_ in other.method_calls} == {"schedule", "interface", "emit", "distribute"}
+    steps = {name for name, *_ in other.method_calls}
+    assert steps == {"schedule", "interface", "emit", "record.of", "distribute"}
     assert not rows.method_calls
     assert json.loads(built.products["manifest"])["kernels"][0]["name"] == "f_kernel"
 

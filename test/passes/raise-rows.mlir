@@ -3,7 +3,7 @@
 // RUN: not norm-opt --norm-raise=take=every %s 2>&1 | FileCheck %s --check-prefix=UNKNOWN
 
 // NORMS-NOT: "norm.
-// UNKNOWN: option 'take' must be 'norms' or 'rows', but is 'every'
+// UNKNOWN: option 'take' must be 'norms', 'rows' or 'all', but is 'every'
 
 !t = !torch.vtensor<[4,64],f32>
 

@@ -9,6 +9,7 @@ from torch_harness import GPU, error, kernels_run, on_each_device, randn
 
 from norm_mlir import NormError
 from norm_mlir.compat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from norm_mlir.runtime.function import CompiledFunction
 from norm_mlir.torch import attention
 
 BF16 = torch.bfloat16
@@ -123,6 +124,16 @@ def test_flash_attn_with_kvcache_appends(layout, interleaved, causal, device):
 def test_what_is_not_supported_is_named(function, options, message):
     with pytest.raises(NormError, match=message):
         function(*qkv("cpu"), **options)
+
+
+@on_each_device
+def test_a_call_that_is_split_is_repeated_by_the_short_path(device, monkeypatch):
+    inputs = qkv(device, queries=1, keys=1400)
+    first = attention(*inputs)
+    monkeypatch.setattr(CompiledFunction, "__call__", lambda *_, **__: pytest.fail("it was checked again"))
+    with kernels_run() as kernels:
+        assert torch.equal(attention(*inputs), first)
+    assert kernels[-1] == "attention_kernel_merge"
 
 
 @on_each_device

@@ -363,12 +363,12 @@ def test_importing(take, count):
 
 
 def test_an_unknown_value_is_refused(monkeypatch):
-    with pytest.raises(NormError, match="take must be 'norms' or 'rows', but is 'row'"):
+    with pytest.raises(NormError, match="take must be 'norms', 'rows' or 'all', but is 'row'"):
         nt.InductorPass(take="row")
-    with pytest.raises(Exception, match=r"norm\.take must be 'norms' or 'rows', but is True"):
+    with pytest.raises(Exception, match=r"norm\.take must be 'norms', 'rows' or 'all', but is True"):
         torch.compile(torch.neg, backend="norm_eager", options={"norm.take": True})(torch.ones(1))
     monkeypatch.setenv("NORM_TAKE", "every")
-    with pytest.raises(NormError, match="NORM_TAKE must be 'norms' or 'rows', but is 'every'"):
+    with pytest.raises(NormError, match="NORM_TAKE must be 'norms', 'rows' or 'all', but is 'every'"):
         nt.import_model(torch.nn.Identity(), (torch.ones(1),))
 
 

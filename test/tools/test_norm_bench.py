@@ -191,7 +191,7 @@ def test_a_peer_that_breaks_the_device_is_named_and_the_rows_so_far_stay(command
 
 
 def test_tensors_that_do_not_fit_are_not_blamed_on_a_kernel(command, monkeypatch):
-    monkeypatch.setattr(run, "random_operands", lambda *_: torch.empty(1 << 60))
+    monkeypatch.setattr(run, "inputs_of", lambda *_: torch.empty(1 << 60))
     status, rows = rows_of(command, *QUICK, "--variant=rmsnorm", "--peer=none")
     assert status == 1 and list(rows) == [("rmsnorm", "inputs")]
 

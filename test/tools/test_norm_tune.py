@@ -90,7 +90,7 @@ def test_a_candidate_that_writes_nothing_is_discarded(monkeypatch, name):
     judge = (
         SimulatedJudge(case, target)
         if target.is_gpu
-        else TimedJudge(case, target, timing.Stopwatch(target), 1)
+        else TimedJudge(case, Space(case, target).key, target, timing.Stopwatch(target), 1)
     )
     judge.admit(schedule := Space(case, target).default)
     monkeypatch.setattr(BoundLaunch, "run", lambda *_: None)
