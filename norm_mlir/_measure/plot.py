@@ -20,7 +20,7 @@ def draw(report: BenchReport, format_: str) -> bytes:
     """Returns an image with a panel for each variant of a sweep, and for each shape of the other suites."""
     panels: dict[tuple[str, str], list[Mapping[str, Measurement]]] = {}
     for (suite, variant, shape, type_), rows in report.cases().items():
-        titles = {"widths": f"{variant}, {type_}", "decode": f"{variant}, {type_}", "sites": "sites"}
+        titles = dict.fromkeys(("widths", "decode", "attention"), f"{variant}, {type_}") | {"sites": "sites"}
         panels.setdefault((suite, titles.get(suite, f"{shape}, {type_}")), []).append(rows)
     colours = {name: f"C{number}" for number, name in enumerate(report.contenders) if name != COPY}
     figure = Figure(figsize=(11, 0.6 + _PANEL_INCHES * max(len(panels), 1)), layout="constrained")
@@ -70,5 +70,6 @@ def _bars(axes: Any, cases: _Cases, colours: Mapping[str, str]) -> None:
     for number, (name, values) in enumerate(series.items()):
         places = [case - 0.4 + step * (number + 0.5) for case in range(len(cases))]
         axes.bar(places, values, step, label=name, color=colours[name])
-    labels = [{"decode": r.shape, "sites": f"{r.variant}\n{r.shape}"}.get(r.suite, r.variant) for r in firsts]
+    label = {"decode": "{0.shape}", "attention": "{0.shape}", "sites": "{0.variant}\n{0.shape}"}
+    labels = [label.get(row.suite, "{0.variant}").format(row) for row in firsts]
     axes.set_xticks(range(len(cases)), labels, rotation=25, ha="right", fontsize=8, parse_math=False)

@@ -62,6 +62,10 @@ class Noisy(fx.Interpreter):
                 squares = first.detach().double().square().sum(-1, keepdim=True)
                 inside = torch.where(squares.isfinite() & (squares > 2.0**127), torch.inf, inside)
             result = inside.to(result.dtype)
+        elif name in ("pow", "square") and self.sign < 0 and result.dtype == torch.float32:
+            overflows = first.isfinite() & result.isinf()  # Autograd then multiplies infinity by zero.
+            tamed = self.shaken(again(torch.where(overflows, 1, first), *others))
+            result = torch.where(overflows, result.detach(), tamed)
         elif name in _ARITHMETIC:
             result = self.shaken(result)
         elif name == "abs" and result.is_floating_point() and result.ndim:

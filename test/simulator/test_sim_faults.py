@@ -191,6 +191,7 @@ BROKEN = {
         (C, "v_cmpx_eq_u32 vcc, 0, v0; s_nop 2; v_readfirstlane_b32 s4, v0", "exec_lo needs 4"),
         (C, "v_mov_b32_sdwa v1, v0 dst_sel:BYTE_0 dst_unused:UNUSED_PAD; v_mov_b32 v1, 0", "v1 needs 1"),
         (C, f"v_cvt_pk_fp8_f32 v1, v0, v0 op_sel:[0,0,1]; {USE_1}", "v1 needs 1"),
+        (C, "v_cvt_pk_fp8_f32 v1, v0, v0; v_cvt_pk_fp8_f32 v1, v0, v0 op_sel:[0,0,1]", "v1 needs 1"),
         (C, f"v_fma_mixlo_f16 v1, v0, v0, v0; {USE_1}", "v1 needs 1"),
         ("gfx950", f"v_cvt_scalef32_pk_fp4_f32 v1, v0, v0, 1.0; {USE_1}", "v1 needs 1"),
         ("gfx950", "v_pk_add_f32 v[2:3], v[0:1], v[0:1] op_sel:[0,1]", "can lose its low half"),

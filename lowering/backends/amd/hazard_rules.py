@@ -29,6 +29,7 @@ _SCALAR_OFFSET = r"buffer_store.*\], (s\d|ttmp\d|m0|vcc_)"
 _PARTIAL_WRITE = (
     r"v_.*dst_sel:(BYTE|WORD)|v_fma_mix(lo|hi)|v_cvt_scalef32_\w*fp4_|v_(?!pk_|fma_mix).*op_sel:\[[\d,]*,1\]"
 )
+_TO_FP8 = "v_cvt_pk_[fb][pf]8_f32"
 _VALU_DRAINED = r"s_waitcnt_depctr (0xfff\b|.*va_vdst\(0\))"
 _DRAIN_VALU = "s_waitcnt_depctr 0xfff"
 
@@ -220,6 +221,7 @@ DEPENDENCES: tuple[WaitStates | Separator, ...] = (
     WaitStates(_CDNA3, "v_", "v_permlane", _VGPR_READ, 2),
     WaitStates(_CDNA3, _TRANSCENDENTAL, f"(?!{_TRANSCENDENTAL})v_", _VGPR_READ, 1),
     WaitStates(_CDNA3, _PARTIAL_WRITE, "v_", _VGPR_TOUCHED, 1),
+    WaitStates(_CDNA3, _TO_FP8, _TO_FP8, (_writes, _writes), 1),
     WaitStates("gfx908", "v_", "v_accvgpr_write", _VGPR_READ, 2),
     WaitStates("gfx908", "v_", "v_accvgpr_write", _EXEC_WRITTEN, 4),
     WaitStates("gfx908", "v_accvgpr_write", "v_accvgpr_read", _VGPR_READ, 3),
