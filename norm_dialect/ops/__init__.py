@@ -15,6 +15,7 @@ from norm_mlir.dialect.ops.attention import (
 from norm_mlir.dialect.ops.backward import Backward, LayerNormBackward, RMSNormBackward
 from norm_mlir.dialect.ops.base import NormDialect, NormOp, Role, is_table
 from norm_mlir.dialect.ops.grouped import GROUP_AXES, GroupNorm, Pool, rows_in_group
+from norm_mlir.dialect.ops.linear import FACTORS, MAX_FEATURES, Linear
 from norm_mlir.dialect.ops.normalization import (
     SMALLEST_FLOOR,
     FusedAdd,
@@ -59,5 +60,6 @@ LAYER_OPS = (
     RMSNormBackward,
     LayerNormBackward,
     Attention,
+    Linear,
 )
 """The ops that people and the importer write, as opposed to those of a row program."""

@@ -131,7 +131,7 @@ MODIFIERS = (Mask, Lengths, Pages, QueryStarts, KeyStarts, Sinks, Scales)
 
 
 class TileOp(NormOp):
-    """An op of the tile generator. It has a kernel to itself."""
+    """An op of the tile generator."""
 
     @property
     def tensors(self) -> dict[str, ir.Value]:

@@ -26,7 +26,7 @@ class Reference:
         """The arguments whose rows are picked by position, and so do not follow the batch."""
         self.sums_rows = _holds(function, _mixes_rows)
         """Whether a result may depend on the whole batch."""
-        self.rounds_inside = _holds(function, lambda op: isinstance(op, ops.Attention))
+        self.rounds_inside = _holds(function, lambda op: isinstance(op, ops.TileOp))
         """Whether it rounds values that depend on the schedule, so that few results need be bit-equal."""
         self.joint_axes = ops.GROUP_AXES if walk(function, ops.GroupNorm.OPERATION_NAME) else 1
         """The last axes, along which a result's elements depend on each other."""

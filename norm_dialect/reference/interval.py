@@ -23,6 +23,8 @@ _QUOTIENT = 6 * _STEP
 _RSQRT = 2.0**-22
 _SUM = 3e-6
 """The error of an f32 sum in any sensible order, relative to the sum of its terms' magnitudes."""
+_TERM = 2.0**-29
+"""What each term of a dot product adds to that, since matrix units cut their running sums short."""
 _SUBNORMAL = 2.0**-149
 
 
@@ -75,6 +77,15 @@ class Estimate:
         axes = tuple(axis for axis, size in enumerate(with_rank(shape, self.value.ndim)) if size == 1)
         error = self.error + _SUM * np.abs(self.value)
         return _noisy(self.value.sum(axes).reshape(shape), error.sum(axes).reshape(shape))
+
+    def dots(self, other: "Estimate") -> "Estimate":
+        """Returns the dot product of each row with each row of the matrix `other`."""
+        left, right = (each.value.astype(np.float64) for each in (self, other))
+        own, theirs = (_finite(np.abs(each)) for each in (left, right))
+        error = (self.error + (_SUM + _TERM * left.shape[-1]) * own) @ theirs.T
+        if other.error.any():
+            error += (own + self.error) @ np.broadcast_to(other.error, right.shape).T
+        return _noisy(left @ right.T, error)
 
     def amax(self) -> "Estimate":
         value = np.abs(self.value).max(-1, keepdims=True)

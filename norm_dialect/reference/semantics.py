@@ -81,6 +81,10 @@ def _layernorm_backward(
     return _rmsnorm_backward(dy, x - mean, *others, **options, centred=True)
 
 
+def _linear(x: Estimate, weight: Estimate, bias: Estimate | None = None) -> list[Estimate]:
+    return [x.dots(weight) if bias is None else x.dots(weight) + bias]
+
+
 def _fused_add(x: Estimate, residual: Estimate) -> list[Estimate]:
     return [x.add_once(residual)]
 
@@ -301,4 +305,5 @@ SEMANTICS: dict[type, Callable[..., list[Estimate]]] = {
     ops.Store: _store,
     ops.Broadcast: _broadcast,
     ops.Attention: attention,
+    ops.Linear: _linear,
 }
