@@ -12,8 +12,9 @@ from norm_mlir.dialect.errors import unknown
 from norm_mlir.lowering.abi import Convention
 from norm_mlir.lowering.joint import Joint
 from norm_mlir.lowering.rows.kind import Rows
-from norm_mlir.lowering.tiles.kind import ATTENTION, MERGE
-from norm_mlir.passes.kernels import KIND, KernelPass
+from norm_mlir.lowering.tiles.kind import ATTENTION, LINEARS, MERGE
+from norm_mlir.passes.kernels import KIND, KernelPass, kind_name
+from norm_mlir.passes.linear_program import LINEAR
 from norm_mlir.passes.parts import JOINT
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.record import KernelSchedule
@@ -38,11 +39,17 @@ class KernelKind(Protocol):
         """Builds, from a function that `emit` made, the `gpu.func` that one thread runs."""
 
 
-KINDS: dict[str, KernelKind] = {"rows": Rows(), JOINT: Joint(), "attention": ATTENTION, "merge": MERGE}
+KINDS: dict[str, KernelKind] = {
+    "rows": Rows(),
+    JOINT: Joint(),
+    "attention": ATTENTION,
+    "merge": MERGE,
+    LINEAR: LINEARS,
+}
 
 
 def kind_of(kernel: ir.OpView) -> KernelKind:
-    name = str(kernel.attributes.get(KIND, "rows")).strip('"')
+    name = kind_name(kernel)
     if name not in KINDS:
         raise IRError.at(kernel, unknown("kind of kernel", name, KINDS))
     return KINDS[name]

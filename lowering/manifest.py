@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from norm_mlir.lowering.abi import Argument, Cache, Convention, Interface, JointInterface
 from norm_mlir.lowering.tiles.interface import TileInterface
+from norm_mlir.passes.linear_program import LinearProgram
 
 VERSION = 1
 
@@ -79,7 +80,18 @@ def _of_rows(interface: Interface) -> dict[str, Any]:
 def _of_tiles(interface: TileInterface) -> dict[str, Any]:
     program, schedule = interface.program, dataclasses.asdict(interface.schedule)
     results = {role: position for position, role in enumerate(program.results)}
-    return {"kind": program.kind, "operands": program.operands, "results": results, "schedule": schedule}
+    found: dict[str, Any] = {
+        "kind": program.kind,
+        "operands": program.operands,
+        "results": results,
+        "schedule": schedule,
+    }
+    if isinstance(program, LinearProgram):
+        found |= {
+            "prologue": program.prologue._asdict(),
+            "epilogues": [s._asdict() for s in program.epilogues],
+        }
+    return found
 
 
 def _cache(cache: Cache) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from norm_mlir.dialect.rewriting import name_of, symbol_of, walk
 from norm_mlir.dialect.untrusted_ir import admit
 from norm_mlir.lowering.pipeline.stages import outline
 from norm_mlir.passes import targets
-from norm_mlir.passes.kernels import PARTS, is_kernel, require_kernels
+from norm_mlir.passes.kernels import PARTS, is_kernel, kind_name, require_kernels
+from norm_mlir.passes.linear_program import LINEAR
 from norm_mlir.passes.parts import parts_of
 from norm_mlir.passes.schedule.pins import Tuning
 from norm_mlir.passes.schedule.tuning_file import as_tuning
@@ -22,8 +23,11 @@ from norm_mlir.runtime.call_graph import GraphReader, argument_names
 from norm_mlir.runtime.function import CompiledFunction
 from norm_mlir.runtime.joint_kernel import JointKernel
 from norm_mlir.runtime.kernel import JitKernel, Kernel
+from norm_mlir.runtime.linear_kernel import JitLinear
 from norm_mlir.runtime.machine import Machine, default_target
-from norm_mlir.runtime.tile_kernel import tile_kernel
+from norm_mlir.runtime.tile_kernel import AttentionKernel, MergeKernel
+
+_TILE_KERNELS = {"merge": MergeKernel, LINEAR: JitLinear}
 
 
 class UnknownFunctionError(NormError, KeyError):
@@ -87,7 +91,7 @@ class Program(Mapping[str, CompiledFunction]):
 
 def _kernel(function: ir.OpView, machine: Machine, source: Source, tuning: Tuning) -> Kernel:
     if is_tiled(function):
-        return tile_kernel(function, machine, source, tuning)
+        return _TILE_KERNELS.get(kind_name(function), AttentionKernel)(function, machine, source, tuning)
     if PARTS not in function.attributes:
         return JitKernel(function, machine, source, tuning)
     with parts_of(function) as parts:

@@ -27,6 +27,10 @@ def is_kernel(op: ir.OpView) -> bool:
     return name_of(op) == "func.func" and KERNEL in op.attributes
 
 
+def kind_name(kernel: ir.OpView) -> str:
+    return str(kernel.attributes.get(KIND, "rows")).strip('"')
+
+
 def add_kernel(inputs: Sequence[ir.Value], results: Sequence[ir.Value]) -> ir.OpView:
     """Creates an empty kernel with the types of these values. The caller must then call `name_kernel`."""
     signature = [value.type for value in inputs], [value.type for value in results]

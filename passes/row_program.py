@@ -56,7 +56,7 @@ class RowProgram:
         *self.ops, terminator = body_of(function).operations
         require_decomposed(function, pass_name)
         for op in self.ops:
-            _check(op, pass_name)
+            check_row_op(op, pass_name)
         self.inputs = list(body_of(function).arguments)
         self.outputs = list(terminator.operands)
         takes_all = all(is_argument(value.type) for value in self.inputs)
@@ -307,8 +307,11 @@ def _resizes(op: ir.OpView) -> bool:
     return is_plain and shape_of(op.operands[0].type)[-1] != shape_of(op.result.type)[-1]
 
 
-def _check(op: ir.OpView, pass_name: str) -> None:
+def check_row_op(op: ir.OpView, pass_name: str) -> None:
+    """Refuses an op that a row program cannot hold."""
     name = name_of(op)
+    if isinstance(op, ops.Linear):
+        raise IRError.at(op, f"--{pass_name} needs a bare product here; run --norm-decompose first")
     if isinstance(op, ops.SumRows) and not op.is_partial:
         raise IRError.at(op, f"--{pass_name} needs partial sums here; run --norm-split-sums first")
     if isinstance(op, ops.TileOp | ops.Modifier):

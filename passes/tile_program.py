@@ -9,7 +9,7 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of
 from norm_mlir.dialect.types import Shape, Tensor, is_supported
-from norm_mlir.passes.kernels import KIND
+from norm_mlir.passes.kernels import kind_name
 
 _T = TypeVar("_T")
 _OPS: dict[str, type[ops.TileOp]] = {"attention": ops.SplitAttention, "merge": ops.Merge}
@@ -35,7 +35,7 @@ class TileProgram:
 
     @staticmethod
     def of(kernel: ir.OpView, pass_name: str) -> "TileProgram":
-        kind = str(kernel.attributes.get(KIND, "")).strip('"')
+        kind = kind_name(kernel)
         *body, terminator = body_of(kernel).operations
         found = [op for op in body if not isinstance(op, ops.Modifier)]
         if kind not in _OPS or any(isinstance(op, ops.Attention) for op in found):

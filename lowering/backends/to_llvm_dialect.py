@@ -9,7 +9,7 @@ from norm_mlir.dialect.values import Value
 from norm_mlir.lowering.backends.joint_entry import add_entries
 from norm_mlir.lowering.expand.elementary import lower_elementary
 from norm_mlir.lowering.expand.packing import Convert, low_bytes, lower_int8, lower_minifloats
-from norm_mlir.lowering.expand.widening import Widen, lower_widenings
+from norm_mlir.lowering.expand.widening import Widen, lower_widenings, widen_int8
 from norm_mlir.lowering.kernel_module import functions_of
 from norm_mlir.passes.base import run_upstream
 from norm_mlir.passes.schedule.record import SCHEDULE
@@ -27,6 +27,7 @@ def expand_arithmetic(
     lower_minifloats(root, narrow, native_codes, native)
     lower_int8(root, narrow)
     lower_widenings(root, native_codes, widen)
+    widen_int8(root)
     run_upstream("trivial-dce", root)  # No later pass can lower the roundings that these left unused.
 
 

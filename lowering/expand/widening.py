@@ -1,4 +1,4 @@
-"""Widens fp8 codes to floats, which is exact."""
+"""Widens 8-bit codes to floats, which is exact."""
 
 from collections.abc import Callable, Collection
 
@@ -32,6 +32,16 @@ def lower_widenings(op: ir.OpView, native_codes: Collection[Element], native: Wi
     if element != BF16.type:
         return values.to(f32()).to(element)
     return high_halves(values.to(f32()).bitcast(integer(32))).bitcast(element)  # No code needs rounding.
+
+
+@pattern("arith.sitofp")
+def widen_int8(op: ir.OpView) -> Value | None:
+    """Converts int8 to bf16 by way of f32, whose high half holds it."""
+    if element_of(op.result.type) != BF16.type:
+        return None
+    return high_halves(Value(op.operands[0]).apply(arith.sitofp, f32()).bitcast(integer(32))).bitcast(
+        BF16.type
+    )
 
 
 def _decode(bits: Value, codes: Element) -> Value:

@@ -31,7 +31,7 @@ from norm_mlir.lowering.pipeline.compilation import (
     Stage,
     run,
 )
-from norm_mlir.lowering.tiles.interface import AttentionInterface, MergeInterface
+from norm_mlir.lowering.tiles.interface import AttentionInterface, LinearInterface, MergeInterface
 from norm_mlir.lowering.to_vector import ToVector
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.decompose import Decompose
@@ -104,7 +104,8 @@ class Build:
 
 
 _CONVENTIONS: dict[str, Any] = {
-    each.__name__: each for each in (Interface, JointInterface, AttentionInterface, MergeInterface)
+    each.__name__: each
+    for each in (Interface, JointInterface, AttentionInterface, LinearInterface, MergeInterface)
 }
 
 

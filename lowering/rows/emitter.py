@@ -244,15 +244,21 @@ class RowEmitter:
 
     def _copy(self, op: ir.OpView, operands: list[Value], type_: ir.Type) -> Value:
         """Clones an elementwise op of the row program onto scalars, or onto the vectors of one chunk."""
-        if isinstance(op, ops.Broadcast):
-            return operands[0]
-        copy = clone_with(op, [operand.ir for operand in operands])
-        copy.result.set_type(type_)
+        copy = copy_elementwise(op, operands, type_)
         if name_of(op) == "arith.truncf":
             sources = [Tensor.of(self._program.inputs[i]).element for i in self._program.leaves([op.result])]
             if set(sources) == {BF16} and element_of(type_) == BF16.type:
-                copy.attributes[SHORT_NAN] = ir.UnitAttr.get()
-        return Value(copy.result)
+                copy.ir.owner.attributes[SHORT_NAN] = ir.UnitAttr.get()
+        return copy
+
+
+def copy_elementwise(op: ir.OpView, operands: list[Value], type_: ir.Type) -> Value:
+    """Clones an elementwise op of a row program onto scalars, vectors or tiles. A broadcast needs no code."""
+    if isinstance(op, ops.Broadcast):
+        return operands[0]
+    copy = clone_with(op, [operand.ir for operand in operands])
+    copy.result.set_type(type_)
+    return Value(copy.result)
 
 
 def _columns_sharing(op: ir.OpView) -> int | None:

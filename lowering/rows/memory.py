@@ -40,7 +40,7 @@ class RowMemory:
 
     def store_scalar(self, position: int, value: Value) -> None:
         with self._if_wanted(position):
-            memref.store(_as_bytes(value).ir, self._views[Argument("output", position)], [index(0).ir])
+            memref.store(as_bytes(value).ir, self._views[Argument("output", position)], [index(0).ir])
 
     def _if_wanted(self, position: int) -> AbstractContextManager[None]:
         if position not in self._interface.optional:
@@ -102,11 +102,11 @@ class RowMemory:
 
     def store(self, position: int, value: Value, chunk: Chunk, is_residual: bool = False) -> None:
         with self._if_wanted(position):
-            self._store(Argument("output", position), _as_bytes(value), chunk, is_residual)
+            self._store(Argument("output", position), as_bytes(value), chunk, is_residual)
 
     def store_at_slot(self, position: int, value: Value, chunk: Chunk, slot: Value) -> None:
         """Stores a chunk into a cache. All of it is masked off if the slot is outside the cache."""
-        pointer, data = Argument("output", position), _as_bytes(value)
+        pointer, data = Argument("output", position), as_bytes(value)
         cache = self._interface.cache(pointer)
         assert cache is not None
         view, is_inside = self._addresses.cache_row(cache, slot)
@@ -151,7 +151,8 @@ class RowMemory:
         return loaded.apply(arith.trunci, integer(1)) if is_truth else loaded
 
 
-def _as_bytes(value: Value) -> Value:
+def as_bytes(value: Value) -> Value:
+    """Converts values to their type in memory, which for truth values and small floats is i8."""
     bits = value.element.width
     if bits == 1:
         return value.apply(arith.extui, integer(8))

@@ -22,6 +22,7 @@ COMBINERS: dict[str, Callable[[Value, Value], Value]] = {
     "add": operator.add,
     "maxnumf": Value.maxnum,
     "maxsi": most,
+    "or": operator.or_,
 }
 
 

@@ -9,8 +9,11 @@ from typing import Any
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import Tensor
 from norm_mlir.lowering.abi import Argument, KernelInterface, Size
+from norm_mlir.passes.linear_program import LinearProgram, input_role
+from norm_mlir.passes.schedule import linear
 from norm_mlir.passes.schedule.attention import count_tiles, shared_layout
 from norm_mlir.passes.schedule.attention_record import AttentionSchedule
+from norm_mlir.passes.schedule.linear_record import LinearSchedule
 from norm_mlir.passes.schedule.merge import MergeSchedule
 from norm_mlir.passes.schedule.record import MAX_ACCESS
 from norm_mlir.passes.tile_program import TileProgram
@@ -47,9 +50,18 @@ class TileInterface(KernelInterface):
         raise NotImplementedError
 
     @property
-    def sized(self) -> tuple[str, ...]:
-        """The roles of the tensors whose dynamic sizes are arguments."""
+    def sized(self) -> Mapping[str, int]:
+        """For each tensor whose dynamic sizes are arguments, how many of its first axes that holds for."""
         raise NotImplementedError
+
+    @property
+    def is_split(self) -> bool:
+        return "workspace" in self.program.types
+
+    @property
+    def declared_length(self) -> int | None:
+        """The row length that the types fix, if they do."""
+        return self.program.types["out"].shape[-1]
 
     def items(self, shapes: Shapes, slices: int) -> int:
         """Returns how many items of work there are for tensors of these shapes."""
@@ -76,11 +88,11 @@ class TileInterface(KernelInterface):
         pointers += [Argument("output", position) for position in range(len(self.outputs))]
         sizes = (
             Argument("size", self.program.operands[role], axis)
-            for role in self.sized
-            for axis, size in enumerate(self.program.shapes.get(role, ())[:3])
+            for role, axes in self.sized.items()
+            for axis, size in enumerate(self.program.shapes.get(role, ())[:axes])
             if size is None
         )
-        counts = Argument("rows"), Argument("first_row"), Argument("slices")
+        counts = Argument("rows"), Argument("first_row"), *[Argument("slices")] * self.is_split
         return (*pointers, *counts, *dict.fromkeys(sizes), *(s for p in pointers for s in self.strides(p)))
 
     def strides(self, pointer: Argument) -> list[Argument]:
@@ -106,8 +118,8 @@ class AttentionInterface(TileInterface):
         return self.schedule.tile_rows
 
     @property
-    def sized(self) -> tuple[str, ...]:
-        return "q", "k", "pages", "query_starts", "key_scale", "value_scale"
+    def sized(self) -> Mapping[str, int]:
+        return dict.fromkeys(("q", "k", "pages", "query_starts", "key_scale", "value_scale"), 3)
 
     @property
     def shared_bytes(self) -> int:
@@ -128,8 +140,49 @@ class MergeInterface(TileInterface):
         return 1
 
     @property
-    def sized(self) -> tuple[str, ...]:
-        return ("out",)
+    def sized(self) -> Mapping[str, int]:
+        return {"out": 3}
 
     def items(self, shapes: Shapes, slices: int) -> int:
         return ceil_div(math.prod(shapes["out"]), self.schedule.block * self.schedule.vector_width)
+
+
+@dataclass(frozen=True)
+class LinearInterface(TileInterface):
+    """An item is a tile of the rows, and of the columns of one epilogue."""
+
+    program: LinearProgram
+    schedule: LinearSchedule
+
+    @property
+    def rows_per_block(self) -> int:
+        return self.schedule.tile_rows
+
+    @property
+    def sized(self) -> Mapping[str, int]:
+        weights = {input_role(side.weights[0]): 1 for side in self.program.epilogues}
+        return {"x": len(self.program.x.shape) - 1} | weights
+
+    @property
+    def declared_length(self) -> int | None:
+        return self.program.x.shape[-1]
+
+    @property
+    def shared_bytes(self) -> int:
+        return linear.shared_layout(self.program, self.schedule).size
+
+    def items(self, shapes: Shapes, slices: int) -> int:
+        inputs = [shapes.get(input_role(position), ()) for position in range(len(self.inputs))]
+        return linear.count_tiles(self.program, inputs, self.schedule)
+
+    def alignment(self, pointer: Argument) -> int:
+        """Rows of K elements are read and written in vectors, and all others by the element."""
+        program, tensor, length = self.program, self.tensor(pointer), self.schedule.row_length
+        along_k = program.prologue.outputs
+        if pointer.kind == "input":
+            along_k = (*program.prologue.inputs, *(i for side in program.epilogues for i in side.weights))
+        size, in_vectors = (
+            tensor.element.size,
+            pointer.index in along_k and tensor.shape[-1:] not in ((), (1,)),
+        )
+        return max(size, math.gcd(self.schedule.alignment, length * size) * in_vectors)

@@ -14,12 +14,21 @@ from norm_mlir.lowering.threads.workgroups import one_workgroup_each
 from norm_mlir.lowering.tiles.attention.emitter import emit_attention
 from norm_mlir.lowering.tiles.attention.partials import emit_merge
 from norm_mlir.lowering.tiles.distribute import distribute_tiles
-from norm_mlir.lowering.tiles.interface import AttentionInterface, MergeInterface, TileInterface
+from norm_mlir.lowering.tiles.interface import (
+    AttentionInterface,
+    LinearInterface,
+    MergeInterface,
+    TileInterface,
+)
+from norm_mlir.lowering.tiles.linear.emitter import emit_linears
 from norm_mlir.lowering.tiles.memory import Tensors, Workgroup
 from norm_mlir.lowering.tiles.tile import narrow
+from norm_mlir.passes.linear_program import read_linears
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.attention import schedule_attention
 from norm_mlir.passes.schedule.attention_record import AttentionSchedule
+from norm_mlir.passes.schedule.linear import schedule_linear
+from norm_mlir.passes.schedule.linear_record import LinearSchedule
 from norm_mlir.passes.schedule.merge import MergeSchedule, schedule_merge
 from norm_mlir.passes.schedule.record import SCHEDULE, TileSchedule
 from norm_mlir.passes.targets import Target, find_target
@@ -29,13 +38,14 @@ from norm_mlir.passes.tile_program import TileProgram
 @dataclass(frozen=True)
 class Tiles:
     record: type[TileSchedule]
-    choose: Callable[[TileProgram, ScheduleOptions], TileSchedule]
-    convention: Callable[[TileProgram, Any], TileInterface]
-    emit_item: Callable[[Any, Tensors, Workgroup, Value], None]
-    """Emits one wave's work on the item with a given number."""
+    choose: Callable[[Any, ScheduleOptions], TileSchedule]
+    convention: Callable[[Any, Any], TileInterface]
+    emit_item: Callable[[ir.OpView, Any, Tensors, Workgroup, Value], None]
+    """Emits one wave's work on the item of a kernel with a given number."""
+    read: Callable[[ir.OpView, str], TileProgram] = TileProgram.of
 
     def schedule(self, kernel: ir.OpView, options: ScheduleOptions) -> None:
-        program = TileProgram.of(kernel, "norm-schedule")
+        program = self.read(kernel, "norm-schedule")
         if SCHEDULE in kernel.attributes:
             return check_pinned(kernel, self.record.of(kernel, "norm-schedule"), options)
         try:
@@ -46,9 +56,9 @@ class Tiles:
         schedule.attach(kernel)
 
     def interface(self, kernel: ir.OpView) -> TileInterface:
-        program, schedule = TileProgram.of(kernel, "norm-to-vector"), self.record.of(kernel, "norm-to-vector")
+        program, schedule = self.read(kernel, "norm-to-vector"), self.record.of(kernel, "norm-to-vector")
         interface, room = self.convention(program, schedule), find_target(schedule.target).shared_bytes
-        if (size := program.types["out"].shape[-1]) not in (None, schedule.row_length):
+        if (size := interface.declared_length) not in (None, schedule.row_length):
             raise IRError.at(
                 kernel, f"bad {SCHEDULE}: row_length must be {size} here, but is {schedule.row_length}"
             )
@@ -67,7 +77,7 @@ class Tiles:
 
             def one_item(number: Value, state: list[Value]) -> list[Value]:
                 item = narrow(number + arguments[Argument("first_row")])
-                self.emit_item(interface, Tensors(interface, arguments), group, item)
+                self.emit_item(kernel, interface, Tensors(interface, arguments), group, item)
                 return state
 
             loop(index(0), arguments[Argument("rows")], 1, [], one_item)
@@ -83,3 +93,4 @@ class Tiles:
 
 ATTENTION = Tiles(AttentionSchedule, schedule_attention, AttentionInterface, emit_attention)
 MERGE = Tiles(MergeSchedule, schedule_merge, MergeInterface, emit_merge)
+LINEARS = Tiles(LinearSchedule, schedule_linear, LinearInterface, emit_linears, read_linears)

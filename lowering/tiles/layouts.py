@@ -16,9 +16,11 @@ from norm_mlir.lowering.tiles.tile import is_transposed
 from norm_mlir.passes.schedule.record import MAX_ACCESS
 from norm_mlir.passes.targets.matrix_units import MatrixUnit, Spread
 
-CASTS = ("arith.extf", "arith.truncf", "arith.bitcast")
+CASTS = ("arith.extf", "arith.truncf", "arith.bitcast", "arith.sitofp")
 DEPTH = 16
 """The k of the smallest matrix instruction."""
+_SHORT_ROW = 8
+"""The longest row that one lane holds whole, in any type, if there are rows enough for all."""
 _MOST_TRANSPOSED = 64
 """The most elements that a lane holds at once to transpose them."""
 
@@ -108,7 +110,9 @@ class Layouts:
             )
         (rows, columns), longest = shape, longest_run(tile)
         across = math.gcd(columns // longest, 8)  # More would cost each lane more addresses.
-        if columns > longest:
+        if columns <= _SHORT_ROW and rows % lanes == 0:
+            across = 1
+        elif columns > longest:
             across = math.gcd(columns, 16, max(across, 4, lanes // rows))
         down = math.gcd(lanes // across, rows)
         return (

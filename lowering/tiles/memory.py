@@ -91,7 +91,7 @@ class Tensors:
     def __init__(self, interface: TileInterface, arguments: Mapping[Argument, Value]) -> None:
         self._interface, self._arguments = interface, arguments
         self.types = interface.program.types
-        self.slices = narrow(arguments[Argument("slices")])
+        self.slices = narrow(arguments[Argument("slices")]) if interface.is_split else word(1)
 
     def __contains__(self, role: str) -> bool:
         return role in self.types

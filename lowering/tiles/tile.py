@@ -9,6 +9,7 @@ from typing import Literal
 
 from norm_mlir.dialect.bindings import arith, ir, vector
 from norm_mlir.dialect.bindings import math as math_dialect
+from norm_mlir.dialect.types import I8, Element
 from norm_mlir.dialect.values import (
     Operand,
     Value,
@@ -20,11 +21,10 @@ from norm_mlir.dialect.values import (
     integer,
     loop,
     unify,
-    with_element,
 )
 from norm_mlir.lowering.expand.logistic import APPROXIMATE
 
-Reduction = Literal["add", "maxnumf", "maxsi"]
+Reduction = Literal["add", "maxnumf", "maxsi", "or"]
 
 
 def word(number: int) -> Value:
@@ -74,7 +74,7 @@ def _with_axis(line: ir.Value, axis: int) -> Value:
 
 def reduce(kind: Reduction, tile: Value, axis: int) -> Value:
     """Reduces a tile along `axis`, whose size becomes 1."""
-    identity = {"add": -0.0, "maxnumf": -math.inf, "maxsi": -(1 << 31)}[kind]
+    identity = {"add": -0.0, "maxnumf": -math.inf, "maxsi": -(1 << 31), "or": 0}[kind]
     start = constant(identity, ir.VectorType.get([tile.type.shape[1 - axis]], tile.element))
     combining = ir.Attribute.parse(f"#vector.kind<{kind}>")
     return _with_axis(vector.multi_reduction(combining, tile.ir, start.ir, [axis]), axis)
@@ -107,12 +107,14 @@ def exp(x: Value, factor: float = 1.0, doublings: int = 0) -> Value:
     return Value(power)
 
 
-def widened(codes: Value, stored: ir.Type, element: ir.Type) -> Value:
-    """Converts a tile that was loaded from a tensor of `stored` to the wider or equal type `element`."""
-    if stored == element:
-        return codes
-    exact = codes if codes.element == stored else codes.bitcast(stored)
-    return Value(arith.extf(with_element(codes.type, element), exact.ir))
+def as_factor(tile: Value, stored: Element, factor: Element) -> Value:
+    """Converts a tile of `stored`, or of its bytes, to a 16-bit type that holds it exactly."""
+    if stored is factor:
+        return tile
+    if stored is I8:
+        return tile.apply(arith.sitofp, factor.type)
+    # Only bytes can be widened, so codes that have just been rounded go through theirs.
+    return (tile.bitcast(integer(8)) if tile.is_float else tile).bitcast(stored.type).to(factor.type)
 
 
 def repeat(

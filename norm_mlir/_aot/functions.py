@@ -67,7 +67,9 @@ class Kernel(NamedTuple):
 def read_kernel(kernel: ir.OpView, target: Target) -> tuple[bytes, tuple[Bucket, ...]]:
     """Returns the bytecode of a decomposed kernel, and the buckets to compile it for."""
     if is_tiled(kernel):
-        raise IRError.at(kernel, "the C library has no attention; use norm-compile and its manifest")
+        raise IRError.at(
+            kernel, "the C library has no attention or linear layers; use norm-compile and its manifest"
+        )
     program = RowProgram(kernel, "norm-schedule")
     for store in program.stores.values():
         raise IRError.at(store, "the C library cannot store into a cache; use norm-compile and its manifest")

@@ -119,7 +119,7 @@ def plan_items(
 ) -> list[PlannedLaunch]:
     """Returns a tile kernel's launches. `most` maps the number of items to the most in one launch."""
     views = interface.program.by_role(inputs) | dict(zip(interface.program.results, outputs))
-    slices = views["workspace"].shape[-1]
+    slices = views["workspace"].shape[-1] if interface.is_split else 1
     items = interface.items({role: view.shape for role, view in views.items()}, slices)
     if items > MAX_ROWS:
         raise NormError(f"@{interface.name} would need {items} workgroups, but the limit is {MAX_ROWS}")

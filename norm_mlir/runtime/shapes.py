@@ -58,7 +58,7 @@ class KernelShapes:
                 continue
             declared = self.inputs[position].shape
             rows = (*whole[:-1], declared[-1] or 0) if position in self._resized else whole
-            if shapes[position] != (expected := _within(declared, rows)):
+            if shapes[position] != (expected := sizes_within(declared, rows)):
                 raise NormError(
                     f"{names[position]} must have shape {format_shape(expected)} to match {x}, "
                     f"but has {format_shape(shapes[position])}"
@@ -86,7 +86,7 @@ class KernelShapes:
 
     def sums_of(self, whole: Sizes) -> tuple[int, Sizes]:
         """Returns how many rows each sum runs over and the sums' shape, if x has the shape `whole`."""
-        return math.prod(whole[axis] for axis in self.summed or ()), _within(self._declared_sums, whole)
+        return math.prod(whole[axis] for axis in self.summed or ()), sizes_within(self._declared_sums, whole)
 
     def result_shapes(self, shapes: Sequence[Sizes], slices: int) -> list[Sizes]:
         """Returns the results' stored shapes for inputs of these shapes. It guards no symbolic size."""
@@ -98,7 +98,7 @@ class KernelShapes:
             if position in self.caches:
                 return shapes[self.caches[position]]
             if self.outputs[position].layout == PARTIAL_SUMS:
-                return (*_within(self._declared_sums, whole), slices)
+                return (*sizes_within(self._declared_sums, whole), slices)
             return result_shape(self.outputs[position], self._grains[position], whole)
 
         return list(map(shape_at, range(len(self.outputs))))
@@ -136,7 +136,7 @@ def _has_packed_slices(workspace: View) -> bool:
     return all(size == 1 or a == b for size, a, b in zip(workspace.shape, workspace.strides, packed))
 
 
-def _within(declared: Shape, whole: Sizes) -> Sizes:
+def sizes_within(declared: Shape, whole: Sizes) -> Sizes:
     """Returns the sizes of a tensor of the shape `declared` that broadcasts to `whole`."""
     ends = whole[len(whole) - len(declared) :]
     return tuple(1 if size == 1 else found for size, found in zip(declared, ends))

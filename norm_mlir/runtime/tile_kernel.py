@@ -1,4 +1,4 @@
-"""The kernels of attention in a program, compiled on demand for each head size, tile and alignment."""
+"""The tile kernels of a program, compiled on demand for each row length, tile and alignment."""
 
 import math
 from collections.abc import Sequence
@@ -30,11 +30,13 @@ _SHARES_A_THREAD = 4
 
 
 class TileKernel(Kernel):
+    _read = staticmethod(TileProgram.of)
+
     def __init__(self, function: ir.OpView, machine: Machine, source: Source, tuning: Tuning) -> None:
         super().__init__(function, machine, source, tuning)
-        self.program = program = TileProgram.of(function, "norm-schedule")
+        self.program = program = self._read(function, "norm-schedule")
         self.name, self.inputs, self.outputs = program.name, program.inputs, program.outputs
-        self.used, self.x = list(program.read), program.operands.get("q", 0)
+        self.used, self.x = list(program.read), program.operands.get("q", program.operands.get("x", 0))
 
     def can_write(self, position: int, view: View) -> bool:
         return self.outputs[position].layout == PARTIAL_SUMS or not view.needs_copy
@@ -137,8 +139,3 @@ class MergeKernel(TileKernel):
 
     def _work(self, shapes: Sequence[Sizes]) -> int:
         return math.prod(self.program.by_role(shapes)["workspace"])
-
-
-def tile_kernel(function: ir.OpView, machine: Machine, source: Source, tuning: Tuning) -> TileKernel:
-    kinds = {"attention": AttentionKernel, "merge": MergeKernel}
-    return kinds[TileProgram.of(function, "norm-schedule").kind](function, machine, source, tuning)

@@ -11,7 +11,8 @@ from norm_mlir.dialect.types import BF16, F16, Tensor, per_row, run_of, shape_of
 from norm_mlir.dialect.values import Value, constant, element_of, f32, fma, integer, select, with_element
 from norm_mlir.passes.base import tidy
 from norm_mlir.passes.decompose import quantization, rotary
-from norm_mlir.passes.kernels import DECOMPOSED_NAMES, KernelPass
+from norm_mlir.passes.kernels import DECOMPOSED_NAMES, KIND, KernelPass
+from norm_mlir.passes.linear_program import LINEAR
 from norm_mlir.passes.row_ops import gather, mark_normal, reduce
 
 _LONGEST_EXACT_ROWS = {BF16: 1 << 16, F16: 1 << 13}
@@ -22,7 +23,7 @@ class Decompose(KernelPass):
 
     Needs the kernels of --norm-fuse. Leaves elementwise arith and math ops in f32, `norm.reduce`,
     `norm.sum_rows`, `norm.pool`, `norm.broadcast`, `norm.gather` and `norm.store`, with an `arith.truncf` at
-    each rounding point.
+    each rounding point. A `norm.linear` is left with no bias and a result of f32.
     """
 
     name = "norm-decompose"
@@ -32,6 +33,9 @@ class Decompose(KernelPass):
         _read_groups(function)
         for op in walk(function, *DECOMPOSED_NAMES):
             decompose(op)
+        if walk(function, ops.Linear.OPERATION_NAME):
+            _bare_product(function)
+            function.attributes[KIND] = ir.StringAttr.get(LINEAR)
         tidy(function)
 
 
@@ -42,6 +46,16 @@ def decompose(op: ops.NormOp) -> list[ir.Value]:
         rounded = [value.to(result.type.element_type).ir for value, result in zip(values, op.results)]
     replace(op, rounded)
     return rounded
+
+
+@pattern("norm.linear")
+def _bare_product(op: ops.Linear) -> Value | None:
+    """Moves a product's bias and rounding into the row program after it."""
+    x, weight, *bias = op.operands
+    if not bias and element_of(op.result.type) == f32():
+        return None
+    y = Value(ops.Linear.create([x, weight], [with_element(op.result.type, f32())])[0])
+    return (y + _widened(bias[0]) if bias else y).to(element_of(op.result.type))
 
 
 def _rmsnorm(op: ops.NormOp, x: Value, *affine: Value) -> list[Value]:

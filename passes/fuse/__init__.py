@@ -2,10 +2,11 @@
 
 import functools
 import itertools
+from dataclasses import dataclass
 
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.bindings import func, ir
-from norm_mlir.dialect.diagnostics import IRError
+from norm_mlir.dialect.diagnostics import IRError, remark
 from norm_mlir.dialect.elementwise import is_constant
 from norm_mlir.dialect.rewriting import before, body_of, clone_with, name_of, producer, symbol_of, users, walk
 from norm_mlir.dialect.types import is_argument, shape_of
@@ -17,20 +18,26 @@ from norm_mlir.passes.kernels import add_kernel, is_kernel, name_kernel
 _MAX_RECOMPUTED = 200
 
 
+@dataclass(frozen=True)
 class Fuse(Pass):
     """Outline each cluster of connected norm ops as a function marked norm.kernel.
 
     Needs norm ops on tensors, among any others; the arith and math ops that touch them join in. Leaves a
     `func.call` in each cluster's place, and clusters that compute the same thing call the same kernel. In a
-    function marked norm.one_launch, the clusters become the parts of one joint kernel.
+    function marked norm.one_launch, the clusters become the parts of one joint kernel. A
+    `norm.linear` takes in the elementwise ops after it, the products that share its x, and, if that costs
+    less than a launch, the row program before it.
     """
 
     name = "norm-fuse"
 
+    explain: bool = False
+    """Issue a remark for each row program before a product, with the cost that decides where it runs."""
+
     def rewrite(self, op: ir.OpView) -> None:
         outliner_of = functools.cache(_Outliner)
         for function in itertools.filterfalse(is_kernel, walk(op, "func.func")):
-            for cluster in find_clusters(function):
+            for cluster in find_clusters(function, remark if self.explain else lambda op, text: None):
                 outliner_of(function.parent).outline(cluster, function)
             if ONE_LAUNCH in function.attributes and not function.is_external:
                 outliner_of(function.parent).join(function)
@@ -88,9 +95,9 @@ class _Outliner:
 
 def _recomputed(cluster: Cluster) -> list[ir.OpView]:
     """Returns the producers that the kernel recomputes: constants, modifiers, and ops like `1 + scale`."""
-    if isinstance(tiles := cluster.ops[0], ops.TileOp):
+    if isinstance(tiles := cluster.ops[0], ops.Attention):
         return [op for op in map(producer, tiles.operands) if isinstance(op, ops.Modifier)]
-    found: list[ir.OpView] = []
+    found, shapes = list[ir.OpView](), cluster.shapes
 
     def visit(op: ir.OpView, depth: int) -> None:
         roles = op.roles.values() if isinstance(op, ops.NormOp) else itertools.repeat(None)
@@ -105,7 +112,7 @@ def _recomputed(cluster: Cluster) -> list[ir.OpView]:
             if _has_other_length(source, op):
                 continue
             is_small = is_fusable(source) and not isinstance(source, ops.LAYER_OPS)
-            if is_constant(source) or (is_small and shape_of(source.result.type) != cluster.shape):
+            if is_constant(source) or (is_small and shape_of(source.result.type) not in shapes):
                 visit(source, depth + 1)
                 found.append(source)
 

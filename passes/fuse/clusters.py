@@ -1,5 +1,6 @@
 """Decides which ops share a kernel."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from norm_mlir.dialect import ops
@@ -7,6 +8,7 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.elementwise import is_constant, is_elementwise
 from norm_mlir.dialect.rewriting import before, name_of, producer, users, walk
 from norm_mlir.dialect.types import FLOATS, INTEGERS, Shape, Tensor, is_supported, per_row, shape_of
+from norm_mlir.passes.fuse import linears
 
 MAX_NORM_OPS = 8
 MAX_OPS = 256
@@ -23,6 +25,18 @@ class Cluster:
     @property
     def norm_ops(self) -> int:
         return sum(isinstance(op, ops.LAYER_OPS) for op in self.ops)
+
+    @property
+    def products(self) -> list[ir.OpView]:
+        return linears.products(self.ops)
+
+    @property
+    def shapes(self) -> set[Shape]:
+        """The shapes of its rows. A product has those of its x and of its result."""
+        return {self.shape, *(shape_of(v.type) for op in self.products for v in (op.operands[0], op.result))}
+
+
+Explain = Callable[[ir.OpView, str], None]
 
 
 class _Order:
@@ -52,34 +66,104 @@ def is_fusable(op: ir.OpView) -> bool:
     return isinstance(op, ops.LAYER_OPS) or is_elementwise(op)
 
 
-def find_clusters(function: ir.OpView) -> list[Cluster]:
-    """Returns the clusters that hold a norm op, producers first, and makes each one's ops adjacent."""
+def find_clusters(function: ir.OpView, explain: Explain) -> list[Cluster]:
+    """Returns the clusters that hold a norm op, producers first, and makes each one's ops adjacent.
+
+    `explain` is told of each row program before a product whether it joins that kernel, and why.
+    """
     if not any(isinstance(op, ops.LAYER_OPS) for op in walk(function)):
         return []
     erase_unused(function)
     _unshare_broadcasts(function)
     # An op's hash changes with its operands, so these keys last only until the first outlining.
     cluster_of: dict[ir.OpView, Cluster] = {}
-    order = _Order(function)
+    order, following = _Order(function), _following_products(function)
     for op in filter(is_fusable, walk(function)):
         rows = op.operands[0] if isinstance(op, ops.Amax | ops.Store) else op.results[0]
         cluster_of[op] = Cluster([op], shape_of(rows.type))
-        for position, operand in enumerate(op.operands):
+        if isinstance(op, ops.TileOp) or (isinstance(op, ops.Broadcast) and users(op.result)[0] in following):
+            continue  # Such a broadcast, as of a quantiser's scale, belongs with the product.
+        operands = sorted(enumerate(op.operands), key=lambda pair: not _is_among(pair[1], following))
+        for position, operand in operands:
             source = producer(operand)
             if source is None or source not in cluster_of or source.operation.block != op.operation.block:
                 continue
             first, second = cluster_of[source], cluster_of[op]
             is_indexed = isinstance(op, ops.NormOp) and op.role_of(position).is_indexed
-            if first is second or is_indexed or isinstance(source, ops.Store | ops.TileOp):
+            if first is second or is_indexed or isinstance(source, ops.Store | ops.Attention):
                 continue
-            if isinstance(op, ops.TileOp):
+            if (first.products or second.products) and not linears.can_extend(first.ops, second.ops):
                 continue
             shape = _joint_shape(first, second, operand, is_stored=isinstance(op, ops.Store))
-            if shape is not None and _gather(first.ops, second.ops, cluster_of, order):
-                joined = Cluster(first.ops + second.ops, shape)
-                cluster_of.update(dict.fromkeys(joined.ops, joined))
+            if shape is not None:
+                _join(first, second, shape, cluster_of, order)
+    _share_launches(function, cluster_of, explain)
     starts = [cluster_of[op] for op in walk(function) if op in cluster_of and op == cluster_of[op].ops[0]]
     return [cluster for cluster in starts if cluster.norm_ops or _touches_tiles(cluster)]
+
+
+def _join(
+    first: Cluster, second: Cluster, shape: Shape, cluster_of: dict[ir.OpView, Cluster], order: _Order
+) -> bool:
+    if not _gather(first.ops, second.ops, cluster_of, order):
+        return False
+    joined = Cluster(first.ops + second.ops, shape)
+    cluster_of.update(dict.fromkeys(joined.ops, joined))
+    return True
+
+
+def _is_among(value: ir.Value, made_by: set[ir.OpView]) -> bool:
+    return (source := producer(value)) is not None and source in made_by
+
+
+def _following_products(function: ir.OpView) -> set[ir.OpView]:
+    """Returns the products, and the ops that could be in their epilogues."""
+    found = set(walk(function, ops.Linear.OPERATION_NAME))
+    for op in walk(function) if found else ():
+        if any(_is_among(operand, found) for operand in op.operands) and linears.fits_after(op):
+            found.add(op)
+    return found
+
+
+def _share_launches(function: ir.OpView, cluster_of: dict[ir.OpView, Cluster], explain: Explain) -> None:
+    """Joins the products that read one x, and then the row program that makes that x, if it pays."""
+    together = {op: len(cluster_of[op].products) for op in walk(function, ops.Linear.OPERATION_NAME)}
+    latest: dict[object, ir.OpView] = {}
+    for op, count in together.items():
+        earlier = latest.setdefault(key := (*linears.sharing(op), count, op.operation.block), op)
+        latest[key], order = op, _Order(function)
+        first, second = sorted((cluster_of[earlier], cluster_of[op]), key=lambda each: order(each.ops[0]))
+        made = {value for each in first.ops for value in each.results}
+        is_independent = all(made.isdisjoint(each.operands) for each in second.ops)
+        fits = len(first.products + second.products) <= linears.MAX_WEIGHTS and _fit_together(first, second)
+        if first is not second and is_independent and fits:
+            _join(first, second, second.shape, cluster_of, order)
+    for op, count in together.items():
+        second, source = cluster_of[op], producer(op.operands[0])
+        if op != second.products[0] or source is None or source not in cluster_of:
+            continue
+        if (first := cluster_of[source]).products or source.operation.block != op.operation.block:
+            continue
+        made = {value for each in first.ops for value in each.results}
+        if not all(map(linears.fits_before, first.ops)) or first.shape != shape_of(op.operands[0].type):
+            explain(source, "launched before the product: it has groups, other columns or a scalar argument")
+        elif (cost := linears.cost_of(first.ops, second.products, count)) is None:
+            explain(source, "launched before the product: the weight's sizes are dynamic")
+        elif not cost.pays or (
+            made.isdisjoint(each.operands[1] for each in second.products)
+            and _fit_together(first, second)
+            and _join(first, second, second.shape, cluster_of, _Order(function))
+        ):
+            explain(source, str(cost))
+        else:
+            explain(
+                source, "launched before the product: that needs it first, or the kernel would be too long"
+            )
+
+
+def _fit_together(first: Cluster, second: Cluster) -> bool:
+    norm_ops = first.norm_ops + second.norm_ops - len(first.products + second.products)
+    return norm_ops <= MAX_NORM_OPS and len(first.ops) + len(second.ops) <= MAX_OPS
 
 
 def _touches_tiles(cluster: Cluster) -> bool:
@@ -114,7 +198,7 @@ def _is_plain(value: ir.Value) -> bool:
 
 def _joint_shape(first: Cluster, second: Cluster, edge: ir.Value, is_stored: bool) -> Shape | None:
     """Returns the shape of the kernel that joins two clusters across `edge`, or None if none can."""
-    if first.norm_ops + second.norm_ops > MAX_NORM_OPS or len(first.ops) + len(second.ops) > MAX_OPS:
+    if not _fit_together(first, second):
         return None
     earlier, later = _groups(first), _groups(second)
     nests = all(

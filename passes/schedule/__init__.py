@@ -36,7 +36,10 @@ class ScheduleOptions:
     tuning: Tuning | str = ""
     """Pinned schedules, or the file to read them from."""
     tile_rows: int = 0
-    """For attention: the most queries times heads in a workgroup. With 0 it follows the types."""
+    """The most rows in a workgroup of a tile kernel, which in attention are queries times heads.
+
+    With 0 it follows the types.
+    """
     splits: int = 0
     """For the merge of attention's splits: how many to load together, if they are known to be few."""
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from norm_mlir.dialect.attention_sizes import MAX_POSITIONS
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.sizes import ceil_div, round_up
-from norm_mlir.passes.schedule.record import TileSchedule
+from norm_mlir.passes.schedule.record import HeadSchedule
 from norm_mlir.passes.targets import find_target
 
 CACHE_HINTS = ("none", "stream_loads")
@@ -14,7 +14,7 @@ COLUMN_MULTIPLE = 16
 
 
 @dataclass(frozen=True)
-class AttentionSchedule(TileSchedule):
+class AttentionSchedule(HeadSchedule):
     """How a workgroup divides its work. A row is one query of one head, among those that share a KV head."""
 
     tile_rows: int

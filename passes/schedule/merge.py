@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.attention import head_size
-from norm_mlir.passes.schedule.record import MAX_CHUNKS, TileSchedule
+from norm_mlir.passes.schedule.record import MAX_CHUNKS, HeadSchedule
 from norm_mlir.passes.targets import find_target
 from norm_mlir.passes.tile_program import TileProgram
 
@@ -14,7 +14,7 @@ MOST_TOGETHER = 16
 
 
 @dataclass(frozen=True)
-class MergeSchedule(TileSchedule):
+class MergeSchedule(HeadSchedule):
     """Each thread takes one vector of one row, and walks that row's splits in order."""
 
     vector_width: int

@@ -12,6 +12,7 @@ from norm_mlir.dialect.sizes import ceil_div, power_of_two, round_up
 from norm_mlir.dialect.types import PARTIAL_SUMS
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule.attention_record import AttentionSchedule
+from norm_mlir.passes.schedule.linear_record import LinearSchedule
 from norm_mlir.passes.schedule.record import MAX_CHUNKS, KernelSchedule, Schedule
 from norm_mlir.passes.schedule.tiling import RowLayout
 from norm_mlir.passes.targets import Target
@@ -28,8 +29,8 @@ def _pinnable(record: type[KernelSchedule]) -> dict[str, type]:
     }
 
 
-ROW_PINS, ATTENTION_PINS = _pinnable(Schedule), _pinnable(AttentionSchedule)
-PINNABLE = ROW_PINS | ATTENTION_PINS
+ROW_PINS, ATTENTION_PINS, LINEAR_PINS = map(_pinnable, (Schedule, AttentionSchedule, LinearSchedule))
+PINNABLE = ROW_PINS | ATTENTION_PINS | LINEAR_PINS
 LARGE_BATCH = 4096
 """Enough rows to fill any chip. Larger batches, and those of unknown size, count as this."""
 _MOST_HELD = 64

@@ -101,6 +101,14 @@ class TileSchedule(KernelSchedule):
     def check(self) -> None:
         super().check()
         find_target(self.target).require_matrix_unit()
+
+
+@dataclass(frozen=True)
+class HeadSchedule(TileSchedule):
+    """The base of the schedules whose rows are attention's heads."""
+
+    def check(self) -> None:
+        super().check()
         if self.row_length not in HEAD_SIZES:
             raise NormError(f"row_length must be a multiple of 16 up to 256, but is {self.row_length}")
 

@@ -13,7 +13,7 @@ import yaml
 
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.dialect.user_input import decode, read_file, rows_and_columns
-from norm_mlir.passes.schedule.pins import ATTENTION_PINS, PINNABLE, ROW_PINS, Entry, Tuning
+from norm_mlir.passes.schedule.pins import ATTENTION_PINS, LINEAR_PINS, PINNABLE, ROW_PINS, Entry, Tuning
 from norm_mlir.passes.schedule.record import Schedule
 from norm_mlir.passes.targets import find_target
 from norm_mlir.passes.targets.records import CACHE_HINTS
@@ -26,10 +26,15 @@ _MAY_BE_ZERO = {
     "prefetch",
     "stages",
     "split_keys",
+    "warm_steps",
     *(field.name for field in dataclasses.fields(Schedule) if field.default == 0),
 }
-_ROW_KEY = re.compile(r"rows=\S+( shared=\S+)?( reduce=\S+)?( gather=\d+)?( slice=\d+)?( store=\d+)? out=\S+")
-_ATTENTION_KEY = re.compile(r"attention=\S+ cache=\S+ rows=\d+( with=\S+)?")
+_PINS_BY_KEY = {
+    r"rows=\S+( shared=\S+)?( reduce=\S+)?( gather=\d+)?( slice=\d+)?( store=\d+)? out=\S+": ROW_PINS,
+    r"attention=\S+ cache=\S+ rows=\d+( with=\S+)?": ATTENTION_PINS,
+    r"linear=\S+ weights=\S+ reductions=\d+": LINEAR_PINS,
+}
+"""The form of the key of each kind of kernel, and the fields that its entries may pin."""
 
 
 def as_tuning(given: "Tuning | str | os.PathLike[str] | None") -> Tuning:
@@ -98,8 +103,7 @@ class _Reader:
                 found |= _keyed(key, text)
             except NormError as error:
                 self._fail(value, str(error))
-        kernel = found.get("kernel")
-        names = PINNABLE if kernel is None else ROW_PINS if _ROW_KEY.fullmatch(kernel) else ATTENTION_PINS
+        names = _pins_for(found["kernel"]) if "kernel" in found else PINNABLE
         pins = [(name, self._pin(name, n)) for name, n in self._mapping(block, "tuning", names).items()]
         return Entry(tuple(pins), origin=self._origin(block), **found)
 
@@ -154,8 +158,12 @@ def _keyed(key: str, text: str) -> dict[str, Any]:
         return dict(zip(("rows", "columns"), rows_and_columns(text)))
     if key == "target":
         return {key: find_target(text).name}
-    if key == "kernel" and not (
-        _ROW_KEY.fullmatch(text := " ".join(text.split())) or _ATTENTION_KEY.fullmatch(text)
-    ):
-        raise NormError(f"kernel must be a key as norm-tune --list prints it, but is '{text}'")
-    return {key: text}
+    return {key: " ".join(text.split()) if key == "kernel" and _pins_for(text) else text}
+
+
+def _pins_for(key: str) -> Collection[str]:
+    key = " ".join(key.split())
+    for form, pins in _PINS_BY_KEY.items():
+        if re.fullmatch(form, key):
+            return pins
+    raise NormError(f"kernel must be a key as norm-tune --list prints it, but is '{key}'")

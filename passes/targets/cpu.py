@@ -3,7 +3,7 @@
 from llvmlite import binding as llvm
 
 from norm_mlir.passes.targets.matrix_units import CONTRACT
-from norm_mlir.passes.targets.records import Heuristics, RowFacts, Target, TileHeuristics
+from norm_mlir.passes.targets.records import Heuristics, LinearHeuristics, RowFacts, Target, TileHeuristics
 
 _PREFETCHED_BYTES = range(1 << 11, 1 << 18)
 """A row's traffic for which prefetching pays. Hardware covers shorter rows; longer ones outgrow L2."""
@@ -26,6 +26,7 @@ def _warm_rows(row: RowFacts, threads: int, resident: bool) -> int:
 
 _HEURISTICS = Heuristics(
     TileHeuristics(compute_units=64, most_rows=4, fewest_split_keys=512, most_queries=16),
+    LinearHeuristics(most_rows=4, rows_taken=8, waves=1, wave_depth=256, panel_bytes=48 << 10, warm_steps=1),
     max_block=1,
     max_vector=2048,  # One vector has to hold a whole group.
     max_warm_rows=17,

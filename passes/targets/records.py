@@ -99,10 +99,27 @@ class TileHeuristics:
 
 
 @dataclass(frozen=True)
+class LinearHeuristics:
+    """One vendor's choices for linear layers."""
+
+    most_rows: int
+    """The most rows in a tile. A larger batch reads the weights once for each tile, mostly from the cache."""
+    rows_taken: int
+    """With more rows than this, a linear layer is left to PyTorch."""
+    waves: int = 8
+    wave_depth: int = 128
+    tile_columns: int = 16
+    panel_bytes: int = 32 << 10
+    """The shared memory for x, unless one step of each wave needs more."""
+    warm_steps: int = 2
+
+
+@dataclass(frozen=True)
 class Heuristics:
     """One vendor's limits on a schedule, and its choices within them."""
 
     tiles: TileHeuristics
+    linears: LinearHeuristics
     max_block: int = MAX_BLOCK
     max_vector: int = 64
     max_warm_rows: int = 0
@@ -169,7 +186,9 @@ class Target:
 
     def require_matrix_unit(self) -> MatrixUnit:
         if self.matrix_unit is None:
-            raise NormError(f"{self.name} has no matrix unit that we use, so attention cannot run on it")
+            raise NormError(
+                f"{self.name} has no matrix unit that we use, so attention and linear layers cannot run on it"
+            )
         return self.matrix_unit
 
     @property

@@ -66,17 +66,20 @@ def _wait_for_previous_kernel(kernel: ir.OpView) -> None:
     """Makes the kernel wait for all earlier work before it touches memory, and then lets the next one start.
 
     The previous kernel may have written any operand, so not even a weight is loaded early. The next one
-    starts only after the wait, so that it overlaps this kernel alone. Only index arithmetic comes before it.
+    starts only after the wait, so that it overlaps this kernel alone. Only index arithmetic comes before it,
+    and prefetches into the L2 cache, which stays coherent.
     """
-    with before(next(op for op in body_of(kernel).operations if not _is_arithmetic(op))):
+    with before(next(op for op in body_of(kernel).operations if not _may_start_early(op))):
         text = "griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;"
         llvm.inline_asm(None, [], text, "~{memory}", has_side_effects=True)
 
 
-def _is_arithmetic(op: ir.OpView) -> bool:
+def _may_start_early(op: ir.OpView) -> bool:
     views = (
         "gpu.thread_id",
         "gpu.block_id",
+        "gpu.lane_id",
+        "memref.prefetch",
         "gpu.dynamic_shared_memory",
         "memref.view",
         "memref.reinterpret_cast",

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from norm_mlir.dialect.attention_sizes import MAX_POSITIONS, STATISTICS
+from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.bindings import math as math_dialect
 from norm_mlir.dialect.types import F16, I1
 from norm_mlir.dialect.values import Value, constant, f32, fma, select, when
@@ -17,6 +18,7 @@ from norm_mlir.lowering.tiles.attention.rows import Item, find_item, find_keys
 from norm_mlir.lowering.tiles.interface import AttentionInterface
 from norm_mlir.lowering.tiles.memory import Memory, Tensors, Workgroup
 from norm_mlir.lowering.tiles.tile import (
+    as_factor,
     contract,
     exp,
     full,
@@ -27,7 +29,6 @@ from norm_mlir.lowering.tiles.tile import (
     reduce,
     repeat,
     wide,
-    widened,
     word,
 )
 from norm_mlir.passes.schedule.attention import shared_layout
@@ -38,7 +39,9 @@ _F16_DOUBLINGS = 14
 """f16 weights are scaled up by this power of two, or small ones would be subnormal, which gfx90a flushes."""
 
 
-def emit_attention(interface: AttentionInterface, tensors: Tensors, group: Workgroup, number: Value) -> None:
+def emit_attention(
+    _: ir.OpView, interface: AttentionInterface, tensors: Tensors, group: Workgroup, number: Value
+) -> None:
     item = find_item(tensors, number, interface.schedule.tile_rows, group.lanes)
     with when(item.last_row >= item.first_row):
         _Emitter(interface, tensors, group, item).emit()
@@ -158,7 +161,8 @@ class _Emitter:
 
     def _step(self, held: Value | None, length: Value, mask: Mask | None) -> Step:
         schedule, options = self._schedule, self._options
-        stored, cap = self._tensors.types["k"].element.type, float(options.get("softcap", 0))
+        stored, factor = (self._tensors.types[role].element for role in "kq")
+        cap = float(options.get("softcap", 0))
         scale, late = self._scale("key_scale", self._early_scale), self._late_scale
         first_seen, end_seen = self._band(self._rows, length)
         first_common, end_common = (
@@ -192,7 +196,7 @@ class _Emitter:
             entries = mask.entries(self._rows, first + numbers) if mask else None
             queries = held or self._queries()
             zeros = full(0, schedule.wave_rows, schedule.wave_keys)
-            scores = contract(queries, widened(take_keys(), stored, queries.element), zeros, transposed=True)
+            scores = contract(queries, as_factor(take_keys(), stored, factor), zeros, transposed=True)
             release_keys()
             if scale != 1:
                 scores *= scale
@@ -205,7 +209,7 @@ class _Emitter:
             weights, kept = exp(scores - largest, late, self._doublings), exp(old.largest - largest, late)
             total = fma(old.total, kept, reduce("add", weights, 1))
             rounded, scaled = weights.to(queries.element), old.values * kept
-            values = widened(take_values(), stored, queries.element)
+            values = as_factor(take_values(), stored, factor)
             return Partial(contract(rounded, values, scaled, transposed=False), largest, total)
 
         return step

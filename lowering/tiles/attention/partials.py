@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from norm_mlir.dialect.attention_sizes import STATISTICS
+from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.bindings import math as math_dialect
 from norm_mlir.dialect.types import F32, LOWEST
 from norm_mlir.dialect.values import Value, fma, select
@@ -98,7 +99,9 @@ def vectors(numbers: Value, size: int, width: int) -> tuple[Value, Columns]:
     return numbers // (size // width), Columns(first, word(0).equals(0), first.equals(0))
 
 
-def emit_merge(interface: MergeInterface, tensors: Tensors, group: Workgroup, item: Value) -> None:
+def emit_merge(
+    _: ir.OpView, interface: MergeInterface, tensors: Tensors, group: Workgroup, item: Value
+) -> None:
     """Emits one item of the kernel that merges the splits."""
     schedule = interface.schedule
     size, width = schedule.row_length, schedule.vector_width

@@ -1,0 +1,209 @@
+"""Emits linear layers as the program of one wave, which streams its share of a few rows of each weight."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+
+from norm_mlir.dialect.bindings import gpu, ir, memref
+from norm_mlir.dialect.values import Value, f32, fma, index, select, when
+from norm_mlir.lowering.tiles.interface import LinearInterface
+from norm_mlir.lowering.tiles.linear.prologue import Prologue, run_width
+from norm_mlir.lowering.tiles.memory import EARLY, Memory, Tensors, Workgroup
+from norm_mlir.lowering.tiles.tile import (
+    as_factor,
+    contract,
+    full,
+    least,
+    narrow,
+    only_if,
+    positions,
+    repeat,
+    wide,
+    word,
+)
+from norm_mlir.passes.linear_program import LinearKernel, input_role
+from norm_mlir.passes.targets import find_target
+
+
+def emit_linears(
+    function: ir.OpView, interface: LinearInterface, tensors: Tensors, group: Workgroup, number: Value
+) -> None:
+    _Emitter(LinearKernel(function, "norm-to-vector"), interface, tensors, group, number).emit()
+
+
+class _Emitter:
+    """An item is one tile of rows and of one epilogue's columns. Items that share weights are adjacent."""
+
+    def __init__(
+        self,
+        kernel: LinearKernel,
+        interface: LinearInterface,
+        tensors: Tensors,
+        group: Workgroup,
+        item: Value,
+    ) -> None:
+        self._kernel, self._tensors, self._group = kernel, tensors, group
+        self._schedule, self._program = schedule, program = interface.schedule, kernel.program
+        sizes = (tensors.size("x", axis) for axis in range(len(program.x.shape) - 1))
+        rows = functools.reduce(operator.mul, sizes, word(1))
+        row_tiles = _tiles(rows, schedule.tile_rows)
+        first_row, self._tile = item % row_tiles * schedule.tile_rows, item // row_tiles
+        self._count = least(rows - first_row, schedule.tile_rows)
+        self._prologue = Prologue(kernel, schedule, tensors, group, (first_row, self._count))
+        widths = [tensors.size(input_role(side.weights[0]), 0) for side in program.epilogues]
+        tiles = (_tiles(width, schedule.tile_columns) for width in widths)
+        self._bounds = list(itertools.accumulate(tiles, initial=word(0)))
+        """The first tile of each epilogue, and the end of the last."""
+        self._first = (self._tile - self._own(self._bounds[:-1])) * schedule.tile_columns
+        self._width = self._own(widths)
+        self._weights = [self._weight(slot) for slot in range(program.together)]
+        self._whole = schedule.row_length // schedule.wave_depth * schedule.wave_depth
+        """The part of K that whole steps cover."""
+
+    def _own(self, choices: Sequence[Value]) -> Value:
+        """Picks the one that belongs to this item's epilogue."""
+        pairs = zip(self._bounds[1:], choices[1:])
+        return functools.reduce(
+            lambda own, pair: select(self._tile < pair[0], own, pair[1]), pairs, choices[0]
+        )
+
+    def _weight(self, slot: int) -> tuple[Memory, Value]:
+        """Returns one of this item's weights, and its stride. So all epilogues share the loop along K."""
+        tensors, roles = self._tensors, [input_role(side.weights[slot]) for side in self._program.epilogues]
+        memories = [tensors.memory(role, streams=self._schedule.cache_hint != "none") for role in roles]
+        chosen = self._own([Value(memory.ref) for memory in memories])
+        stride = self._own([tensors.offset(role, word(1)) for role in roles])
+        return Memory(chosen.ir, memories[0].alignment, marks=memories[0].marks), stride
+
+    def _starts(self, stride: Value, rows: Value, k: Value) -> Value:
+        """Returns offsets in a weight. Rows past its end repeat the last, and are never stored."""
+        return wide(least(self._first + rows, self._width - 1)) * stride + wide(k)
+
+    def _load(self, k: Value, *marks: str) -> list[Value]:
+        rows, depth = positions(self._schedule.tile_columns, 0), self._schedule.wave_depth
+        return [
+            memory.marked(*marks).load_rows(self._starts(stride, rows, k), depth)
+            for memory, stride in self._weights
+        ]
+
+    def emit(self) -> None:
+        schedule, group, prologue = self._schedule, self._group, self._prologue
+        own, held = group.wave * schedule.wave_depth, []
+        if group.lanes > 1 and self._whole:  # The first step is on its way while the rows are computed.
+            self._warm(own)
+            held = self._load(least(own, self._whole - schedule.wave_depth), EARLY)
+        prologue.reduce()
+        state = [full(0, schedule.wave_rows, schedule.tile_columns) for _ in self._weights] + held
+
+        def one_panel(start: Value, state: list[Value]) -> list[Value]:
+            prologue.stage(start, self._tile.equals(0))
+            group.barrier()
+            end = least(start + schedule.panel, self._whole)
+            if self._whole:
+                state = repeat(start + own, end, schedule.stride, state, functools.partial(self._step, start))
+            if self._whole < schedule.row_length:
+                end = least(start + schedule.panel, schedule.row_length)
+                sums, rest = state[: len(self._weights)], state[len(self._weights) :]
+                step = functools.partial(self._one_term, start)
+                state = repeat(group.wave + self._whole, end, group.waves, sums, step) + rest
+            group.barrier()
+            return state
+
+        if schedule.panel == schedule.row_length:
+            state = one_panel(word(0), state)
+        else:
+            state = repeat(word(0), word(schedule.row_length), schedule.panel, state, one_panel)
+        self._finish(state[: len(self._weights)])
+
+    def _warm(self, own: Value) -> None:
+        """Prefetches the wave's first steps, a line to a lane, which is safe before a launch's wait."""
+        schedule, lanes = self._schedule, self._group.lanes
+        line = find_target(schedule.target).heuristics.line_bytes // self._program.weight.size
+        lines = max(schedule.wave_depth // line, 1)
+        steps = min(schedule.warm_steps, math.ceil(self._whole / schedule.stride))
+        for step, first in itertools.product(range(steps), range(0, schedule.tile_columns * lines, lanes)):
+            number = narrow(Value(gpu.lane_id(upper_bound=lanes))) + first
+            k = least(own + step * schedule.stride + number % lines * line, schedule.row_length - 1)
+            for memory, stride in self._weights:
+                place = self._starts(stride, number // lines % schedule.tile_columns, k)
+                memref.prefetch(memory.ref, [place.ir], False, 2, True)
+
+    def _rows_at(self, column: Value) -> Value:
+        """Returns where the wave's rows have this column of the panel. Spare ones repeat others."""
+        rows = least(positions(self._schedule.wave_rows, 0) % self._schedule.tile_rows, self._count - 1)
+        return wide(rows * self._prologue.pitch + column)
+
+    def _step(self, start: Value, k: Value, state: list[Value]) -> list[Value]:
+        """Multiplies by the tiles that are held, and loads the next ones into their registers."""
+        schedule, program = self._schedule, self._program
+        sums, held = state[: len(self._weights)], state[len(self._weights) :]
+        if not held and schedule.warm_steps:
+            self._prefetch(k + schedule.warm_steps * schedule.stride)
+        rows = self._prologue.panel.load_rows(self._rows_at(k - start), schedule.wave_depth)
+        factors = (as_factor(tile, program.weight, program.factor) for tile in held or self._load(k))
+        sums = [contract(rows, factor, total, transposed=True) for factor, total in zip(factors, sums)]
+        if held:
+            later = k + schedule.stride
+            held = only_if(later < self._whole, lambda: self._load(later, EARLY), held)
+        return sums + held
+
+    def _prefetch(self, k: Value) -> None:
+        """Has a CPU bring a later step into its cache. Past the end of K, that is the next item's."""
+        schedule = self._schedule
+        rows = positions(schedule.tile_columns, 0) + k // schedule.row_length * schedule.tile_columns
+        line_bytes = find_target(schedule.target).heuristics.line_bytes
+        for memory, stride in self._weights:
+            starts = self._starts(stride, rows, k % schedule.row_length)
+            memory.prefetch_rows(starts, schedule.wave_depth, line_bytes)
+
+    def _one_term(self, start: Value, k: Value, sums: list[Value]) -> list[Value]:
+        """Adds one term past the last whole step, without the matrix unit."""
+        program, columns = self._program, positions(self._schedule.tile_columns, 1)
+        rows = self._prologue.panel.load(self._rows_at(k - start)).to(f32())
+        tiles = (memory.load(self._starts(stride, columns, k)) for memory, stride in self._weights)
+        factors = (as_factor(tile, program.weight, program.factor).to(f32()) for tile in tiles)
+        return [fma(rows, factor, total) for factor, total in zip(factors, sums)]
+
+    def _finish(self, sums: Sequence[Value]) -> None:
+        """Adds up the waves' sums in order, through the workgroup's memory, and runs the item's epilogue."""
+        schedule, group = self._schedule, self._group
+        size, rows = schedule.tile_rows * schedule.tile_columns, positions(schedule.wave_rows, 0)
+        buffers = [
+            group.buffer(slot * group.waves * size * 4, group.waves * size, f32())
+            for slot in range(len(sums))
+        ]
+        for buffer, total in zip(buffers, sums):
+            starts = wide(group.wave * size + rows * schedule.tile_columns)
+            buffer.store_rows(starts, total, rows < self._count)
+        group.barrier()
+        for number, (first, end) in enumerate(itertools.pairwise(self._bounds)):
+            with when((self._tile >= first) & (self._tile < end)):
+                self._epilogue(number, dict(zip(self._kernel.groups[number], buffers)))
+
+    def _epilogue(self, number: int, buffers: dict[ir.OpView, Memory]) -> None:
+        schedule, group, side = self._schedule, self._group, self._program.epilogues[number]
+        length = self._program.inputs[side.weights[0]].shape[0]
+        width = run_width(length, 1) if length and group.lanes == 1 else 1
+        runs, size = schedule.tile_columns // width, schedule.tile_rows * schedule.tile_columns
+        count = self._count * runs
+
+        def step(first: Value, _: list[Value]) -> list[Value]:
+            wanted = first + positions(group.lanes, 0)
+            numbers = least(wanted, count - 1)
+            rows, columns = numbers // runs, self._first + numbers % runs * width
+
+            def product(op: ir.OpView) -> Value:
+                starts = (wide(numbers * width) + index(wave * size) for wave in range(group.waves))
+                return functools.reduce(operator.add, (buffers[op].load_rows(at, width) for at in starts))
+
+            evaluator = self._prologue.evaluator(rows, least(columns, self._width - width), width, product)
+            evaluator.store(dict.fromkeys(side.outputs, (wanted < count) & (columns < self._width)))
+            return []
+
+        repeat(group.wave * group.lanes, count, schedule.block, [], step)
+
+
+def _tiles(size: Value, tile: int) -> Value:
+    return (size + (tile - 1)) // tile

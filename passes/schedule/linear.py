@@ -1,0 +1,113 @@
+"""Chooses the schedule of a kernel of linear layers, and lays out its workgroup's memory."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.sizes import ceil_div, power_of_two, round_up
+from norm_mlir.dialect.types import Shape
+from norm_mlir.passes.linear_program import LinearProgram
+from norm_mlir.passes.schedule import ScheduleOptions
+from norm_mlir.passes.schedule.linear_record import LinearSchedule
+from norm_mlir.passes.schedule.pins import LARGE_BATCH, LINEAR_PINS, ROW_PINS, Pins
+from norm_mlir.passes.schedule.record import MAX_ACCESS
+from norm_mlir.passes.schedule.tuning_file import as_tuning
+from norm_mlir.passes.targets import Target, find_target
+
+_FEW_ROWS = 16
+"""The rows of one matrix instruction. A tile has this many if the number of rows is not known."""
+_SHORTEST_STEP = 64
+_HALF, _WORD = 2, 4
+"""The bytes of a factor, and of a sum."""
+
+
+class SharedLayout(NamedTuple):
+    """Where things lie in a workgroup's memory. The waves' sums reuse the place of x, which starts it."""
+
+    pitch: int
+    """The elements from one row of x to the next."""
+    statistics: int
+    size: int
+    """In bytes, as is the start of the statistics."""
+
+
+def shared_layout(program: LinearProgram, schedule: LinearSchedule) -> SharedLayout:
+    # No two rows that are read together share a bank if the pitch is an odd multiple of a row's bytes there.
+    together = schedule.unit.rows.divisor * MAX_ACCESS
+    pitch = round_up(max(schedule.panel * _HALF - together, 0), 2 * together) + together
+    sums = program.together * schedule.waves * schedule.tile_columns * _WORD
+    statistics = schedule.tile_rows * max(pitch, sums)
+    size = statistics + program.reductions * schedule.tile_rows * schedule.waves * _WORD
+    return SharedLayout(pitch // _HALF, statistics, size)
+
+
+def count_tiles(program: LinearProgram, shapes: Sequence[Shape], schedule: LinearSchedule) -> int:
+    """Returns the number of workgroups, given the shapes of a call's inputs."""
+    rows = math.prod(size or 0 for size in shapes[program.operands["x"]][:-1])
+    columns = sum(ceil_div(width or 0, schedule.tile_columns) for width in program.widths(shapes))
+    return ceil_div(rows, schedule.tile_rows) * columns
+
+
+def linear_key(program: LinearProgram) -> str:
+    """Returns the kernel's key in tuning files, such as `linear=bf16 weights=bf16+bf16 reductions=1`."""
+    weights = "+".join([program.weight.name] * program.together)
+    return f"linear={program.x.element} weights={weights} reductions={program.reductions}"
+
+
+def rows_of_tile(rows: int, target: Target) -> int:
+    return min(power_of_two(max(rows, 1)), target.heuristics.linears.most_rows)
+
+
+def schedule_linear(program: LinearProgram, options: ScheduleOptions) -> LinearSchedule:
+    target, (*leading, length) = find_target(options.target), program.x.shape
+    if not (length := length or options.row_length):
+        raise NormError("a linear layer whose K is dynamic needs a row-length")
+    rows = math.prod(size or LARGE_BATCH for size in leading)
+    tile_rows = rows_of_tile(options.tile_rows or (_FEW_ROWS if None in leading else rows), target)
+    tuning = as_tuning(options.tuning).narrowed(target.name, rows, length)
+    entry = tuning.find(linear_key(program), LINEAR_PINS.keys() - ROW_PINS.keys() - {"tile_rows"})
+    try:
+        return choose_linear(
+            program, length, options.alignment, target, tile_rows, dict(entry.pins if entry else ())
+        )
+    except NormError as error:
+        origin = f"the tuning at {entry.origin} is impossible here: " if entry else ""
+        raise NormError(f"{origin}{error}") from None
+
+
+def choose_linear(
+    program: LinearProgram, length: int, alignment: int, target: Target, rows: int, pins: Pins
+) -> LinearSchedule:
+    """Returns the default schedule with `pins` applied. How K is divided never follows the rows."""
+    limits = target.heuristics.linears
+    depth = limits.wave_depth
+    while depth > _SHORTEST_STEP and length % depth:
+        depth //= 2
+    steps = max(length // pins.get("wave_depth", depth), 1)
+    schedule = LinearSchedule(
+        target.name,
+        length,
+        alignment if target.is_gpu else 1,
+        tile_rows=rows,
+        tile_columns=limits.tile_columns,
+        depth_waves=min(1 << steps.bit_length() - 1, limits.waves),
+        wave_depth=depth,
+        panel_steps=1,
+        warm_steps=limits.warm_steps * (target.dependent_launch or not target.is_gpu),
+        waves_per_eu=target.heuristics.tiles.waves_per_eu,
+        cache_hint="stream_loads" if target.is_gpu else "none",
+        dependent_launch=target.dependent_launch,
+    )
+    schedule = replace(schedule, **pins)
+    schedule.check()
+    if "panel_steps" not in pins:
+        fitting = max(limits.panel_bytes // (schedule.tile_rows * schedule.stride * _HALF), 1)
+        needed = ceil_div(length, schedule.stride)
+        schedule = replace(schedule, panel_steps=ceil_div(needed, ceil_div(needed, fitting)))
+    if (size := shared_layout(program, schedule).size) > target.shared_bytes:
+        raise NormError(
+            f"it needs {size} bytes of shared memory, but {target.name} has {target.shared_bytes}"
+        )
+    return schedule
