@@ -139,7 +139,8 @@ class Layouts:
                     continue
                 arguments = [op.inner_iter_args[position]] if name_of(op) == "scf.for" else []
                 yielded = [list(each.operations)[-1].operands[position] for each in blocks]
-                self._found[result] = self._common([*arguments, *yielded])
+                initial = [op.initArgs[position]] if arguments else []
+                self._found[result] = self._common([*arguments, *yielded, *initial])
                 self._found.update(dict.fromkeys([result, *arguments], self.of(result)))
 
     def _common(self, tiles: Sequence[ir.Value]) -> Layout:
