@@ -11,7 +11,7 @@ To rewrite another form of the program, such as an FX graph, call `find_sites` i
 through ops that were left out of the function only from `unseen`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import ir
@@ -61,7 +61,7 @@ class Raise(FunctionPass):
     take: str = NORMS
     """With "rows", also raise the rotary embeddings and gated activations that touch no norm.
 
-    "all" does the same here, since attention is raised from the FX graph, by norm-import.
+    "all" does the same here, since attention and linear layers are raised from the FX graph, by norm-import.
     """
 
     def __post_init__(self) -> None:
@@ -93,13 +93,16 @@ def find_sites(
     take: str = NORMS,
     unseen: Unseen | None = None,
     trains: bool = False,
+    products: Collection[ir.Value] = (),
 ) -> Findings:
     """Returns what `Raise` would do to `function`, block by block, and changes nothing.
 
-    With `trains`, a GroupNorm that is written out is found as a LayerNorm, which has a gradient.
+    With `trains`, a GroupNorm that is written out is found as a LayerNorm, which has a gradient. The
+    elementwise ops that follow one of `products` are taken too, so that they can share its launch.
     """
     found = [
-        find_in_graph(read_block(block), f32_statistics, take, unseen, trains) for block in _blocks(function)
+        find_in_graph(read_block(block), f32_statistics, take, unseen, trains, products)
+        for block in _blocks(function)
     ]
     return Findings(
         tuple(site for each in found for site in each.sites),

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from itertools import filterfalse
 
 from norm_mlir.dialect import ops
+from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.types import F32, Element, Shape, Tensor, per_row
 from norm_mlir.passes.raising.explain.lookalikes import explain_norm, explain_quantization
 from norm_mlir.passes.raising.graph import STORABLE, Node, NodeGraph
 from norm_mlir.passes.raising.grow.fusions import to_fusions
 from norm_mlir.passes.raising.grow.regions import find_regions
-from norm_mlir.passes.raising.grow.seeds import find_seeds
+from norm_mlir.passes.raising.grow.seeds import find_followers, find_seeds
 from norm_mlir.passes.raising.match.affine import Affine, left_outside, match_affine
 from norm_mlir.passes.raising.match.custom_scales import match_custom_scales
 from norm_mlir.passes.raising.match.folded_groups import match_folded_groups
@@ -65,7 +66,12 @@ class _NormMatch:
 
 
 def find_in_graph(
-    graph: NodeGraph, f32_statistics: bool, take: str, unseen: Unseen | None = None, trains: bool = False
+    graph: NodeGraph,
+    f32_statistics: bool,
+    take: str,
+    unseen: Unseen | None = None,
+    trains: bool = False,
+    products: Collection[ir.Value] = (),
 ) -> Findings:
     misses = [NearMiss(*refused) for refused in graph.refused]
 
@@ -129,7 +135,8 @@ def find_in_graph(
     misses[said:] = reversed(misses[said:])
     sites = (*_sites(list(norms.values())), *groups)
     steps = [*dict.fromkeys(step for site in sites for step in site.steps), *quantisers]
-    regions = find_regions(steps, find_seeds(live) if take != NORMS else (), graph, unseen)
+    seeds = [*find_seeds(live), *find_followers(live, products)] if take != NORMS else []
+    regions = find_regions(steps, seeds, graph, unseen)
     fused = {node for region in regions for node in region.nodes}
     for norm in norms.values():
         miss = None if norm.quantizations else left_outside(norm.affine, norm.core)

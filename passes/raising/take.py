@@ -7,7 +7,7 @@ NORMS = "norms"
 ROWS = "rows"
 """Also rotary embeddings and gated activations that touch no norm."""
 ALL = "all"
-"""Also attention, at the shapes where ours is meant to win."""
+"""Also attention and linear layers, at the shapes where ours is meant to win."""
 TAKES = (NORMS, ROWS, ALL)
 
 

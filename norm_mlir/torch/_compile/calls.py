@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import fx
@@ -21,6 +21,8 @@ class Call:
     """The model's node whose source line the report gives."""
     covered: list[fx.Node]
     """The model's nodes whose work it does."""
+    front: list[fx.Node] = field(default_factory=list)
+    """Those among them that come before its first norm, and so may move to the product that feeds it."""
 
     @property
     def text(self) -> str:

@@ -23,7 +23,7 @@ class InductorPass(CustomGraphPass):
     `f32_statistics` also takes the norms that round their statistics to 16 bits, and computes them in f32.
     `explain` prints each graph's kernels, and what was left to PyTorch, as `NORM_EXPLAIN=1` does.
     `take="rows"` also takes the rotary embeddings, gated activations and cache stores that touch no norm,
-    and `take="all"` attention too.
+    and `take="all"` attention and linear layers too.
     """
 
     _reported: Collection[str | None] | None = None

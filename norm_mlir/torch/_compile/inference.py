@@ -14,6 +14,8 @@ from norm_mlir.passes.raising.take import ALL, NORMS
 from norm_mlir.torch._compile.attention import replace_attention
 from norm_mlir.torch._compile.hidden_norms import report_fast_paths
 from norm_mlir.torch._compile.joining import join_calls
+from norm_mlir.torch._compile.linear import replace_linears
+from norm_mlir.torch._compile.linear.recutting import recut
 from norm_mlir.torch._compile.report import GraphReport
 from norm_mlir.torch._compile.shadow import Shadow
 from norm_mlir.torch._compile.splice import covered_nodes, splice
@@ -63,8 +65,10 @@ def rewrite(graph: fx.Graph, settings: Settings, reported: Collection[str | None
             report.add_kernel(signature(node.args[0]).name, node, [])
     if reported is None:
         report_fast_paths(graph, report)
+    products = []
     if settings.take == ALL:
         replace_attention(graph, Inserter(), training, report)
+        products = replace_linears(graph, Inserter(), training, report)
     with session() as context:
         if training:
             too_late = _TOO_LATE if reported is None else _UNFOLLOWED
@@ -74,13 +78,19 @@ def rewrite(graph: fx.Graph, settings: Settings, reported: Collection[str | None
                     report.add_left(node, reason)
         shadow = Shadow(graph, context, left_out=training)
         findings = find_sites(
-            shadow.function, f32_statistics=settings.f32_statistics, take=settings.take, unseen=shadow.unseen
+            shadow.function,
+            f32_statistics=settings.f32_statistics,
+            take=settings.take,
+            unseen=shadow.unseen,
+            products=shadow.inputs_among({result for call in products for result in call.results}),
         )
         for miss in findings.near_misses:
             report.add_left(shadow.node(miss.op), miss.message)
         calls = splice(findings.fusions, shadow, report) if findings.fusions else []
+        if products:
+            products, calls = recut(products, calls)
         add_stores(graph, calls, settings.take != NORMS, training, report)
-        for call in join_calls(calls):
+        for call in sorted([*products, *join_calls(calls, products)], key=lambda call: call.node):
             report.add_kernel(signature(call.text).name, call.anchor, call.covered)
     report.issue()
 

@@ -1,7 +1,8 @@
 """Joins independent kernel calls of one layer, such as those of Q, K and V, into one launch."""
 
+import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import torch
 from torch import fx
@@ -18,11 +19,14 @@ _LOOK_BACK = 3
 """How many of the latest launches a call may join. Joining moves the work that it needs up the graph."""
 
 
-def join_calls(calls: Iterable[Call]) -> list[Call]:
+def join_calls(calls: Iterable[Call], products: Iterable[Call]) -> list[Call]:
     """Joins calls that read one tensor, or projections of one, and returns the calls that remain."""
     groups: list[list[Call]] = []
+    sources = functools.partial(_sources, products={call.node for call in products})
     for call in sorted(calls, key=lambda call: call.node):
-        fitting = (group for group in reversed(groups[-_LOOK_BACK:]) if _move_to(group, call))
+        recent = reversed(groups[-_LOOK_BACK:])
+        related = (group for group in recent if any(sources(call) & sources(member) for member in group))
+        fitting = (group for group in related if _move_to(group, call))
         if group := next(fitting, None):
             group.append(call)
         else:
@@ -31,10 +35,10 @@ def join_calls(calls: Iterable[Call]) -> list[Call]:
 
 
 def _move_to(group: list[Call], call: Call) -> bool:
-    """Moves the inputs of `call` in front of `group`, if the two belong together and can share a launch."""
+    """Moves the inputs of `call` in front of `group`, if the two can share a launch."""
     together = [*group, call]
     inputs = [each for member in together for each in member.inputs]
-    if len(together) > MAX_PARTS or all(_sources(call).isdisjoint(_sources(member)) for member in group):
+    if len(together) > MAX_PARTS:
         return False
     if len({value_of(each).device for each in inputs}) > 1:
         return False
@@ -47,11 +51,19 @@ def _move_to(group: list[Call], call: Call) -> bool:
     return True
 
 
-def _sources(call: Call) -> set[fx.Node]:
-    """Returns the tensors that the call reads views of, and the rows of which those are projections."""
+def _sources(call: Call, products: Container[fx.Node]) -> set[fx.Node]:
+    """Returns the tensors that the call reads views of, and what those are projections of.
+
+    That is the rows of one of PyTorch's products, or the node of one of our own `products`.
+    """
     read = set(map(_unviewed, call.inputs))
-    products = (node for node in read if node.target in _ROWS_OF_PRODUCT)
-    return read | {_unviewed(node.all_input_nodes[_ROWS_OF_PRODUCT[node.target]]) for node in products}
+    theirs = (
+        node.all_input_nodes[_ROWS_OF_PRODUCT[node.target]]
+        for node in read
+        if node.target in _ROWS_OF_PRODUCT
+    )
+    ours = {source for node in read for source in node.all_input_nodes if source in products}
+    return read | ours | set(map(_unviewed, theirs))
 
 
 def _unviewed(node: fx.Node) -> fx.Node:

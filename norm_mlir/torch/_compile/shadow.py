@@ -60,6 +60,11 @@ class Shadow:
         """Returns the FX nodes that hold `value`. A result that is never taken from its tuple has none."""
         return [node for node in self._nodes[value] if isinstance(node.meta["val"], torch.Tensor)]
 
+    def inputs_among(self, nodes: Container[fx.Node | None]) -> set[ir.Value]:
+        """Returns the function's arguments that stand for these nodes."""
+        arguments = body_of(self.function).arguments
+        return {value for value in arguments if any(node in nodes for node in self._nodes[value])}
+
     def node(self, op: ir.OpView) -> fx.Node:
         return next(node for result in op.results for node in self._nodes[result])
 

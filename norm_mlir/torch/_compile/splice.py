@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -106,7 +107,10 @@ class _Splicer:
             return reason_of(error)
         call = editor.call(KERNEL, text, arguments, _order(needed, rows))
         anchor = next((step for step in steps if step.is_a(ops.Normalization)), steps[-1]).anchor
-        self.calls.append(Call(call, self._shadow.node(anchor), covered_nodes(steps, self._shadow)))
+        early = takewhile(lambda step: step.is_a(ops.FusedAdd) or not step.is_a(ops.LAYER_OPS), steps)
+        front = [step for step in early if step.results[0].type.shape == rows]
+        covered = (covered_nodes(each, self._shadow) for each in (steps, front))
+        self.calls.append(Call(call, self._shadow.node(anchor), *covered))
         for position, (result, nodes) in enumerate(needed.items()):
             value = editor.permute(editor.call(operator.getitem, call, position), result.order)
             if nodes and value_of(nodes[0]).dtype is torch.uint8:  # A kernel stores its bits as int8.

@@ -17,7 +17,7 @@ _KEEP_ORDER = (
     *("clone", "alias", "detach", "contiguous", "expand", "slice"),
 )
 """Each of these gives its operand's elements in their order, if it gives as many."""
-_CASTS = ("convert_element_type", "_to_copy", "to", "type_as")
+CASTS = ("convert_element_type", "_to_copy", "to", "type_as")
 
 
 class Left(Exception):
@@ -58,7 +58,7 @@ def are_same_sizes(one: Sequence[Any], other: Sequence[Any]) -> bool:
 def keeps_order(node: fx.Node) -> bool:
     """Returns whether `node` has its operand's elements, in the same order and type."""
     name = op_name(node)
-    if name not in (*_KEEP_ORDER, *_CASTS) and not (name == "dropout" and not argument(node, "train")):
+    if name not in (*_KEEP_ORDER, *CASTS) and not (name == "dropout" and not argument(node, "train")):
         return False
     new, old = value_of(node), value_of(first(node))
     return (new.dtype, new.device) == (old.dtype, old.device) and is_same_size(new.numel(), old.numel())
@@ -66,7 +66,7 @@ def keeps_order(node: fx.Node) -> bool:
 
 def is_cast(node: fx.Node) -> bool:
     """Returns whether `node` converts floats to another type of float."""
-    if op_name(node) not in _CASTS:
+    if op_name(node) not in CASTS:
         return False
     new, old = value_of(node), value_of(first(node))
     return bool(new.is_floating_point() and old.is_floating_point() and new.device == old.device)
@@ -109,7 +109,7 @@ def number_of(value: Any) -> float | None:
 
 
 def reshaped(editor: Editor, node: fx.Node, sizes: Sequence[Any]) -> fx.Node:
-    """Reshapes `node`. All but one of the symbolic sizes must be among its own."""
+    """Reshapes `node`. All but one of the symbolic sizes must be among its own or the graph's inputs."""
     own = sizes_of(node)
     if are_same_sizes(own, sizes):
         return node
@@ -118,9 +118,29 @@ def reshaped(editor: Editor, node: fx.Node, sizes: Sequence[Any]) -> fx.Node:
         if isinstance(size, int):
             return size
         axis = next((axis for axis, each in enumerate(own) if is_same_size(each, size)), None)
-        return -1 if axis is None else editor.call(_aten.sym_size.int, node, axis)
+        return (
+            _input_size(node.graph, size) or -1
+            if axis is None
+            else editor.call(_aten.sym_size.int, node, axis)
+        )
 
     wanted = [spelt(static(size)) for size in sizes]
     if sum(isinstance(size, int) and size < 0 for size in wanted) > 1:
         raise Left("several of its dynamic sizes are folded into one axis")
     return editor.call(_aten.reshape.default, node, wanted)
+
+
+def _input_size(graph: fx.Graph, size: Any) -> fx.Node | None:
+    inputs = graph.find_nodes(op="placeholder")
+    sizes = (node for node in inputs if isinstance(node.meta.get("val"), torch.SymInt))
+    return next((node for node in sizes if is_same_size(value_of(node), size)), None)
+
+
+def detach_sizes(node: fx.Node) -> None:
+    """Takes the sizes of `node` and its views from the graph's inputs, so that those need not be stored."""
+    for user in list(node.users):
+        if keeps_order(user):
+            detach_sizes(user)
+        elif user.target is _aten.sym_size.int and (size := _input_size(node.graph, value_of(user))):
+            user.replace_all_uses_with(size)
+            node.graph.erase_node(user)

@@ -13,9 +13,10 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse
 from norm_mlir.dialect.rewriting import before, body_of, inlined, replace, users, walk
 from norm_mlir.passes.targets import DEFAULT, find_target
-from norm_mlir.passes.targets.records import TileHeuristics
+from norm_mlir.passes.targets.records import Heuristics
 from norm_mlir.torch._compile.attention import replace_attention
 from norm_mlir.torch._compile.editing import Editor, shape_of
+from norm_mlir.torch._compile.linear import replace_linears
 from norm_mlir.torch._compile.report import GraphReport
 from norm_mlir.torch._compile.tile_calls import Inserter
 from norm_mlir.torch._execution.custom_ops import LIBRARY
@@ -28,8 +29,10 @@ torch.library.register_fake(_MARKER, lambda text, inputs: allocate(text, inputs)
 
 
 class _Marker(Inserter):
-    def limits(self, device: torch.device) -> TileHeuristics:
-        return find_target(DEFAULT).heuristics.tiles
+    recuts = False
+
+    def limits(self, device: torch.device) -> Heuristics:
+        return find_target(DEFAULT).heuristics
 
     def types(self, general: tuple[Input, ...], nodes: Mapping[str, fx.Node]) -> tuple[Input, ...]:
         return tuple((role, shape_of(nodes[role]), dtype) for role, _, dtype in general)
@@ -41,7 +44,8 @@ class _Marker(Inserter):
 
 
 def mark_tile_ops(graph: fx.Graph) -> None:
-    replace_attention(graph, _Marker(), (), GraphReport("import", explain=False))
+    for replace_all in (replace_attention, replace_linears):
+        replace_all(graph, _Marker(), (), GraphReport("import", explain=False))
 
 
 def raise_markers(module: ir.Module) -> None:

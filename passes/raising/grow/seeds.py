@@ -1,9 +1,10 @@
 """Finds the row ops that start a kernel of their own when no norm is beside them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
+from norm_mlir.dialect.bindings import ir
 from norm_mlir.passes.raising import shapes
-from norm_mlir.passes.raising.graph import COMPARISONS, Kind, Node
+from norm_mlir.passes.raising.graph import COMPARISONS, RESHAPES, Kind, Node
 from norm_mlir.passes.raising.grow.arithmetic import kernel_op
 from norm_mlir.passes.raising.grow.frames import is_copy
 from norm_mlir.passes.raising.match.tracing import ancestors
@@ -17,6 +18,22 @@ def find_seeds(nodes: Iterable[Node]) -> list[Node]:
     """
     rows = (node for node in nodes if node.value is not None and node.shape and 0 not in node.shape)
     return [node for node in rows if node.kind in (Kind.ROTATE, Kind.TURN) or _is_gating(node)]
+
+
+def find_followers(nodes: Iterable[Node], products: Collection[ir.Value]) -> list[Node]:
+    """Returns the elementwise ops that read one of `products`, in rows of its own length."""
+    found: list[Node] = []
+    reached: set[Node] = set()
+    for node in nodes if products else ():
+        if node.value is not None and node.value in products:
+            reached.add(node)
+        elif any(each in reached and each.shape[-1:] == node.shape[-1:] for each in node.operands):
+            is_move = node.kind in (*RESHAPES, Kind.CAST)
+            if is_move or (node.value is None and _is_computed(node)):
+                reached.add(node)
+            elif node.kind is not Kind.ROTATE and not is_copy(node) and _is_computed(node):
+                found.append(node)
+    return found
 
 
 def _is_gating(node: Node) -> bool:

@@ -24,12 +24,11 @@ from norm_mlir.torch._compile.attention.operands import (
 from norm_mlir.torch._compile.buildable import reason_of
 from norm_mlir.torch._compile.editing import Editor, erase_behind, erase_unused, order_of, value_of
 from norm_mlir.torch._compile.report import GraphReport
-from norm_mlir.torch._compile.tile_calls import Inserter
+from norm_mlir.torch._compile.tile_calls import TRAINS, Inserter
 from norm_mlir.torch._compile.views import Left, reshaped, sizes_of
 from norm_mlir.torch._execution.description import describe_attention, signature
 
 _HALVES = (torch.float16, torch.bfloat16)
-_TRAINS = "it needs a gradient"
 _HEADS_FIRST = (0, 2, 1, 3)
 
 
@@ -41,11 +40,11 @@ def replace_attention(
         try:
             if not node._erased and (form := find_form(node)):
                 if node in trains:
-                    raise Left(_TRAINS)
+                    raise Left(TRAINS)
                 report.add_kernel(signature(_replace(form, inserter)).name, node, sorted(set(form.nodes)))
         except Left as reason:
             report.add_left(
-                node, f"attention not raised: {_TRAINS if node in trains else reason}", warns=False
+                node, f"attention not raised: {TRAINS if node in trains else reason}", warns=False
             )
         except NormError as error:
             report.add_left(node, f"attention not raised: {reason_of(error)}")
@@ -56,7 +55,7 @@ def _replace(form: Form, inserter: Inserter) -> str:
     old, leading = value_of(form.result), batch_and_heads(form)
     if old.dtype not in _HALVES:
         raise Left(f"it is in {old.dtype}, and kernels take only f16 and bf16")
-    if not guard_or_false(form.scores[-2] <= (most := inserter.limits(old.device).most_queries)):
+    if not guard_or_false(form.scores[-2] <= (most := inserter.limits(old.device).tiles.most_queries)):
         raise Left(f"it has more than {most} queries, for which PyTorch's kernels are faster")
     q = _best(sources(form.q, leading, False, is_cached=False), lambda each: each.kind[0] == old.dtype)
     keys, values = sources(form.k, leading, form.is_spelt_out, True), sources(form.v, leading, False, True)
