@@ -15,7 +15,6 @@ from norm_mlir.dialect.types import (
     F16,
     F32,
     Element,
-    Shape,
     Tensor,
     broadcasts_to,
     format_shape,
@@ -26,6 +25,8 @@ from norm_mlir.dialect.types import (
 from norm_mlir.passes.kernels import require_decomposed
 from norm_mlir.passes.row_program import check_row_op
 from norm_mlir.passes.tile_program import TileProgram
+
+_Sizes = tuple[int, ...]
 
 LINEAR = "linear"
 """The name of this kind of kernel."""
@@ -58,17 +59,26 @@ class LinearProgram(TileProgram):
         return self.inputs[self.operands["x"]]
 
     @property
+    def weights(self) -> list[int]:
+        return [position for side in self.epilogues for position in side.weights]
+
+    @property
     def weight(self) -> Element:
-        return self.inputs[self.epilogues[0].weights[0]].element
+        return self.inputs[self.weights[0]].element
 
     @property
     def together(self) -> int:
         """How many weights each workgroup multiplies by."""
         return len(self.epilogues[0].weights)
 
-    def widths(self, shapes: Sequence[Shape]) -> list[int | None]:
-        """Returns the row length of each epilogue, given the shapes of the inputs."""
-        return [shapes[side.weights[0]][0] for side in self.epilogues]
+    def sides(self, shapes: Sequence[_Sizes]) -> list[tuple[Side, _Sizes]]:
+        """Returns the prologue and each epilogue with the shape of its rows, given those of the inputs."""
+        x = shapes[self.operands["x"]]
+        return [(self.prologue, x), *((s, (*x[:-1], shapes[s.weights[0]][0])) for s in self.epilogues)]
+
+    def result_shapes(self, shapes: Sequence[_Sizes]) -> list[_Sizes]:
+        wholes = {position: whole for side, whole in self.sides(shapes) for position in side.outputs}
+        return [(*wholes[i][:-1], type_.shape[-1] or wholes[i][-1]) for i, type_ in enumerate(self.outputs)]
 
 
 def input_role(position: int) -> str:

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from norm_mlir._measure.attention_inputs import attention_inputs
-from norm_mlir._measure.checking import check, random_inputs
+from norm_mlir._measure.checking import check, random_inputs, random_weight
 from norm_mlir._program import Program, machine_for
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse, session
@@ -23,6 +23,7 @@ from norm_mlir.passes.fuse import Fuse
 from norm_mlir.runtime.call_graph import PastLimitError
 from norm_mlir.runtime.executable import record_launches
 from norm_mlir.runtime.function import CallGraph, CompiledFunction, graph_of
+from norm_mlir.runtime.linear_kernel import JitLinear
 from norm_mlir.runtime.tile_kernel import AttentionKernel
 from norm_mlir.tools import command
 
@@ -109,6 +110,9 @@ def _run(function: CompiledFunction, expected: Reference, options: argparse.Name
 def _random_arguments(graph: CallGraph, options: argparse.Namespace) -> list[Array]:
     """Attention has a batch of 2, with the rows as its queries and keys. Other tensors follow its q."""
     given: dict[int, Array] = {}
+    weights = {
+        operands[i] for k, operands in graph.steps if isinstance(k, JitLinear) for i in k.program.weights
+    }
     for kernel, operands in graph.steps:
         if isinstance(kernel, AttentionKernel):
             values = kernel.program.by_role(operands)
@@ -127,6 +131,8 @@ def _random_arguments(graph: CallGraph, options: argparse.Namespace) -> list[Arr
             )
             for t in types
         ]
+    for position in sorted(weights.intersection(range(len(types)))):
+        given[position] = random_weight(types[position], options.columns, options.seed + position)
     others = [
         replace(type_, shape=()) if position in given else type_ for position, type_ in enumerate(types)
     ]

@@ -6,14 +6,17 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TextIO
+from typing import TextIO, cast
 
 from tabulate import tabulate
 from tqdm import tqdm
 
+from norm_mlir._measure.attention_cases import AttentionCase
 from norm_mlir._measure.cases import AnyCase, Case
+from norm_mlir._measure.linear_cases import LinearCase
 from norm_mlir._measure.tune.attention_space import AttentionSpace
 from norm_mlir._measure.tune.cost_model import SimulatedAttentionJudge, SimulatedJudge
+from norm_mlir._measure.tune.linear_space import LinearSpace
 from norm_mlir._measure.tune.search import Judge, Outcome, SearchSpace, search
 from norm_mlir._measure.tune.space import Space, pins_of
 from norm_mlir._program import machine_for
@@ -70,6 +73,11 @@ def main(arguments: Sequence[str]) -> int:
             if isinstance(case, Case) and case.sums and _is_absent_amd(target):
                 tqdm.write(f"{case.title}: skipped, since counts cannot rank sums over rows", log)
                 continue
+            if isinstance(case, LinearCase) and _is_absent_amd(target):
+                tqdm.write(
+                    f"{case.title}: skipped, since counts cannot rank kernels that only wait for memory", log
+                )
+                continue
             if isinstance(case, Case) and case.pools:
                 tqdm.write(
                     f"{case.title}: skipped, since a search cannot tune a GroupNorm's two launches", log
@@ -98,6 +106,8 @@ def main(arguments: Sequence[str]) -> int:
 def _space(case: AnyCase, target: Target) -> SearchSpace:
     if isinstance(case, Case):
         return Space(case, target)
+    if isinstance(case, LinearCase):
+        return LinearSpace(case, target)
     return AttentionSpace(
         case,
         target,
@@ -123,7 +133,7 @@ def _judges(target: Target, rounds: int) -> tuple[Callable[[AnyCase, str], Judge
             return (
                 SimulatedJudge(case, target)
                 if isinstance(case, Case)
-                else SimulatedAttentionJudge(case, target)
+                else SimulatedAttentionJudge(cast(AttentionCase, case), target)
             )
 
         return estimating, "an estimate from the simulator's counts, not a time"

@@ -96,8 +96,8 @@ def cases(options: argparse.Namespace) -> list[AnyCase]:
     suites = list(dict.fromkeys(options.suite))
     if options.width and not {"widths", "decode"} & set(suites):
         raise NormError("--width is for --suite widths and --suite decode; otherwise give --shape")
-    if "attention" in suites and not set(options.type) <= set(HALVES):
-        raise NormError("--suite attention takes only the types f16 and bf16")
+    for suite in {"attention", "linear"}.intersection(suites) if set(options.type) - set(HALVES) else ():
+        raise NormError(f"--suite {suite} takes only the types f16 and bf16")
     if options.input and not suites and (options.variant or options.type):
         raise NormError("--variant and --type are for the suites; a file's kernels have their own types")
     if options.input:

@@ -180,7 +180,7 @@ class LinearInterface(TileInterface):
         program, tensor, length = self.program, self.tensor(pointer), self.schedule.row_length
         along_k = program.prologue.outputs
         if pointer.kind == "input":
-            along_k = (*program.prologue.inputs, *(i for side in program.epilogues for i in side.weights))
+            along_k = (*program.prologue.inputs, *program.weights)
         size, in_vectors = (
             tensor.element.size,
             pointer.index in along_k and tensor.shape[-1:] not in ((), (1,)),

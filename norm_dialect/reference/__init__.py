@@ -25,7 +25,7 @@ class Reference:
         self.tables = [i for i, argument in enumerate(body_of(function).arguments) if _is_table(argument)]
         """The arguments whose rows are picked by position, and so do not follow the batch."""
         self.sums_rows = _holds(function, _mixes_rows)
-        """Whether a result may depend on the whole batch."""
+        """Whether a result may depend on the whole batch, or on all rows of a weight."""
         self.rounds_inside = _holds(function, lambda op: isinstance(op, ops.TileOp))
         """Whether it rounds values that depend on the schedule, so that few results need be bit-equal."""
         self.joint_axes = ops.GROUP_AXES if walk(function, ops.GroupNorm.OPERATION_NAME) else 1
@@ -50,7 +50,7 @@ def _is_table(value: ir.Value) -> bool:
 
 
 def _mixes_rows(op: ir.OpView) -> bool:
-    return isinstance(op, ops.Store | ops.Attention) or (isinstance(op, ops.Backward) and bool(op.sums))
+    return isinstance(op, ops.Store | ops.TileOp) or (isinstance(op, ops.Backward) and bool(op.sums))
 
 
 def _holds(function: ir.OpView, wanted: Callable[[ir.OpView], bool]) -> bool:

@@ -1,12 +1,13 @@
 """The cases that norm-bench and norm-tune run, and the suites that group them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
 from norm_mlir._measure.attention_cases import AttentionCase, attention_suite
 from norm_mlir._measure.checking import input_shapes
+from norm_mlir._measure.linear_cases import LinearCase, linear_suite
 from norm_mlir._measure.matching import VariantMatch, match_variant
 from norm_mlir._measure.variants import POSITIONS, VARIANTS, Variant
 from norm_mlir.dialect import ops
@@ -14,7 +15,7 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.diagnostics import Source, located_in
 from norm_mlir.dialect.reference import Reference
-from norm_mlir.dialect.rewriting import body_of, symbol_of
+from norm_mlir.dialect.rewriting import body_of, symbol_of, walk
 from norm_mlir.dialect.types import BF16, F16, F32, Element, Tensor, format_shape
 from norm_mlir.passes.fuse import Fuse
 from norm_mlir.passes.kernels import kernels, require_kernels
@@ -23,12 +24,16 @@ from norm_mlir.passes.tile_program import is_tiled
 Size = tuple[int, int]
 """Rows and columns."""
 
-SUITES = ("standard", "widths", "decode", "images", "attention")
+SUITES = ("standard", "widths", "decode", "images", "attention", "linear")
 SWEEP_ELEMENTS = 1 << 28
 SITE_SIZE = (4096, 4096)
 """The default rows and columns for the dynamic axes of a model's kernels."""
 
-_ATTENTION_SIZE = (8, 2048)
+_ATTENTION_SIZE, _LINEAR_SIZE = (8, 2048), (1, 4096)
+_TILE_SUITES: dict[str, Callable[[Element, bool], Iterator["AnyCase"]]] = {
+    "attention": attention_suite,
+    "linear": linear_suite,
+}
 
 _STANDARD = (
     ((64, 256), F32),
@@ -126,7 +131,7 @@ class Case:
         return total
 
 
-AnyCase = Case | AttentionCase
+AnyCase = Case | AttentionCase | LinearCase
 
 
 def _case(suite: str, function: ir.OpView, size: Size, variant: Variant | None = None) -> Case:
@@ -163,10 +168,9 @@ class Selection:
 
     def cases(self, suite: str) -> Iterator[AnyCase]:
         """Yields the cases whose groups divide their rows. The suite "shapes" has the chosen sizes."""
-        if suite == "attention":
-            yield from (
-                case for each in self.elements or [BF16] for case in attention_suite(each, self.is_gpu)
-            )
+        if suite in _TILE_SUITES:
+            for element in self.elements or [BF16]:
+                yield from _TILE_SUITES[suite](element, self.is_gpu)
             return
         if suite == "images":
             yield from self._images()
@@ -205,6 +209,8 @@ def site_cases(code: str | bytes, source: Source, sizes: Sequence[Size]) -> list
     def cases_of(kernel: ir.OpView) -> Iterator[AnyCase]:
         if not is_tiled(kernel):
             return (_case("sites", kernel, size) for size in sizes or [SITE_SIZE])
+        if walk(kernel, ops.Linear.OPERATION_NAME):
+            return (LinearCase.of("sites", kernel, size) for size in sizes or [_LINEAR_SIZE])
         named = [dict(zip(("batch", "keys"), size)) for size in sizes or [_ATTENTION_SIZE]]
         return (AttentionCase.of("sites", kernel, each) for each in named)
 

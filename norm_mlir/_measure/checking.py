@@ -60,6 +60,16 @@ def random_inputs(types: Sequence[Tensor], rows: int, columns: int, seed: int) -
     return arrays
 
 
+def random_weight(type_: Tensor, columns: int, seed: int) -> Array:
+    """Returns a linear layer's weight. One of 16 bits keeps the size of the rows that it multiplies."""
+    shape = tuple(size or columns for size in type_.shape)
+    _check_room([shape])
+    spread = shape[-1] ** -0.5 if type_.element.size > 1 else 2
+    return (np.random.default_rng(seed).standard_normal(shape, np.float32) * spread).astype(
+        type_.element.dtype
+    )
+
+
 def _check_room(shapes: Sequence[tuple[int, ...]]) -> None:
     for shape in shapes:
         if shape and shape[-1] > MAX_ROW_LENGTH:

@@ -9,6 +9,7 @@ import numpy as np
 
 from norm_mlir._measure.attention_inputs import attention_inputs
 from norm_mlir._measure.checking import fixed_sizes
+from norm_mlir._measure.linear_cases import linear_shapes
 from norm_mlir.dialect.attention_sizes import STATISTICS
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.ops import Role
@@ -19,8 +20,10 @@ from norm_mlir.lowering.abi import Convention, Interface, row_parts
 from norm_mlir.lowering.backends.amd import code_object
 from norm_mlir.lowering.pipeline.stages import Build
 from norm_mlir.lowering.tiles.interface import TileInterface
+from norm_mlir.passes.linear_program import LinearProgram
 from norm_mlir.passes.targets import Target
 from norm_mlir.passes.targets.records import SIMDS
+from norm_mlir.passes.tile_program import TileProgram
 from norm_mlir.runtime.arrays import HOST, NUMPY
 from norm_mlir.runtime.devices.simulated import SimulatedExecutable, SimulatedLaunch
 from norm_mlir.runtime.planning import join_launches, plan_items, plan_launches
@@ -82,9 +85,8 @@ def _columns(interface: Interface) -> int:
     return _fixed_sizes(interface).get(-1) or round_up(_ANY_LENGTH, grain)
 
 
-def _count_tile(build: Build, interface: TileInterface) -> tuple[float, float, float, float]:
-    """Runs the first workgroup that has work. Attention is not split, and a merge has two splits."""
-    program, size = interface.program, interface.schedule.row_length
+def _attention_arrays(program: TileProgram, size: int) -> dict[str, Array]:
+    """Attention is not split, and a merge has two splits."""
     if program.kind == "attention":
         arrays = attention_inputs(program.types, {"keys": _ANY_KEYS, "size": size}, seed=0)
         *leading, _ = arrays["q"].shape
@@ -96,9 +98,27 @@ def _count_tile(build: Build, interface: TileInterface) -> tuple[float, float, f
         arrays[role] = NUMPY.empty(
             shapes.get(role, (*leading, 1)[: len(type_.shape)]), type_.element, HOST, type_.layout
         )
+    return arrays
+
+
+def _linear_arrays(program: LinearProgram, size: int) -> dict[str, Array]:
+    """A dynamic batch has one row. Untouched zeros take no memory."""
+    inputs = linear_shapes(program, 1, size)
+    shapes = program.by_role(inputs) | dict(zip(program.results, program.result_shapes(inputs)))
+    return {role: np.zeros(shape, program.types[role].element.dtype) for role, shape in shapes.items()}
+
+
+def _count_tile(build: Build, interface: TileInterface) -> tuple[float, float, float, float]:
+    """Runs the first workgroup that has work."""
+    program, size = interface.program, interface.schedule.row_length
+    arrays = (
+        _linear_arrays(program, size)
+        if isinstance(program, LinearProgram)
+        else _attention_arrays(program, size)
+    )
     views = {role: NUMPY.view(array, "") for role, array in arrays.items()}
     read = {position: views[role] for role, position in program.operands.items()}
-    inputs = [read.get(position, views["out"]) for position in range(len(program.inputs))]
+    inputs = [read.get(position, views[program.results[-1]]) for position in range(len(program.inputs))]
     outputs = [views[role] for role in program.results]
     pointers, executable = (
         interface.pointers(inputs, outputs),

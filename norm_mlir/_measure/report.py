@@ -17,6 +17,8 @@ INPUTS = "inputs"
 """The contender's name in the row of a case whose input tensors could not be made."""
 PEERS = ("eager", "inductor", "inductor_tuned", "liger", "aiter", "flashinfer", "vllm")
 ATTENTION_PEERS = ("flash", "flash_packed", "cudnn")
+LINEAR_PEERS = ("blas",)
+MODEL_PEERS = PEERS[:3]
 _VERSION = 1
 
 
@@ -44,7 +46,7 @@ class Measurement(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     workspace_percent: float | None = None
     """The memory that our call allocates for partial sums, as a percentage of x's size."""
     error: float | None = None
-    """For attention: the norm of the error over that of the float64 result, on a sample."""
+    """The norm of the error over that of the result: for attention in float64, and for a model eager's."""
 
     @property
     def case(self) -> tuple[str, str, str, str]:

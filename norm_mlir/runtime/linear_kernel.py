@@ -7,7 +7,7 @@ from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.ops import MAX_FEATURES
 from norm_mlir.dialect.types import format_shape
 from norm_mlir.lowering.abi import MAX_ROWS
-from norm_mlir.passes.linear_program import LinearProgram, Side, read_linears
+from norm_mlir.passes.linear_program import LinearProgram, read_linears
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.linear import rows_of_tile
 from norm_mlir.passes.schedule.record import MAX_ACCESS
@@ -20,16 +20,11 @@ class JitLinear(TileKernel):
     program: LinearProgram
     _read = staticmethod(read_linears)
 
-    def _sides(self, shapes: Sequence[Sizes]) -> list[tuple[Side, Sizes]]:
-        """Returns each row program with the shape of its rows."""
-        x, epilogues = shapes[self.x], self.program.epilogues
-        return [(self.program.prologue, x), *((s, (*x[:-1], shapes[s.weights[0]][0])) for s in epilogues)]
-
     def check(self, shapes: Sequence[Sizes], names: Sequence[str]) -> None:
         *leading, length = shapes[self.x]
         if (rows := math.prod(leading)) > MAX_ROWS // 2:
             raise NormError(f"{names[self.x]} has {rows} rows, but the limit is {MAX_ROWS // 2}")
-        for side, whole in self._sides(shapes):
+        for side, whole in self.program.sides(shapes):
             giver = names[side.weights[0] if side.weights else self.x]
             if not 1 <= whole[-1] <= MAX_FEATURES:
                 sizes = "rows" if side.weights else "columns"
@@ -47,8 +42,7 @@ class JitLinear(TileKernel):
         return 0
 
     def result_shapes(self, shapes: Sequence[Sizes], slices: int) -> list[Sizes]:
-        wholes = {position: whole for side, whole in self._sides(shapes) for position in side.outputs}
-        return [(*wholes[i][:-1], type_.shape[-1] or wholes[i][-1]) for i, type_ in enumerate(self.outputs)]
+        return self.program.result_shapes(shapes)
 
     def is_idle(self, inputs: Sequence[View], outputs: Sequence[View]) -> bool:
         return 0 in inputs[self.x].shape
@@ -59,5 +53,5 @@ class JitLinear(TileKernel):
         return ScheduleOptions(target.name, MAX_ACCESS, length, tuning, rows_of_tile(rows, target))
 
     def _work(self, shapes: Sequence[Sizes]) -> int:
-        columns = sum(shapes[i][0] for side in self.program.epilogues for i in side.weights)
+        columns = sum(shapes[i][0] for i in self.program.weights)
         return math.prod(shapes[self.x]) * columns

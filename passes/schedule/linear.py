@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.sizes import ceil_div, power_of_two, round_up
-from norm_mlir.dialect.types import Shape
 from norm_mlir.passes.linear_program import LinearProgram
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.linear_record import LinearSchedule
@@ -43,11 +42,11 @@ def shared_layout(program: LinearProgram, schedule: LinearSchedule) -> SharedLay
     return SharedLayout(pitch // _HALF, statistics, size)
 
 
-def count_tiles(program: LinearProgram, shapes: Sequence[Shape], schedule: LinearSchedule) -> int:
+def count_tiles(program: LinearProgram, shapes: Sequence[tuple[int, ...]], schedule: LinearSchedule) -> int:
     """Returns the number of workgroups, given the shapes of a call's inputs."""
-    rows = math.prod(size or 0 for size in shapes[program.operands["x"]][:-1])
-    columns = sum(ceil_div(width or 0, schedule.tile_columns) for width in program.widths(shapes))
-    return ceil_div(rows, schedule.tile_rows) * columns
+    x, *results = (whole for _, whole in program.sides(shapes))
+    columns = sum(ceil_div(result[-1], schedule.tile_columns) for result in results)
+    return ceil_div(math.prod(x[:-1]), schedule.tile_rows) * columns
 
 
 def linear_key(program: LinearProgram) -> str:

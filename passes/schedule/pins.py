@@ -21,7 +21,7 @@ Pins = Mapping[str, Any]
 """Values for some of the fields of a `Schedule`, by name."""
 
 
-def _pinnable(record: type[KernelSchedule]) -> dict[str, type]:
+def pinnable(record: type[KernelSchedule]) -> dict[str, type]:
     # Lengths and the first two are facts about the call. The accuracy of a long row rests on wide_sums.
     fields = typing.get_type_hints(record).items()
     return {
@@ -29,7 +29,7 @@ def _pinnable(record: type[KernelSchedule]) -> dict[str, type]:
     }
 
 
-ROW_PINS, ATTENTION_PINS, LINEAR_PINS = map(_pinnable, (Schedule, AttentionSchedule, LinearSchedule))
+ROW_PINS, ATTENTION_PINS, LINEAR_PINS = map(pinnable, (Schedule, AttentionSchedule, LinearSchedule))
 PINNABLE = ROW_PINS | ATTENTION_PINS | LINEAR_PINS
 LARGE_BATCH = 4096
 """Enough rows to fill any chip. Larger batches, and those of unknown size, count as this."""

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from norm_mlir._measure.attention_cases import AttentionCase
 from norm_mlir._measure.cases import AnyCase, Case
-from norm_mlir._measure.report import COPY, INPUTS, OURS, PREALLOCATED, BenchReport, Measurement
-from norm_mlir._measure.timed import attention, paged_cache
+from norm_mlir._measure.linear_cases import LinearCase
+from norm_mlir._measure.model_cases import ModelCase
+from norm_mlir._measure.report import COPY, INPUTS, LINEAR_PEERS, OURS, PREALLOCATED, BenchReport, Measurement
+from norm_mlir._measure.timed import attention, linear, paged_cache
 from norm_mlir._measure.timed.ceiling import copy_of, streaming_rates
 from norm_mlir._measure.timed.failures import FailureLog, reason
 from norm_mlir._measure.timed.inputs import AnySample, inputs_of
@@ -54,16 +55,17 @@ class Bench:
         step: Callable[[str], AbstractContextManager[None]],
     ) -> None:
         """`step` is entered, with a description, around each part of a case that can take long."""
-        self._target, self._rounds, self._tuning, self._step = target, rounds, tuning, step
+        self._target, self._rounds, self._tuning, self.step = target, rounds, tuning, step
         self.culprit: str | None = None
         """The contender that broke the device, after which no case can run."""
-        self._watch = watch = Stopwatch(target)
+        self.watch = watch = Stopwatch(target)
         self._peers: dict[str, Peer] = {}
         self._attention_peers = {
             name: peer
             for name, peer in attention.PEERS.items()
             if name in peers and (watch.is_gpu or name != "cudnn")
         }
+        self._linear_peers = [name for name in LINEAR_PEERS if name in peers]
         absent = {}
         for name in (name for name in peers if name in LOADERS):
             if not (watch.is_gpu or name in ON_CPU):
@@ -87,12 +89,22 @@ class Bench:
 
     def measure(self, case: AnyCase) -> list[Measurement]:
         """Measures each contender that has this kernel, adds the rows to the report, and returns them."""
+        log = FailureLog(self.watch)
+        return self.time(case, log, *self._prepare(case, log))
+
+    def time(
+        self,
+        case: AnyCase | ModelCase,
+        log: FailureLog,
+        timers: dict[str, Timer],
+        firsts: dict[str, Call],
+        errors: dict[str, float],
+    ) -> list[Measurement]:
+        """Times the contenders that have been checked, given the device timer and one call of each."""
         row = partial(Measurement, case.suite, case.name, case.size, case.element.name)
-        log = FailureLog(self._watch)
-        timers, firsts, errors = self._prepare(case, log)
-        with self._step(f"timing {case.title}"):
+        with self.step(f"timing {case.title}"):
             device = log.times(timers, self._rounds)
-            timers = {name: self._watch.wall_timer(firsts[name], time) for name, (time, _) in device.items()}
+            timers = {name: self.watch.wall_timer(firsts[name], time) for name, (time, _) in device.items()}
             wall = log.times(timers, self._rounds)
         device = {name: figures for name, figures in device.items() if name not in log.failures}
         rates = {name: case.bytes_moved / time / 1e3 for name, (time, _) in device.items()}
@@ -130,17 +142,17 @@ class Bench:
         self, case: AnyCase, log: FailureLog
     ) -> tuple[dict[str, Timer], dict[str, Call], dict[str, float]]:
         """Checks each contender. Returns a device timer, one call and perhaps the error of each right one."""
-        watch, moved = self._watch, case.bytes_moved
+        watch, moved = self.watch, case.bytes_moved
         timers: dict[str, Timer] = {}
         firsts: dict[str, Call] = {}
         contenders, errors = {}, {}
-        with self._step(f"making the inputs of {case.title}"), log.attributed_to(INPUTS):
+        with self.step(f"making the inputs of {case.title}"), log.attributed_to(INPUTS):
             sets, sample = inputs_of(case, watch)
             contenders = self._contenders(case, sample)
         for name, (prepare, fault) in contenders.items():
             if log.culprit:
                 break
-            with self._step(f"compiling and checking {name} for {case.title}"), log.attributed_to(name):
+            with self.step(f"compiling and checking {name} for {case.title}"), log.attributed_to(name):
                 if bind := prepare():
                     calls = list(map(bind, sets))
                     if found := fault(calls[0]()):
@@ -153,7 +165,7 @@ class Bench:
 
     def _contenders(self, case: AnyCase, sample: AnySample) -> dict[str, _Contender]:
         found: dict[str, _Contender] = {OURS: (partial(self._ours, case), sample.fault)}
-        if not self._watch.is_gpu:  # There, the page faults of a fresh result can outweigh the kernel.
+        if not self.watch.is_gpu:  # There, the page faults of a fresh result can outweigh the kernel.
             if isinstance(case, Case) and not (case.variant and case.variant.rope):
                 found[PREALLOCATED] = partial(self._preallocated, case), sample.fault
             found[COPY] = lambda: lambda _: copy_of(case.bytes_moved), lambda _: ""
@@ -161,6 +173,8 @@ class Bench:
             return found | {
                 n: (partial(_peer, peer, case), sample.peer_fault) for n, peer in self._peers.items()
             }
+        if isinstance(case, LinearCase):
+            return found | {n: (partial(linear.blas, case), sample.peer_fault) for n in self._linear_peers}
         return found | {
             n: (partial(peer, case), sample.peer_fault) for n, peer in self._attention_peers.items()
         }
@@ -179,7 +193,7 @@ class Bench:
                     "it runs only on this machine's target, and takes a tuning by NORM_TUNING_FILE"
                 )
             return partial(paged_cache.with_cache, partial(paged_cache.ours, variant))
-        if isinstance(case, AttentionCase) and is_usual:
+        if not isinstance(case, Case) and is_usual:
             return lambda operands: partial(launch, case.text, operands)
         if variant and is_usual:
             is_other = variant.group or variant.rope or variant.post_norm or variant.backward

@@ -12,7 +12,7 @@ from norm_mlir.lowering.pipeline.stages import mlir_stages
 from norm_mlir.passes.kernels import kernels
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule import ScheduleOptions, choose
-from norm_mlir.passes.schedule.pins import ATTENTION_PINS, ROW_PINS, Entry, Pins, Tuning, kernel_key
+from norm_mlir.passes.schedule.pins import ROW_PINS, Entry, Pins, Tuning, kernel_key, pinnable
 from norm_mlir.passes.schedule.record import MAX_ACCESS, KernelSchedule, Schedule
 from norm_mlir.passes.targets import Target
 from norm_mlir.passes.targets.records import CACHE_HINTS, MAX_BLOCK
@@ -25,8 +25,7 @@ _MOST_HELD = 128
 
 
 def pins_of(schedule: KernelSchedule, names: Iterable[str] | None = None) -> Pins:
-    every = ROW_PINS if isinstance(schedule, Schedule) else ATTENTION_PINS
-    return {name: getattr(schedule, name) for name in (every if names is None else names)}
+    return {name: getattr(schedule, name) for name in (pinnable(type(schedule)) if names is None else names)}
 
 
 def pinning(schedule: KernelSchedule, key: str | None = None) -> Tuning:
