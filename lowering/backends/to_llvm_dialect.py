@@ -3,16 +3,16 @@
 from collections.abc import Callable, Collection
 
 from norm_mlir.dialect.bindings import ir
-from norm_mlir.dialect.rewriting import walk
+from norm_mlir.dialect.rewriting import symbol_of, walk
 from norm_mlir.dialect.types import Element
-from norm_mlir.dialect.values import Value
+from norm_mlir.dialect.values import Value, integer_attribute
 from norm_mlir.lowering.backends.joint_entry import add_entries
 from norm_mlir.lowering.expand.elementary import lower_elementary
 from norm_mlir.lowering.expand.packing import Convert, low_bytes, lower_int8, lower_minifloats
 from norm_mlir.lowering.expand.widening import Widen, lower_widenings, widen_int8
 from norm_mlir.lowering.kernel_module import functions_of
 from norm_mlir.passes.base import run_upstream
-from norm_mlir.passes.schedule.record import SCHEDULE
+from norm_mlir.passes.schedule.record import MAX_ACCESS, SCHEDULE
 
 
 def expand_arithmetic(
@@ -42,4 +42,13 @@ def convert_to_llvm(module: ir.OpView, *target_passes: str) -> None:
     first = ("cse", "convert-scf-to-cf", "convert-arith-to-llvm")
     last = ("convert-vector-to-llvm", "convert-to-llvm", "reconcile-unrealized-casts")
     run_upstream(",".join((*first, *target_passes, *last)), module)
+    _declare_dynamic_memory(module)
     add_entries(module)
+
+
+def _declare_dynamic_memory(module: ir.OpView) -> None:
+    """Makes dynamic shared memory external. MLIR defines it as empty, so that any access is out of bounds."""
+    for op in walk(module, "llvm.mlir.global"):
+        if symbol_of(op).startswith("__dynamic_shmem"):
+            op.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<external>")
+            op.attributes["alignment"] = integer_attribute(MAX_ACCESS)
