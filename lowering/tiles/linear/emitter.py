@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 
 from norm_mlir.dialect.bindings import gpu, ir, memref
-from norm_mlir.dialect.values import Value, f32, fma, index, select, when
+from norm_mlir.dialect.values import Value, constant, f32, fma, index, integer, select, when
 from norm_mlir.lowering.tiles.interface import LinearInterface
 from norm_mlir.lowering.tiles.linear.prologue import Prologue, run_width
 from norm_mlir.lowering.tiles.memory import EARLY, Memory, Tensors, Workgroup
@@ -175,8 +175,9 @@ class _Emitter:
             for slot in range(len(sums))
         ]
         for buffer, total in zip(buffers, sums):
-            starts = wide(group.wave * size + rows * schedule.tile_columns)
-            buffer.store_rows(starts, total, rows < self._count)
+            # Spare rows store what they repeat. Given a branch, LLVM would sink the last products into it.
+            starts = wide(group.wave * size + rows % schedule.tile_rows * schedule.tile_columns)
+            buffer.store_rows(starts, total, constant(-1, integer(1)))
         group.barrier()
         for number, (first, end) in enumerate(itertools.pairwise(self._bounds)):
             with when((self._tile >= first) & (self._tile < end)):
