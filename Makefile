@@ -9,6 +9,7 @@ INSTALLED := $(VENV)/.installed
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
+	$(BIN)/python examples/decoder_layer.py
 
 test: lint lit
 	$(BIN)/pytest -n auto --dist loadfile -q -m "not slow and not hub"

@@ -103,15 +103,13 @@ def inputs_for(sizes: Sizes, batch: int, new: int, context: int) -> tuple[object
     return tokens, positions, angles.cos().bfloat16(), angles.sin().bfloat16(), cache
 
 
-def variants(model: Llama, inputs: tuple[object, ...]) -> dict[str, Call]:
+def variants(model: Llama, inputs: tuple[object, ...], take: str) -> dict[str, Call]:
     """Compiles the model, and checks each variant's result and that ours ran every norm."""
     expected = model(*inputs).float()
     calls: dict[str, Call] = {"eager": lambda: model(*inputs)}
-    for backend in ("inductor", "norm"):
-        start, compiled = (
-            time.perf_counter(),
-            torch.compile(model, backend=backend, dynamic=False, fullgraph=True),
-        )
+    for backend, options in (("inductor", None), ("norm", {"norm.take": take})):
+        start = time.perf_counter()
+        compiled = torch.compile(model, backend=backend, options=options, dynamic=False, fullgraph=True)
         with norm_mlir.record_launches() as launches:
             error = ((compiled(*inputs) - expected).norm() / expected.norm()).item()
         seconds = time.perf_counter() - start
@@ -166,6 +164,7 @@ def parse_options() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"], help="the CPU has no graphs")
+    parser.add_argument("--take", default="all", choices=["norms", "rows", "all"], help="as norm.take")
     for name, default, meaning in (
         ("layers", 4, "Llama-3-8B has 32"),
         ("hidden", 4096, "the row length"),
@@ -202,7 +201,7 @@ def main() -> None:
         torch.compiler.reset()  # Or each call would first fail the guards of the other phase.
         with torch.device(options.device):
             inputs = inputs_for(sizes, options.batch, new, options.context)
-        calls = variants(model, inputs)
+        calls = variants(model, inputs, options.take)
         compare("without CUDA graphs", calls, options, wait)
         if on_gpu:
             compare("with CUDA graphs", {name: captured(call) for name, call in calls.items()}, options, wait)

@@ -34,7 +34,7 @@ class Layer:
 
     def argument(self, shape, element=None, declared=None, scale=1.0, mean=0.0):
         element = element or self.element
-        values = self._random.standard_normal(shape) * scale + mean
+        values = np.asarray(self._random.standard_normal(shape) * scale + mean)
         self.arrays.append(
             (np.clip(values * 40, -128, 127) if element is I8 else values).astype(element.dtype)
         )

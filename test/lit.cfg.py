@@ -20,7 +20,6 @@ config.environment["NORM_CACHE_SIZE"] = "0"  # The user's cache is neither read 
 config.substitutions += [
     ("%variants", os.path.join(config.test_source_root, "inputs", "variants.mlir")),
     ("%attention", os.path.join(config.test_source_root, "inputs", "attention.mlir")),
-    ("%linear", os.path.join(config.test_source_root, "inputs", "linear.mlir")),
     # Unlike `not`, this insists on the status 1, which a crash would not give.
     ("%fails", """sh -c '"$@"; test $? -eq 1' fails"""),
 ]

@@ -1,4 +1,4 @@
-"""Changes real norms, quantisers and rotary embeddings by one op, and compares compiled with eager PyTorch.
+"""Changes real norms, quantisers, ropes and products by one op, and compares compiled with eager PyTorch.
 
     python test/mutation/mutation.py --minutes 10 --seed 0 [--device cuda] [--backend norm]
 
@@ -24,7 +24,7 @@ from random import Random
 import torch
 from mutation_edits import EDITS
 from mutation_oracle import difference, noisy_runs, sharing
-from mutation_spellings import OVERFLOW_TO_NAN, SPELLINGS, WITHOUT_NORM, N
+from mutation_spellings import OVERFLOW_TO_NAN, PRODUCTS, SPELLINGS, WITHOUT_NORM, N
 from torch import fx
 from torch.fx.passes.shape_prop import ShapeProp
 
@@ -54,6 +54,7 @@ class Mutant:
     def inputs(self, values):
         generator, random = torch.Generator().manual_seed(self.seed), Random(self.seed)
         shapes = {"w": (N,), "b": (N,), "cos": self.shape[-2:], "sin": self.shape[-2:], "s": ()}
+        shapes |= {"m": (N, N), "u": (N, N)}
         names = inspect.signature(self.spelling).parameters
         tensors = {name: torch.randn(shapes.get(name, self.shape), generator=generator) for name in names}
         if "s" in tensors:
@@ -78,11 +79,11 @@ class Mutant:
         ]
 
 
-def make_mutant(seed, device, edits=1):
+def make_mutant(seed, device, edits=1, spellings=SPELLINGS):
     random = Random(seed)
     mutant = Mutant(
         seed,
-        random.choice(SPELLINGS),
+        random.choice(spellings),
         device,
         random.choice((torch.float32, torch.float32, torch.bfloat16, torch.float16)),
         random.choice(((2, 4, N), (2, 4, N), (1, N, N))),
@@ -90,6 +91,9 @@ def make_mutant(seed, device, edits=1):
         dynamic=random.random() < 0.08,
     )
     mutant.trains &= not mutant.spelling.__name__.startswith(("int8", "fp8"))
+    if mutant.spelling in PRODUCTS:
+        mutant.shape, mutant.dtype = (2, 4, N), random.choice((torch.bfloat16, torch.float16))
+        mutant.trains = False
     while True:
         with suppress(Exception):  # The edit found no place, or PyTorch refuses the program.
             module = fx.symbolic_trace(mutant.spelling)
@@ -139,6 +143,8 @@ def check(mutant, backend):
     torch._dynamo.reset_code(mutant.module.forward.__code__)
     takes_rows = isinstance(backend, str) and (mutant.spelling in WITHOUT_NORM or mutant.seed % 2)
     options = {"norm.take": "rows"} if takes_rows else None
+    if isinstance(backend, str) and mutant.spelling in PRODUCTS:
+        options = {"norm.take": "all"}
     compiled = torch.compile(mutant.module.forward, backend=backend, dynamic=mutant.dynamic, options=options)
     peers = noisy_runs(mutant.module)
     if backend == "norm":  # Inductor compiles the ops outside our kernels, and drops their roundings.
@@ -153,13 +159,13 @@ def check(mutant, backend):
     return bool(launches), found
 
 
-def search(seeds, device="cpu", backend="norm_eager", report=print, edits=1):
+def search(seeds, device="cpu", backend="norm_eager", report=print, edits=1, spellings=SPELLINGS):
     """Checks a mutant for each seed, reports each finding, and returns the counts."""
     counts = Counter(mutants=0, ran_kernels=0, ran_kernels_in_training=0, findings=0)
     for seed in seeds:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            mutant = make_mutant(seed, device, edits)
+            mutant = make_mutant(seed, device, edits, spellings)
         ran, found = check(mutant, backend)
         counts.update(
             mutants=1,
@@ -180,6 +186,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of the first mutant")
     parser.add_argument("--count", type=int, help="stop after this many mutants")
     parser.add_argument("--edits", type=int, default=1, help="how many ops of each mutant are changed")
+    parser.add_argument("--products", action="store_true", help="start only from linear layers")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--backend", default="norm_eager", choices=("norm_eager", "norm"))
     options = parser.parse_args()
@@ -189,7 +196,14 @@ def main():
     seeds = itertools.islice(itertools.count(options.seed), options.count)
     seeds = itertools.takewhile(lambda _: time.process_time() - start < 60 * options.minutes, seeds)
     seeds = itertools.takewhile(lambda _: not interrupted.is_set(), seeds)
-    counts = search(seeds, options.device, options.backend, partial(print, flush=True), options.edits)
+    counts = search(
+        seeds,
+        options.device,
+        options.backend,
+        partial(print, flush=True),
+        options.edits,
+        PRODUCTS if options.products else SPELLINGS,
+    )
     print(", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items()), end="")
     print(f", in {(time.process_time() - start) / 60:.1f} CPU minutes")
     return int(counts["findings"] > 0)

@@ -18,7 +18,7 @@ _ARITHMETIC = {
     *("add", "sub", "mul", "truediv", "pow", "square", "sqrt", "rsqrt", "reciprocal", "linalg_vector_norm"),
     *_REDUCTIONS,
 }
-_FUNCTIONS = ("exp", "log", "tanh", "sigmoid", "silu", "gelu")
+_FUNCTIONS = ("exp", "log", "tanh", "sigmoid", "silu", "gelu", "linear", "matmul")
 
 
 class Noisy(fx.Interpreter):
@@ -62,6 +62,9 @@ class Noisy(fx.Interpreter):
                 squares = first.detach().double().square().sum(-1, keepdim=True)
                 inside = torch.where(squares.isfinite() & (squares > 2.0**127), torch.inf, inside)
             result = inside.to(result.dtype)
+        elif name == "_scaled_mm":
+            rows = self.shaken(first.float()) @ others[0].float() * others[1] * others[2]
+            result = rows.to(result.dtype)
         elif name in ("pow", "square") and self.sign < 0 and result.dtype == torch.float32:
             overflows = first.isfinite() & result.isinf()  # Autograd then multiplies infinity by zero.
             tamed = self.shaken(again(torch.where(overflows, 1, first), *others))

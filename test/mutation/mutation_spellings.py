@@ -1,7 +1,7 @@
 """Norms, quantisers and rotary embeddings as models write them, for the mutation test to start from.
 
 A parameter's name gives its tensor: x, r and z are activations, w and b have one value for each column,
-cos and sin one for each position and column, and s is an f32 tensor with no axes.
+cos and sin one for each position and column, s is an f32 tensor with no axes, and m and u are square weights.
 """
 
 import torch
@@ -204,10 +204,35 @@ def rope_on_a_part(x, w, cos, sin):
     return torch.cat((torch.stack((a * c - b * s, b * c + a * s), -1).flatten(-2), q[..., 8:]), -1)
 
 
+def projected(x, r, w, m, u, b):
+    total = r + F.linear(x, m, b)
+    return F.linear(llama(total, w), u), total
+
+
+def gated_mlp(x, w, m, u):
+    y = llama(x, w)
+    return F.silu(y @ m.t()) * F.linear(y, u)
+
+
+def packed_gate(x, m, b):
+    both = F.linear(x, m, b)
+    return F.gelu(both[..., : N // 2]) * both[..., N // 2 :]
+
+
+def int8_weight(x, m, w):
+    return F.linear(x, int8(m * 30).to(x.dtype)) * w
+
+
+def fp8_product(x, m, s):
+    return torch._scaled_mm(fp8(x).flatten(0, 1), fp8(m).t(), s, s * 2, out_dtype=torch.bfloat16)
+
+
+PRODUCTS = (projected, gated_mlp, packed_gate, int8_weight, fp8_product)
+"""These are raised only under `norm.take = "all"`, in 16 bits."""
 WITHOUT_NORM = (clamped_swiglu, leaky_gate, rope_of_halves)
 """These are raised only under `norm.take = "rows"`."""
 SPELLINGS = [
-    *(l2_with_floor, l2_under_root, rope_on_a_part, *WITHOUT_NORM),
+    *(l2_with_floor, l2_under_root, rope_on_a_part, *WITHOUT_NORM, *PRODUCTS),
     *(llama, gemma, pre_norm, scaled_residual, sum_of_squares, scaled_terms, two_norm, gated, adaln),
     *(built_in_layer_norm, cohere, bert, from_variance, one_pass_variance, rope, rope_interleaved),
     *(int8_per_token, int8_by_inverse, int8_smoothed, int8_unless_positive, int8_static),

@@ -211,6 +211,19 @@ def inference(mesh):
         rms_norm(*placed, out=placed[0])
 
 
+@scenario
+def each_rank_runs_its_shard_of_a_linear_layer(mesh):
+    whole_block = Block(SpeltOut, nn.LayerNorm).bfloat16().requires_grad_(False)
+    plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+    block, x = parallelize_module(copy.deepcopy(whole_block), mesh, plan), randn(2, WIDTH).bfloat16()
+    with torch.no_grad(), record_launches() as launches:
+        found = torch.compile(block, backend="norm_eager", options={"norm.take": "all"}, fullgraph=True)(x)
+    products = [launch for launch in launches if "linear" in launch.kernel]
+    shards = [each.weight.to_local().data_ptr() for each in (block.up, block.down)]
+    assert all(shard in launch.arguments for shard, launch in zip(shards, products, strict=True))
+    assert_close(found, whole_block(x), atol=0.05, rtol=0.02)
+
+
 def work(rank, folder):
     """Leaves a file for each scenario that passed. After a failure the two are out of step, so it stops."""
     store = dist.FileStore(str(folder / "store"), 2)

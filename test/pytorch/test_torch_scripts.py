@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import transformers
 
 ROOT = Path(__file__).parents[2]
 
@@ -20,7 +21,16 @@ def test_benchmark():
     sizes = "--layers 1 --hidden 64 --intermediate 96 --heads 4 --kv-heads 2 --vocabulary 128 --context 8"
     output = output_of("benchmarks/llama.py", "--device=cpu", "--repeats=3", "--sample-ms=5", *sizes.split())
     assert re.findall(r"(\w+) +[\d.]+ \(.* of Inductor's time", output) == 2 * ["eager", "inductor", "norm"]
-    assert re.findall(r"(\d+) launches of ours", output) == 2 * ["0", "3"]
+    # Six for the layer, and one for the output head. The prefill is short enough to be ours too.
+    assert re.findall(r"(\d+) launches of ours", output) == 2 * ["0", "7"]
+
+
+@pytest.mark.slow
+def test_generation_benchmark(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 99}
+    transformers.LlamaConfig(**sizes, num_hidden_layers=1).save_pretrained(tmp_path)
+    output = output_of("benchmarks/generate.py", tmp_path, "--device=cpu", "--tokens=40", "--repeats=1")
+    assert re.findall(r"(\w+) +-?[\d.]+ tokens a second", output) == ["eager", "inductor", "norm"]
 
 
 @pytest.mark.slow

@@ -82,7 +82,7 @@ class _Step:
             raise NormError(f"{case.model} has sliding or recurrent layers, whose caches cannot be rewound")
         self._start = case.context - _SPARE_TOKENS
         self()
-        caches = [each.normal_() for layer in self._layers for each in (layer.keys, layer.values)]
+        caches = [getattr(layer, name).normal_() for layer in self._layers for name in ("keys", "values")]
         weights = [each for name, each in self._model.state_dict().items() if "embed" not in name]
         self.bytes_moved = sum(each.nbytes for each in (*weights, *caches))
 

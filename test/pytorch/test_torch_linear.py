@@ -1,0 +1,282 @@
+"""Under `norm.take = "all"`, the backends take products of few rows, and a decoder layer is all ours."""
+
+import re
+import warnings
+from collections import Counter
+
+import pytest
+import torch
+import transformers as tf
+from torch.nn import functional as F
+from torch.profiler import profile
+from torch_harness import error, on_each_device, randn, spelt_out, with_each_backend_slowly
+
+import norm_mlir
+from norm_mlir.torch import import_model
+
+BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+ALL = {"norm.take": "all"}
+SLOW = pytest.mark.slow
+PRODUCTS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::_scaled_mm", "aten::_int_mm"}
+
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+
+
+def launched(function, *arguments, **keywords):
+    """Returns a call's result, and the ops of each of our launches, of which a CPU records several shares."""
+    with norm_mlir.record_launches() as launches, torch.no_grad():
+        result = function(*arguments, **keywords)
+    firsts = [each for n, each in enumerate(launches) if not n or each.kernel != launches[n - 1].kernel]
+    return result, [re.sub(r"_kernel(_\d+)?|_rows|_splits", "", each.kernel) for each in firsts]
+
+
+def compiled(function, backend="norm_eager", **options):
+    return torch.compile(function, backend=backend, options=ALL, fullgraph=True, **options)
+
+
+def per_row(x, dtype, largest):
+    scale = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-6) / largest
+    scaled = x.float() / scale
+    return (scaled.round() if dtype is torch.int8 else scaled).clamp(-largest, largest).to(dtype), scale
+
+
+def fp8_layer(x, w, u, b, g):
+    (codes, scale), (weight, scales) = per_row(spelt_out(x, g), FP8, 448), w
+    rows = codes.flatten(0, 1), weight.t(), scale.flatten(0, 1), scales.t()
+    return torch._scaled_mm(*rows, bias=b, out_dtype=BF16)
+
+
+def int8_layer(x, w, u, b, g):
+    (codes, scale), (weight, scales) = per_row(x, torch.int8, 127), w
+    sums = torch._int_mm(codes.flatten(0, 1), weight.t()).view(*x.shape[:-1], -1)
+    return (sums * scale * scales.flatten()).to(BF16) + b
+
+
+def packed(x, w, u, b, g):
+    gate, up = F.linear(spelt_out(x, g), w, b).chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def parallel_block(x, w, u, b, g):
+    y = F.layer_norm(x, (64,), g, g)
+    return x + F.linear(F.gelu(F.linear(y, w)), u) + F.linear(y, u)
+
+
+SPELLINGS = {
+    "linear": (lambda x, w, u, b, g: F.linear(x, w), ["linear"]),
+    "bias": (lambda x, w, u, b, g: F.linear(x, w, b), ["linear"]),
+    "matmul": (lambda x, w, u, b, g: x @ w.T, ["linear"]),
+    "unfolded": (lambda x, w, u, b, g: x.transpose(0, 1) @ w.T, ["linear"]),
+    "addmm": (lambda x, w, u, b, g: torch.addmm(x[1], x[0], w.t()), ["linear"]),
+    "activation": (lambda x, w, u, b, g: F.gelu(F.linear(x, w) + b), ["linear"]),
+    "siblings": (lambda x, w, u, b, g: (F.linear(x, w), F.linear(x, u[:20])), ["linear_linear"]),
+    "chain": (lambda x, w, u, b, g: F.linear(F.linear(x, w), u), ["linear"]),
+    "head": (lambda x, w, u, b, g: F.linear(spelt_out(x[:, -1], g), w).float(), ["rmsnorm_linear"]),
+    "kept": (lambda x, w, u, b, g: (y := spelt_out(x, g), F.linear(y, w)), ["rmsnorm_linear"]),
+    "gated": (lambda x, w, u, b, g: F.silu(F.linear(x, w)) * F.linear(x, u), ["linear_linear"]),
+    "packed": (packed, ["rmsnorm_linear_linear"]),
+    "residual": (
+        lambda x, w, u, b, g: (h := x + F.linear(x, w)) + F.linear(spelt_out(h, g), u),
+        ["linear_add", "rmsnorm_linear"],
+    ),
+    "int8_weight": (
+        lambda x, w, u, b, g: F.linear(x, w[0].to(x.dtype)) * w[1].flatten().to(BF16),
+        ["linear"],
+    ),
+    "int8_layer": (int8_layer, ["quant_linear"]),
+    "fp8_layer": (fp8_layer, ["rmsnorm_quant_linear"]),
+    "parallel_block": (parallel_block, None),
+}
+
+
+def operands(name, device):
+    x, b, g = (randn(*shape, dtype=BF16, device=device) for shape in ((2, 2, 64), (64,), (64,)))
+    w, u = randn(2, 64, 64, dtype=BF16, device=device) / 8
+    if name.startswith(("int8", "fp8")):
+        w = per_row(w, *((FP8, 448) if name == "fp8_layer" else (torch.int8, 127)))
+    return x, w, u, b, g
+
+
+@on_each_device
+@with_each_backend_slowly
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_spellings(name, backend, device):
+    (function, kernels), given = SPELLINGS[name], operands(name, device)
+    ours = compiled(function, backend)
+    found, names = launched(ours, *given)
+    assert names == (kernels or names)
+    with profile() as trace, torch.no_grad():
+        ours(*given)
+    assert not PRODUCTS & {event.name for event in trace.events()}
+    if name == "int8_layer" and device == "cuda":  # cuBLAS takes no so few rows.
+        given = torch.utils._pytree.tree_map(torch.Tensor.cpu, given)
+    for result, expected in zip(
+        *map(torch.utils._pytree.tree_leaves, (found, function(*given))), strict=True
+    ):
+        assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
+        assert error(result.cpu(), expected.cpu()) < 4e-3
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x, w: F.linear(x.float() * 2, w.float()), "it multiplies torch.float32 by torch.bfloat16"),
+        (lambda x, w: x @ w, "does not lie in memory as N x K"),
+        (lambda x, w: F.linear(x.repeat(40, 1), w), "rows, for which the BLAS library is faster"),
+        (lambda x, w: torch.addmm(x, x, w.t(), alpha=2), "its alpha or beta is not 1"),
+        (lambda x, w: torch._int_mm(x.to(torch.int8), w.to(torch.int8).t()) % 3, "read as integers"),
+        (lambda x, w: F.linear(x[:0], w), "it is empty"),
+    ],
+)
+def test_what_is_left_has_its_reason(function, reason, capsys, monkeypatch):
+    monkeypatch.setenv("NORM_EXPLAIN", "1")
+    x, w = randn(2, 32, dtype=BF16), randn(32, 32, dtype=BF16)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", norm_mlir.torch.LeftToPyTorchWarning)
+        found, names = launched(compiled(function), x, w)
+    assert not names and torch.equal(found, function(x, w))
+    assert re.search(f"linear not raised: .*{reason}", capsys.readouterr().err)
+
+
+def test_a_layer_that_trains_stays_with_pytorch():
+    layer, x = torch.nn.Linear(32, 32, dtype=BF16), randn(2, 32, dtype=BF16)
+    with norm_mlir.record_launches() as launches:
+        compiled(layer)(x).sum().backward()
+    assert not launches and torch.equal(layer.weight.grad, x.sum(0).expand(32, 32))
+
+
+@with_each_backend_slowly
+def test_a_weight_that_changes_is_seen(backend):
+    layer, x = torch.nn.Linear(32, 32, bias=False, dtype=BF16), randn(1, 32, dtype=BF16)
+    ours = compiled(layer, backend)
+    first, _ = launched(ours, x)
+    layer.weight.data *= 2
+    second, names = launched(ours, x)
+    assert names == ["linear"] and torch.equal(second, first * 2)
+
+
+@with_each_backend_slowly
+def test_dynamic_shapes_compile_one_graph_for_few_rows_and_one_for_many(backend):
+    def block(x):
+        total = x + F.linear(F.silu(F.linear(y := spelt_out(x, g), w)) * F.linear(y, u), w)
+        return spelt_out(total, g)
+
+    _, w, u, _, g = operands("", "cpu")
+    for each in (w, u, g):
+        torch._dynamo.mark_static(each)
+    ours, graphs = compiled(block, backend, dynamic=True), torch._dynamo.utils.counters["stats"]
+    start = graphs["unique_graphs"]
+    for tokens in (3, 100, 4, 57, 2):
+        found, names = launched(ours, x := randn(2, tokens, 64, dtype=BF16))
+        assert error(found, block(x)) < 6e-3
+        assert (names == ["rmsnorm_linear_linear", "linear_add", "rmsnorm"]) == (tokens < 5)
+        assert any("linear" in name for name in names) == (tokens < 5)
+    assert graphs["unique_graphs"] - start == 2
+
+
+def tiny(family, device="cpu", layers=2):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = tf.AutoConfig.for_model(
+        family, **sizes, head_dim=16, num_hidden_layers=layers, vocab_size=100, pad_token_id=0
+    )
+    return tf.AutoModelForCausalLM.from_config(config, dtype=BF16).to(device).eval()
+
+
+def decode_step(model, function, batch):
+    tokens = torch.randint(100, (batch, 10), generator=torch.Generator().manual_seed(1)).to(model.device)
+    cache = tf.StaticCache(config=model.config, max_cache_len=16)
+    with torch.no_grad():
+        model(tokens[:, :-1], past_key_values=cache)
+    return launched(lambda: function(tokens[:, -1:], past_key_values=cache).logits)
+
+
+@on_each_device
+@with_each_backend_slowly
+@pytest.mark.parametrize(("family", "batch"), [("qwen3", 1), pytest.param("llama", 4, marks=SLOW)])
+def test_a_decoder_layer_is_at_most_seven_launches(family, batch, backend, device):
+    model = tiny(family, device)
+    found, names = decode_step(model, compiled(model, backend), batch)
+    assert error(found, decode_step(model, model, batch)[0]) < 0.02
+    qkv, heads, *rest = names[:6]
+    assert (qkv, heads.count("store")) == ("rmsnorm_linear_linear_linear", 2)
+    assert rest == ["attention", "linear_add", "rmsnorm_linear_linear", "linear_add"]
+    assert [name.removesuffix("_add") for name in names[6:]] == [
+        *(name.removesuffix("_add") for name in names[:6]),
+        "rmsnorm_linear",
+    ]
+
+
+@SLOW
+@pytest.mark.parametrize(
+    "family",
+    ["mistral", "qwen2", "gemma", "gemma2", "gemma3_text", "phi3", "olmo2", "cohere", "granite", "stablelm"],
+)
+def test_other_families_leave_no_product_to_pytorch(family):
+    model = tiny(family)
+    found, names = decode_step(model, compiled(model), 2)
+    assert error(found, decode_step(model, model, 2)[0]) < 0.03
+    weights = sum(isinstance(module, torch.nn.Linear) for module in model.modules())
+    assert sum(Counter(name.split("_"))["linear"] for name in names) >= weights
+
+
+@SLOW
+@on_each_device
+def test_generate_with_a_static_cache_and_graphs(device):
+    model, prompt = tiny("llama", device), torch.randint(100, (1, 20), device=device)
+    settings = {"cache_implementation": "static", "do_sample": False, "disable_compile": True}
+    settings |= {
+        "min_new_tokens": 6,
+        "max_new_tokens": 6,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    expected, eager = model.generate(prompt, **settings), model.forward
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NORM_TAKE", "all")
+        ours = torch.compile(eager, backend="norm", mode="reduce-overhead", fullgraph=True)
+        model.forward = lambda input_ids, **others: (ours if input_ids.shape[1] == 1 else eager)(
+            input_ids, **others
+        )
+        found, names = launched(model.generate, prompt, **settings)
+    assert "linear_add" in names and error(found.logits[1], expected.logits[1]) < 0.02
+
+
+@SLOW
+@pytest.mark.hub
+@on_each_device
+def test_real_weights_stay_as_close_to_f32_as_eager_does(device):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    exact, model = (
+        tf.AutoModelForCausalLM.from_pretrained(name, dtype=t).to(device) for t in (torch.float32, BF16)
+    )
+    prompt = tf.AutoTokenizer.from_pretrained(name)(
+        "Once upon a time, in a village", return_tensors="pt"
+    ).input_ids
+    tokens = exact.generate(prompt.to(device), min_new_tokens=32, max_new_tokens=32, do_sample=False)
+
+    def logits(base, function):
+        cache = tf.StaticCache(config=base.config, max_cache_len=64)
+        base(tokens[:, :-32], past_key_values=cache)
+        return torch.cat(
+            [function(token, past_key_values=cache).logits for token in tokens[:, -32:].split(1, 1)]
+        )
+
+    (expected, _), (eager, _) = launched(logits, exact, exact), launched(logits, model, model)
+    found, names = launched(logits, model, compiled(model))
+    print(f"error against f32: ours {error(found, expected):.3e}, eager {error(eager, expected):.3e}")
+    assert len(names) == 32 * (6 * 30 + 1) and error(found, expected) <= 1.1 * error(eager, expected)
+
+
+def test_the_importer_raises_them_and_the_pass_fuses_them():
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.up = torch.nn.RMSNorm(64, eps=1e-6), torch.nn.Linear(64, 48)
+
+        def forward(self, x):
+            return self.up(self.norm(x))
+
+    block, x = Block().to(BF16).requires_grad_(False), randn(1, 2, 64, dtype=BF16)
+    assert '"norm.linear"' not in str(import_model(block, (x,)))
+    (kernel,) = norm_mlir.compile(import_model(block, (x,), take="all"), "cpu").values()
+    assert error(kernel(x, block.norm.weight, block.up.weight, block.up.bias), block(x)) < 4e-3
