@@ -10,7 +10,7 @@ from linear_cases import PROGRAMS, Layer, case
 from norm_mlir import NormError
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.building import RowBuilder, build_op
-from norm_mlir.dialect.types import BF16, E4M3, F16, F32, Tensor
+from norm_mlir.dialect.types import BF16, E4M3, F16, F32, I8, Tensor
 from norm_mlir.passes.schedule.pins import Entry, Tuning
 from norm_mlir.passes.targets import find_target
 
@@ -57,6 +57,34 @@ def test_drawn_cases(machine, seed):
     element = draw.choice((BF16, BF16 if machine.target == "gfx90a" else F16))
     options = {"element": element, "dynamic": draw.random() < 0.5, "seed": seed}
     machine.check(*_flat(case(draw.choice(list(PROGRAMS)), rows, k, draw.randint(1, 70), **options)))
+
+
+def drawn_graph(f, draw):
+    """Square weights make every value fit every op, so that fusion meets all the ways to connect them."""
+    rows, values, weights = RowBuilder((*f.leading, 32)), [f.x(32), f.x(32)], []
+
+    def pick():
+        return draw.choice(values[-draw.choice((1, 3, 99)) :])
+
+    for _ in range(draw.randint(3, 9)):
+        kind = draw.choice(("linear", "linear", "sibling", "sibling", "norm", "add", "gate", "quant"))
+        if kind in ("linear", "sibling"):
+            weights.append(draw.choice(weights) if kind == "sibling" and weights else pick())
+            values.append(f.linear(weights[-1], 32, bias=draw.random() < 0.3))
+        elif kind == "quant":
+            codes, scale = f.quant(pick(), I8)
+            values.append(f.scaled(codes, 32, I8, scale))
+        elif kind == "gate":
+            values.append(rows.apply("arith.mulf", pick(), pick(), element=BF16))
+        else:
+            values.append(f.norm(pick()) if kind == "norm" else f.add(pick(), pick()))
+    return [*(each for each in values[2:-1] if draw.random() < 0.4), f.linear(values[-1], 32)]
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=SLOW) for seed in range(1, 40))])
+def test_drawn_graphs_are_cut_into_right_kernels(machine, seed):
+    text, arguments = Layer(2, dynamic=seed % 2, seed=seed).build(lambda f: drawn_graph(f, random.Random(seed)))
+    assert_within_tolerance(text, arguments, machine.run(text, *arguments))
 
 
 def test_dynamic_weights(machine):

@@ -52,6 +52,16 @@ def int8_layer(x, w, u, b, g):
     return (sums * scale * scales.flatten()).to(BF16) + b
 
 
+def torchao_layer(x, w, u, b, g):
+    """torchao's dynamic int8, whose scale has 16 bits and is read through casts."""
+    y = spelt_out(x, g).view(-1, 64)
+    scale = (torch.maximum(-y.amin(-1).clamp(max=0), y.amax(-1).clamp(min=0)) / 127.5).clamp(min=1e-5)
+    wide = scale.view(-1, 1).float()
+    codes = (y * (1.0 / wide)).round().clamp(-128, 127).to(torch.int8)
+    sums = torch._int_mm(codes, w[0].t()).float() * wide
+    return (sums.to(BF16).view(2, 2, -1) * w[1].flatten() + b).to(BF16)
+
+
 def packed(x, w, u, b, g):
     gate, up = F.linear(spelt_out(x, g), w, b).chunk(2, -1)
     return F.silu(gate) * up
@@ -84,6 +94,7 @@ SPELLINGS = {
         ["linear"],
     ),
     "int8_layer": (int8_layer, ["quant_linear"]),
+    "int8_of_torchao": (torchao_layer, ["rmsnorm_amax_quant_static_linear"]),
     "fp8_layer": (fp8_layer, ["rmsnorm_quant_linear"]),
     "parallel_block": (parallel_block, None),
 }
@@ -108,7 +119,7 @@ def test_spellings(name, backend, device):
     with profile() as trace, torch.no_grad():
         ours(*given)
     assert not PRODUCTS & {event.name for event in trace.events()}
-    if name == "int8_layer" and device == "cuda":  # cuBLAS takes no so few rows.
+    if name in ("int8_layer", "int8_of_torchao") and device == "cuda":  # cuBLAS takes no so few rows.
         given = torch.utils._pytree.tree_map(torch.Tensor.cpu, given)
     for result, expected in zip(
         *map(torch.utils._pytree.tree_leaves, (found, function(*given))), strict=True

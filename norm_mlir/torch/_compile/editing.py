@@ -138,13 +138,23 @@ def erase_unused(pure: Iterable[fx.Node]) -> None:
 
 def erase_behind(replaced: Iterable[fx.Node]) -> None:
     """Erases the pure nodes that nothing reads any more, among `replaced` and all that led up to them."""
-    pending = set(replaced)
+    pending = {node for node in replaced if not node._erased}
     while pending:
         pending.remove(node := max(pending))
-        is_unread = all(
-            user.target is ASSERTION or not (user.users or user.is_impure()) for user in node.users
-        )
-        if node.op == "call_function" and not node.is_impure() and is_unread:
-            pending.update(node.all_input_nodes)
-            for each in (*node.users, node):
+        if node.op == "call_function" and (dead := _unread(node)):
+            for each in sorted(dead, reverse=True):
+                pending.update(each.all_input_nodes)
                 node.graph.erase_node(each)
+            pending -= dead
+
+
+def _unread(node: fx.Node, depth: int = 8) -> set[fx.Node]:
+    """Returns `node` and all that follows from it, if none of that has an effect. Otherwise it is empty."""
+    found = {node}
+    if node.target is not ASSERTION and (node.is_impure() or not depth):
+        return set()
+    for user in node.users:
+        if not (own := _unread(user, depth - 1)):
+            return set()
+        found |= own
+    return found

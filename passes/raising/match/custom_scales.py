@@ -59,6 +59,9 @@ def match_custom_scales(codes: Node, graph: NodeGraph, norms: Mapping[Node, Shap
     for node in scales:
         node.readers += _borrowing_shape(node, site, graph)
     kept = [node for node in scales if node.value is not None and (node.readers or set(node.users) - site)]
+    # Another kernel reads the narrowest copy of a scale, so that must be among the results too.
+    sources = {copy for node in kept for copy in copies(node, [Kind.VIEW]) if copy.value is not None}
+    kept = [node for node in scales if node in kept or node in sources]
     require_private(site - {codes, *kept}, site)
     first = in_order([codes, *kept])[0].op
     for operand in program.operands:
