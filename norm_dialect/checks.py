@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.errors import unknown
@@ -24,7 +25,18 @@ from norm_mlir.dialect.types import (
     per_row,
 )
 
-AttributeCheck = Callable[[str, ir.Attribute], None]
+
+@dataclass(frozen=True)
+class AttributeKind:
+    """The values that an attribute may have."""
+
+    check: Callable[[str, ir.Attribute], None]
+    description: str
+    base: str | None
+    """MLIR's name for the class of such attributes, such as `builtin.float`, if they are all of one."""
+    default: float | str | None = None
+    """The value that means the same as leaving the attribute out."""
+    choices: tuple[str, ...] = ()
 
 
 class Invalid(Exception):
@@ -45,7 +57,7 @@ def tensor(
     laid_out: bool = False,
 ) -> Tensor:
     if isinstance(value.type, ir.RankedTensorType) and isinstance(value.type.encoding, ir.StringAttr):
-        one_of(COLUMN_MAJOR, SHUFFLED, SWIZZLED)("layout", value.type.encoding)
+        one_of(COLUMN_MAJOR, SHUFFLED, SWIZZLED).check("layout", value.type.encoding)
     if isinstance(value.type, ir.RankedTensorType) and value.type.rank > MAX_RANK:
         raise Invalid(f"{role} has {value.type.rank} axes, but the limit is {MAX_RANK}")
     if not is_supported(value.type) or (found := Tensor.of(value)).element not in elements:
@@ -105,11 +117,11 @@ def table(value: ir.Value, positions: ir.Value, shape: Shape) -> int:
     return found.shape[1]
 
 
-def attributes(op: ir.OpView, known: Mapping[str, AttributeCheck], required: Collection[str]) -> None:
+def attributes(op: ir.OpView, known: Mapping[str, AttributeKind], required: Collection[str]) -> None:
     """MLIR accepts undeclared attributes, so without this a misspelt one would change the result."""
     for name, attribute in op.attributes.items():
         if name in known:
-            known[name](name, attribute)
+            known[name].check(name, attribute)
         elif "." not in name:  # A dotted name belongs to some dialect, and may be discarded.
             raise Invalid(f"has {unknown('attribute', name, known)}")
     for name in required:
@@ -117,7 +129,7 @@ def attributes(op: ir.OpView, known: Mapping[str, AttributeCheck], required: Col
             raise Invalid(f"needs the attribute '{name}'")
 
 
-def f32(least: float = -math.inf) -> AttributeCheck:
+def f32(least: float = -math.inf, default: float | None = None) -> AttributeKind:
     def check(name: str, attribute: ir.Attribute) -> None:
         if not isinstance(attribute, ir.FloatAttr) or not isinstance(attribute.type, ir.F32Type):
             raise Invalid(f"'{name}' must be an f32, such as 1.0e-6 : f32, but is {attribute}")
@@ -125,41 +137,53 @@ def f32(least: float = -math.inf) -> AttributeCheck:
             bound = f" and at least {least:g}" if math.isfinite(least) else ""
             raise Invalid(f"'{name}' must be finite{bound}, but is {attribute.value:g}")
 
-    return check
+    shown = f"2^{math.log2(least):g}" if least > 0 else f"{least:g}"
+    return AttributeKind(check, f"f32≥{shown}" if math.isfinite(least) else "f32", "builtin.float", default)
 
 
-def whole(least: int) -> AttributeCheck:
+def whole(least: int, default: int | None = None) -> AttributeKind:
     def check(name: str, attribute: ir.Attribute) -> None:
         if not isinstance(attribute, ir.IntegerAttr) or attribute.value < least:
             raise Invalid(f"'{name}' must be a whole number of at least {least}, but is {attribute}")
 
-    return check
+    return AttributeKind(check, f"integer≥{least}", "builtin.integer", default)
 
 
-def unit(name: str, attribute: ir.Attribute) -> None:
-    if not isinstance(attribute, ir.UnitAttr):
-        raise Invalid(f"'{name}' takes no value, and is either there or left out, but is {attribute}")
-
-
-def float_type(name: str, attribute: ir.Attribute) -> None:
-    names = [element.name for element in FLOATS]
-    if not isinstance(attribute, ir.TypeAttr) or str(attribute.value) not in names:
-        raise Invalid(f"'{name}' must be the type {' or '.join(names)}, but is {attribute}")
-
-
-def one_of(*choices: str) -> AttributeCheck:
+def one_of(*choices: str, default: str | None = None) -> AttributeKind:
     def check(name: str, attribute: ir.Attribute) -> None:
         if not isinstance(attribute, ir.StringAttr):
             raise Invalid(f"'{name}' must be a string, but is {attribute}")
         if attribute.value not in choices:
             raise Invalid(f"has {unknown(name, attribute.value, choices)}")
 
-    return check
+    return AttributeKind(check, "|".join(f'"{each}"' for each in choices), "builtin.string", default, choices)
 
 
-def column_map(name: str, attribute: ir.Attribute) -> None:
+def _number(name: str, attribute: ir.Attribute) -> None:
+    if not isinstance(attribute, ir.FloatAttr | ir.IntegerAttr):
+        raise Invalid(f"'{name}' must be a number, but is {attribute}")
+
+
+def _unit(name: str, attribute: ir.Attribute) -> None:
+    if not isinstance(attribute, ir.UnitAttr):
+        raise Invalid(f"'{name}' takes no value, and is either there or left out, but is {attribute}")
+
+
+def _float_type(name: str, attribute: ir.Attribute) -> None:
+    names = [element.name for element in FLOATS]
+    if not isinstance(attribute, ir.TypeAttr) or str(attribute.value) not in names:
+        raise Invalid(f"'{name}' must be the type {' or '.join(names)}, but is {attribute}")
+
+
+def _column_map(name: str, attribute: ir.Attribute) -> None:
     if not isinstance(attribute, ir.AffineMapAttr) or (
         attribute.value.n_inputs,
         len(attribute.value.results),
     ) != (1, 1):
         raise Invalid(f"'{name}' must be an affine map from one column to another, but is {attribute}")
+
+
+number = AttributeKind(_number, "number", None)
+unit = AttributeKind(_unit, "unit", "builtin.unit")
+float_type = AttributeKind(_float_type, "|".join(element.name for element in FLOATS), "builtin.type")
+column_map = AttributeKind(_column_map, "affine_map", "builtin.affine_map")

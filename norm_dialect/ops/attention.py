@@ -1,13 +1,12 @@
 """Attention, the modifiers that give it further tensors, and the two ops that it is split into."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from norm_mlir.dialect import checks
 from norm_mlir.dialect.attention_sizes import STATISTICS, check_sizes
 from norm_mlir.dialect.bindings import ext, ir
 from norm_mlir.dialect.checks import Invalid
-from norm_mlir.dialect.ops.base import NormDialect, NormOp, Operand, Result, Role
+from norm_mlir.dialect.ops.base import NormDialect, NormOp, Role
 from norm_mlir.dialect.rewriting import producer
 from norm_mlir.dialect.types import (
     BF16,
@@ -27,7 +26,7 @@ from norm_mlir.dialect.types import (
 
 HALVES = (F16, BF16)
 FP8 = tuple(element for element in CODES if element.has_nan)
-_EMPTY = {"empty": checks.one_of("zeros", "nan")}
+_EMPTY = {"empty": checks.one_of("zeros", "nan", default="zeros")}
 
 
 class ModifierType(ext.Type, dialect=NormDialect, name="modifier"):  # type: ignore[misc, call-arg]
@@ -40,11 +39,8 @@ class Modifier(NormOp):
     if TYPE_CHECKING:
         elements: tuple[Element, ...]
 
-    given: Operand
-    more: Sequence[Operand]
-    modifier: Result
-
     result_roles = ("modifier",)
+    other_types = {"modifier": ModifierType}
     elements = (I32, I64)
 
     def check(self) -> None:
@@ -54,7 +50,7 @@ class Modifier(NormOp):
             raise Invalid(f"must return !{ModifierType.type_name}, but returns {self.result.type}")
 
 
-class Mask(Modifier, name="mask"):  # type: ignore[call-arg]
+class Mask(Modifier, name="mask"):
     """Hides the keys where a mask is false, or adds a mask of floats to the scores.
 
     The mask is batch x heads x queries x keys, and any of those sizes may be 1.
@@ -66,7 +62,7 @@ class Mask(Modifier, name="mask"):  # type: ignore[call-arg]
     elements = (I1, *FLOATS)
 
 
-class Lengths(Modifier, name="lengths"):  # type: ignore[call-arg]
+class Lengths(Modifier, name="lengths"):
     """Gives the number of keys in each sequence. A length is clamped to the keys that there are.
 
     %l = "norm.lengths"(%lengths) : (tensor<?xi32>) -> !norm.modifier
@@ -75,7 +71,7 @@ class Lengths(Modifier, name="lengths"):  # type: ignore[call-arg]
     roles = {"lengths": Role.TABLE}
 
 
-class Pages(Modifier, name="pages"):  # type: ignore[call-arg]
+class Pages(Modifier, name="pages"):
     """Makes k and v paged caches, pages x page size x KV heads x head size, and lists each sequence's pages.
 
     A page number is clamped to the cache.
@@ -86,7 +82,7 @@ class Pages(Modifier, name="pages"):  # type: ignore[call-arg]
     roles = {"pages": Role.TABLE}
 
 
-class QueryStarts(Modifier, name="query_starts"):  # type: ignore[call-arg]
+class QueryStarts(Modifier, name="query_starts"):
     """Makes q ragged: it has a batch of 1, and sequence i has its queries from starts[i] to starts[i + 1].
 
     A query that is in no sequence sees no key.
@@ -97,7 +93,7 @@ class QueryStarts(Modifier, name="query_starts"):  # type: ignore[call-arg]
     roles = {"query_starts": Role.TABLE}
 
 
-class KeyStarts(Modifier, name="key_starts"):  # type: ignore[call-arg]
+class KeyStarts(Modifier, name="key_starts"):
     """Makes k and v ragged, as `norm.query_starts` does q.
 
     %s = "norm.key_starts"(%starts) : (tensor<?xi32>) -> !norm.modifier
@@ -106,7 +102,7 @@ class KeyStarts(Modifier, name="key_starts"):  # type: ignore[call-arg]
     roles = {"key_starts": Role.TABLE}
 
 
-class Sinks(Modifier, name="sinks"):  # type: ignore[call-arg]
+class Sinks(Modifier, name="sinks"):
     """Gives each head one more score, which takes part in the softmax and has no value.
 
     %s = "norm.sinks"(%sinks) : (tensor<32xf32>) -> !norm.modifier
@@ -116,7 +112,7 @@ class Sinks(Modifier, name="sinks"):  # type: ignore[call-arg]
     elements = FLOATS
 
 
-class Scales(Modifier, name="scales"):  # type: ignore[call-arg]
+class Scales(Modifier, name="scales"):
     """Multiplies k and v by scales, with no rounding. Each is one number, or one for each KV head.
 
     %s = "norm.scales"(%key_scale, %value_scale) : (tensor<f32>, tensor<f32>) -> !norm.modifier
@@ -146,13 +142,16 @@ class _Attends(TileOp):
         "v": Role.TABLE,
         **{f"modifier {number}": Role.TABLE for number in range(1, len(MODIFIERS) + 1)},
     }
+    operand_list = "modifiers"
+    other_types = {operand_list: ModifierType}
+    same_types = {"out": "q"}
     operand_counts = tuple(range(3, len(roles) + 1))
     known = {
         "scale": checks.f32(),
         "causal": checks.unit,
         "ahead": checks.whole(least=0),
         "window": checks.whole(least=1),
-        "align": checks.one_of("last", "first"),
+        "align": checks.one_of("last", "first", default="last"),
         "softcap": checks.f32(least=2.0**-100),
         **_EMPTY,
     }
@@ -193,7 +192,7 @@ def workspace_of(q: Tensor) -> Tensor:
     return Tensor((*leading, size and size + STATISTICS, None), F32, PARTIAL_SUMS)
 
 
-class Attention(_Attends, name="attention"):  # type: ignore[call-arg]
+class Attention(_Attends, name="attention"):
     """Computes `softmax(scale * q k^T) v` for each head, and optionally the log-sum-exp of the scores.
 
     q and out are batch x queries x heads x head size, and k and v are batch x keys x KV heads x head size.
@@ -205,51 +204,31 @@ class Attention(_Attends, name="attention"):  # type: ignore[call-arg]
             tensor<?x?x8x128xbf16>) -> tensor<?x?x32x128xbf16>
     """
 
-    queries: Operand
-    keys: Operand
-    values: Operand
-    modifiers: Sequence[Operand]
-    attended: Result
-    saved: Sequence[Result]
-
     result_roles = ("out", "lse")
     result_counts = (1, 2)
 
 
-class SplitAttention(_Attends, name="split_attention"):  # type: ignore[call-arg]
+class SplitAttention(_Attends, name="split_attention"):
     """Computes attention over each split of the keys, into the slices of a workspace.
 
     With one slice, it writes out and lse and leaves the workspace alone. With more, it does the reverse.
     """
 
-    queries: Operand
-    keys: Operand
-    values: Operand
-    modifiers: Sequence[Operand]
-    partial: Result
-    attended: Result
-    saved: Sequence[Result]
-
     result_roles = ("workspace", "out", "lse")
     result_counts = (2, 3)
 
 
-class Merge(TileOp, name="merge"):  # type: ignore[call-arg]
+class Merge(TileOp, name="merge"):
     """Finishes what `norm.split_attention` returned. Its results take the places of out and lse.
 
     If the workspace has one slice, it changes nothing.
     """
 
-    partial: Operand
-    old: Operand
-    old_saved: Sequence[Operand]
-    attended: Result
-    saved: Sequence[Result]
-
     roles = {"workspace": Role.STREAMED, "out": Role.DESTINATION, "lse": Role.DESTINATION}
     operand_counts = (2, 3)
     result_roles = ("out", "lse")
     result_counts = (1, 2)
+    same_types = {"out_result": "out"}
     known = {**_EMPTY}
 
     def check(self) -> None:

@@ -1,11 +1,9 @@
 """The gradients of the norms."""
 
-from collections.abc import Sequence
-
 from norm_mlir.dialect import checks
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.checks import Invalid
-from norm_mlir.dialect.ops.base import NormOp, Operand, Result, Role
+from norm_mlir.dialect.ops.base import NormOp, Role
 from norm_mlir.dialect.ops.normalization import WEIGHT_OPTIONS
 from norm_mlir.dialect.types import F32, FLOATS, per_row, shape_of
 
@@ -13,14 +11,9 @@ from norm_mlir.dialect.types import F32, FLOATS, per_row, shape_of
 class Backward(NormOp):
     """Operands are dy, x, the statistics that the forward op saved, and its weight if it had one."""
 
-    incoming: Operand
-    source: Operand
-    first_statistic: Operand
-    outgoing: Result
-    summed: Sequence[Result]
-
     result_roles = ("dx", "dweight", "dbias")
     result_counts = (1, 2, 3)
+    usual_types = {"dx": "x"}
     known = WEIGHT_OPTIONS
 
     @property
@@ -46,7 +39,7 @@ class Backward(NormOp):
             raise Invalid(f"dweight and dbias must have one type, but are {first} and {second}")
 
 
-class RMSNormBackward(Backward, name="rmsnorm_backward"):  # type: ignore[call-arg]
+class RMSNormBackward(Backward, name="rmsnorm_backward"):
     """The gradients of `norm.rmsnorm`.
 
     With `n = x * rstd` and `g = dy * (weight + weight_offset)`: `dx = (g - n * mean(g * n)) * rstd`. dweight
@@ -58,21 +51,16 @@ class RMSNormBackward(Backward, name="rmsnorm_backward"):  # type: ignore[call-a
             -> (tensor<?x64xbf16>, tensor<64xbf16>)
     """
 
-    scaling: Sequence[Operand]
-
     roles = {"dy": Role.STREAMED, "x": Role.STREAMED, "rstd": Role.SHARED, "weight": Role.SHARED}
     operand_counts = (3, 4)
 
 
-class LayerNormBackward(Backward, name="layernorm_backward"):  # type: ignore[call-arg]
+class LayerNormBackward(Backward, name="layernorm_backward"):
     """The gradients of `norm.layernorm`: as above with `n = (x - mean) * rstd`, and g centred in dx.
 
     %dx = "norm.layernorm_backward"(%dy, %x, %mean, %rstd)
         : (tensor<?x64xf16>, tensor<?x64xf16>, tensor<?x1xf32>, tensor<?x1xf32>) -> tensor<?x64xf16>
     """
-
-    second_statistic: Operand
-    scaling: Sequence[Operand]
 
     roles = {"dy": Role.STREAMED, "x": Role.STREAMED} | dict.fromkeys(("mean", "rstd", "weight"), Role.SHARED)
     operand_counts = (4, 5)

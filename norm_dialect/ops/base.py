@@ -1,20 +1,19 @@
 """The dialect, and what its ops share.
 
-The bindings' generated accessors and builders need `operandSegmentSizes`, which our IR does without, so
-the annotated fields only declare each op, and the properties and `create` below are used instead.
+An op class declares its operands, results and attributes once, in the tables of `NormOp`. Its fields, its
+constructor, its accessors, its IRDL and its entry in the manual all follow from those.
 """
 
 import enum
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from norm_mlir.dialect import checks
 from norm_mlir.dialect.bindings import ext, ir
 from norm_mlir.dialect.checks import Invalid
-from norm_mlir.dialect.types import ELEMENTS, Element
-
-Operand: TypeAlias = ext.Operand[Any]
-Result: TypeAlias = ext.Result[Any]
+from norm_mlir.dialect.ops import accessors, constructors
+from norm_mlir.dialect.ops.signature import Signature
+from norm_mlir.dialect.types import ELEMENTS
 
 
 class Role(enum.Enum):
@@ -52,14 +51,44 @@ class NormOp(ext.Operation, dialect=NormDialect, traits=[ext.Pure]):  # type: ig
         result_roles: tuple[str, ...]
         operand_counts: tuple[int, ...]
         result_counts: tuple[int, ...]
-        known: dict[str, checks.AttributeCheck]
+        operand_list: str | None
+        known: dict[str, checks.AttributeKind]
         required: tuple[str, ...]
+        same_types: dict[str, str]
+        usual_types: dict[str, str]
+        other_types: dict[str, Any]
+        signature: Signature
 
     roles = {"x": Role.STREAMED}
     """The name and the role of each operand, in order."""
     operand_counts = result_counts = (1,)
+    """How many operands, and how many results, the op may have. Only the last ones can be left out."""
+    operand_list = None
+    """The name under which a builder takes all the optional operands as one list, if their order is free."""
     known = {}
     required = ()
+    same_types = {}
+    """Maps an operand or a result to the operand whose type it must have."""
+    usual_types = {}
+    """Maps a result to the operand whose type a builder gives it by default."""
+    other_types = {}
+    """The type's class, or None for any, of each operand or result that need not be a ranked tensor."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Declares an op to the bindings, and then replaces the constructor and accessors that they generate.
+
+        Theirs need the attribute `operandSegmentSizes`, which our IR does without.
+        """
+        if "name" not in options:
+            super().__init_subclass__(**options)
+            return
+        cls.signature = Signature.of(cls)
+        cls.__annotations__ = cls.signature.annotations()
+        super().__init_subclass__(**options)
+        for field in cls.__annotations__:
+            delattr(cls, field)
+        for name, member in {**accessors.of(cls.signature), "__init__": constructors.of(cls)}.items():
+            setattr(cls, name, member)
 
     @classmethod
     def create(
@@ -73,9 +102,7 @@ class NormOp(ext.Operation, dialect=NormDialect, traits=[ext.Pure]):  # type: ig
             cls.OPERATION_NAME,
             results=list(results),
             operands=[operand for operand in operands if operand is not None],
-            attributes={
-                name: _attribute(name, value) for name, value in attributes.items() if value is not None
-            },
+            attributes=cls.signature.to_attributes(attributes),
         ).results
 
     def operand(self, name: str) -> ir.Value | None:
@@ -95,14 +122,18 @@ class NormOp(ext.Operation, dialect=NormDialect, traits=[ext.Pure]):  # type: ig
     @staticmethod
     def verify_invariants(op: "NormOp") -> bool:
         try:
-            checks.attributes(op, op.known, op.required)
-            checks.count("operands", len(op.operands), op.operand_counts, tuple(op.roles))
-            checks.count("results", len(op.results), op.result_counts, op.result_roles)
-            op.check()
+            op.check_all()
         except Invalid as reason:
             op.location.emit_error(f"'{op.operation.name}' op {reason}")
             return False
         return True
+
+    def check_all(self) -> None:
+        """Checks the op against its tables and then by its own rules, and raises `Invalid` if it fails."""
+        checks.attributes(self, self.known, self.required)
+        checks.count("operands", len(self.operands), self.operand_counts, tuple(self.roles))
+        checks.count("results", len(self.results), self.result_counts, self.result_roles)
+        self.check()
 
     def check(self) -> None:
         raise NotImplementedError
@@ -111,15 +142,3 @@ class NormOp(ext.Operation, dialect=NormDialect, traits=[ext.Pure]):  # type: ig
 def is_table(use: ir.OpOperand) -> bool:
     """Whether the op that owns `use` picks rows of that operand by position."""
     return isinstance(use.owner, NormOp) and use.owner.role_of(use.operand_number) is Role.TABLE
-
-
-def _attribute(name: str, value: Any) -> ir.Attribute:
-    if isinstance(value, ir.Attribute):
-        return value
-    if name == "causal":
-        return ir.UnitAttr.get()
-    if name in ("ahead", "axis", "group_size", "start", "step", "width", "window"):
-        return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), min(value, (1 << 63) - 1))
-    if isinstance(value, Element):
-        return ir.TypeAttr.get(value.type)
-    return ir.StringAttr.get(value) if isinstance(value, str) else ir.FloatAttr.get_f32(value)

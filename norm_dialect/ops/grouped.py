@@ -1,11 +1,9 @@
 """GroupNorm, whose statistics span several rows, and the row op that combines those of its rows."""
 
-from collections.abc import Sequence
-
 from norm_mlir.dialect import checks
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.checks import Invalid
-from norm_mlir.dialect.ops.base import NormOp, Operand, Result, Role
+from norm_mlir.dialect.ops.base import NormOp, Role
 from norm_mlir.dialect.ops.normalization import Normalization
 from norm_mlir.dialect.types import F32, FLOATS, Shape, Tensor, broadcasts_to, per_row
 
@@ -29,7 +27,7 @@ def _check_groups(role: str, value: ir.Value) -> Tensor:
     return found
 
 
-class GroupNorm(Normalization, name="groupnorm"):  # type: ignore[call-arg]
+class GroupNorm(Normalization, name="groupnorm"):
     """Does what `norm.layernorm` does, with one mean and one variance for the last three axes of x.
 
     The last axis of a weight or a bias divides the row, and each of its elements serves a run of adjacent
@@ -59,7 +57,7 @@ class GroupNorm(Normalization, name="groupnorm"):  # type: ignore[call-arg]
         checks.tensor("y", self.results[0], FLOATS, x.shape)
 
 
-class Pool(NormOp, name="pool"):  # type: ignore[call-arg]
+class Pool(NormOp, name="pool"):
     """Gives each row its group's mean or variance, from those of the group's rows. Part of a row program.
 
     A group is the last three axes, as in `norm.groupnorm`. A kernel can only pool its own arguments.
@@ -68,12 +66,9 @@ class Pool(NormOp, name="pool"):  # type: ignore[call-arg]
             : (tensor<?x4x2x1xf32>, tensor<?x4x2x1xf32>) -> tensor<?x4x2x1xf32>
     """
 
-    source: Operand
-    spreads: Sequence[Operand]
-    pooled: Result
-
     roles, result_roles = {"means": Role.POOLED, "variances": Role.POOLED}, ("pooled",)
     operand_counts = (2,)
+    same_types = {"variances": "means", "pooled": "means"}
     known = {"kind": checks.one_of("mean", "variance")}
     required = ("kind",)
 

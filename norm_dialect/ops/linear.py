@@ -1,11 +1,9 @@
 """The product of a few rows with a weight."""
 
-from collections.abc import Sequence
-
 from norm_mlir.dialect import checks
 from norm_mlir.dialect.checks import Invalid
 from norm_mlir.dialect.ops.attention import FP8, HALVES, TileOp
-from norm_mlir.dialect.ops.base import Operand, Result, Role
+from norm_mlir.dialect.ops.base import Role
 from norm_mlir.dialect.types import FLOATS, I8
 
 FACTORS = (*HALVES, I8, *FP8)
@@ -14,7 +12,7 @@ MAX_FEATURES = 1 << 24
 """The most rows, and the most columns, of a weight."""
 
 
-class Linear(TileOp, name="linear"):  # type: ignore[call-arg]
+class Linear(TileOp, name="linear"):
     """Computes `x weight^T + bias`, summing in f32 and rounding once.
 
     x is ... x K, the weight is N x K, the bias has N elements, and y is ... x N. Either factor may be int8 or
@@ -22,11 +20,6 @@ class Linear(TileOp, name="linear"):  # type: ignore[call-arg]
 
         %y = "norm.linear"(%x, %w) : (tensor<?x4096xbf16>, tensor<1024x4096xbf16>) -> tensor<?x1024xbf16>
     """
-
-    rows: Operand
-    matrix: Operand
-    added: Sequence[Operand]
-    product: Result
 
     roles = {"x": Role.STREAMED, "weight": Role.TABLE, "bias": Role.SHARED}
     result_roles = ("y",)

@@ -1,25 +1,19 @@
 """The norms, and the residual add before them."""
 
-from collections.abc import Sequence
-
 from norm_mlir.dialect import checks
 from norm_mlir.dialect.checks import Invalid
-from norm_mlir.dialect.ops.base import NormOp, Operand, Result, Role
+from norm_mlir.dialect.ops.base import NormOp, Role
 from norm_mlir.dialect.types import F32, FLOATS, per_row
 
-WEIGHT_OPTIONS = {"weight_offset": checks.f32(), "round_before_weight": checks.float_type}
+WEIGHT_OPTIONS = {"weight_offset": checks.f32(default=0), "round_before_weight": checks.float_type}
 SMALLEST_FLOOR = 2.0**-100
 """The least floor of an L2 norm, whose reciprocal must be finite."""
 
 
 class Normalization(NormOp):
-    source: Operand
-    affine: Sequence[Operand]
-    normalized: Result
-    saved: Sequence[Result]
-
     roles = {"x": Role.STREAMED, "weight": Role.SHARED, "bias": Role.SHARED}
     operand_counts = (1, 2, 3)
+    usual_types = {"y": "x"}
     known = {"eps": checks.f32(least=0), **WEIGHT_OPTIONS}
     required = ("eps",)
 
@@ -36,7 +30,7 @@ class Normalization(NormOp):
             checks.tensor(role, result, [F32], per_row(x.shape))
 
 
-class RMSNorm(Normalization, name="rmsnorm"):  # type: ignore[call-arg]
+class RMSNorm(Normalization, name="rmsnorm"):
     """Divides each row by its root mean square.
 
     `y = x * rstd * (weight + weight_offset) + bias`, where `rstd = rsqrt(mean(x * x) + eps)`.
@@ -49,7 +43,7 @@ class RMSNorm(Normalization, name="rmsnorm"):  # type: ignore[call-arg]
     result_counts = (1, 2)
 
 
-class LayerNorm(Normalization, name="layernorm"):  # type: ignore[call-arg]
+class LayerNorm(Normalization, name="layernorm"):
     """Subtracts each row's mean, and then does what `norm.rmsnorm` does.
 
     %y, %mean, %rstd = "norm.layernorm"(%x) {eps = 1.0e-5 : f32}
@@ -60,7 +54,7 @@ class LayerNorm(Normalization, name="layernorm"):  # type: ignore[call-arg]
     result_counts = (1, 3)
 
 
-class L2Norm(Normalization, name="l2norm"):  # type: ignore[call-arg]
+class L2Norm(Normalization, name="l2norm"):
     """Divides each row, which has a static length, by its Euclidean length.
 
     `x * gain / max(sqrt(sum(x * x) + eps), floor)` stands where `norm.rmsnorm` has `x * rstd`.
@@ -69,7 +63,12 @@ class L2Norm(Normalization, name="l2norm"):  # type: ignore[call-arg]
     """
 
     result_roles = ("y",)
-    known = {**Normalization.known, "floor": checks.f32(least=SMALLEST_FLOOR), "gain": checks.f32()}
+    known = {
+        "eps": checks.f32(least=0, default=0),
+        "floor": checks.f32(least=SMALLEST_FLOOR),
+        "gain": checks.f32(default=1),
+        **WEIGHT_OPTIONS,
+    }
     required = ()  # type: ignore[assignment]
 
     def check(self) -> None:
@@ -77,18 +76,15 @@ class L2Norm(Normalization, name="l2norm"):  # type: ignore[call-arg]
         Normalization.check(self)
 
 
-class FusedAdd(NormOp, name="fused_add"):  # type: ignore[call-arg]
+class FusedAdd(NormOp, name="fused_add"):
     """Adds a residual. The result's type decides whether the next op sees a rounded sum.
 
     %sum = "norm.fused_add"(%x, %r) : (tensor<?x64xbf16>, tensor<?x64xbf16>) -> tensor<?x64xf32>
     """
 
-    source: Operand
-    residual: Operand
-    total: Result
-
     roles, result_roles = {"x": Role.STREAMED, "residual": Role.STREAMED}, ("sum",)
     operand_counts = (2,)
+    usual_types = {"sum": "x"}
 
     def check(self) -> None:
         x = checks.rows("x", self.operands[0])

@@ -1,12 +1,10 @@
 """The quantisers."""
 
 import math
-from collections.abc import Sequence
 
 from norm_mlir.dialect import checks
-from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.checks import Invalid
-from norm_mlir.dialect.ops.base import NormOp, Operand, Result, Role
+from norm_mlir.dialect.ops.base import NormOp, Role
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import (
     CODES,
@@ -26,11 +24,6 @@ SMALLEST_AMAX = 2.0**-100
 """An amax below this counts as zero, which keeps a scale and its reciprocal normal f32 numbers."""
 
 MX_BLOCK = 32
-
-
-def _qmax(name: str, attribute: ir.Attribute) -> None:
-    if not isinstance(attribute, ir.FloatAttr | ir.IntegerAttr):
-        raise Invalid(f"'{name}' must be a number, but is {attribute}")
 
 
 class Quantization(NormOp):
@@ -63,7 +56,10 @@ class Quantization(NormOp):
             raise Invalid(f"{name} must hold one value and have at most x's rank, but is {found}")
 
 
-_ENCODING = {"qmax": _qmax, "rounding": checks.one_of("nearest_even", "toward_zero")}
+_ENCODING = {
+    "qmax": checks.number,
+    "rounding": checks.one_of("nearest_even", "toward_zero", default="nearest_even"),
+}
 
 
 class DynamicQuant(Quantization):
@@ -76,9 +72,9 @@ class DynamicQuant(Quantization):
         "amax_min": checks.f32(least=SMALLEST_AMAX),
         "amax_max": checks.f32(least=SMALLEST_AMAX),
         "scale_min": checks.f32(least=SMALLEST_AMAX),
-        "zero_scale": checks.f32(least=0),
-        "guard": checks.one_of("zero", "zero_or_nan", "none"),
-        "scale_rule": checks.one_of("round_up", "even", "floor"),
+        "zero_scale": checks.f32(least=0, default=1),
+        "guard": checks.one_of("zero", "zero_or_nan", "none", default="zero"),
+        "scale_rule": checks.one_of("round_up", "even", "floor", default="round_up"),
     }
 
     @property
@@ -139,7 +135,7 @@ class DynamicQuant(Quantization):
             raise Invalid(f"MX takes a scale for every {MX_BLOCK} columns, but x is {x} and scale is {scale}")
 
 
-class Quant(DynamicQuant, name="quant"):  # type: ignore[call-arg]
+class Quant(DynamicQuant, name="quant"):
     """Quantises each row, or each group of columns in it, by its own largest magnitude.
 
     `v = x * smooth`, `amax = clamp(max|v|, amax_min, amax_max)`, `scale = max(amax / qmax, scale_min)`,
@@ -148,16 +144,11 @@ class Quant(DynamicQuant, name="quant"):  # type: ignore[call-arg]
         %q, %scale = "norm.quant"(%x) : (tensor<?x256xf32>) -> (tensor<?x256xf8E4M3FN>, tensor<?x2xf32>)
     """
 
-    source: Operand
-    smoothing: Sequence[Operand]
-    codes: Result
-    scales: Result
-
     roles = {"x": Role.STREAMED, "smooth": Role.SHARED}
     operand_counts = (1, 2)
 
 
-class QuantBounded(DynamicQuant, name="quant_bounded"):  # type: ignore[call-arg]
+class QuantBounded(DynamicQuant, name="quant_bounded"):
     """Does what `norm.quant` does, with an upper bound on amax that the kernel reads from a tensor.
 
     A bound below 2^-100 counts as that.
@@ -165,12 +156,6 @@ class QuantBounded(DynamicQuant, name="quant_bounded"):  # type: ignore[call-arg
         %q, %scale = "norm.quant_bounded"(%x, %bound)
             : (tensor<?x256xf32>, tensor<1xf32>) -> (tensor<?x256xi8>, tensor<?x1xf32>)
     """
-
-    source: Operand
-    bound: Operand
-    smoothing: Sequence[Operand]
-    codes: Result
-    scales: Result
 
     roles = {"x": Role.STREAMED, "amax_max": Role.SHARED, "smooth": Role.SHARED}
     operand_counts = (2, 3)
@@ -181,7 +166,7 @@ class QuantBounded(DynamicQuant, name="quant_bounded"):  # type: ignore[call-arg
         self.check_single("amax_max")
 
 
-class QuantGlobal(DynamicQuant, name="quant_global"):  # type: ignore[call-arg]
+class QuantGlobal(DynamicQuant, name="quant_global"):
     """Does what `norm.quant` does with `f8E4M3FN` scales, after multiplying x by a global scale, as in NVFP4.
 
     `scale = e4m3(global_scale * amax / qmax)`, and `q = saturate(round(v * global_scale / scale))`.
@@ -189,12 +174,6 @@ class QuantGlobal(DynamicQuant, name="quant_global"):  # type: ignore[call-arg]
         %q, %scale = "norm.quant_global"(%x, %global)
             : (tensor<?x64xf32>, tensor<1xf32>) -> (tensor<?x64xf4E2M1FN>, tensor<?x4xf8E4M3FN>)
     """
-
-    source: Operand
-    factor: Operand
-    smoothing: Sequence[Operand]
-    codes: Result
-    scales: Result
 
     roles = {"x": Role.STREAMED, "global_scale": Role.SHARED, "smooth": Role.SHARED}
     operand_counts = (2, 3)
@@ -206,17 +185,13 @@ class QuantGlobal(DynamicQuant, name="quant_global"):  # type: ignore[call-arg]
         self.check_single("global_scale")
 
 
-class QuantStatic(Quantization, name="quant_static"):  # type: ignore[call-arg]
+class QuantStatic(Quantization, name="quant_static"):
     """Quantises by one given scale: `q = saturate(round(x / scale))`.
 
     Without a scale, x is taken as scaled already.
 
         %q = "norm.quant_static"(%x, %scale) : (tensor<?x64xf32>, tensor<1xf32>) -> tensor<?x64xi8>
     """
-
-    source: Operand
-    scale: Sequence[Operand]
-    codes: Result
 
     roles, result_roles = {"x": Role.STREAMED, "scale": Role.SHARED}, ("q",)
     operand_counts = (1, 2)
@@ -228,7 +203,7 @@ class QuantStatic(Quantization, name="quant_static"):  # type: ignore[call-arg]
             self.check_single("scale")
 
 
-class Amax(NormOp, name="amax"):  # type: ignore[call-arg]
+class Amax(NormOp, name="amax"):
     """Gives the largest magnitude of each row, or of each group of columns. It is NaN if any element is.
 
     The result's last axis counts the groups. With elementwise ops, `norm.broadcast` and `norm.quant_static`,
@@ -236,9 +211,6 @@ class Amax(NormOp, name="amax"):  # type: ignore[call-arg]
 
         %amax = "norm.amax"(%x) : (tensor<?x256xbf16>) -> tensor<?x2xf32>
     """
-
-    source: Operand
-    largest: Result
 
     result_roles = ("amax",)
 

@@ -3,13 +3,13 @@
 from norm_mlir.dialect import checks, columns
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.checks import Invalid
-from norm_mlir.dialect.ops.base import NormOp, Operand, Result, Role
+from norm_mlir.dialect.ops.base import NormOp, Role
 from norm_mlir.dialect.types import FLOATS, broadcasts_to, per_row
 
-_STYLE = {"style": checks.one_of("half", "interleaved")}
+_STYLE = {"style": checks.one_of("half", "interleaved", default="half")}
 
 
-class Rope(NormOp, name="rope"):  # type: ignore[call-arg]
+class Rope(NormOp, name="rope"):
     """Turns pairs of columns by the angles of each row's position: (a, b) to (a cos - b sin, b cos + a sin).
 
     A row of the table holds R / 2 cosines and then R / 2 sines, and columns of x from R on pass unchanged.
@@ -20,13 +20,9 @@ class Rope(NormOp, name="rope"):  # type: ignore[call-arg]
             : (tensor<?x32x128xbf16>, tensor<?x128xf32>, tensor<?x1x1xi64>) -> tensor<?x32x128xbf16>
     """
 
-    source: Operand
-    angles: Operand
-    places: Operand
-    turned: Result
-
     roles, result_roles = {"x": Role.STREAMED, "table": Role.TABLE, "positions": Role.SHARED}, ("y",)
     operand_counts = (3,)
+    usual_types = {"y": "x"}
     known = _STYLE
 
     def check(self) -> None:
@@ -37,16 +33,14 @@ class Rope(NormOp, name="rope"):  # type: ignore[call-arg]
         checks.tensor("y", self.results[0], FLOATS, x.shape)
 
 
-class Rotate(NormOp, name="rotate"):  # type: ignore[call-arg]
+class Rotate(NormOp, name="rotate"):
     """Turns each pair of columns (a, b) into (-b, a), for a rope given its cosines and sines as tensors.
 
     %y = "norm.rotate"(%x) {style = "half"} : (tensor<?x128xbf16>) -> tensor<?x128xbf16>
     """
 
-    source: Operand
-    turned: Result
-
     result_roles = ("y",)
+    same_types = {"y": "x"}
     known = _STYLE
 
     def check(self) -> None:
@@ -56,7 +50,7 @@ class Rotate(NormOp, name="rotate"):  # type: ignore[call-arg]
         checks.tensor("y", self.results[0], [x.element], x.shape)
 
 
-class Turn(NormOp, name="turn"):  # type: ignore[call-arg]
+class Turn(NormOp, name="turn"):
     """Is a rope that is given its cosines and sines as tensors, whose leading axes broadcast to x's.
 
     It turns `width` columns from `start` on, by default all, and the others pass unchanged. Counted from
@@ -69,17 +63,13 @@ class Turn(NormOp, name="turn"):  # type: ignore[call-arg]
             : (tensor<?x8x64xbf16>, tensor<?x1x32xf32>, tensor<?x1x32xf32>) -> tensor<?x8x64xbf16>
     """
 
-    source: Operand
-    cosines: Operand
-    sines: Operand
-    turned: Result
-
     roles, result_roles = {"x": Role.STREAMED, "cos": Role.SHARED, "sin": Role.SHARED}, ("y",)
     operand_counts = (3,)
+    usual_types = {"y": "x"}
     known = {
-        "style": checks.one_of(*columns.PAIRINGS),
-        "negate": checks.one_of("first", "second", "neither"),
-        "start": checks.whole(least=0),
+        "style": checks.one_of(*columns.PAIRINGS, default="half"),
+        "negate": checks.one_of("first", "second", "neither", default="first"),
+        "start": checks.whole(least=0, default=0),
         "width": checks.whole(least=2),
         "round_products": checks.float_type,
         "cos_columns": checks.column_map,

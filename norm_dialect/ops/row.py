@@ -1,11 +1,9 @@
 """The ops of a row program, beside those of arith and math."""
 
-from collections.abc import Sequence
-
 from norm_mlir.dialect import checks, columns
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.checks import Invalid
-from norm_mlir.dialect.ops.base import NormOp, Operand, Result, Role
+from norm_mlir.dialect.ops.base import NormOp, Role
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import (
     F32,
@@ -27,7 +25,7 @@ def _grouped(shape: Shape, size: int) -> Shape:
     return (*shape[:-1], shape[-1] and ceil_div(shape[-1], size))
 
 
-class Reduce(NormOp, name="reduce"):  # type: ignore[call-arg]
+class Reduce(NormOp, name="reduce"):
     """Reduces each row of f32 values to one. Part of a row program.
 
     The kinds are `mean`; `variance`, the mean of `(x - centre)^2`; `amax`, the largest magnitude, which is
@@ -37,10 +35,6 @@ class Reduce(NormOp, name="reduce"):  # type: ignore[call-arg]
 
         %m = "norm.reduce"(%x) {kind = "mean"} : (tensor<?x64xf32>) -> tensor<?x1xf32>
     """
-
-    source: Operand
-    about: Sequence[Operand]
-    reduced: Result
 
     roles, result_roles = {"x": Role.STREAMED, "centre": Role.SHARED}, ("reduced",)
     operand_counts = (1, 2)
@@ -64,7 +58,7 @@ class Reduce(NormOp, name="reduce"):  # type: ignore[call-arg]
             checks.tensor("centre", centre, [F32], shape)
 
 
-class SumRows(NormOp, name="sum_rows"):  # type: ignore[call-arg]
+class SumRows(NormOp, name="sum_rows"):
     """Adds up the rows that a tensor of the result's shape would be shared by. Part of a row program.
 
     If the result is a workspace, it gets one partial sum for each slice of those rows.
@@ -72,9 +66,6 @@ class SumRows(NormOp, name="sum_rows"):  # type: ignore[call-arg]
         %dw = "norm.sum_rows"(%terms) : (tensor<?x8x64xf32>) -> tensor<8x64xf32>
         %parts = "norm.sum_rows"(%terms) : (tensor<?x8x64xf32>) -> tensor<8x64x?xf32, "partial_sums">
     """
-
-    source: Operand
-    summed: Result
 
     result_roles = ("sum",)
 
@@ -97,7 +88,7 @@ class SumRows(NormOp, name="sum_rows"):  # type: ignore[call-arg]
             raise Invalid(f"cannot sum the rows of {x} to {self.results[0].type}")
 
 
-class Broadcast(NormOp, name="broadcast"):  # type: ignore[call-arg]
+class Broadcast(NormOp, name="broadcast"):
     """Repeats a scalar or a tensor to a larger shape, by NumPy's rule.
 
     It has no shape operands: inside a kernel every dynamic size is that of the kernel's x. With `group_size`
@@ -106,10 +97,8 @@ class Broadcast(NormOp, name="broadcast"):  # type: ignore[call-arg]
         %wide = "norm.broadcast"(%rstd) : (tensor<?x1xf32>) -> tensor<?x64xf32>
     """
 
-    source: Operand
-    repeated: Result
-
     result_roles = ("repeated",)
+    other_types = {"x": None}
     known = _GROUPS
 
     def check(self) -> None:
@@ -126,7 +115,7 @@ class Broadcast(NormOp, name="broadcast"):  # type: ignore[call-arg]
             raise Invalid(f"cannot broadcast {source} to {result}")
 
 
-class Gather(NormOp, name="gather"):  # type: ignore[call-arg]
+class Gather(NormOp, name="gather"):
     """Reads other columns: `y[..., c] = x[..., columns(c)]`. Part of a row program.
 
     With positions, x is a table, and each row of y reads the table's row at its position. Without them, an
@@ -135,10 +124,6 @@ class Gather(NormOp, name="gather"):  # type: ignore[call-arg]
         %y = "norm.gather"(%x) {columns = affine_map<(c) -> ((c + 32) mod 64)>}
             : (tensor<?x64xf32>) -> tensor<?x64xf32>
     """
-
-    source: Operand
-    places: Sequence[Operand]
-    gathered: Result
 
     roles, result_roles = {"x": Role.STREAMED, "positions": Role.SHARED}, ("y",)
     operand_counts = (1, 2)
@@ -168,13 +153,11 @@ def reads_table(op: ir.OpView) -> bool:
     return isinstance(op, Gather) and op.role_of(0) is Role.TABLE
 
 
-class Column(NormOp, name="column"):  # type: ignore[call-arg]
+class Column(NormOp, name="column"):
     """Each column's index. Part of a row program.
 
     %c = "norm.column"() : () -> tensor<64xi32>
     """
-
-    indices: Result
 
     roles, result_roles = {}, ("indices",)
     operand_counts = (0,)

@@ -2,33 +2,28 @@
 
 from norm_mlir.dialect import checks
 from norm_mlir.dialect.checks import Invalid
-from norm_mlir.dialect.ops.base import NormOp, Operand, Result
+from norm_mlir.dialect.ops.base import NormOp
 
 
-class Rows(NormOp, name="rows"):  # type: ignore[call-arg]
+class Rows(NormOp, name="rows"):
     """Returns x unchanged. The arith and math ops that touch it become a kernel, as those beside a norm do.
 
     %y = "norm.rows"(%product) : (tensor<?x64xbf16>) -> tensor<?x64xbf16>
     """
 
-    source: Operand
-    same: Result
-
     result_roles = ("y",)
+    same_types = {"y": "x"}
 
     def check(self) -> None:
         x = checks.rows("x", self.operands[0])
         checks.tensor("y", self.results[0], [x.element], x.shape)
 
 
-class Slice(NormOp, name="slice"):  # type: ignore[call-arg]
+class Slice(NormOp, name="slice"):
     """Reads evenly spaced columns: `y[..., c] = x[..., start + c * step]`. The kernel has y's shape.
 
     %up = "norm.slice"(%both) {start = 1, step = 2} : (tensor<?x128xbf16>) -> tensor<?x64xbf16>
     """
-
-    source: Operand
-    picked: Result
 
     result_roles = ("y",)
     known = {"start": checks.whole(least=0), "step": checks.whole(least=1)}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from norm_mlir.dialect import checks
 from norm_mlir.dialect.checks import Invalid
-from norm_mlir.dialect.ops.base import NormOp, Operand, Result, Role
+from norm_mlir.dialect.ops.base import NormOp, Role
 from norm_mlir.dialect.types import CODES, FLOATS, I32, I64, broadcasts_to, format_shape, per_row, shape_of
 
 STORED = tuple(element for element in (*FLOATS, *CODES) if element.per_byte == 1)
@@ -37,7 +37,7 @@ class Placement:
         return {axis: axis + (self.count - 1) * (axis > self.axis) for axis in others}
 
 
-class Store(NormOp, name="store"):  # type: ignore[call-arg]
+class Store(NormOp, name="store"):
     """Returns the cache with each row of x written at its slot. A slot outside the cache is skipped.
 
     The cache has x's shape, but with one or more axes of slots in the place of `axis`, which defaults to 0.
@@ -48,15 +48,14 @@ class Store(NormOp, name="store"):  # type: ignore[call-arg]
             tensor<?x1x1xi64>) -> tensor<?x16x8x64xbf16>
     """
 
-    source: Operand
-    old: Operand
-    places: Operand
-    new: Result
-
     roles = {"x": Role.STREAMED, "cache": Role.DESTINATION, "slots": Role.SHARED}
     result_roles = ("updated",)
     operand_counts = (3,)
-    known = {"axis": checks.whole(least=0), "negative": checks.one_of("skip", "wrap")}
+    same_types = {"updated": "cache"}
+    known = {
+        "axis": checks.whole(least=0, default=0),
+        "negative": checks.one_of("skip", "wrap", default="skip"),
+    }
 
     @property
     def placement(self) -> Placement:
