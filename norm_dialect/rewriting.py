@@ -1,7 +1,7 @@
 """Small queries and edits on IR that the bindings lack."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Concatenate, ParamSpec
 
@@ -10,6 +10,9 @@ from norm_mlir.dialect.bindings import ir, rewrite
 _P = ParamSpec("_P")
 
 ERASE = object()
+
+Rule = Callable[[Any], Sequence[ir.Value] | None]
+"""Builds in front of an op, and returns the values that replace its results, or None to leave it."""
 
 
 def name_of(op: ir.OpView) -> str:
@@ -97,29 +100,43 @@ def pattern(
     def decorate(function: Callable[Concatenate[ir.OpView, _P], Any]) -> Any:
         @functools.wraps(function)
         def apply(root: ir.OpView, /, *arguments: _P.args, **options: _P.kwargs) -> None:
-            raised: list[BaseException] = []
+            def replacements(op: ir.OpView) -> list[ir.Value] | None:
+                found = function(op, *arguments, **options)
+                return None if found is None else [] if found is ERASE else [found.ir]
 
-            def fails_to_match(op: ir.OpView, rewriter: Any) -> bool:
-                try:
-                    with rewriter.ip, op.location:
-                        found = None if raised else function(op, *arguments, **options)
-                    if found is not None:
-                        rewriter.replace_op(op, [] if found is ERASE else [found.ir])
-                    return found is None
-                except BaseException as error:  # It cannot cross MLIR's C++ frames.
-                    raised.append(error)
-                    return True
-
-            patterns = rewrite.RewritePatternSet()
-            for name in names:
-                patterns.add(name, fails_to_match)
-            rewrite.walk_and_apply_patterns(root.operation, patterns.freeze())
-            if raised:
-                raise raised[0]
+            with pattern_set((name, replacements) for name in names) as patterns:
+                rewrite.walk_and_apply_patterns(root.operation, patterns)
 
         return apply
 
     return decorate
+
+
+@contextmanager
+def pattern_set(rules: Iterable[tuple[str, Rule]]) -> Iterator[Any]:
+    """Makes MLIR rewrite patterns of rules, each for an op's name. What a rule raises is raised on exit."""
+    raised: list[BaseException] = []
+
+    def as_pattern(rule: Rule) -> Callable[[ir.OpView, Any], bool]:
+        def fails_to_match(op: ir.OpView, rewriter: Any) -> bool:
+            try:
+                with rewriter.ip, op.location:
+                    found = None if raised else rule(op)
+                if found is not None:
+                    rewriter.replace_op(op, list(found))
+                return found is None
+            except BaseException as error:  # It cannot cross MLIR's C++ frames.
+                raised.append(error)
+                return True
+
+        return fails_to_match
+
+    patterns = rewrite.RewritePatternSet()
+    for name, rule in rules:
+        patterns.add(name, as_pattern(rule))
+    yield patterns.freeze()
+    if raised:
+        raise raised[0]
 
 
 def retype(root: ir.OpView, convert: Callable[[ir.Type], ir.Type]) -> None:
