@@ -8,7 +8,21 @@ from torch_mlir import ir, rewrite
 from torch_mlir.dialects import _amdgpu_ops_gen as amdgpu
 from torch_mlir.dialects import _linalg_ops_gen as linalg  # The package `linalg` needs PyYAML.
 from torch_mlir.dialects import _nvgpu_ops_gen as nvgpu
-from torch_mlir.dialects import arith, ext, func, gpu, llvm, math, memref, rocdl, scf, tensor, ub, vector
+from torch_mlir.dialects import (
+    arith,
+    ext,
+    func,
+    gpu,
+    irdl,
+    llvm,
+    math,
+    memref,
+    rocdl,
+    scf,
+    tensor,
+    ub,
+    vector,
+)
 from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.passmanager import PassManager
 

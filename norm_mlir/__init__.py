@@ -1,7 +1,7 @@
 """Fused, exact normalisation kernels from MLIR.
 
-The public API is what `__all__` lists here and in `norm_mlir.torch`. The other subpackages are the
-compiler's own, and may change.
+The public API is what `__all__` lists here, in `norm_mlir.norm` and in `norm_mlir.torch`. The other
+subpackages are the compiler's own, and may change.
 """
 
 import importlib as _importlib
@@ -18,8 +18,8 @@ __all__ = ["NormError", "Program", "compile", "record_launches"]
 
 
 def __getattr__(name: str) -> _ModuleType:
-    if name == "torch":  # PyTorch is an extra, and slow to import.
-        return _importlib.import_module("norm_mlir.torch")
+    if name in ("norm", "torch"):  # PyTorch is an extra, and both take time to import.
+        return _importlib.import_module(f"norm_mlir.{name}")
     raise AttributeError(f"module 'norm_mlir' has no attribute '{name}'")
 
 

@@ -56,6 +56,10 @@ class Pass:
         for key in options:
             if key not in fields:
                 raise NormError(f"--{cls.name}: {unknown('option', key, fields)}")
+        for field in dataclasses.fields(cls):
+            has_default = (field.default, field.default_factory) != (dataclasses.MISSING,) * 2
+            if not has_default and (key := field.name.replace("_", "-")) not in options:
+                raise NormError(f"--{cls.name} needs the option '{key}'")
         return cls(
             **{fields[key]: cls._option(key, text, hints[fields[key]]) for key, text in options.items()}
         )
@@ -73,6 +77,11 @@ class Pass:
             if len(text) > _MOST_DIGITS:
                 raise NormError(f"--{cls.name}: option '{key}' has more than {_MOST_DIGITS} digits")
             return int(text)
+        if float in kinds:
+            try:
+                return float(text)
+            except ValueError:
+                raise NormError(f"--{cls.name}: option '{key}' must be a number, but is '{text}'") from None
         return text
 
 

@@ -83,6 +83,8 @@ def _in_order(values: Values, given: Mapping[str, Any]) -> list[tuple[str, Any]]
     for name, expected in zip(names, values.names):
         if name != expected:
             raise Invalid(f"has {name} but no {expected}")
+    for name in values.required[len(names) :]:
+        raise Invalid(f"has no {name}")
     found = [(name, given[name]) for name in names]
     if values.list_name and values.list_name in given:
         if not isinstance(more := given[values.list_name], list | tuple):

@@ -19,6 +19,7 @@ import torch
 import norm_mlir
 import norm_mlir.compat
 import norm_mlir.tools
+from norm_mlir._pipeline import PASSES
 from norm_mlir._simulator import Counts
 from norm_mlir.dialect import ops
 from norm_mlir.lowering import environment
@@ -28,7 +29,6 @@ from norm_mlir.passes.schedule.pins import PINNABLE
 from norm_mlir.passes.targets import all_targets
 from norm_mlir.passes.targets.records import CACHE_HINTS
 from norm_mlir.runtime.executable import Launch
-from norm_mlir.tools.opt.pipeline import PASSES
 from norm_mlir.torch import _backends
 
 ROOT = Path(__file__).parents[2]
@@ -44,7 +44,7 @@ def parameters(name, function):
 def python():
     found = pkgutil.walk_packages(norm_mlir.compat.__path__, "norm_mlir.compat.")
     drop_ins = [module.name for module in found if not re.search(r"\._(?!custom_ops)", module.name)]
-    for module in map(importlib.import_module, ["norm_mlir", "norm_mlir.torch", *drop_ins]):
+    for module in map(importlib.import_module, ["norm_mlir", "norm_mlir.norm", "norm_mlir.torch", *drop_ins]):
         own = (name for name, value in vars(module).items() if inspect.getmodule(value) is module)
         for name in getattr(module, "__all__", None) or [name for name in own if name[0] != "_"]:
             value = getattr(module, name)

@@ -13,6 +13,8 @@ import numpy as np
 from fuzz_engine import Parser, cpu_seconds, fuzz
 
 from norm_mlir import NormError
+from norm_mlir import _pipeline as pipeline
+from norm_mlir._pipeline import PASSES
 from norm_mlir._simulator import load
 from norm_mlir.dialect.context import session
 from norm_mlir.dialect.diagnostics import UNNAMED, Diagnostic, Source
@@ -20,9 +22,7 @@ from norm_mlir.lowering.backends import toolchain
 from norm_mlir.lowering.backends.amd.assembly import parse_kernels
 from norm_mlir.passes.schedule.pins import PINNABLE
 from norm_mlir.passes.schedule.tuning_file import as_tuning, to_yaml
-from norm_mlir.tools.opt import pipeline
 from norm_mlir.tools.opt.expectations import mismatches
-from norm_mlir.tools.opt.pipeline import PASSES
 
 _TESTS = Path(__file__).parents[1]
 sys.path.append(str(_TESTS / "simulator"))

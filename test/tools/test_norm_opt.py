@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from harness import VARIANTS_FILE
 
@@ -96,6 +98,51 @@ def test_a_pass_on_functions_is_nested_for_the_user(opt):
     assert opt(GOOD, "--convert-torch-to-linalg")[:2] == opt(GOOD)[:2]
 
 
+def test_show_dialects(command):
+    status, out, _ = command(norm_opt, "--show-dialects")
+    label, names = out.strip().split(": ")
+    assert (status, label) == (0, "Available Dialects")
+    assert {"acc", "norm", "nvgpu", "rocdl", "torch", "xevm"} <= set(names.split(","))
+    assert all(map(str.isidentifier, names.split(",")))
+
+
+def test_the_ir_is_printed_at_the_named_passes_only(opt):
+    flags = (
+        "--mlir-print-ir-before=norm-lower,cse",
+        "-mlir-print-ir-after=norm-fuse",
+        "--mlir-print-ir-after=cse",
+    )
+    status, _, err = opt(GOOD, "--symbol-dce", "--cse", "--norm-lower", *flags, "--mlir-disable-threading")
+    dumps = re.findall(r"IR Dump (\w+ \S+)", err)
+    assert (status, dumps) == (0, ["Before cse", "After cse", "Before norm-lower", "After norm-fuse"])
+
+
+def test_local_scope_and_elided_elements(opt):
+    text = (
+        "module attributes {a.map = affine_map<(c) -> (c + 1)>, a.list = dense<[1, 2, 3]> : tensor<3xi8>} {}"
+    )
+    usual = opt(text, "--mlir-elide-elementsattrs-if-larger=3")[1]
+    assert "#map" in usual and "[1, 2, 3]" in usual
+    short = opt(text, "--mlir-print-local-scope", "--mlir-elide-elementsattrs-if-larger", 2)[1]
+    assert "a.map = affine_map" in short and "__elided__" in short
+
+
+def test_canonicalize_alternates_with_our_patterns(opt):
+    text = """!t = tensor<8xf16>
+    func.func @f(%x: !t) -> !t {
+      %half = arith.constant dense<0.5> : !t
+      %same = "norm.broadcast"(%half) : (!t) -> !t
+      %ones = arith.addf %same, %same : !t
+      %y = "norm.rmsnorm"(%x, %ones) {eps = 1.0 : f32} : (!t, !t) -> !t
+      return %y : !t
+    }"""
+    for flag in ("--canonicalize", "--pass-pipeline=builtin.module(func.func(canonicalize{top-down=false}))"):
+        out = opt(text, flag)[1]
+        assert '"norm.rmsnorm"(%arg0)' in out and "arith" not in out
+    assert "arith.addf" in opt(text, "--norm-canonicalize")[1]
+    assert "norm.broadcast" in opt(text, "--inline=default-pipeline=cse")[1]
+
+
 def test_list_passes(command):
     status, out, _ = command(norm_opt, "--list-passes")
     assert status == 0 and "--norm-merge-reductions" in out and "target=gfx942" in out
@@ -119,6 +166,9 @@ def test_list_passes(command):
         (["--pass-pipeline=builtin.module(func.fun(cse))"], "cannot nest under 'func.fun'"),
         (["--pass-pipeline=builtin.module(norm-fus)"], "unknown pass 'norm-fus'"),
         (["--pass-pipeline=builtin.module(cse)", "--cse"], "cannot be combined"),
+        (["--mlir-print-ir-after=cse,norm-fuze"], "unknown pass 'norm-fuze'; did you mean 'norm-fuse'?"),
+        (["--mlir-elide-elementsattrs-if-larger=-1"], "must be a whole number"),
+        (["--load-pass-plugin"], "expected one argument"),
         (["another.mlir"], "unexpected argument 'another.mlir'"),
         (["-o"], "expected one argument"),
         (["-o", "/"], "cannot write /"),

@@ -8,13 +8,12 @@ from harness import variant
 
 import norm_mlir
 from norm_mlir import NormError
+from norm_mlir import _pipeline as pipeline
 from norm_mlir._aot.standard_set import choices
 from norm_mlir.dialect.context import session
 from norm_mlir.dialect.user_input import find_float, rows_and_columns
 from norm_mlir.passes.targets import all_targets, find_target
 from norm_mlir.tools import norm_compile, norm_gen, norm_import, norm_opt, norm_run, norm_tune
-from norm_mlir.tools.opt import pipeline
-from norm_mlir.tools.opt import pipeline as registry
 
 TEXT = f"// Größe, café\n{variant('rmsnorm', 64).strip()}\n"
 SAVED = {
@@ -148,4 +147,4 @@ def test_a_misspelt_name_gets_the_nearest(command, file, tool, flags, nearest):
 
 def test_the_passes_that_are_suggested_exist():
     with session():
-        assert [name for name in registry.USUAL_UPSTREAM if not pipeline.is_pass(name)] == []
+        assert [name for name in pipeline.USUAL_UPSTREAM if not pipeline.is_pass(name)] == []

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -19,15 +19,18 @@ from norm_mlir.lowering.pipeline.stages import Lower, mlir_stages
 from norm_mlir.lowering.to_gpu import ToGPU
 from norm_mlir.lowering.to_linalg import ToLinalg
 from norm_mlir.lowering.to_vector import ToVector
-from norm_mlir.passes.base import Pass, run_upstream
+from norm_mlir.passes.base import Pass
+from norm_mlir.passes.canonicalize import Canonicalize
 from norm_mlir.passes.decompose import Decompose
 from norm_mlir.passes.fuse import Fuse
 from norm_mlir.passes.merge_reductions import MergeReductions
 from norm_mlir.passes.raising import Raise
 from norm_mlir.passes.split_sums import SplitSums
+from norm_mlir.passes.upstream import Upstream, upstream
 
 _IN_ORDER: tuple[type[Pass], ...] = (
     Raise,
+    Canonicalize,
     Fuse,
     Decompose,
     SplitSums,
@@ -42,7 +45,10 @@ _IN_ORDER: tuple[type[Pass], ...] = (
     ToLinalg,
 )
 
-PASSES = {pass_.name: pass_ for pass_ in _IN_ORDER}
+Passes: TypeAlias = Mapping[str, type[Pass]]
+"""The Python passes that a pipeline may name: ours, and any from plugins."""
+
+PASSES: Passes = {pass_.name: pass_ for pass_ in _IN_ORDER}
 
 USUAL_UPSTREAM = (
     "canonicalize",
@@ -61,24 +67,20 @@ USUAL_UPSTREAM = (
 _MAX_NESTING = 32
 
 
-def describe_passes() -> str:
+def describe_passes(passes: Passes = PASSES) -> str:
     lines = []
-    for name, pass_ in PASSES.items():
-        lines.append(f"  --{name:24}{(pass_.__doc__ or '').splitlines()[0]}")
-        if options := [
-            f"{field.name.replace('_', '-')}={field.default}" for field in dataclasses.fields(pass_)
-        ]:
+    for name, pass_ in passes.items():
+        summary = (pass_.__doc__ or "").strip().partition("\n")[0]
+        lines.append(f"  --{name:23} {summary}".rstrip())
+        if options := list(map(_describe_option, dataclasses.fields(pass_))):
             lines.append(f"{'':28}Options: {' '.join(options).replace('=False', '=false')}")
     return "\n".join([*lines, "", "MLIR's and torch-mlir's own passes, such as --canonicalize, work too."])
 
 
-@dataclass(frozen=True)
-class Upstream:
-    name: str
-    text: str
-
-    def run(self, op: ir.Operation) -> None:
-        run_upstream(self.text, op)
+def _describe_option(field: dataclasses.Field[object]) -> str:
+    return (
+        f"{field.name.replace('_', '-')}={'...' if field.default is dataclasses.MISSING else field.default}"
+    )
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class Nested:
 
 Item: TypeAlias = Pass | Upstream | Nested
 Observer = Callable[[str, ir.Operation], AbstractContextManager[None]]
-"""Wraps the run of each pass, given its name and the op."""
+"""Wraps the run of each pass, given its name and the op. It wraps --norm-lower and each of its steps."""
 
 
 def run(elements: Sequence[Item], op: ir.Operation, observe: Observer) -> None:
@@ -102,36 +104,37 @@ def run(elements: Sequence[Item], op: ir.Operation, observe: Observer) -> None:
                 if element.anchor == name_of(child) or (element.anchor == "any" and is_isolated):
                     run(element.elements, child.operation, observe)
         elif isinstance(element, Lower):
-            run(list(mlir_stages(element).values()), op, observe)
+            with observe(element.name, op):
+                run(list(mlir_stages(element).values()), op, observe)
         else:
             with observe(element.name, op):
                 element.run(op)
 
 
-def from_flag(name: str, options: str) -> Item:
+def from_flag(name: str, options: str, passes: Passes = PASSES) -> Item:
     """Returns the pass for `--name=options`. As in mlir-opt, a function pass is nested automatically."""
-    if name not in PASSES:
+    if name not in passes:
         text = f"{name}{{{options}}}" if options else name
         if restricted := re.search(r"restricted to '([\w.]+)'", _complaint(text, "builtin.module")):
-            return Nested(restricted[1], (_pass(name, options, restricted[1]),))
-    return _pass(name, options, "builtin.module")
+            return Nested(restricted[1], (_pass(name, options, restricted[1], passes),))
+    return _pass(name, options, "builtin.module", passes)
 
 
-def is_pass(name: str) -> bool:
-    return name in PASSES or (
+def is_pass(name: str, passes: Passes = PASSES) -> bool:
+    return name in passes or (
         re.fullmatch(r"[\w-]+", name) is not None and "does not refer to a" not in _complaint(name, "any")
     )
 
 
-def from_text(text: str) -> tuple[Item, ...]:
+def from_text(text: str, passes: Passes = PASSES) -> tuple[Item, ...]:
     """Parses `builtin.module(pass, func.func(pass{key=value}))`."""
     match = re.fullmatch(r"\s*(?:builtin\.module|any)\s*\((.*)\)\s*", text, re.DOTALL)
     if not match:
         raise NormError(f"--pass-pipeline must have the form 'builtin.module(...)', but is '{text}'")
-    return _elements(match[1], "builtin.module", 0)
+    return _elements(match[1], "builtin.module", 0, passes)
 
 
-def _elements(text: str, anchor: str, depth: int) -> tuple[Item, ...]:
+def _elements(text: str, anchor: str, depth: int, passes: Passes) -> tuple[Item, ...]:
     if depth > _MAX_NESTING:
         raise NormError(f"--pass-pipeline nests more than {_MAX_NESTING} deep")
     elements: list[Item] = []
@@ -141,9 +144,9 @@ def _elements(text: str, anchor: str, depth: int) -> tuple[Item, ...]:
             raise NormError(f"--pass-pipeline: expected a pass or a nested pipeline, but found '{part}'")
         name, nested, options = match.groups()
         if nested is None:
-            elements.append(_pass(name, options or "", anchor))
+            elements.append(_pass(name, options or "", anchor, passes))
         elif name == "any" or ir.Context.current.is_registered_operation(name):
-            elements.append(Nested(name, _elements(nested, name, depth + 1)))
+            elements.append(Nested(name, _elements(nested, name, depth + 1, passes)))
         else:
             raise NormError(f"--pass-pipeline: cannot nest under '{name}', which is not an op")
     return tuple(elements)
@@ -165,23 +168,23 @@ def _split(text: str) -> Iterator[str]:
     yield text[start:]
 
 
-def _pass(name: str, options: str, anchor: str) -> Item:
-    if name in PASSES:
-        if anchor != "any" and anchor not in PASSES[name].anchors:
-            raise NormError(f"{name} runs on {' or '.join(PASSES[name].anchors)}, not on {anchor}")
+def _pass(name: str, options: str, anchor: str, passes: Passes) -> Item:
+    if name in passes:
+        if anchor != "any" and anchor not in passes[name].anchors:
+            raise NormError(f"{name} runs on {' or '.join(passes[name].anchors)}, not on {anchor}")
         lexer = shlex.shlex(options, posix=True)
         lexer.whitespace, lexer.whitespace_split, lexer.commenters = f"{lexer.whitespace},", True, ""
         try:
             words = list(lexer)
         except ValueError as error:
             raise NormError(f"--{name}: {error} in '{options}'") from None
-        return PASSES[name].with_options(dict(word.partition("=")[::2] for word in words))
-    if not is_pass(name):
-        raise NormError(unknown("pass", name, PASSES, USUAL_UPSTREAM))
+        return passes[name].with_options(dict(word.partition("=")[::2] for word in words))
+    if not is_pass(name, passes):
+        raise NormError(unknown("pass", name, passes, USUAL_UPSTREAM))
     text = f"{name}{{{options}}}" if options else name
     if complaint := _complaint(text, anchor):
         raise NormError(f"--{name}: {complaint}")
-    return Upstream(name, text)
+    return upstream(name, text)
 
 
 def _complaint(text: str, anchor: str) -> str:

@@ -1,0 +1,55 @@
+"""--norm-canonicalize changes no bit: each function of its lit test is run before and after."""
+
+import re
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from harness import inputs_for, same_bits
+
+from norm_mlir import norm
+
+TEXT = (Path(__file__).parents[1] / "passes" / "canonicalize.mlir").read_text()
+ALIASES = "".join(re.findall(r"(?m)^!.*\n", TEXT))
+FUNCTIONS = dict(re.findall(r"(?ms)^func.func @(\w+)(.*?^\})", TEXT))
+
+
+def with_special_values(array):
+    """Gives the first rows a special value in two columns, and the next ones in every column."""
+    limits, bits = ml_dtypes.finfo(array.dtype), array.view(f"u{array.itemsize}")
+    special = [
+        np.nan,
+        -np.nan,
+        np.inf,
+        -np.inf,
+        0.0,
+        -0.0,
+        limits.smallest_subnormal,
+        limits.max,
+        limits.tiny,
+    ]
+    if array.ndim == 1:
+        array[:3] = special[4:7]
+    elif len(array) == 1:
+        array[0, -1, 0, :3] = special[4:7]
+    else:
+        for row, value in enumerate(special):
+            array[row, ..., 0], array[row, ..., -1], array[len(special) + row] = value, -value, value
+        bits[-1, ..., 0] = np.array(np.inf, array.dtype).view(bits.dtype) + 1  # A signalling NaN.
+    return array
+
+
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if not name.startswith("negative_")])
+def test_no_bit_changes(machine, name):
+    module = norm.parse(f"{ALIASES}func.func @f{FUNCTIONS[name]}")
+    before = str(module)
+    norm.run_passes(module, "norm-canonicalize")
+    assert str(module) != before
+    arguments = inputs_for(before, rows=32)
+    if name == "unused_dbias":  # A NaN in any row would fill dweight, so the last column has none.
+        for array in arguments[:2]:
+            with_special_values(array[:, :-1])
+    else:
+        arguments = list(map(with_special_values, arguments))
+    assert same_bits(machine.run(before, *arguments), machine.run(str(module), *arguments))
