@@ -8,12 +8,13 @@ from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import before, body_of, clone_with, name_of, producer, replace, users, walk
 from norm_mlir.dialect.types import PARTIAL_SUMS, Tensor, shape_of
 from norm_mlir.dialect.values import Value, index, select
+from norm_mlir.lowering.to_linalg.linear import lower_linears
 from norm_mlir.lowering.to_linalg.loops import Size, generic, place
 from norm_mlir.lowering.to_linalg.pooling import expand_pools
 from norm_mlir.lowering.to_linalg.reductions import REDUCTIONS, reduce_terms, sum_rows
 from norm_mlir.passes.base import FunctionPass
 from norm_mlir.passes.decompose import compute_in_f32, decompose
-from norm_mlir.passes.kernels import LAYER_OP_NAMES, is_kernel, require_tensors
+from norm_mlir.passes.kernels import DECOMPOSED_NAMES, is_kernel, require_tensors
 
 _ROW_OPS = (ops.Reduce, ops.Broadcast, ops.Gather, ops.Column, ops.SumRows, ops.Pool)
 _REDUCING = ops.Reduce | ops.SumRows
@@ -24,15 +25,16 @@ class ToLinalg(FunctionPass):
 
     Needs norm ops on tensors with no layout, at any stage before --norm-to-vector and among any other ops.
     Leaves only upstream ops in their place, with the same roundings. Packing 4-bit codes is left to the
-    compiler that follows.
+    compiler that follows. Refuses `norm.store` and attention.
     """
 
     name = "norm-to-linalg"
 
     def rewrite(self, op: ir.OpView) -> None:
+        for nested in sorted(filter(_is_refused, walk(op)), key=lambda each: isinstance(each, ops.Modifier)):
+            reason = ", which is a scatter" if isinstance(nested, ops.Store) else ""
+            raise IRError.at(nested, f"--{self.name} cannot express '{name_of(nested)}'{reason}")
         for nested in walk(op):
-            if isinstance(nested, ops.Store):
-                raise IRError.at(nested, f"--{self.name} cannot express 'norm.store', which is a scatter")
             if is_kernel(nested):
                 require_tensors(nested, self.name)
             for value in (*nested.operands, *nested.results) if isinstance(nested, ops.NormOp) else ():
@@ -45,20 +47,25 @@ class ToLinalg(FunctionPass):
         super().rewrite(op)
 
     def rewrite_function(self, function: ir.OpView) -> None:
-        for op in (each for each in walk(function) if isinstance(each, ops.TileOp)):
-            raise IRError.at(op, f"--{self.name} cannot express '{name_of(op)}'")
         if is_kernel(function) or any(isinstance(op, _ROW_OPS) for op in walk(function)):
             foreign = set()
             compute_in_f32(function, constants=False)
         else:
             foreign = {op.result for op in walk(function) if _is_elementwise(op)}
-        results = {value for op in walk(function, *LAYER_OP_NAMES) for value in decompose(op)}
+        results = {value for op in walk(function, *DECOMPOSED_NAMES) for value in decompose(op)}
         expand_pools(function)
         program = [op for op in walk(function) if _is_row_op(op) and op.result not in foreign]
         _Lowering(function, program).run(results)
+        lower_linears(function)
         for op in walk(function):
             for name in [name for name in op.attributes if name.startswith("norm.")]:
                 del op.attributes[name]
+
+
+def _is_refused(op: ir.OpView) -> bool:
+    """Returns whether `op` is a norm op that has no lowering here."""
+    is_lowered = isinstance(op, (*_ROW_OPS, ops.Linear)) or name_of(op) in DECOMPOSED_NAMES
+    return isinstance(op, ops.NormOp) and not is_lowered
 
 
 def _is_tensor(value: ir.Value) -> bool:

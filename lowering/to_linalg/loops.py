@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from norm_mlir.dialect.bindings import ir, linalg, tensor
 from norm_mlir.dialect.types import Shape, shape_of
-from norm_mlir.dialect.values import Value, index
+from norm_mlir.dialect.values import Value, constant, f32, index
 
 Size: TypeAlias = "int | ir.Value"
 
@@ -33,23 +33,37 @@ def generic(
     `body` gives an element of the output from each input's element and the output's own.
     """
 
-    def indexing(value: ir.Value, lacks_row: bool) -> ir.Attribute:
+    def indexing(value: ir.Value, lacks_row: bool) -> ir.AffineMap:
         own, end = shape_of(value.type), len(shape) - lacks_row
         indices = [
             ir.AffineConstantExpr.get(0) if size == 1 and shape[axis] != 1 else ir.AffineDimExpr.get(axis)
             for axis, size in enumerate(own, end - len(own))
         ]
-        return ir.AffineMapAttr.get(ir.AffineMap.get(len(shape), 0, indices))
+        return ir.AffineMap.get(len(shape), 0, indices)
 
     reduces = output.type.rank < len(shape)
     maps = [*(indexing(value, inputs_lack_row) for value in inputs), indexing(output, reduces)]
-    loops = ["parallel"] * output.type.rank + ["reduction"] * reduces
-    iterators = [ir.Attribute.parse(f"#linalg.iterator_type<{loop}>") for loop in loops]
-    op = linalg.GenericOp(
-        [output.type], inputs, [output], ir.ArrayAttr.get(maps), ir.ArrayAttr.get(iterators)
-    )
-    block = op.regions[0].blocks.append(*(value.type.element_type for value in (*inputs, output)))
-    with ir.InsertionPoint(block):
+    op = generic_op(inputs, output, maps)
+    with ir.InsertionPoint(block := op.regions[0].blocks[0]):
         *elements, own = block.arguments
         linalg.YieldOp([body(dict(zip(inputs, elements)), own)])
     return op.result
+
+
+def generic_op(inputs: Sequence[ir.Value], output: ir.Value, maps: Sequence[ir.AffineMap]) -> ir.OpView:
+    """Builds a generic with an empty block. It reduces along the last loops, which `output` lacks."""
+    loops = ["parallel"] * output.type.rank + ["reduction"] * (maps[0].n_dims - output.type.rank)
+    iterators = [ir.Attribute.parse(f"#linalg.iterator_type<{loop}>") for loop in loops]
+    indexing = ir.ArrayAttr.get(list(map(ir.AffineMapAttr.get, maps)))
+    op = linalg.GenericOp([output.type], inputs, [output], indexing, ir.ArrayAttr.get(iterators))
+    op.regions[0].blocks.append(*(value.type.element_type for value in (*inputs, output)))
+    return op
+
+
+def zeros(sizes: Sequence[Size]) -> ir.Value:
+    """Builds a tensor of f32 zeros."""
+    empty = tensor.empty(sizes, f32())
+    fill = linalg.FillOp([empty.type], [constant(0, f32()).ir], [empty])
+    with ir.InsertionPoint(block := fill.regions[0].blocks.append(f32(), f32())):
+        linalg.YieldOp([block.arguments[0]])
+    return fill.result

@@ -4,11 +4,11 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from norm_mlir.dialect.bindings import arith, ir, linalg, tensor
+from norm_mlir.dialect.bindings import arith, ir, tensor
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import shape_of, with_rank
 from norm_mlir.dialect.values import Value, constant, f32, integer
-from norm_mlir.lowering.to_linalg.loops import Size, generic, place, sizes_of
+from norm_mlir.lowering.to_linalg.loops import Size, generic, place, sizes_of, zeros
 
 _CHUNK = 64
 """The terms in one level of a sum's tree. linalg may add in sequence, which is too inexact for long rows."""
@@ -139,12 +139,8 @@ def _f32_tensor(sizes: Sequence[Size]) -> ir.Type:
 
 def _fold(terms: ir.Value, combine: Callable[[Value, Value], Value]) -> ir.Value:
     """Reduces away the last axis."""
-    empty = tensor.empty(sizes_of(terms)[:-1], f32())
-    zeros = linalg.FillOp([empty.type], [constant(0, f32()).ir], [empty])
-    with ir.InsertionPoint(block := zeros.regions[0].blocks.append(f32(), f32())):
-        linalg.YieldOp([block.arguments[0]])
 
     def step(known: dict[ir.Value, ir.Value], so_far: ir.Value) -> ir.Value:
         return combine(Value(so_far), Value(known[terms])).ir
 
-    return generic(shape_of(terms.type), [terms], zeros.result, step)
+    return generic(shape_of(terms.type), [terms], zeros(sizes_of(terms)[:-1]), step)

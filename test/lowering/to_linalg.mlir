@@ -118,6 +118,23 @@ func.func @negative_unused(%x: tensor<4x8xf32>) {
   return
 }
 
+// Codes are widened inside the one contraction, and the bias comes before the one rounding.
+// CHECK-LABEL: func @linear
+// CHECK:         %[[SUMS:.*]] = linalg.generic {{.*}} ["parallel", "parallel", "reduction"]}
+// CHECK-NEXT:    ^bb0
+// CHECK-NEXT:      arith.extf {{.*}} bf16 to f32
+// CHECK-NEXT:      arith.extf {{.*}} f8E4M3FN to f32
+// CHECK-NEXT:      arith.mulf
+// CHECK-NEXT:      arith.addf
+// CHECK:         linalg.generic {{.*}} ins(%[[SUMS]], %{{.*}} : tensor<?x16xf32>, tensor<16xf32>)
+// CHECK:           arith.addf
+// CHECK-NEXT:      arith.truncf
+func.func @linear(%x: tensor<?x64xbf16>, %w: tensor<16x64xf8E4M3FN>, %b: tensor<16xf32>) -> tensor<?x16xbf16> {
+  %n = "norm.rows"(%x) : (tensor<?x64xbf16>) -> tensor<?x64xbf16>
+  %y = "norm.linear"(%n, %w, %b) : (tensor<?x64xbf16>, tensor<16x64xf8E4M3FN>, tensor<16xf32>) -> tensor<?x16xbf16>
+  return %y : tensor<?x16xbf16>
+}
+
 //--- sums.mlir
 
 // CHECK-LABEL: func private @whole_chunks_kernel
@@ -156,4 +173,23 @@ func.func @laid_out(%x: tensor<?x64xf32>) -> tensor<?x2xf32, "column_major"> {
   // expected-error@+1 {{cannot express the layout of tensor<?x2xf32, "column_major">; use row-major scales}}
   %q, %scale = "norm.quant"(%x) : (tensor<?x64xf32>) -> (tensor<?x64xi8>, tensor<?x2xf32, "column_major">)
   return %scale : tensor<?x2xf32, "column_major">
+}
+
+// -----
+
+!q = tensor<?x1x4x32xf16>
+func.func @attention(%q: !q, %n: tensor<?xi32>) -> !q {
+  %lengths = "norm.lengths"(%n) : (tensor<?xi32>) -> !norm.modifier
+  // expected-error@+1 {{--norm-to-linalg cannot express 'norm.attention'}}
+  %out = "norm.attention"(%q, %q, %q, %lengths) : (!q, !q, !q, !norm.modifier) -> !q
+  return %out : !q
+}
+
+// -----
+
+!rows = tensor<?x8xf16>
+func.func @store(%x: !rows, %cache: !rows, %slots: tensor<?x1xi32>) -> !rows {
+  // expected-error@+1 {{--norm-to-linalg cannot express 'norm.store', which is a scatter}}
+  %new = "norm.store"(%x, %cache, %slots) : (!rows, !rows, tensor<?x1xi32>) -> !rows
+  return %new : !rows
 }
