@@ -211,7 +211,11 @@ class Attention(_Attends, name="attention"):
 class SplitAttention(_Attends, name="split_attention"):
     """Computes attention over each split of the keys, into the slices of a workspace.
 
-    With one slice, it writes out and lse and leaves the workspace alone. With more, it does the reverse.
+    With one slice it writes out and lse instead.
+
+        %parts, %out = "norm.split_attention"(%q, %k, %v)
+            : (tensor<?x1x8x64xf16>, tensor<?x?x8x64xf16>, tensor<?x?x8x64xf16>)
+            -> (tensor<?x1x8x68x?xf32, "partial_sums">, tensor<?x1x8x64xf16>)
     """
 
     result_roles = ("workspace", "out", "lse")
@@ -219,9 +223,10 @@ class SplitAttention(_Attends, name="split_attention"):
 
 
 class Merge(TileOp, name="merge"):
-    """Finishes what `norm.split_attention` returned. Its results take the places of out and lse.
+    """Combines the slices of a workspace into out and lse. With one slice it changes nothing.
 
-    If the workspace has one slice, it changes nothing.
+    %new = "norm.merge"(%parts, %out)
+        : (tensor<?x1x8x68x?xf32, "partial_sums">, tensor<?x1x8x64xf16>) -> tensor<?x1x8x64xf16>
     """
 
     roles = {"workspace": Role.STREAMED, "out": Role.DESTINATION, "lse": Role.DESTINATION}

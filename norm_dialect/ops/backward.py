@@ -40,11 +40,11 @@ class Backward(NormOp):
 
 
 class RMSNormBackward(Backward, name="rmsnorm_backward"):
-    """The gradients of `norm.rmsnorm`.
+    """Computes the gradients of `norm.rmsnorm`.
 
-    With `n = x * rstd` and `g = dy * (weight + weight_offset)`: `dx = (g - n * mean(g * n)) * rstd`. dweight
-    is the sum of `dy * n`, and dbias that of dy, over the rows that share a weight. `round_before_weight`
-    rounds the n in dweight; a gradient passes through a rounding unchanged.
+    With `n = x * rstd` and `g = dy * (weight + weight_offset)`, dx is `(g - n * mean(g * n)) * rstd`. dweight
+    is the sum of `dy * n`, and dbias that of dy, over the rows that share a weight; both have its shape, and
+    are zero for an empty batch. `round_before_weight` rounds only the n in dweight.
 
         %dx, %dw = "norm.rmsnorm_backward"(%dy, %x, %rstd, %w)
             : (tensor<?x64xbf16>, tensor<?x64xbf16>, tensor<?x1xf32>, tensor<64xbf16>)
@@ -56,10 +56,12 @@ class RMSNormBackward(Backward, name="rmsnorm_backward"):
 
 
 class LayerNormBackward(Backward, name="layernorm_backward"):
-    """The gradients of `norm.layernorm`: as above with `n = (x - mean) * rstd`, and g centred in dx.
+    """Computes the gradients of `norm.layernorm`.
 
-    %dx = "norm.layernorm_backward"(%dy, %x, %mean, %rstd)
-        : (tensor<?x64xf16>, tensor<?x64xf16>, tensor<?x1xf32>, tensor<?x1xf32>) -> tensor<?x64xf16>
+    They are those of `norm.rmsnorm` with `n = (x - mean) * rstd`, and `mean(g)` subtracted from g.
+
+        %dx = "norm.layernorm_backward"(%dy, %x, %mean, %rstd)
+            : (tensor<?x64xf16>, tensor<?x64xf16>, tensor<?x1xf32>, tensor<?x1xf32>) -> tensor<?x64xf16>
     """
 
     roles = {"dy": Role.STREAMED, "x": Role.STREAMED} | dict.fromkeys(("mean", "rstd", "weight"), Role.SHARED)

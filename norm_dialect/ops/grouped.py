@@ -28,10 +28,14 @@ def _check_groups(role: str, value: ir.Value) -> Tensor:
 
 
 class GroupNorm(Normalization, name="groupnorm"):
-    """Does what `norm.layernorm` does, with one mean and one variance for the last three axes of x.
+    """Does what `norm.layernorm` does, with one mean and variance for x's last three axes, which are static.
 
     The last axis of a weight or a bias divides the row, and each of its elements serves a run of adjacent
-    columns. Here 32 groups have 4 channels each, and a channel is cut into 2 rows:
+    columns. In `tensor<?x32x4x2x8192xbf16>`, 32 groups have 4 channels of 2 rows each.
+
+    A group of several rows takes two launches and no atomics, so a few long groups still fill a GPU: the
+    first stores each row's mean and variance, and the second combines them. PyTorch's functions and the
+    matcher cut a group of over 16,384 elements into rows of about 8192.
 
         %y = "norm.groupnorm"(%x, %w) {eps = 1.0e-5 : f32}
             : (tensor<?x32x4x2x8192xbf16>, tensor<32x4x1x1xbf16>) -> tensor<?x32x4x2x8192xbf16>
@@ -58,9 +62,9 @@ class GroupNorm(Normalization, name="groupnorm"):
 
 
 class Pool(NormOp, name="pool"):
-    """Gives each row its group's mean or variance, from those of the group's rows. Part of a row program.
+    """Gives each row its group's mean or variance, from those of the group's rows.
 
-    A group is the last three axes, as in `norm.groupnorm`. A kernel can only pool its own arguments.
+    A group is as in `norm.groupnorm`. A kernel can only pool its own arguments.
 
         %mean = "norm.pool"(%means, %variances) {kind = "mean"}
             : (tensor<?x4x2x1xf32>, tensor<?x4x2x1xf32>) -> tensor<?x4x2x1xf32>

@@ -34,6 +34,7 @@ class RMSNorm(Normalization, name="rmsnorm"):
     """Divides each row by its root mean square.
 
     `y = x * rstd * (weight + weight_offset) + bias`, where `rstd = rsqrt(mean(x * x) + eps)`.
+    `round_before_weight` rounds `x * rstd` to that type, as Llama does.
 
         %y = "norm.rmsnorm"(%x, %w) {eps = 1.0e-6 : f32}
             : (tensor<?x64xbf16>, tensor<64xbf16>) -> tensor<?x64xbf16>
@@ -57,7 +58,8 @@ class LayerNorm(Normalization, name="layernorm"):
 class L2Norm(Normalization, name="l2norm"):
     """Divides each row, which has a static length, by its Euclidean length.
 
-    `x * gain / max(sqrt(sum(x * x) + eps), floor)` stands where `norm.rmsnorm` has `x * rstd`.
+    `x * gain / max(sqrt(sum(x * x) + eps), floor)` stands where `norm.rmsnorm` has `x * rstd`. An absent
+    floor is 0.
 
         %y = "norm.l2norm"(%x) {floor = 1.0e-12 : f32} : (tensor<?x64xf32>) -> tensor<?x64xf32>
     """

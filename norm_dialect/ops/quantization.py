@@ -138,8 +138,9 @@ class DynamicQuant(Quantization):
 class Quant(DynamicQuant, name="quant"):
     """Quantises each row, or each group of columns in it, by its own largest magnitude.
 
-    `v = x * smooth`, `amax = clamp(max|v|, amax_min, amax_max)`, `scale = max(amax / qmax, scale_min)`,
-    `q = saturate(round(v / scale))`. The scale's shape gives the groups, and an `f8E8M0FNU` scale means MX.
+    With `v = x * smooth` and `amax = clamp(max|v|, amax_min, amax_max)`, the scale is
+    `max(amax / qmax, scale_min)` and q is `saturate(round(v / scale))`. The scale's type gives the groups and
+    the format.
 
         %q, %scale = "norm.quant"(%x) : (tensor<?x256xf32>) -> (tensor<?x256xf8E4M3FN>, tensor<?x2xf32>)
     """
@@ -149,7 +150,7 @@ class Quant(DynamicQuant, name="quant"):
 
 
 class QuantBounded(DynamicQuant, name="quant_bounded"):
-    """Does what `norm.quant` does, with an upper bound on amax that the kernel reads from a tensor.
+    """Does what `norm.quant` does, but reads `amax_max` from a tensor of one f32 at run time.
 
     A bound below 2^-100 counts as that.
 
@@ -167,9 +168,9 @@ class QuantBounded(DynamicQuant, name="quant_bounded"):
 
 
 class QuantGlobal(DynamicQuant, name="quant_global"):
-    """Does what `norm.quant` does with `f8E4M3FN` scales, after multiplying x by a global scale, as in NVFP4.
+    """Does what `norm.quant` does with `f8E4M3FN` scales, and a global scale as in NVFP4.
 
-    `scale = e4m3(global_scale * amax / qmax)`, and `q = saturate(round(v * global_scale / scale))`.
+    That is a tensor of one f32, and multiplies both v and amax, so `x = q * scale / global_scale`.
 
         %q, %scale = "norm.quant_global"(%x, %global)
             : (tensor<?x64xf32>, tensor<1xf32>) -> (tensor<?x64xf4E2M1FN>, tensor<?x4xf8E4M3FN>)
@@ -186,9 +187,9 @@ class QuantGlobal(DynamicQuant, name="quant_global"):
 
 
 class QuantStatic(Quantization, name="quant_static"):
-    """Quantises by one given scale: `q = saturate(round(x / scale))`.
+    """Computes `saturate(round(x / scale))`, for a tensor of one f32 that is not subnormal.
 
-    Without a scale, x is taken as scaled already.
+    Without a scale, it only rounds and saturates.
 
         %q = "norm.quant_static"(%x, %scale) : (tensor<?x64xf32>, tensor<1xf32>) -> tensor<?x64xi8>
     """
@@ -206,8 +207,7 @@ class QuantStatic(Quantization, name="quant_static"):
 class Amax(NormOp, name="amax"):
     """Gives the largest magnitude of each row, or of each group of columns. It is NaN if any element is.
 
-    The result's last axis counts the groups. With elementwise ops, `norm.broadcast` and `norm.quant_static`,
-    this makes a quantiser with any formula for its scales.
+    The result's last axis counts the groups, whose size must be static.
 
         %amax = "norm.amax"(%x) : (tensor<?x256xbf16>) -> tensor<?x2xf32>
     """

@@ -12,9 +12,9 @@ _STYLE = {"style": checks.one_of("half", "interleaved", default="half")}
 class Rope(NormOp, name="rope"):
     """Turns pairs of columns by the angles of each row's position: (a, b) to (a cos - b sin, b cos + a sin).
 
-    A row of the table holds R / 2 cosines and then R / 2 sines, and columns of x from R on pass unchanged.
-    The style `half` pairs column i with i + R / 2, and `interleaved` pairs 2i with 2i + 1. A position outside
-    the table takes its nearest row.
+    A row of the table holds R / 2 cosines and then R / 2 sines, and columns from R on pass unchanged. The
+    style `half` pairs column i with i + R / 2, and `interleaved` pairs 2i with 2i + 1. A position outside the
+    table takes its nearest row.
 
         %y = "norm.rope"(%x, %table, %positions) {style = "half"}
             : (tensor<?x32x128xbf16>, tensor<?x128xf32>, tensor<?x1x1xi64>) -> tensor<?x32x128xbf16>
@@ -34,7 +34,7 @@ class Rope(NormOp, name="rope"):
 
 
 class Rotate(NormOp, name="rotate"):
-    """Turns each pair of columns (a, b) into (-b, a), for a rope given its cosines and sines as tensors.
+    """Turns each pair of columns (a, b) into (-b, a), and leaves a rope's products to arith ops.
 
     %y = "norm.rotate"(%x) {style = "half"} : (tensor<?x128xbf16>) -> tensor<?x128xbf16>
     """
@@ -51,12 +51,13 @@ class Rotate(NormOp, name="rotate"):
 
 
 class Turn(NormOp, name="turn"):
-    """Is a rope that is given its cosines and sines as tensors, whose leading axes broadcast to x's.
+    """Computes a rope from tensors of cosines and sines, whose leading axes broadcast to x's.
 
     It turns `width` columns from `start` on, by default all, and the others pass unchanged. Counted from
-    `start`, `y[c] = x[own(c)] * cos[cos_columns(c)] + sign(c) * x[partner(c)] * sin[sin_columns(c)]`.
-    `style` says which columns are partners, and `negate` which one of a pair has the sign -1.
-    `round_products` rounds both products to a type before they are added.
+    `start`, `y[c] = x[own(c)] * cos[cos_columns(c)] + sign(c) * x[partner(c)] * sin[sin_columns(c)]`. The
+    maps default to the identity. `own(c)` is c, except that the style `deinterleaved` reads pairs
+    (2i, 2i + 1) and writes them to i and i + `width` / 2. `negate` says which member of a pair has the
+    sign -1, and `round_products` rounds both products before they are added.
 
         %y = "norm.turn"(%x, %cos, %sin)
             {cos_columns = affine_map<(c) -> (c mod 32)>, sin_columns = affine_map<(c) -> (c mod 32)>}

@@ -26,12 +26,11 @@ def _grouped(shape: Shape, size: int) -> Shape:
 
 
 class Reduce(NormOp, name="reduce"):
-    """Reduces each row of f32 values to one. Part of a row program.
+    """Reduces each row of f32 values to one.
 
-    The kinds are `mean`; `variance`, the mean of `(x - centre)^2`; `amax`, the largest magnitude, which is
-    NaN if any element is; and `amaxnum`, the same but free to ignore a NaN. With `group_size`, the
-    last two give one value for each group of that many columns. `or` is the bitwise OR of the elements.
-    `sum` adds up a workspace's slices, and drops their axis.
+    `variance` is the mean of `(x - centre)^2`. `amax` is as in `norm.amax`, and `amaxnum` may ignore a NaN;
+    only these two take groups. By the bitwise `or`, LayerNorm recognises a constant row. `sum` adds up a
+    workspace's slices.
 
         %m = "norm.reduce"(%x) {kind = "mean"} : (tensor<?x64xf32>) -> tensor<?x1xf32>
     """
@@ -59,9 +58,9 @@ class Reduce(NormOp, name="reduce"):
 
 
 class SumRows(NormOp, name="sum_rows"):
-    """Adds up the rows that a tensor of the result's shape would be shared by. Part of a row program.
+    """Adds up the rows that would share a weight of the result's shape.
 
-    If the result is a workspace, it gets one partial sum for each slice of those rows.
+    A workspace, such as `tensor<64x?xf32, "partial_sums">`, gets one sum for each slice of those rows.
 
         %dw = "norm.sum_rows"(%terms) : (tensor<?x8x64xf32>) -> tensor<8x64xf32>
         %parts = "norm.sum_rows"(%terms) : (tensor<?x8x64xf32>) -> tensor<8x64x?xf32, "partial_sums">
@@ -89,10 +88,10 @@ class SumRows(NormOp, name="sum_rows"):
 
 
 class Broadcast(NormOp, name="broadcast"):
-    """Repeats a scalar or a tensor to a larger shape, by NumPy's rule.
+    """Repeats a scalar or a tensor to a larger shape, by NumPy's rule, or gives scales their layout.
 
-    It has no shape operands: inside a kernel every dynamic size is that of the kernel's x. With `group_size`
-    it repeats each column that many times. It also gives a tensor of scales its layout.
+    Inside a kernel every dynamic size is that of the kernel's x. With `group_size` it repeats each column
+    that many times.
 
         %wide = "norm.broadcast"(%rstd) : (tensor<?x1xf32>) -> tensor<?x64xf32>
     """
@@ -116,10 +115,10 @@ class Broadcast(NormOp, name="broadcast"):
 
 
 class Gather(NormOp, name="gather"):
-    """Reads other columns: `y[..., c] = x[..., columns(c)]`. Part of a row program.
+    """Reads other columns: `y[..., c] = x[..., columns(c)]`.
 
-    With positions, x is a table, and each row of y reads the table's row at its position. Without them, an
-    x of another row length than y's must be an argument of the kernel, and its leading axes may broadcast.
+    With positions, each row of y reads the table x at its position. Without them, an x of another row length
+    must be an argument of the kernel, and its leading axes may broadcast.
 
         %y = "norm.gather"(%x) {columns = affine_map<(c) -> ((c + 32) mod 64)>}
             : (tensor<?x64xf32>) -> tensor<?x64xf32>
@@ -154,7 +153,7 @@ def reads_table(op: ir.OpView) -> bool:
 
 
 class Column(NormOp, name="column"):
-    """Each column's index. Part of a row program.
+    """Gives each column's index.
 
     %c = "norm.column"() : () -> tensor<64xi32>
     """

@@ -6,7 +6,7 @@ from norm_mlir.dialect.ops.base import NormOp
 
 
 class Rows(NormOp, name="rows"):
-    """Returns x unchanged. The arith and math ops that touch it become a kernel, as those beside a norm do.
+    """Returns x unchanged, and so makes a kernel of the arith and math ops that touch it.
 
     %y = "norm.rows"(%product) : (tensor<?x64xbf16>) -> tensor<?x64xbf16>
     """
@@ -20,9 +20,11 @@ class Rows(NormOp, name="rows"):
 
 
 class Slice(NormOp, name="slice"):
-    """Reads evenly spaced columns: `y[..., c] = x[..., start + c * step]`. The kernel has y's shape.
+    """Reads evenly spaced columns of a tensor in memory: `y[..., c] = x[..., start + c * step]`.
 
-    %up = "norm.slice"(%both) {start = 1, step = 2} : (tensor<?x128xbf16>) -> tensor<?x64xbf16>
+    Both row lengths are static. Like `norm.rows` it makes a kernel, which has y's shape.
+
+        %up = "norm.slice"(%both) {start = 1, step = 2} : (tensor<?x128xbf16>) -> tensor<?x64xbf16>
     """
 
     result_roles = ("y",)

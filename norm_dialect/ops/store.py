@@ -40,9 +40,9 @@ class Placement:
 class Store(NormOp, name="store"):
     """Returns the cache with each row of x written at its slot. A slot outside the cache is skipped.
 
-    The cache has x's shape, but with one or more axes of slots in the place of `axis`, which defaults to 0.
-    If its last size is not x's row length, its last two axes together hold a row. With `negative = "wrap"`,
-    a negative slot counts from the end. The op stays as it is in a row program.
+    The cache has x's shape, but with one or more axes of slots in the place of `axis`, which a slot counts
+    through in row-major order. If its last size is not x's static row length, its last two axes together hold
+    a row. With `negative = "wrap"`, a negative slot counts from the end.
 
         %new = "norm.store"(%k, %cache, %slots) : (tensor<?x8x64xbf16>, tensor<?x16x8x64xbf16>,
             tensor<?x1x1xi64>) -> tensor<?x16x8x64xbf16>

@@ -7,13 +7,16 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import backward
+from harness import backward, one_op
+from op_reference import as_function, examples
 from torch_mlir import runtime
 from torch_mlir.execution_engine import ExecutionEngine
 
 from norm_mlir._measure.checking import check, random_inputs
 from norm_mlir.dialect.bindings import PassManager, ir
 from norm_mlir.dialect.context import parse, session
+from norm_mlir.dialect.diagnostics import IRError
+from norm_mlir.dialect.ops import MODIFIERS
 from norm_mlir.dialect.reference import Reference
 from norm_mlir.dialect.rewriting import body_of, name_of, symbol_of, walk
 from norm_mlir.dialect.types import CODES, Tensor
@@ -330,3 +333,37 @@ def test_an_imported_llama_goes_on_through_torch_mlir():
 def test_gradients(text, steps):
     lowered = Lowered(text, steps)
     lowered.check("f", random_inputs(lowered.inputs["f"], rows=70, columns=9, seed=0))
+
+
+@pytest.mark.parametrize(
+    ("operands", "result"),
+    [
+        (["?x3x?xbf16", "?x?xbf16", "?xf32"], "?x3x?xbf16"),
+        (["1x300xi8", "1x300xf16"], "1x1xf32"),
+        (["300xf16", "7x300xi8", "7xf16"], "7xf16"),
+    ],
+)
+def test_linear(operands, result):
+    lowered, generator = Lowered(one_op("linear", operands, [result])), np.random.default_rng(0)
+    shapes = [(2, 3, 300), (7, 300), (7,)] if "?" in result else [each.shape for each in lowered.inputs["f"]]
+    dtypes = [each.element.dtype for each in lowered.inputs["f"]]
+    lowered.check(
+        "f", [generator.uniform(-9, 9, shape).astype(dtype) for shape, dtype in zip(shapes, dtypes)]
+    )
+
+
+def test_each_op_is_lowered_or_refused_by_name():
+    refused = set()
+    for example in examples():
+        with session():
+            module = parse(as_function(example))
+            try:
+                ToLinalg().run(module.operation)
+            except IRError as error:
+                refused.add(re.search(r'"norm\.(\w+)"', example)[1])
+                assert "--norm-to-linalg cannot express" in str(error)
+            else:
+                assert "norm." not in str(module)
+    modifiers = {op.OPERATION_NAME.removeprefix("norm.") for op in MODIFIERS}
+    with_workspaces = {"split_attention", "merge", "sum_rows"}
+    assert refused == {"attention", "store", *modifiers, *with_workspaces}
