@@ -1,6 +1,7 @@
 """The --norm-to-gpu pass, which turns vector kernels into `gpu.func` ops that one thread runs."""
 
 from norm_mlir.dialect.bindings import gpu, ir
+from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.rewriting import before
 from norm_mlir.lowering.kernel_module import TARGET, expect, functions_of
 from norm_mlir.lowering.kinds import keep_kind, kind_of
@@ -18,6 +19,8 @@ class ToGPU(Pass):
 
     def rewrite(self, op: ir.OpView) -> None:
         for module, target in expect(op, self.name, "func.func", lambda target: target.is_gpu):
+            if module == op:
+                raise IRError.at(op, f"--{self.name} replaces the kernels' module, so put it inside another")
             with before(module):
                 lowered = gpu.GPUModuleOp(module.attributes.get("sym_name", "kernels"))
             lowered.attributes[TARGET] = module.attributes[TARGET]
