@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from norm_mlir.dialect.bindings import arith, ir, math, scf, vector
-from norm_mlir.dialect.elementwise import scalar_of
+from norm_mlir.dialect.elementwise import is_constant, scalar_of
 from norm_mlir.dialect.ops import Broadcast
 from norm_mlir.dialect.rewriting import producer
 
@@ -155,6 +155,16 @@ def number_of(value: ir.Value) -> float | None:
     splat = producer(value, "vector.broadcast")
     op = producer(value if splat is None else splat.source, "arith.constant")
     return None if op is None else scalar_of(op).value
+
+
+def repeated_number(value: ir.Value) -> float | None:
+    """Returns the number that fills a tensor, if it is a constant or a broadcast of one."""
+    while (broadcast := producer(value, Broadcast.OPERATION_NAME)) is not None:
+        value = broadcast.x
+    op = producer(value, "arith.constant")
+    if op is None or not is_constant(op):
+        return None
+    return float(scalar_of(op).value)
 
 
 def index(number: int) -> Value:

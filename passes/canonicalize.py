@@ -10,7 +10,7 @@ from norm_mlir.dialect import elementwise, ops
 from norm_mlir.dialect.bindings import ir, rewrite
 from norm_mlir.dialect.rewriting import Rule, pattern_set, producer, users
 from norm_mlir.dialect.types import broadcasts_to, shape_of
-from norm_mlir.dialect.values import element_of, f32
+from norm_mlir.dialect.values import element_of, f32, repeated_number
 from norm_mlir.passes.base import Pass
 
 _NO_LIMIT = -1
@@ -62,7 +62,7 @@ def _restates(op: ops.NormOp, name: str, default: float | str | None) -> bool:
 
 def _weight_of_ones(op: ops.Normalization) -> list[ir.Value] | None:
     """Drops a weight that is 1 once its offset is added. A bias stays, as adding +0 changes a -0."""
-    if op.weight is None or op.bias is not None or (weight := _repeated_number(op.weight)) is None:
+    if op.weight is None or op.bias is not None or (weight := repeated_number(op.weight)) is None:
         return None
     if weight + (op.option("weight_offset") or 0) != 1:
         return None
@@ -81,7 +81,7 @@ def _scale_of_one(op: ops.Quantization) -> list[ir.Value] | None:
     """Drops a smoothing scale, or a static scale, that is 1."""
     *others, last = op.operands
     is_optional = len(others) in op.operand_counts
-    return _rebuilt(op, operands=others) if is_optional and _repeated_number(last) == 1 else None
+    return _rebuilt(op, operands=others) if is_optional and repeated_number(last) == 1 else None
 
 
 def _identity_broadcast(op: ops.Broadcast) -> list[ir.Value] | None:
@@ -108,16 +108,6 @@ def _rows_of_rows(op: ops.Rows) -> list[ir.Value] | None:
     """Replaces `norm.rows` of `norm.rows` by the first, if both would be in one kernel."""
     inner = producer(op.x, op.OPERATION_NAME)
     return [op.x] if inner is not None and inner.operation.block == op.operation.block else None
-
-
-def _repeated_number(value: ir.Value) -> float | None:
-    """Returns the number that fills `value`, if it is a constant or a broadcast of one."""
-    while (broadcast := producer(value, ops.Broadcast.OPERATION_NAME)) is not None:
-        value = broadcast.x
-    constant = producer(value, "arith.constant")
-    if constant is None or not elementwise.is_constant(constant):
-        return None
-    return float(elementwise.scalar_of(constant).value)
 
 
 def _is_in_a_kernel(op: ir.OpView | None) -> bool:

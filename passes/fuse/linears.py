@@ -10,6 +10,7 @@ from norm_mlir.dialect.elementwise import is_constant, is_elementwise
 from norm_mlir.dialect.rewriting import producer
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.dialect.types import Element, Tensor, is_supported, shape_of
+from norm_mlir.dialect.values import repeated_number
 from norm_mlir.passes.linear_program import MAX_TOGETHER
 
 MAX_WEIGHTS = 8
@@ -104,6 +105,7 @@ def cost_of(prologue: Collection[ir.OpView], linears: Sequence[ir.OpView], toget
     read = {value for op in prologue for value in op.operands} - {
         value for op in prologue for value in op.results
     }
+    read = {value for value in read if repeated_number(value) is None}  # A constant is not in memory.
     types = [Tensor.of(value) for value in read if shape_of(value.type)[-1:] == x.shape[-1:]]
     passes = 1 + sum(isinstance(op, _REDUCING) + isinstance(op, ops.LayerNorm) for op in prologue)
     column = sum(type_.element.size * (passes if type_.shape == x.shape else 1) for type_ in types)

@@ -9,6 +9,7 @@ import pytest
 from harness import inputs_for, same_bits
 
 from norm_mlir import norm
+from norm_mlir.passes.fuse.linears import cost_of
 
 TEXT = (Path(__file__).parents[1] / "passes" / "canonicalize.mlir").read_text()
 ALIASES = "".join(re.findall(r"(?m)^!.*\n", TEXT))
@@ -53,3 +54,23 @@ def test_no_bit_changes(machine, name):
     else:
         arguments = list(map(with_special_values, arguments))
     assert same_bits(machine.run(before, *arguments), machine.run(str(module), *arguments))
+
+
+def test_a_weight_of_ones_does_not_decide_whether_a_norm_joins_a_product():
+    """In a product's kernel a norm adds up in another order, so the cost of joining must stay the same."""
+    text = """!x = tensor<4x64xbf16>
+    func.func @f(%x: !x, %w: tensor<16x64xbf16>) -> tensor<4x16xbf16> {
+      %ones = arith.constant dense<1.0> : tensor<64xbf16>
+      %n = "norm.rmsnorm"(%x, %ones) {eps = 1.0e-6 : f32} : (!x, tensor<64xbf16>) -> !x
+      %y = "norm.linear"(%n, %w) : (!x, tensor<16x64xbf16>) -> tensor<4x16xbf16>
+      return %y : tensor<4x16xbf16>
+    }"""
+    module = norm.parse(text)
+
+    def cost():
+        normalization, product = norm.walk(module, "norm.rmsnorm", "norm.linear")
+        return len(normalization.operands), cost_of([normalization], [product], 1)
+
+    operands, before = cost()
+    norm.run_passes(module, "norm-canonicalize")
+    assert operands == 2 and cost() == (1, before)
