@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from harness import backward, one_op
+from linear_cases import case
 from op_reference import as_function, examples
 from torch_mlir import runtime
 from torch_mlir.execution_engine import ExecutionEngine
@@ -367,3 +368,10 @@ def test_each_op_is_lowered_or_refused_by_name():
     modifiers = {op.OPERATION_NAME.removeprefix("norm.") for op in MODIFIERS}
     with_workspaces = {"split_attention", "merge", "sum_rows"}
     assert refused == {"attention", "store", *modifiers, *with_workspaces}
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("name", ["gate_up", "add_layernorm", "int8"])
+def test_linear_with_its_neighbours(name, stage):
+    text, arguments = case(name, 3, 64, 24)
+    Lowered(text, STAGES[stage]).check("f", arguments)

@@ -190,3 +190,32 @@ func.func private @negative_unknown_op(%x: !x) -> !x attributes {norm.kernel, no
   %y = math.sin %x : !x
   return %y : !x
 }
+
+// -----
+
+// The two kernels of attention. A page's number is read, and the probabilities are rounded to v's type.
+// CHECK-LABEL: func.func @splits(
+// CHECK: memref.load {{.*}} memref<i32
+// CHECK: vector.contract {{.*}} : vector<16x32xf16>, vector<16x32xf16> into vector<16x16xf32>
+// CHECK: %[[P:[0-9]+]] = arith.truncf {{.*}} to vector<16x16xf16>
+// CHECK: vector.contract {{.*}} %[[P]], {{.*}} into vector<16x32xf32>
+// CHECK-LABEL: func.func @merge(
+// CHECK:     math.exp2
+// CHECK-NOT: vector.contract
+#tiles = {target = "gfx942", row_length = 32, alignment = 16, tile_rows = 16, row_waves = 1, key_waves = 1,
+    column_waves = 1, wave_keys = 16, stages = 0, workgroups_per_unit = 1}
+#vectors = {target = "gfx942", row_length = 32, alignment = 16, vector_width = 4, chunks = 1}
+!q = tensor<?x1x4x32xf16>
+!cache = tensor<?x16x1x32xf16>
+!parts = tensor<?x1x4x36x?xf32, "partial_sums">
+func.func private @splits(%q: !q, %k: !cache, %v: !cache, %table: tensor<?x?xi32>) -> (!parts, !q)
+    attributes {norm.kernel, norm.kind = "attention", norm.schedule = #tiles} {
+  %pages = "norm.pages"(%table) : (tensor<?x?xi32>) -> !norm.modifier
+  %r:2 = "norm.split_attention"(%q, %k, %v, %pages) : (!q, !cache, !cache, !norm.modifier) -> (!parts, !q)
+  return %r#0, %r#1 : !parts, !q
+}
+func.func private @merge(%parts: !parts, %out: !q) -> !q
+    attributes {norm.kernel, norm.kind = "merge", norm.schedule = #vectors} {
+  %new = "norm.merge"(%parts, %out) : (!parts, !q) -> !q
+  return %new : !q
+}

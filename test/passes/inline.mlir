@@ -50,6 +50,18 @@ func.func @branches(%c: i1, %q: !q, %n: tensor<?xi32>) -> !q {
 
 // -----
 
+// CHECK-LABEL: func @negative_recursion(
+// CHECK-NEXT:    call @negative_recursion_kernel(
+// CHECK-NEXT:    call @negative_recursion(
+!x = tensor<?x64xf32>
+func.func @negative_recursion(%x: !x) -> !x {
+  %y = "norm.rotate"(%x) : (!x) -> !x
+  %z = call @negative_recursion(%y) : (!x) -> !x
+  return %z : !x
+}
+
+// -----
+
 // CHECK-LABEL: func @negative_launches_stay
 // CHECK-NEXT:    call @kernel
 // CHECK-NEXT:    call @joint(
