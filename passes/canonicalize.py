@@ -1,7 +1,8 @@
 """The --norm-canonicalize pass, whose rewrite patterns simplify norm ops and change no bit of a result.
 
 A rule has to keep the bits of the compiled kernel too. Later passes contract and reorder the f32 products
-that they can see, so a rule leaves an op that hides such a product from them.
+that they can see, so a rule leaves an op that hides such a product from them. Only a NaN's sign and payload
+may change, since LLVM keeps neither.
 """
 
 from collections.abc import Sequence
