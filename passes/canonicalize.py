@@ -1,8 +1,8 @@
 """The --norm-canonicalize pass, whose rewrite patterns simplify norm ops and change no bit of a result.
 
-A rule has to keep the bits of the compiled kernel too. Later passes contract and reorder the f32 products
-that they can see, so a rule leaves an op that hides such a product from them. Only a NaN's sign and payload
-may change, since LLVM keeps neither.
+A rule has to keep the bits of the compiled kernel too. So it leaves an op that hides an f32 product from the
+passes that contract and reorder those, and one that affects the kernels or their schedules, which fix the
+order of a sum. Only a NaN's sign and payload may change, since LLVM keeps neither.
 """
 
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ class Canonicalize(Pass):
 
 
 def _unused_results(op: ops.NormOp) -> list[ir.Value] | None:
-    """Drops the optional results that nothing uses: statistics, a log-sum-exp, or sums over rows."""
+    """Drops unused statistics. An unused dweight stays, since it decides which ops share its kernel."""
     needed = max((result.result_number + 1 for result in op.results if users(result)), default=0)
     count = min(count for count in op.result_counts if count >= needed)
     return _rebuilt(op, results=count) if count < len(op.results) else None
@@ -58,7 +58,7 @@ def _default_attributes(op: ops.NormOp) -> list[ir.Value] | None:
 
 
 def _restates(op: ops.NormOp, name: str, default: float | str | None) -> bool:
-    return name in op.attributes and op.option(name) == default
+    return default is not None and op.option(name) == default
 
 
 def _weight_of_ones(op: ops.Normalization) -> list[ir.Value] | None:
@@ -67,9 +67,8 @@ def _weight_of_ones(op: ops.Normalization) -> list[ir.Value] | None:
         return None
     if weight + (op.option("weight_offset") or 0) != 1:
         return None
-    # A quantiser finds a row's rstd with or without a weight, but a GroupNorm's weight is folded into rstd.
-    quantized = not isinstance(op, ops.GroupNorm) and all(_quantizes(each, op.y) for each in users(op.y))
-    if _is_unrounded(op.y) and not quantized:
+    # --norm-merge-reductions finds the rstd before a quantiser with or without a weight.
+    if _is_unrounded(op.y) and not all(_quantizes(each, op.y) for each in users(op.y)):
         return None
     return _rebuilt(op, operands=[op.x], without=["weight_offset"])
 
@@ -89,7 +88,13 @@ def _identity_broadcast(op: ops.Broadcast) -> list[ir.Value] | None:
     """Replaces a broadcast to the same type by its operand."""
     if op.x.type != op.repeated.type or op.group_size:
         return None
-    return None if _is_in_a_kernel(producer(op.x)) and _is_unrounded(op.repeated) else [op.x]
+    if not any(map(_is_in_a_kernel, users(op.repeated))) or repeated_number(op.x) is not None:
+        return [op.x]
+    if sum(map(_is_in_a_kernel, users(op.x))) > 1:  # The schedule counts a value and its copy as two.
+        return None
+    # A result after the first, such as dweight, has its own rules for which kernel may read it.
+    is_computed = _is_in_a_kernel(producer(op.x))
+    return None if is_computed and (op.x.result_number or _is_unrounded(op.repeated)) else [op.x]
 
 
 def _broadcast_of_broadcast(op: ops.Broadcast) -> list[ir.Value] | None:
@@ -136,9 +141,9 @@ def _rebuilt(
 
 
 _RULES: dict[Rule, tuple[type, ...]] = {
-    _unused_results: (ops.Normalization, ops.Backward, ops.Attention),
+    _unused_results: (ops.Normalization, ops.Attention),
     _default_attributes: (ops.NormOp,),
-    _weight_of_ones: (ops.Normalization,),
+    _weight_of_ones: (ops.RMSNorm, ops.LayerNorm, ops.L2Norm),  # A GroupNorm's affects its schedule.
     _scale_of_one: (ops.Quantization,),
     _identity_broadcast: (ops.Broadcast,),
     _broadcast_of_broadcast: (ops.Broadcast,),

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from harness import inputs_for, same_bits
+from op_reference import as_function, examples
 
 from norm_mlir import norm
 from norm_mlir.passes.fuse.linears import cost_of
@@ -44,7 +45,7 @@ def with_special_values(array):
 
 def with_one_nan(array):
     """A product of two NaNs has either's sign, by the order that LLVM gives the operands."""
-    if array.dtype.kind != "i":
+    if array.dtype.kind not in "iu":
         array[array != array] = np.nan
     return array
 
@@ -57,12 +58,7 @@ def test_no_bit_changes(machine, name):
     before = str(module)
     norm.run_passes(module, "norm-canonicalize")
     assert str(module) != before
-    arguments = inputs_for(before, rows=32)
-    if name == "unused_dbias":  # A NaN in any row would fill dweight, so the last column has none.
-        for array in arguments[:2]:
-            with_special_values(array[:, :-1])
-    else:
-        arguments = list(map(with_special_values, arguments))
+    arguments = list(map(with_special_values, inputs_for(before, rows=32)))
     old, new = (list(map(with_one_nan, machine.run(text, *arguments))) for text in (before, str(module)))
     assert same_bits(old, new)
 
@@ -85,3 +81,11 @@ def test_a_weight_of_ones_does_not_decide_whether_a_norm_joins_a_product():
     operands, before = cost()
     norm.run_passes(module, "norm-canonicalize")
     assert operands == 2 and cost() == (1, before)
+
+
+@pytest.mark.parametrize("pipeline", ["norm-canonicalize", "inline"])
+def test_every_op_comes_through(pipeline):
+    module = norm.parse("\n".join(as_function(text, f"f{n}") for n, text in enumerate(examples())))
+    before = str(module).replace(' {style = "half"}', "")
+    norm.run_passes(module, pipeline)
+    assert str(module) == before

@@ -26,9 +26,9 @@ func.func @negative_one_statistic_is_used(%x: !x) -> !row {
   return %y#1 : !row
 }
 
-// CHECK-LABEL: func @unused_dbias
-// CHECK-NEXT:    :2 = "norm.rmsnorm_backward"
-func.func @unused_dbias(%dy: !x, %x: !x, %rstd: !row, %w: !w) -> (!x, !w) {
+// CHECK-LABEL: func @negative_unused_dbias
+// CHECK-NEXT:    :3 = "norm.rmsnorm_backward"
+func.func @negative_unused_dbias(%dy: !x, %x: !x, %rstd: !row, %w: !w) -> (!x, !w) {
   %d:3 = "norm.rmsnorm_backward"(%dy, %x, %rstd, %w) : (!x, !x, !row, !w) -> (!x, !w, !w)
   return %d#0, %d#1 : !x, !w
 }
@@ -78,10 +78,10 @@ func.func @weight_of_ones(%x: !x) -> (!x, !wide) {
   return %a, %b : !x, !wide
 }
 
-// CHECK-LABEL: func @group_weight_of_ones
-// CHECK-NEXT:    "norm.groupnorm"(%{{[a-z0-9]+}}) {
+// CHECK-LABEL: func @negative_group_weight
+// CHECK:         "norm.groupnorm"(%{{[^,]*}}, %{{[^,]*}}) {
 !groups = tensor<?x1x1x64xf16>
-func.func @group_weight_of_ones(%x: !groups) -> !groups {
+func.func @negative_group_weight(%x: !groups) -> !groups {
   %ones = arith.constant dense<1.0> : tensor<1xf16>
   %y = "norm.groupnorm"(%x, %ones) {eps = 1.0e-6 : f32} : (!groups, tensor<1xf16>) -> !groups
   return %y : !groups
@@ -159,4 +159,16 @@ func.func @negative_broadcast_between_reductions(%x: !x, %w: !w) -> (!codes, !ro
   %same = "norm.broadcast"(%y) : (!wide) -> !wide
   %q:2 = "norm.quant"(%same) : (!wide) -> (!codes, !row)
   return %q#0, %q#1 : !codes, !row
+}
+
+// Without the broadcasts, the kernel would keep one value fewer, and dweight's reader could join another.
+// CHECK-LABEL: func @negative_broadcasts_that_affect_a_schedule
+// CHECK-COUNT-2: "norm.broadcast"
+func.func @negative_broadcasts_that_affect_a_schedule(%dy: !x, %x: !x, %rstd: !row, %w: !w) -> (!x, !w) {
+  %copy = "norm.broadcast"(%x) : (!x) -> !x
+  %d:2 = "norm.rmsnorm_backward"(%dy, %copy, %rstd, %w) : (!x, !x, !row, !w) -> (!x, !w)
+  %dx = "norm.fused_add"(%d#0, %x) : (!x, !x) -> !x
+  %same = "norm.broadcast"(%d#1) : (!w) -> !w
+  %dw = "norm.fused_add"(%same, %w) : (!w, !w) -> !w
+  return %dx, %dw : !x, !w
 }
