@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import norm_mlir.torch  # noqa: F401  (It registers the backend.)
-from norm_mlir._measure.model_cases import config_of
+from norm_mlir._measure.timed.model import config_of
 
 
 def seconds(model: torch.nn.Module, prompt: torch.Tensor, tokens: int, length: int) -> float:

@@ -14,7 +14,7 @@ from norm_mlir._measure import report as reports
 from norm_mlir._measure.attention_cases import AttentionCase
 from norm_mlir._measure.cases import Case
 from norm_mlir._measure.linear_cases import LinearCase
-from norm_mlir._measure.model_cases import MODELS, ModelCase, config_of
+from norm_mlir._measure.model_cases import MODELS, ModelCase
 from norm_mlir._measure.report import (
     ATTENTION_PEERS,
     INPUTS,
@@ -138,17 +138,18 @@ def _measured_models(options: argparse.Namespace, table: TextIO) -> tuple[BenchR
         default_target(),
     ):
         raise NormError("--model runs only on this machine's target, and takes a tuning by NORM_TUNING_FILE")
-    workload.require("transformers", "--model", "torch")
+    for package in ("torch", "transformers"):
+        workload.require(package, "--model", "torch")
     deadline = workload.deadline(options)
     cases = [
         ModelCase(name, options.layers, batch, options.context, element, options.prefill, options.fp8)
         for name, batch, element in product(options.model, options.batch or [1], options.type or [BF16])
     ]
-    for name in options.model:
+    from norm_mlir._measure.timed.model import config_of, measure_model
+
+    for name in options.model:  # A misspelt one should not wait for the others.
         config_of(name)
     bench = _bench(options, [], table)
-    from norm_mlir._measure.timed.model import measure_model
-
     for case in workload.progress(cases, deadline, table):
         rows = measure_model(bench, case, options.peer or MODEL_PEERS, partial(tqdm.write, file=table))
         tqdm.write("\n".join(map(reports.line, rows)), table)

@@ -1,34 +1,17 @@
 """The models whose steps norm-bench times, as configurations of transformers with random weights."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.types import Element
 
-_FIELDS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+FIELDS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
 MODELS = {
     "qwen3-0.6b": ("qwen3", 28, 151936, (1024, 3072, 16, 8, 128)),
     "llama-3.2-1b": ("llama", 16, 128256, (2048, 8192, 32, 8, 64)),
     "qwen3-8b": ("qwen3", 36, 151936, (4096, 12288, 32, 8, 128)),
     "llama-3-8b": ("llama", 32, 128256, (4096, 14336, 32, 8, 128)),
 }
-"""The family, the layers, the vocabulary and the `_FIELDS` of those that need no download."""
-
-
-def config_of(name: str) -> Any:
-    """Returns the configuration of one of `MODELS`, or of a model in a folder or on the hub."""
-    from transformers import AutoConfig
-
-    if name.lower() in MODELS:
-        family, layers, vocabulary, sizes = MODELS[name.lower()]
-        fields: dict[str, Any] = dict(zip(_FIELDS, sizes))
-        return AutoConfig.for_model(family, num_hidden_layers=layers, vocab_size=vocabulary, **fields)
-    try:
-        return AutoConfig.from_pretrained(name).get_text_config()
-    except (OSError, ValueError) as error:
-        cause = str(error).splitlines()[0]
-        raise NormError(f"'{name}' is none of {', '.join(MODELS)}, and transformers says: {cause}") from None
+"""The family, the layers, the vocabulary and the `FIELDS` of those that need no download."""
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,9 @@ def drawn_graph(f, draw):
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=SLOW) for seed in range(1, 40))])
 def test_drawn_graphs_are_cut_into_right_kernels(machine, seed):
-    text, arguments = Layer(2, dynamic=seed % 2, seed=seed).build(lambda f: drawn_graph(f, random.Random(seed)))
+    text, arguments = Layer(2, dynamic=seed % 2, seed=seed).build(
+        lambda f: drawn_graph(f, random.Random(seed))
+    )
     assert_within_tolerance(text, arguments, machine.run(text, *arguments))
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import AutoConfig, AutoModel, StaticCache
 
-from norm_mlir._measure.model_cases import ModelCase, config_of
+from norm_mlir._measure.model_cases import FIELDS, MODELS, ModelCase
 from norm_mlir._measure.report import COPY, OURS, Measurement
 from norm_mlir._measure.timed.ceiling import copy_of
 from norm_mlir._measure.timed.failures import FailureLog
@@ -33,6 +34,19 @@ COMPILERS: dict[str, Callable[[Call], Call]] = {
     "inductor": partial(torch.compile, dynamic=False),
     "inductor_tuned": partial(torch.compile, options={"coordinate_descent_tuning": True}, dynamic=False),
 }
+
+
+def config_of(name: str) -> Any:
+    """Returns the configuration of one of `MODELS`, or of a model in a folder or on the hub."""
+    if name.lower() in MODELS:
+        family, layers, vocabulary, sizes = MODELS[name.lower()]
+        fields: dict[str, Any] = dict(zip(FIELDS, sizes))
+        return AutoConfig.for_model(family, num_hidden_layers=layers, vocab_size=vocabulary, **fields)
+    try:
+        return AutoConfig.from_pretrained(name).get_text_config()
+    except (OSError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise NormError(f"'{name}' is none of {', '.join(MODELS)}, and transformers says: {cause}") from None
 
 
 class Fp8Linear(nn.Module):
@@ -62,8 +76,6 @@ class _Step:
     """A model with a static cache, which `rewind` takes back to where the step starts."""
 
     def __init__(self, case: ModelCase, device: torch.device) -> None:
-        from transformers import AutoModel, StaticCache
-
         config = config_of(case.model)
         config.num_hidden_layers, config.vocab_size, config.pad_token_id = case.layers, _VOCABULARY, None
         if types := getattr(config, "layer_types", None):
