@@ -81,7 +81,9 @@ def choose_linear(
 ) -> LinearSchedule:
     """Returns the default schedule with `pins` applied. How K is divided never follows the rows."""
     limits = target.heuristics.linears
-    depth = limits.wave_depth
+    depth = limits.wave_depth // (
+        2 if target.require_matrix_unit().replicates else 1
+    )  # A lane holds all of k.
     while depth > _SHORTEST_STEP and length % depth:
         depth //= 2
     steps = max(length // pins.get("wave_depth", depth), 1)

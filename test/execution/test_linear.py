@@ -61,7 +61,7 @@ def test_drawn_cases(machine, seed):
 
 def drawn_graph(f, draw):
     """Square weights make every value fit every op, so that fusion meets all the ways to connect them."""
-    rows, values, weights = RowBuilder((*f.leading, 32)), [f.x(32), f.x(32)], []
+    rows, values, weights = RowBuilder((*f.leading, 32)), [f.x(32), f.linear(f.x(32), 32)], []
 
     def pick():
         return draw.choice(values[-draw.choice((1, 3, 99)) :])
@@ -75,10 +75,10 @@ def drawn_graph(f, draw):
             codes, scale = f.quant(pick(), I8)
             values.append(f.scaled(codes, 32, I8, scale))
         elif kind == "gate":
-            values.append(rows.apply("arith.mulf", pick(), pick(), element=BF16))
+            values.append(rows.apply("arith.mulf", values[-1], pick(), element=BF16))
         else:
             values.append(f.norm(pick()) if kind == "norm" else f.add(pick(), pick()))
-    return [*(each for each in values[2:-1] if draw.random() < 0.4), f.linear(values[-1], 32)]
+    return [*(each for each in values[1:-1] if draw.random() < 0.4), f.linear(values[-1], 32)]
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=SLOW) for seed in range(1, 40))])
