@@ -85,6 +85,7 @@ SPELLINGS = {
     "kept": (lambda x, w, u, b, g: (y := spelt_out(x, g), F.linear(y, w)), ["rmsnorm_linear"]),
     "gated": (lambda x, w, u, b, g: F.silu(F.linear(x, w)) * F.linear(x, u), ["linear_linear"]),
     "packed": (packed, ["rmsnorm_linear_linear"]),
+    "halves": (lambda x, w, u, b, g: F.linear(x, w).chunk(2, -1), ["linear"]),
     "residual": (
         lambda x, w, u, b, g: (h := x + F.linear(x, w)) + F.linear(spelt_out(h, g), u),
         ["linear_add", "rmsnorm_linear"],
@@ -124,7 +125,7 @@ def test_spellings(name, backend, device):
     for result, expected in zip(
         *map(torch.utils._pytree.tree_leaves, (found, function(*given))), strict=True
     ):
-        assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
+        assert (result.dtype, result.shape, result.stride()) == (expected.dtype, expected.shape, expected.stride())
         assert error(result.cpu(), expected.cpu()) < 4e-3
 
 
