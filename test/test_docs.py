@@ -139,6 +139,13 @@ def test_the_demo(checkout):
     assert output.count("  ok  ") == 10 and (checkout / "build/demo/llama.gfx942.hsaco").exists()
 
 
+@pytest.mark.slow
+def test_the_decoder_layer_has_the_launches_shown(checkout):
+    output = subprocess.check_output([sys.executable, "examples/decoder_layer.py"], text=True)
+    shown = re.findall(r"`(\w+)` \| (\d+) \|", PAGES["stages.md"].read_text())
+    assert shown and shown == re.findall(r"(\w+) +(\d+) workgroups", output)
+
+
 def given(page):
     """What a page's examples take for granted: tensors, a model, and its earlier imports."""
     if page == "simulator.md":
@@ -213,7 +220,7 @@ def test_the_ir_examples_are_one_right_kernel(command, checkout, page, code):
 
 
 @pytest.mark.parametrize(
-    "section", PAGES["stages.md"].read_text().split("\n## ")[1:], ids=lambda section: section.split()[0]
+    "section", PAGES["stages.md"].read_text().split("\n### ")[1:], ids=lambda section: section.split()[0]
 )
 def test_each_stage_is_as_shown(command, checkout, section):
     (checkout / "example.mlir").write_text(blocks("stages.md", "mlir")[0])
