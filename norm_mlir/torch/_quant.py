@@ -17,8 +17,10 @@ class Quant:
     """How to quantise: `scale = max(clamp(amax, amax_min, amax_max) / qmax, scale_min)`, `q = y / scale`.
 
     Attributes:
-        dtype: The format: int8, one of the four fp8 types, or `torch.float4_e2m1fn_x2`.
-        group_size: The columns that share a scale. By default a whole row, or 32 with `mx`.
+        dtype: The format: int8, one of the four fp8 types, or `torch.float4_e2m1fn_x2`. fp4 codes come back
+            as uint8 of half the row's length, and `out` takes either type.
+        group_size: The columns that share a scale. By default a whole row, or 32 with `mx`. A row's last
+            group may be partial.
         mx: Scales are powers of two, stored as `torch.float8_e8m0fnu`.
         scale_dtype: With `torch.float8_e4m3fn`, the scales are rounded to that type, as in NVFP4.
         scale_rule: How `mx` picks the power. By default it rounds up.

@@ -51,13 +51,15 @@ def rms_norm(
         round_before_weight: The type to round the normalised value to before the weight, as Llama does.
         gate: `silu(gate)` multiplies the norm's result, or with `gate_first` its input.
         activation: Is applied to the norm's result, before a gate.
-        dtype: The type that y is rounded to. By default x's, but then `quant` sees y unrounded.
+        dtype: The type that y is rounded to. By default x's, but then `quant` sees y unrounded. Autocast
+            does not change it.
         quant: The format to quantise y to with a scale for each row, or a `Quant`.
         smooth: Multiplies y's columns before they are quantised.
         scale: One f32 value to quantise by, in place of computed scales.
         global_scale: One f32 value that multiplies y before it is quantised with e4m3 scales.
         return_unquantized: With `"smoothed"`, gives `y * smooth` in y's place.
-        out: A tensor, or None, for each result. It may be x or `residual`.
+        return_stats: Also returns the statistics, as one f32 for each row.
+        out: A tensor, or None, for each result. It may be x or `residual`. Group scales may have any strides.
     """
     # This tuple is the key that finds a repeated call, and any other call turns it into `Options` at once.
     # Building `Options` here would add 5% to a small call, whose cost is mostly host time.

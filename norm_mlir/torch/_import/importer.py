@@ -36,7 +36,7 @@ def import_model(
     their statistics to 16 bits, which then compute them in f32.
 
     `take="rows"` also raises the rotary embeddings and gated activations that touch no norm, and
-    `take="all"` attention too.
+    `take="all"` attention and linear layers too.
     """
     raising = Raise(f32_statistics=f32_statistics, take=environment.take(take, "take"))
     if not isinstance(model, torch.export.ExportedProgram):
