@@ -40,7 +40,7 @@ def _parser() -> command.Parser:
     parser.add_argument(
         "--take",
         choices=TAKES,
-        help="rows adds rope and gated activations, and all attention (default: norms)",
+        help="rows adds rope and gated activations, and all attention and linear layers (default: norms)",
     )
     parser.add_argument("--mlir-print-debuginfo", action="store_true", help="print locations")
     hub = parser.add_argument_group("for a Hugging Face model, of which only the config is read")

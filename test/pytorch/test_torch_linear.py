@@ -125,7 +125,11 @@ def test_spellings(name, backend, device):
     for result, expected in zip(
         *map(torch.utils._pytree.tree_leaves, (found, function(*given))), strict=True
     ):
-        assert (result.dtype, result.shape, result.stride()) == (expected.dtype, expected.shape, expected.stride())
+        assert (result.dtype, result.shape, result.stride()) == (
+            expected.dtype,
+            expected.shape,
+            expected.stride(),
+        )
         assert error(result.cpu(), expected.cpu()) < 4e-3
 
 

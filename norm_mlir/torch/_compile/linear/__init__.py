@@ -105,13 +105,17 @@ def _halves(node: fx.Node) -> dict[fx.Node, tuple[int, int] | None]:
             found |= {part: spans[part.args[1]] for part in parts if part.target is operator.getitem}
         else:
             return {}
-    return found if sorted(filter(None, found.values())) == spans and not any(map(_shows_layout, found)) else {}
+    return (
+        found if sorted(filter(None, found.values())) == spans and not any(map(_shows_layout, found)) else {}
+    )
 
 
 def _shows_layout(node: fx.Node) -> bool:
     """Returns whether the caller, or an op that counts in strides, gets `node` or a view of it."""
     return any(
-        user.op == "output" or op_name(user).startswith("as_strided") or (is_view(user) and _shows_layout(user))
+        user.op == "output"
+        or op_name(user).startswith("as_strided")
+        or (is_view(user) and _shows_layout(user))
         for user in node.users
     )
 

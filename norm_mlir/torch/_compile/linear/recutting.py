@@ -132,10 +132,7 @@ def _fuse(members: Sequence[Call], editor: Editor, most: int) -> list[Call]:
 
 
 def _as_matrix(editor: Editor, node: fx.Node, type_: Tensor, rows: Any) -> fx.Node:
-    sizes = sizes_of(node)
-    if len(type_.shape) != 2 or (
-        len(sizes) == 2 and type_.shape[0] is not None and sizes[0] == type_.shape[0]
-    ):
+    if len(sizes := sizes_of(node)) == 2 or len(type_.shape) != 2:
         return node
     if not is_same_size(count := math.prod(sizes[:-1]), type_.shape[0] or rows):
         raise Left  # Only some rows share it.
