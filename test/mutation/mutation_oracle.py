@@ -71,6 +71,10 @@ class Noisy(fx.Interpreter):
             result = torch.where(overflows, result.detach(), tamed)
         elif name in _ARITHMETIC:
             result = self.shaken(result)
+        elif name in ("maximum", "minimum") and result.is_floating_point():
+            # Which of two zeros wins differs among PyTorch's own kernels.
+            is_tie = (first == 0) & (others[0] == 0) & (first.signbit() != others[0].signbit())
+            result = torch.where(is_tie & (result.signbit() != (self.sign < 0)), -result, result)
         elif name == "abs" and result.is_floating_point() and result.ndim:
             largest = result.amax(-1, keepdim=True).double()  # norm.quant takes a tiny amax for 0.
             result = torch.where((largest > 0) & (largest < 2.0**-100), torch.nan, result)

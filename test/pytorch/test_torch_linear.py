@@ -46,6 +46,10 @@ def fp8_layer(x, w, u, b, g):
     return torch._scaled_mm(*rows, bias=b, out_dtype=BF16)
 
 
+def scaled_mm(a, b, scale_a, scale_b, bias, out_dtype):
+    return (a.float() @ b.float() * scale_a * scale_b + bias).to(out_dtype)
+
+
 def int8_layer(x, w, u, b, g):
     (codes, scale), (weight, scales) = per_row(x, torch.int8, 127), w
     sums = torch._int_mm(codes.flatten(0, 1), weight.t()).view(*x.shape[:-1], -1)
@@ -112,7 +116,7 @@ def operands(name, device):
 @on_each_device
 @with_each_backend_slowly
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_spellings(name, backend, device):
+def test_spellings(name, backend, device, monkeypatch):
     (function, kernels), given = SPELLINGS[name], operands(name, device)
     ours = compiled(function, backend)
     found, names = launched(ours, *given)
@@ -120,6 +124,7 @@ def test_spellings(name, backend, device):
     with profile() as trace, torch.no_grad():
         ours(*given)
     assert not PRODUCTS & {event.name for event in trace.events()}
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)  # PyTorch 2.11 takes no scales by row on the CPU.
     if name in ("int8_layer", "int8_of_torchao") and device == "cuda":  # cuBLAS takes no so few rows.
         given = torch.utils._pytree.tree_map(torch.Tensor.cpu, given)
     for result, expected in zip(
