@@ -80,6 +80,12 @@ def _check_room(shapes: Sequence[tuple[int, ...]]) -> None:
         raise NormError(f"out of memory: inputs of {largest} do not fit this machine's {memory >> 30} GiB")
 
 
+def first_fault(reference: Reference, arguments: Sequence[Array], results: Sequence[Array]) -> str:
+    """Returns what is wrong with the first result that misses the reference, or an empty string."""
+    verdicts = enumerate(check(reference, arguments, results))
+    return next((f"result {n} is wrong: {each}" for n, each in verdicts if not each.passed), "")
+
+
 def check(reference: Reference, arguments: Sequence[Array], results: Sequence[Array]) -> list[Verdict]:
     """Compares each result with the reference, and returns a verdict for each."""
     if reference.sums_rows:  # Slices of the batch would have other sums.

@@ -6,7 +6,15 @@ from dataclasses import dataclass, replace
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.passes import targets
 from norm_mlir.passes.row_program import RowProgram
-from norm_mlir.passes.schedule.pins import LARGE_BATCH, ROW_PINS, Pins, Tuning, kernel_key, pinned_layout
+from norm_mlir.passes.schedule.pins import (
+    LARGE_BATCH,
+    ROW_PINS,
+    Pins,
+    Tuning,
+    kernel_key,
+    pinned_layout,
+    pins_from,
+)
 from norm_mlir.passes.schedule.record import MAX_ACCESS, MAX_ROW_LENGTH, Schedule
 from norm_mlir.passes.schedule.tiling import (
     RowLayout,
@@ -59,12 +67,9 @@ def schedule_rows(program: RowProgram, options: ScheduleOptions) -> Schedule:
     rows = math.prod(size or LARGE_BATCH for size in program.shape[:-1])
     tuning = as_tuning(options.tuning).narrowed(target.name, rows, length)
     entry = tuning.find(kernel_key(program), ROW_PINS) if tuning.entries and not program.adds_slices else None
-    try:
-        schedule = choose(program, length, options.alignment, target, dict(entry.pins if entry else ()))
+    with pins_from(entry) as pins:
+        schedule = choose(program, length, options.alignment, target, pins)
         schedule.check()
-    except NormError as error:
-        origin = f"the tuning at {entry.origin} is impossible here: " if entry else ""
-        raise NormError(f"{origin}{error}") from None
     return schedule
 
 

@@ -11,7 +11,15 @@ from norm_mlir.dialect.sizes import ceil_div, power_of_two, round_up
 from norm_mlir.dialect.types import Tensor
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.attention_record import MAX_WAVES, AttentionSchedule
-from norm_mlir.passes.schedule.pins import ATTENTION_PINS, LARGE_BATCH, ROW_PINS, Entry, Pins, Tuning
+from norm_mlir.passes.schedule.pins import (
+    ATTENTION_PINS,
+    LARGE_BATCH,
+    ROW_PINS,
+    Entry,
+    Pins,
+    Tuning,
+    pins_from,
+)
 from norm_mlir.passes.schedule.record import MAX_ACCESS
 from norm_mlir.passes.schedule.tuning_file import as_tuning
 from norm_mlir.passes.targets import Target, find_target
@@ -78,13 +86,8 @@ def schedule_attention(program: TileProgram, options: ScheduleOptions) -> Attent
     entry = _entry(
         program, rows, math.prod(size or LARGE_BATCH for size in shapes["q"][:-1]), length, target, tuning
     )
-    try:
-        return choose_attention(
-            program, length, options.alignment, target, rows, dict(entry.pins if entry else ())
-        )
-    except NormError as error:
-        origin = f"the tuning at {entry.origin} is impossible here: " if entry else ""
-        raise NormError(f"{origin}{error}") from None
+    with pins_from(entry) as pins:
+        return choose_attention(program, length, options.alignment, target, rows, pins)
 
 
 def _entry(

@@ -10,7 +10,7 @@ from norm_mlir.dialect.sizes import ceil_div, power_of_two, round_up
 from norm_mlir.passes.linear_program import LinearProgram
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.linear_record import LinearSchedule
-from norm_mlir.passes.schedule.pins import LARGE_BATCH, LINEAR_PINS, ROW_PINS, Pins
+from norm_mlir.passes.schedule.pins import LARGE_BATCH, LINEAR_PINS, ROW_PINS, Pins, pins_from
 from norm_mlir.passes.schedule.record import MAX_ACCESS
 from norm_mlir.passes.schedule.tuning_file import as_tuning
 from norm_mlir.passes.targets import Target, find_target
@@ -67,13 +67,8 @@ def schedule_linear(program: LinearProgram, options: ScheduleOptions) -> LinearS
     tile_rows = rows_of_tile(options.tile_rows or (_FEW_ROWS if None in leading else rows), target)
     tuning = as_tuning(options.tuning).narrowed(target.name, rows, length)
     entry = tuning.find(linear_key(program), LINEAR_PINS.keys() - ROW_PINS.keys() - {"tile_rows"})
-    try:
-        return choose_linear(
-            program, length, options.alignment, target, tile_rows, dict(entry.pins if entry else ())
-        )
-    except NormError as error:
-        origin = f"the tuning at {entry.origin} is impossible here: " if entry else ""
-        raise NormError(f"{origin}{error}") from None
+    with pins_from(entry) as pins:
+        return choose_linear(program, length, options.alignment, target, tile_rows, pins)
 
 
 def choose_linear(

@@ -2,7 +2,8 @@
 
 import re
 import typing
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -94,6 +95,16 @@ class Tuning:
             elif (pins := tuple(pin for pin in entry.pins if pin[0] in shared)) or not entry.pins:
                 return replace(entry, pins=pins)
         return None
+
+
+@contextmanager
+def pins_from(entry: Entry | None) -> Iterator[Pins]:
+    """Gives an entry's pins, and reports an error in the block as that entry's."""
+    try:
+        yield dict(entry.pins if entry else ())
+    except NormError as error:
+        origin = f"the tuning at {entry.origin} is impossible here: " if entry else ""
+        raise NormError(f"{origin}{error}") from None
 
 
 def _words(key: str) -> list[list[str]]:

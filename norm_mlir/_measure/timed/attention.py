@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from norm_mlir._measure.attention_cases import AttentionCase
 from norm_mlir._measure.attention_inputs import attention_input
-from norm_mlir._measure.checking import check
+from norm_mlir._measure.checking import first_fault
 from norm_mlir._measure.timed.operands import PEER_ERROR, Binder, Tensors, as_sequence, to_numpy
 from norm_mlir.dialect.reference.interval import Array
 from norm_mlir.torch._execution.arrays import DTYPES
@@ -60,10 +60,7 @@ class AttentionSample:
         return float(np.linalg.norm(found - self._expected) / np.linalg.norm(self._expected))
 
     def fault(self, returned: Any) -> str:
-        verdicts = check(self._case.reference, self._arguments, self._results(returned))
-        return next(
-            (f"result {n} is wrong: {each}" for n, each in enumerate(verdicts) if not each.passed), ""
-        )
+        return first_fault(self._case.reference, self._arguments, self._results(returned))
 
     def peer_fault(self, returned: Any) -> str:
         return "" if (error := self.error(returned)) <= PEER_ERROR else f"result 0 is wrong by {error:.0%}"

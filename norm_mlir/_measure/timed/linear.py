@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from norm_mlir._measure.checking import check
+from norm_mlir._measure.checking import first_fault
 from norm_mlir._measure.linear_cases import LinearCase
 from norm_mlir._measure.timed.operands import PEER_ERROR, Binder, Tensors, as_sequence, to_numpy
 from norm_mlir.dialect.reference.interval import Array
@@ -45,10 +45,7 @@ class LinearSample:
         return [to_numpy(result[..., self._columns]) for result in as_sequence(returned)]
 
     def fault(self, returned: Any) -> str:
-        verdicts = check(self._case.reference, self._arguments, self._results(returned))
-        return next(
-            (f"result {n} is wrong: {each}" for n, each in enumerate(verdicts) if not each.passed), ""
-        )
+        return first_fault(self._case.reference, self._arguments, self._results(returned))
 
     def peer_fault(self, returned: Any) -> str:
         found, expected = self._results(returned)[0], self._case.reference(self._arguments)[0].value

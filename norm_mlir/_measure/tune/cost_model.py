@@ -8,7 +8,7 @@ from typing import Any
 from norm_mlir._measure.attention_cases import AttentionCase
 from norm_mlir._measure.attention_inputs import attention_inputs
 from norm_mlir._measure.cases import Case
-from norm_mlir._measure.checking import check, random_inputs
+from norm_mlir._measure.checking import first_fault, random_inputs
 from norm_mlir._measure.kernel_statistics import Statistics, statistics
 from norm_mlir._measure.tune.search import refuse_spills
 from norm_mlir._measure.tune.space import pinning
@@ -126,9 +126,8 @@ def _points(counts: Statistics) -> float:
 
 
 def _require_right(reference: Reference, arguments: Sequence[Array], results: Sequence[Array]) -> None:
-    for position, verdict in enumerate(check(reference, arguments, results)):
-        if not verdict.passed:
-            raise NormError(f"result {position} is wrong: {verdict}")
+    if fault := first_fault(reference, arguments, results):
+        raise NormError(fault)
 
 
 def _first_rows(shape: tuple[int, ...]) -> tuple[int, ...]:
