@@ -21,6 +21,12 @@ _ARITHMETIC = {
 _FUNCTIONS = ("exp", "log", "tanh", "sigmoid", "silu", "gelu", "linear", "matmul")
 
 
+def _leaves_f32(x):
+    """1 for a row whose squares overflow f32, and -1 if they underflow. Both are documented differences."""
+    squares = x.detach().double().square().sum(-1, keepdim=True)
+    return (squares.isfinite() & (squares > 2.0**127)).int() - ((squares > 0) & (squares < 2.0**-120)).int()
+
+
 class Noisy(fx.Interpreter):
     """Two runs with one seed and opposite signs have opposite noise, so one of them crosses a near tie."""
 
@@ -58,9 +64,10 @@ class Noisy(fx.Interpreter):
                 inside = inside + _NOISE * self.noise(inside) * first.detach().nan_to_num(0, 0, 0).clamp(
                     -9, 9
                 )
-            if node.target is F.layer_norm:  # Where f32 overflows is one of the documented differences.
-                squares = first.detach().double().square().sum(-1, keepdim=True)
-                inside = torch.where(squares.isfinite() & (squares > 2.0**127), torch.inf, inside)
+            if node.target in _NORMS and (overflows := _leaves_f32(first) > 0).any():
+                # Autograd gives NaN there, so one run of each pair shows a gradient that is finite.
+                tamed = again(torch.where(overflows, 1, wide(first)), *map(wide, others))
+                inside = torch.where(overflows, torch.inf, tamed if self.sign < 0 else inside)
             result = inside.to(result.dtype)
         elif name == "_scaled_mm":
             rows = self.shaken(first.float()) @ others[0].float() * others[1] * others[2]
@@ -69,6 +76,8 @@ class Noisy(fx.Interpreter):
             overflows = first.isfinite() & result.isinf()  # Autograd then multiplies infinity by zero.
             tamed = self.shaken(again(torch.where(overflows, 1, first), *others))
             result = torch.where(overflows, result.detach(), tamed)
+        elif name == "linalg_vector_norm" and result.shape[:-1] == first.shape[:-1]:
+            result = torch.where(_leaves_f32(first) < 0, torch.nan, self.shaken(result))
         elif name in _ARITHMETIC:
             result = self.shaken(result)
         elif name in ("maximum", "minimum") and result.is_floating_point():
