@@ -90,7 +90,10 @@ class Noisy(fx.Interpreter):
         elif name == "to" and first.is_floating_point() and not result.is_floating_point():
             limits = torch.iinfo(result.dtype)  # C++ leaves a cast out of this range undefined.
             is_defined = (first.double() > limits.min - 1) & (first.double() < limits.max + 1)
-            result = torch.where(is_defined, result, limits.max if self.sign > 0 else limits.min)
+            inward = 128 * (limits.bits > 8)  # These stay far apart if they are cut to 8 bits later.
+            result = torch.where(
+                is_defined, result, limits.max - inward if self.sign > 0 else limits.min + inward
+            )
         if result.requires_grad and result.element_size() > 1:
             # Autograd rounds the gradient of every 16-bit value, and a kernel rounds only its results.
             size = max(_NOISE, 2 * torch.finfo(result.dtype).eps)
