@@ -17,7 +17,7 @@ from norm_mlir.passes.targets import Target, find_target
 
 _FEW_ROWS = 16
 """The rows of one matrix instruction. A tile has this many if the number of rows is not known."""
-_SHORTEST_STEP = 64
+_SHORTEST_STEP, _WARM_STEPS = 64, 2
 _HALF, _WORD = 2, 4
 """The bytes of a factor, and of a sum."""
 
@@ -91,7 +91,7 @@ def choose_linear(
         depth_waves=min(1 << steps.bit_length() - 1, limits.waves),
         wave_depth=depth,
         panel_steps=1,
-        warm_steps=limits.warm_steps * (target.dependent_launch or not target.is_gpu),
+        warm_steps=_WARM_STEPS * target.dependent_launch,
         waves_per_eu=target.heuristics.tiles.waves_per_eu,
         cache_hint="stream_loads" if target.is_gpu else "none",
         dependent_launch=target.dependent_launch,

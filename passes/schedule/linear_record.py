@@ -27,7 +27,7 @@ class LinearSchedule(TileSchedule):
     panel_steps: int
     """For how many steps of each wave the workgroup's memory holds x at a time."""
     warm_steps: int = 0
-    """How many of its first steps a wave prefetches into the L2 cache, or on a CPU how far it prefetches."""
+    """How many of its first steps a wave prefetches into the L2 cache before a dependent launch waits."""
     waves_per_eu: int = 0
     cache_hint: str = "none"
     dependent_launch: bool = False
@@ -72,7 +72,7 @@ class LinearSchedule(TileSchedule):
                 "warm_steps",
                 self.warm_steps,
                 0,
-                MOST_WARM_STEPS * (target.dependent_launch or not target.is_gpu),
+                MOST_WARM_STEPS * target.dependent_launch,
             ),
             ("waves_per_eu", self.waves_per_eu, 0, target.max_waves),
         ):

@@ -12,7 +12,6 @@ from norm_mlir.passes.targets.records import (
     NARROW_AND_LONG,
     Heuristics,
     Limit,
-    LinearHeuristics,
     RegisterFile,
     RowFacts,
     Target,
@@ -39,7 +38,6 @@ _TILES = TileHeuristics(
 
 _HEURISTICS = Heuristics(
     _TILES,
-    LinearHeuristics(most_rows=16, rows_taken=16),
     resident=(NARROW, NARROW_AND_LONG, FULLEST),
     resident_with_sums=(
         Limit(within(16, 80, lookahead=True), lambda row: MAX_BLOCK * _sum_waves(row) // 4, lookahead=True),

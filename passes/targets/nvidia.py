@@ -14,7 +14,6 @@ from norm_mlir.passes.targets.records import (
     SIMDS,
     Heuristics,
     Limit,
-    LinearHeuristics,
     RowFacts,
     Target,
     TileHeuristics,
@@ -112,7 +111,6 @@ _TILES = TileHeuristics(
 
 _HEURISTICS = Heuristics(
     _TILES,
-    LinearHeuristics(most_rows=16, rows_taken=16),
     max_warm_rows=4096,
     resident=_RESIDENT,
     resident_with_sums=_RESIDENT_WITH_SUMS,

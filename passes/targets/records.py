@@ -102,16 +102,15 @@ class TileHeuristics:
 class LinearHeuristics:
     """One vendor's choices for linear layers."""
 
-    most_rows: int
+    most_rows: int = 16
     """The most rows in a tile. A larger batch reads the weights once for each tile, mostly from the cache."""
-    rows_taken: int
+    rows_taken: int = 16
     """With more rows than this, a linear layer is left to PyTorch."""
     waves: int = 8
     wave_depth: int = 128
     tile_columns: int = 16
     panel_bytes: int = 32 << 10
     """The shared memory for x, unless one step of each wave needs more."""
-    warm_steps: int = 2
 
 
 @dataclass(frozen=True)
@@ -119,7 +118,7 @@ class Heuristics:
     """One vendor's limits on a schedule, and its choices within them."""
 
     tiles: TileHeuristics
-    linears: LinearHeuristics
+    linears: LinearHeuristics = field(default_factory=LinearHeuristics)
     max_block: int = MAX_BLOCK
     max_vector: int = 64
     max_warm_rows: int = 0

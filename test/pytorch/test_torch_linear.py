@@ -187,11 +187,11 @@ def test_dynamic_shapes_compile_one_graph_for_few_rows_and_one_for_many(backend)
         torch._dynamo.mark_static(each)
     ours, graphs = compiled(block, backend, dynamic=True), torch._dynamo.utils.counters["stats"]
     start = graphs["unique_graphs"]
-    for tokens in (3, 100, 4, 57, 2):
+    for tokens in (3, 100, 8, 9, 2):
         found, names = launched(ours, x := randn(2, tokens, 64, dtype=BF16))
         assert error(found, block(x)) < 6e-3
-        assert (names == ["rmsnorm_linear_linear", "linear_add", "rmsnorm"]) == (tokens < 5)
-        assert any("linear" in name for name in names) == (tokens < 5)
+        assert (names == ["rmsnorm_linear_linear", "linear_add", "rmsnorm"]) == (tokens < 9)
+        assert any("linear" in name for name in names) == (tokens < 9)
     assert graphs["unique_graphs"] - start == 2
 
 

@@ -139,8 +139,6 @@ class _Emitter:
         """Multiplies by the tiles that are held, and loads the next ones into their registers."""
         schedule, program = self._schedule, self._program
         sums, held = state[: len(self._weights)], state[len(self._weights) :]
-        if not held and schedule.warm_steps:
-            self._prefetch(k + schedule.warm_steps * schedule.stride)
         rows = self._prologue.panel.load_rows(self._rows_at(k - start), schedule.wave_depth)
         factors = (as_factor(tile, program.weight, program.factor) for tile in held or self._load(k))
         sums = [contract(rows, factor, total, transposed=True) for factor, total in zip(factors, sums)]
@@ -148,15 +146,6 @@ class _Emitter:
             later = k + schedule.stride
             held = only_if(later < self._whole, lambda: self._load(later, EARLY), held)
         return sums + held
-
-    def _prefetch(self, k: Value) -> None:
-        """Has a CPU bring a later step into its cache. Past the end of K, that is the next item's."""
-        schedule = self._schedule
-        rows = positions(schedule.tile_columns, 0) + k // schedule.row_length * schedule.tile_columns
-        line_bytes = find_target(schedule.target).heuristics.line_bytes
-        for memory, stride in self._weights:
-            starts = self._starts(stride, rows, k % schedule.row_length)
-            memory.prefetch_rows(starts, schedule.wave_depth, line_bytes)
 
     def _one_term(self, start: Value, k: Value, sums: list[Value]) -> list[Value]:
         """Adds one term past the last whole step, without the matrix unit."""
