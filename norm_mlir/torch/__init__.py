@@ -19,6 +19,7 @@ from norm_mlir.torch._compile.report import LeftToPyTorchWarning
 from norm_mlir.torch._execution import batching as _batching
 from norm_mlir.torch._import.importer import import_model
 from norm_mlir.torch._modules import LayerNorm, RMSNorm
+from norm_mlir.torch._patch import patch, unpatch
 from norm_mlir.torch._quant import Quant
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "instance_norm",
     "l2_norm",
     "layer_norm",
+    "patch",
     "qk_norm",
     "qk_norm_rope",
     "qk_rope",
@@ -42,6 +44,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "store_kv",
+    "unpatch",
 ]
 
 _backends.register()

@@ -21,7 +21,7 @@ from torch.testing import assert_close
 from torch_harness import kernels_run, passes_in, randn, spelt_out
 
 from norm_mlir import NormError, record_launches
-from norm_mlir.torch import LayerNorm, RMSNorm, layer_norm, rms_norm
+from norm_mlir.torch import LayerNorm, RMSNorm, layer_norm, patch, rms_norm
 
 if not dist.is_available():
     pytest.skip("this PyTorch has no distributed engine", allow_module_level=True)
@@ -112,6 +112,18 @@ def fsdp2(mesh):
         return model
 
     check_training(parallelize, axis=0)
+
+
+@scenario
+def patched_fsdp2(mesh):
+    def parallelize(model):
+        patch(model.first)  # One norm is patched before it is sharded, and the other after.
+        for part in (model.first, model):
+            fully_shard(part, mesh=mesh)
+        patch(model.last)
+        return model
+
+    check_training(parallelize, axis=0, norms=(SpeltOut, nn.LayerNorm))
 
 
 @scenario

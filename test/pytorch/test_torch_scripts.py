@@ -34,6 +34,16 @@ def test_generation_benchmark(tmp_path):
 
 
 @pytest.mark.slow
+def test_patch_benchmark():
+    options = "--device=cpu --peer=stock --layers=1 --vocabulary=128 --tokens=8 --repeats=2 --steps=1"
+    output = output_of("benchmarks/patched.py", *options.split())
+    assert re.findall(r"(\w+) +[\d.]+ ms .* (\d+) launches of ours", output) == [
+        *(("stock", "0"), ("patched", "5")),
+        *(("stock", "0"), ("patched", "9")),
+    ]
+
+
+@pytest.mark.slow
 @pytest.mark.hub
 def test_example():
     output = output_of("examples/generate.py")
