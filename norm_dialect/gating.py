@@ -20,13 +20,14 @@ class Gating(NamedTuple):
     limit: float | None = None
     up_offset: float = 0.0
     interleaved: bool = False
+    round_activation: bool = False
 
 
 def build_gating(rows: RowBuilder, gating: Gating, x: ir.Value, gate: ir.Value | None) -> ir.Value:
     """Returns `activation(gate) * up`. x is up, or with no `gate` it holds both in alternate columns."""
     with_number, up = partial(_with_number, rows), x
+    element = Tensor.of(x if gate is None else gate).element
     if gate is None:
-        element = Tensor.of(x).element
         gate, up = (rows.apply(ops.Slice, x, element=element, start=start, step=2) for start in (0, 1))
     gate, up = rows.converted(gate), rows.converted(up)
     if gating.limit is not None:
@@ -34,7 +35,10 @@ def build_gating(rows: RowBuilder, gating: Gating, x: ir.Value, gate: ir.Value |
         up = with_number("arith.maximumf", with_number("arith.minimumf", up, gating.limit), -gating.limit)
     if gating.up_offset:
         up = with_number("arith.addf", up, gating.up_offset)
-    return rows.apply("arith.mulf", build_activation(rows, gating.activation, gate, gating.alpha), up)
+    gate = build_activation(rows, gating.activation, gate, gating.alpha)
+    if gating.round_activation:
+        gate = rows.converted(rows.converted(gate, element))
+    return rows.apply("arith.mulf", gate, up)
 
 
 def build_activation(rows: RowBuilder, name: str, x: ir.Value, alpha: float = 1.0) -> ir.Value:

@@ -29,3 +29,22 @@ def fp8_format(name: str, codes: torch.Tensor) -> torch.dtype:
     if codes.dtype not in FP8:
         raise NormError(f"{name} must have an fp8 dtype, but has {codes.dtype}")
     return codes.dtype
+
+
+def refuse(**options: Any) -> None:
+    """Checks that none of these options, which the original has and the drop-in lacks, is set."""
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise NormError(f"{name} is not supported, so it must be {'False' if value is True else 'None'}")
+
+
+def heads_of(
+    name: str, x: torch.Tensor, tokens: int, counts: tuple[int, ...], size: int
+) -> list[torch.Tensor]:
+    """Views packed heads as one `(tokens, heads, size)` tensor for each of `counts`."""
+    require(**{name: x})
+    if min(counts) < 1 or x.numel() != tokens * sum(counts) * size:
+        raise NormError(
+            f"{name} must hold {tokens} tokens of {counts} heads of {size}, but has shape {tuple(x.shape)}"
+        )
+    return list(x.view(tokens, sum(counts), size).split_with_sizes(counts, 1))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from norm_mlir.compat._arguments import require
+from norm_mlir.compat._lacking import lacking
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.torch import KVCache, attention, qk_rope, rope, store_kv
 
@@ -184,3 +185,6 @@ def _append(
     store_kv(rope(k, table, rows[:, : k.shape[1]], interleaved=style).flatten(0, 1), values, cache, slots)
     positions = rows[:, :queries] if moves else rows[:, :1].expand(batch, queries)
     return rope(q, table, positions, interleaved=style), grown
+
+
+__getattr__ = lacking(__name__)

@@ -398,7 +398,7 @@ def test_a_later_compile_keeps_the_kernels_in_one_graph(backend, dynamic):
 @pytest.mark.slow
 def test_a_patched_model_can_be_exported():
     patch(module := Block(llama).requires_grad_(False))
-    exported = torch.export.export(module, (randn(3, WIDTH),)).module()
+    exported = torch.export.export(nn.Sequential(module), (randn(3, WIDTH),)).module()
     with kernels_run() as kernels:
         assert_close(exported(x := randn(3, WIDTH)), llama(module, x))
     assert kernels == ["rmsnorm"]

@@ -1,6 +1,8 @@
 """AITER's norm functions, under its own signatures: `from norm_mlir.compat import aiter`."""
 
+from norm_mlir.compat._lacking import lacking
 from norm_mlir.compat.aiter import dtypes
+from norm_mlir.compat.aiter._enums import QuantType
 from norm_mlir.compat.aiter._layernorm import (
     layer_norm,
     layernorm2d_fwd,
@@ -25,12 +27,29 @@ from norm_mlir.compat.aiter._rmsnorm_quant import (
     rmsnorm2d_fwd_with_smoothquant,
     rmsnorm_quant,
 )
+from norm_mlir.compat.aiter.ops.fused_qk_norm_mrope_cache_quant import (
+    fused_qk_norm_mrope_3d_cache_pts_quant_shuffle,
+)
+from norm_mlir.compat.aiter.ops.fused_qk_norm_rope_cache_quant import (
+    fused_qk_norm_rope_cache_pts_quant_shuffle,
+)
+from norm_mlir.compat.aiter.ops.fused_qk_rmsnorm_group_quant import (
+    fused_qk_rmsnorm,
+    fused_qk_rmsnorm_group_quant,
+    fused_qk_rmsnorm_per_token_quant,
+)
 
 __all__ = [
+    "QuantType",
     "add_rmsnorm",
     "add_rmsnorm_quant",
     "dtypes",
     "fused_add_rms_norm_cu",
+    "fused_qk_norm_mrope_3d_cache_pts_quant_shuffle",
+    "fused_qk_norm_rope_cache_pts_quant_shuffle",
+    "fused_qk_rmsnorm",
+    "fused_qk_rmsnorm_group_quant",
+    "fused_qk_rmsnorm_per_token_quant",
     "layer_norm",
     "layernorm2d_fwd",
     "layernorm2d_fwd_with_add",
@@ -47,3 +66,6 @@ __all__ = [
     "rmsnorm2d_fwd_with_smoothquant",
     "rmsnorm_quant",
 ]
+
+
+__getattr__ = lacking(__name__)

@@ -33,7 +33,7 @@ def drop_in(function: Callable[_P, _R], ignores_gradients: bool = True) -> Calla
     parameters = inspect.signature(function).parameters
     names = tuple(parameters)
     tensors = tuple(
-        (position, name, parameter.default is None)
+        (position, name, parameter.annotation is not Tensor)
         for position, (name, parameter) in enumerate(parameters.items())
         if parameter.annotation in (Tensor, Tensor | None)
     )

@@ -1,5 +1,6 @@
 """FlashInfer's norm functions: in `.norm` and, as in FlashInfer, at the top level too."""
 
+from norm_mlir.compat._lacking import lacking
 from norm_mlir.compat.flashinfer.norm import (
     add_rmsnorm_fp4quant,
     fused_add_rmsnorm,
@@ -27,3 +28,6 @@ __all__ = [
     "rmsnorm_fp4quant",
     "rmsnorm_quant",
 ]
+
+
+__getattr__ = lacking(__name__)

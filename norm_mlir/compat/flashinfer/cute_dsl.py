@@ -3,6 +3,7 @@
 import torch
 
 from norm_mlir.compat._arguments import require
+from norm_mlir.compat._lacking import lacking
 from norm_mlir.compat.flashinfer._fp4 import fp4_format, fp4_norm, unswizzled
 from norm_mlir.dialect.errors import NormError
 
@@ -60,3 +61,6 @@ def add_rmsnorm_fp4quant(
         return codes, scales, copied.view(scales.dtype)
     plain.view(torch.uint8).copy_(copied)
     return codes, scales, plain
+
+
+__getattr__ = lacking(__name__)

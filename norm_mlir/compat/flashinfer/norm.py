@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from norm_mlir.compat._arguments import FP8, fp8_format, require
+from norm_mlir.compat._lacking import lacking
 from norm_mlir.compat.flashinfer._fp4 import fp4_format, fp4_norm
 from norm_mlir.compat.flashinfer.cute_dsl import add_rmsnorm_fp4quant as add_rmsnorm_fp4quant
 from norm_mlir.compat.flashinfer.cute_dsl import rmsnorm_fp4quant as rmsnorm_fp4quant
@@ -147,3 +148,6 @@ def _scale(scale: float | torch.Tensor, input: torch.Tensor) -> torch.Tensor:
 
 def _one(device: torch.device) -> torch.Tensor:
     return torch.ones(1, dtype=torch.float32, device=device)
+
+
+__getattr__ = lacking(__name__)

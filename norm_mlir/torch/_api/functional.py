@@ -1,4 +1,4 @@
-"""The public functions `rms_norm`, `layer_norm` and `quantize`, and two variants for the drop-ins."""
+"""The public functions `rms_norm`, `layer_norm` and `quantize`, and their variants for the drop-ins."""
 
 from typing import Any, Literal
 
@@ -145,14 +145,30 @@ def bounded_rms_norm(
     **options: Any,
 ) -> Any:
     """Quantises `rms_norm`'s result. The kernel itself reads `scale_ub`, an upper bound on each amax."""
-    if scale_ub is not None:
-        if not isinstance(scale_ub, torch.Tensor):
-            raise no_tensor("scale_ub", scale_ub)
-        if scale_ub.numel() != 1:
-            raise NormError(f"scale_ub must hold one value, but has shape {tuple(scale_ub.shape)}")
-        scale_ub = scale_ub.detach().reshape(()).to(x.device, torch.float32)
-    tensors = (x, residual, weight, *[None] * 7, scale_ub)
+    tensors = (x, residual, weight, *[None] * 7, _bound(scale_ub, x))
     return call(request, Options("rmsnorm", eps, **options), tensors, out, train)
+
+
+def bounded_quantize(
+    x: torch.Tensor,
+    quant: Quant,
+    scale_ub: torch.Tensor | None,
+    gate: torch.Tensor | None = None,
+    out: Out = None,
+) -> Any:
+    """Does `quantize`, with `scale_ub` as in `bounded_rms_norm`."""
+    tensors = (x, *[None] * 6, gate, None, None, _bound(scale_ub, x))
+    return call(request, Options(None, quant=quant), tensors, out)
+
+
+def _bound(scale_ub: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor | None:
+    if scale_ub is None:
+        return None
+    if not isinstance(scale_ub, torch.Tensor):
+        raise no_tensor("scale_ub", scale_ub)
+    if scale_ub.numel() != 1:
+        raise NormError(f"scale_ub must hold one value, but has shape {tuple(scale_ub.shape)}")
+    return scale_ub.detach().reshape(()).to(x.device, torch.float32)
 
 
 def _counted(device: torch.device, length: int, columns: int) -> torch.Tensor:

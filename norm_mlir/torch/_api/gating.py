@@ -22,6 +22,7 @@ def gated_activation(
     alpha: float = 1.0,
     limit: float | None = None,
     up_offset: float = 0.0,
+    round_activation: bool = False,
     dtype: torch.dtype | None = None,
     quant: torch.dtype | Quant | None = None,
     smooth: torch.Tensor | None = None,
@@ -37,8 +38,10 @@ def gated_activation(
         interleaved: Without `up`, the even columns are the gate and the odd ones are up.
         alpha: Makes "silu" `gate * sigmoid(alpha * gate)`.
         limit: First clamps the gate to at most `limit`, and up to plus and minus `limit`.
+        round_activation: Rounds the activation to `gate`'s type before the product, as eager PyTorch does.
     """
     check_choice("interleaved", interleaved, (False, True))
+    check_choice("round_activation", round_activation, (False, True))
     if up is None:
         check_tensor("gate", gate, gate)
         if not gate.ndim or not gate.shape[-1] or gate.shape[-1] % 2:
@@ -46,12 +49,12 @@ def gated_activation(
     elif interleaved:
         raise NormError("interleaved is True, but up is a tensor of its own")
     second, first = (gate, None) if interleaved else gate.chunk(2, -1)[::-1] if up is None else (up, gate)
-    options = (activation, alpha, limit, up_offset, interleaved, dtype, quant)
+    options = (activation, alpha, limit, up_offset, interleaved, round_activation, dtype, quant)
     return call(_request, options, (second, smooth, scale, first), out)
 
 
 def _request(options: tuple[Any, ...], tensors: tuple[Any, ...]) -> Request:
-    activation, alpha, limit, up_offset, interleaved, dtype, quant = options
+    activation, alpha, limit, up_offset, interleaved, _, dtype, quant = options
     x, smooth, scale, gate = tensors
     check_choice("activation", activation, ACTIVATIONS)
     check_number("alpha", alpha, -F32_MAX)
@@ -68,5 +71,5 @@ def _request(options: tuple[Any, ...], tensors: tuple[Any, ...]) -> Request:
     roles = (x[..., 1::2] if interleaved else x, None, None, None, smooth, scale, None, gate)
     given, named, alignment = checked_layer(Options(None, dtype=dtype, quant=quant), roles, quant is not None)
     given["x"] = x
-    gating = tuple([specialized(value) for value in options[:5]])
+    gating = tuple([specialized(value) for value in options[:6]])
     return Request(describe_layer(types_of(given), gating=gating, **named), alignment)

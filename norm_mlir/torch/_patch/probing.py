@@ -46,8 +46,8 @@ def probe(
 def _calls(module: torch.nn.Module, recipe: Recipe, dtype: torch.dtype) -> Iterator[Call]:
     """Yields calls with a tensor for each argument that has no default, and then for one more, as a gate."""
     owned = [getattr(module, name) for name in recipe.names]
-    layouts = [None if t is None else _layout(tuple(t.shape), t.dtype, t.is_floating_point()) for t in owned]
-    weight = next((each for each in layouts if each and each.shape and each.requires_grad), None)
+    layouts = [None if t is None else _layout(tuple(t.shape), t.dtype, _may_train(t)) for t in owned]
+    weight = next((each for each in layouts if each and each.shape and each.dtype.is_floating_point), None)
     _, *declared = inspect.signature(recipe.forward).parameters.values()
     positional = [
         each for each in declared if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
@@ -70,6 +70,10 @@ def _shapes(recipe: Recipe, weight: Layout | None) -> Iterator[tuple[int, ...]]:
     for row in (*tuples, *zip(recipe.sizes), (_ANY_WIDTH,)):
         if all(type(size) is int and size > 0 for size in row):
             yield (*_LEADING, *row)
+
+
+def _may_train(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))
 
 
 def _layout(shape: tuple[int, ...], dtype: torch.dtype, trains: bool) -> Layout:

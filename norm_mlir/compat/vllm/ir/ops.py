@@ -6,6 +6,7 @@ import torch
 
 import norm_mlir.torch as norm
 from norm_mlir.compat._arguments import require
+from norm_mlir.compat._lacking import lacking
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.torch._api.functional import partial_rms_norm
 
@@ -45,3 +46,6 @@ def _normalize(
             f"variance_size must be from 1 to the row length of x {tuple(x.shape)}, but is {variance_size!r}"
         )
     return partial_rms_norm(x, weight, epsilon, columns=variance_size, **options)
+
+
+__getattr__ = lacking(__name__)

@@ -1,1 +1,5 @@
 """Mirrors `aiter.ops.triton.normalization`."""
+
+from norm_mlir.compat._lacking import lacking
+
+__getattr__ = lacking(__name__)

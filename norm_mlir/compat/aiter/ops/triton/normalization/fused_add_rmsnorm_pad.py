@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 import norm_mlir.torch as norm
+from norm_mlir.compat._lacking import lacking
 from norm_mlir.compat.aiter._arguments import drop_in, matrix_shape
 from norm_mlir.compat.aiter._conventions import adding
 from norm_mlir.dialect.sizes import round_up
@@ -26,3 +27,6 @@ def fused_add_rmsnorm_pad(
     outs = (out[:, :length], None)
     _, total = norm.rms_norm(x, weight, epsilon, **adding(res, res), round_sum=False, out=outs)
     return out, total
+
+
+__getattr__ = lacking(__name__)

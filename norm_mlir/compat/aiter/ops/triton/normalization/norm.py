@@ -3,6 +3,7 @@
 from torch import Tensor
 
 import norm_mlir.torch as norm
+from norm_mlir.compat._lacking import lacking
 from norm_mlir.compat.aiter._arguments import drop_in, drop_in_with_autograd
 from norm_mlir.compat.aiter._buffers import add_and_normalize
 from norm_mlir.compat.aiter._conventions import adding, triton
@@ -93,3 +94,6 @@ def layernorm2d_fwd_with_add_smoothquant(
     quant, outs = triton(out.dtype), (out, row_major(yscale, input), residual_out)
     add = adding(residual_in, residual_out)
     norm.layer_norm(input, weight, bias, epsilon, x_bias=x_bias, quant=quant, smooth=xscale, out=outs, **add)
+
+
+__getattr__ = lacking(__name__)

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 import norm_mlir.torch as norm
+from norm_mlir.compat._lacking import lacking
 from norm_mlir.compat.aiter._arguments import drop_in, drop_in_with_autograd
 from norm_mlir.compat.aiter._buffers import add_and_normalize
 from norm_mlir.compat.aiter._conventions import adding, triton
@@ -85,3 +86,6 @@ def rmsnorm2d_fwd_with_add_dynamicquant(
 ) -> None:
     add, outs = adding(residual_in, residual_out), (out, row_major(yscale, input), residual_out)
     norm.rms_norm(input, weight, epsilon, quant=triton(out.dtype), out=outs, **add)
+
+
+__getattr__ = lacking(__name__)

@@ -1,4 +1,4 @@
-"""AITER's Triton rmsnorm to MXFP4."""
+"""AITER's Triton quantisers to MXFP4."""
 
 from typing import Any
 
@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from norm_mlir import NormError
+from norm_mlir.compat._lacking import lacking
 from norm_mlir.compat.aiter import dtypes
 from norm_mlir.compat.aiter._arguments import drop_in, matrix_shape
 from norm_mlir.compat.aiter._scales import shuffled_shape
+from norm_mlir.compat.aiter.ops.triton.quant._flatten import flattened
 from norm_mlir.compat.aiter.ops.triton.quant._pair import first_norm, second_norm
 from norm_mlir.dialect.sizes import ceil_div
 from norm_mlir.torch import Quant
@@ -45,3 +47,13 @@ def fused_rms_mxfp4_quant(
     )
     scales = scales.view(torch.uint8) if whole is None else whole
     return (q, scales), y1, second_norm("x2", x2, x2_weight, x2_epsilon, x1), total
+
+
+@drop_in
+def fused_flatten_mxfp4_quant(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Quantises x with its last two axes joined. It returns bytes, and stores the scales by columns."""
+    codes, scales = flattened(x, _PLAIN, 32, by_columns=True)
+    return codes, scales.view(torch.uint8)
+
+
+__getattr__ = lacking(__name__)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 import norm_mlir.torch as norm
 from norm_mlir.compat._arguments import require_whole_groups
+from norm_mlir.compat._lacking import lacking
 from norm_mlir.compat.aiter._arguments import drop_in, matrix_shape
 from norm_mlir.compat.aiter._scales import row_major
 
@@ -20,3 +21,6 @@ def fused_rms_mxfp8_quant(
     outs = (y, None if scale is None else row_major(scale, x, groups, mx=True))
     q, scales = norm.rms_norm(x, weight, eps, quant=quant, out=outs)
     return q, scales.view(torch.uint8) if scale is None else scale
+
+
+__getattr__ = lacking(__name__)
