@@ -3,6 +3,7 @@
 There is no dropout, ALiBi or left padding, and a head size must be a multiple of 16.
 """
 
+import operator
 from typing import Any
 
 import torch
@@ -119,16 +120,11 @@ def _options(
         raise NormError(f"dropout is not supported, so dropout_p must be 0, but is {dropout!r}")
     if slopes is not None:
         raise NormError("ALiBi is not supported, so alibi_slopes must be None")
-    if (
-        not isinstance(window, tuple | list)
-        or len(window) != 2
-        or not all(isinstance(n, int) for n in window)
-    ):
-        raise NormError(f"window_size must be two whole numbers, but is {window!r}")
-    band = {
-        "window": window[0] + 1 if window[0] >= 0 else None,
-        "ahead": window[1] if window[1] >= 0 else None,
-    }
+    try:
+        left, right = map(operator.index, window)
+    except (TypeError, ValueError):
+        raise NormError(f"window_size must be two whole numbers, but is {window!r}") from None
+    band = {"window": left + 1 if left >= 0 else None, "ahead": right if right >= 0 else None}
     return {"scale": scale, "causal": bool(causal), "softcap": softcap or None, **band}
 
 
