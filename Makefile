@@ -4,8 +4,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+VLLM_VENV ?= .venv-vllm
 
-.PHONY: demo test test-all lint lit clean
+.PHONY: demo test test-all test-vllm lint lit clean
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -17,6 +18,10 @@ test: lint lit
 # Adds the full-size shapes, the downloaded models, and every execution test on every simulated chip.
 test-all: lint lit
 	$(BIN)/pytest -n auto -q --all-chips
+
+# Generates with real vLLM on the CPU, with the plugin and without. It downloads SmolLM2-135M.
+test-vllm: $(VLLM_VENV)/.installed
+	$(VLLM_VENV)/bin/pytest -q test/vllm_plugin
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -32,4 +37,11 @@ clean:
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+$(VLLM_VENV)/.installed: pyproject.toml $(wildcard test/vllm_plugin/*.txt)
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install --quiet --editable . --requirement test/vllm_plugin/requirements.txt
+	$(VLLM_VENV)/bin/pip install --quiet --no-deps --editable test/vllm_plugin/rig \
+		--requirement test/vllm_plugin/requirements-alone.txt
 	touch $@

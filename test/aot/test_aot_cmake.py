@@ -163,7 +163,7 @@ def test_the_wheel_carries_a_project_that_builds_a_model(tmp_path):
     """setuptools lays out the wheel's contents, from a copy so that the checkout stays clean."""
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "norm_mlir", source / "norm_mlir", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "norm_mlir_vllm.py"):
         shutil.copy(ROOT / name, source)
     lay_out = [sys.executable, "-c", "import setuptools; setuptools.setup()", "build_py", "-d", site]
     subprocess.run(lay_out, cwd=source, check=True, capture_output=True)
