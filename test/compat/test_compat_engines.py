@@ -105,6 +105,7 @@ def test_vllms_quantisers(device):
     assert_matches(launched(vllm.scaled_fp8_quant, x, scale)[0], encoded(x / scale, FP8))
     whole = x.abs().max()[None] / 448
     assert_matches(launched(vllm.scaled_fp8_quant, x), (encoded(x / whole, FP8), whole))
+    assert not launched(vllm.scaled_fp8_quant, x[:1])[0].view(torch.uint8).any()
     assert_matches(launched(vllm.scaled_int8_quant, x)[:2], quantized(x, torch.int8, zero_scale=0.0))
     assert_matches(launched(vllm.scaled_int8_quant, x, scale)[0], encoded(x / scale, torch.int8))
     with pytest.raises(NormError, match="symmetric must be True"):

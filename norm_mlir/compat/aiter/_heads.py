@@ -49,7 +49,7 @@ def turn_and_store(
     _, k = norm.qk_rope(q, k, out=(q_out, None), **options)
     store_tokens(k, v, cache, slots)
     for out, x, scale in ((k_out, k, cache.key_scale), (v_out, v, cache.value_scale)):
-        if out is not None and scale is not None:
+        if out is not None and out.element_size() == 1:
             norm.quantize(x, out.dtype, scale=scale, out=out)
         elif out is not None:
             out.copy_(x)

@@ -38,7 +38,8 @@ def scaled_fp8_quant(
         bounded_quantize(input, dynamic(dtype), scale_ub, out=(output[:rows], scale[:rows]))
         return output, scale
     if scale is None:  # No kernel of ours reduces a whole tensor.
-        scale = torch.linalg.vector_norm(input, torch.inf).float().reshape(1) / QMAX[dtype]
+        amax = torch.linalg.vector_norm(input, torch.inf).float().reshape(1)
+        scale = (amax / QMAX[dtype]).clamp(min=torch.finfo(torch.float32).tiny)
     quantize(input, STATIC[dtype], scale=scale, out=output[:rows])
     return output, scale
 
