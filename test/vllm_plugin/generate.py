@@ -1,7 +1,7 @@
 """Generates with vLLM in a process of its own, and saves each step's logits and our launches.
 
-Usage: generate.py RESULT.pt OPTIONS. OPTIONS is JSON for `vllm.LLM`, and may add `follow`: the result of
-another run, whose tokens this one is made to choose, so that the two see the same text at every step.
+Usage: generate.py RESULT.pt OPTIONS, where OPTIONS is JSON for `vllm.LLM`. Every run is made to choose the
+same tokens, since a near tie would otherwise give two runs different texts.
 """
 
 import json
@@ -13,12 +13,12 @@ import vllm
 
 import norm_mlir
 
-STEPS = 4
 PROMPTS = [list(range(300, 321)), [504, 3575, 282, 4649, 314], [57, 1]]
-"""The first is longer than a page and than a step's budget of tokens, so steps mix prefill and decode."""
+"""Their lengths tell them apart. The first is longer than a page and than a step's budget of tokens."""
+CONTINUATION = [260, 655, 30, 198]
 
 
-def main(path, follow=None, **options):
+def main(path, **options):
     compilation = {"cudagraph_mode": "NONE", "compile_sizes": [], "custom_ops": ["none"]}
     compilation["pass_config"] = {"fuse_norm_quant": False, "fuse_act_quant": False}
     engine = vllm.LLM(
@@ -34,24 +34,35 @@ def main(path, follow=None, **options):
         compilation_config=compilation,
         **options,
     )
-    logits, theirs = [], follow and torch.load(follow)["logits"]
+    steps, logits = [], {}
+    prepare = torch.ops._C.combine_sampled_and_draft_tokens_cpu
+
+    def note_requests(ids, requests, sampled, starts, lengths, prompt_lengths, *drafts):
+        steps.append(list(zip(prompt_lengths[requests.long()].tolist(), lengths.tolist())))
+        return prepare(ids, requests, sampled, starts, lengths, prompt_lengths, *drafts)
 
     def watch(model):
         compute = model.compute_logits
 
         def compute_logits(*arguments, **keywords):
-            logits.append(compute(*arguments, **keywords).clone())
-            return (theirs or logits)[len(logits) - 1].clone()
+            found = compute(*arguments, **keywords)
+            chosen = torch.zeros_like(found)
+            for row, (prompt_length, length) in enumerate(steps[-1]):
+                logits[prompt_length, length] = found[row]
+                chosen[row, CONTINUATION[max(length - prompt_length, 0)]] = 1
+            return chosen
 
         model.compute_logits = compute_logits
 
+    torch.ops._C.combine_sampled_and_draft_tokens_cpu = note_requests
     engine.apply_model(watch)
-    prompts = [{"prompt_token_ids": each} for each in PROMPTS]
+    sampling = vllm.SamplingParams(temperature=0, max_tokens=len(CONTINUATION), ignore_eos=True)
     with norm_mlir.record_launches() as launches:
-        engine.generate(
-            prompts, vllm.SamplingParams(temperature=0, max_tokens=STEPS, ignore_eos=True), use_tqdm=False
-        )
-    torch.save({"logits": logits, "launches": dict(Counter(each.kernel for each in launches))}, path)
+        engine.generate([{"prompt_token_ids": each} for each in PROMPTS], sampling, use_tqdm=False)
+    texts = {len(prompt): prompt + CONTINUATION for prompt in PROMPTS}
+    by_text = {tuple(texts[prompt][:length]): row for (prompt, length), row in logits.items()}
+    counts = dict(Counter(each.kernel for each in launches))
+    torch.save({"logits": by_text, "steps": len(steps), "launches": counts}, path)
 
 
 if __name__ == "__main__":

@@ -28,13 +28,14 @@ ENVIRONMENT = {
 
 
 class Run(NamedTuple):
-    path: Path
-    logits: list
+    logits: dict
+    """The logits that follow each text."""
+    steps: int
     launches: dict
     log: str
 
     def per_step(self, pattern):
-        return sum(n for name, n in self.launches.items() if re.search(pattern, name)) / len(self.logits)
+        return sum(n for name, n in self.launches.items() if re.search(pattern, name)) / self.steps
 
 
 @pytest.fixture(scope="module")
@@ -51,19 +52,28 @@ def generate(folder, is_on, **options):
     command = [sys.executable, Path(__file__).with_name("generate.py"), path, json.dumps(options)]
     done = subprocess.run(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     assert done.returncode == 0, done.stdout[-8000:]
-    return Run(path, **torch.load(path), log=done.stdout)
+    return Run(**torch.load(path), log=done.stdout)
 
 
-def compare(folder, tolerance, model, shared=None, **options):
-    """Returns the plugin's run and what it logged, after checking its logits against stock eager vLLM's."""
+def compare(folder, model, shared=None, **options):
+    """Returns the plugin's run and what it logged, after checking its logits against stock eager vLLM's.
+
+    The yardstick is how far stock vLLM's roundings take it from the model in f32. Two runs that round
+    independently lie about 1.4 such distances apart.
+    """
     stock = generate(folder, False, model=model, enforce_eager=True, **shared or {})
     assert not stock.launches and "norm-mlir" not in stock.log
-    ours = generate(folder, True, model=model, follow=str(stock.path), **shared or {}, **options)
-    found, expected = (torch.cat(each.logits).double() for each in (ours, stock))
-    error = ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
+    ours = generate(folder, True, model=model, **shared or {}, **options)
+    assert ours.logits.keys() == stock.logits.keys() and len(ours.logits) >= 12
+    found, expected = (
+        torch.stack([run.logits[text] for text in stock.logits]).float() for run in (ours, stock)
+    )
+    wide = tf.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).requires_grad_(False)
+    exact = torch.stack([wide(torch.tensor([text])).logits[0, -1] for text in stock.logits])
+    distance, noise = ((each - expected).norm() / exact.norm() for each in (found, exact))
     (line,) = re.findall(r"norm-mlir in \w+: (.*)", ours.log)
-    print(f"\nerror {error:.4f}; {line}; {ours.launches}")
-    assert error < tolerance
+    print(f"\n{distance:.4f} from stock vLLM, which is {noise:.4f} from f32; {line}; {ours.launches}")
+    assert distance < 2 * noise and noise < (0.3 if shared else 0.05)
     return ours, line.split("; ")
 
 
@@ -84,12 +94,12 @@ def tiny(folder, family, **extra):
 
 
 def test_the_variable_alone_takes_smollm2s_norms(folder):
-    ours, took = compare(folder, 0.05, SMOL, enforce_eager=True)
+    ours, took = compare(folder, SMOL, enforce_eager=True)
     assert took == ["61 x norm"] and ours.per_step("") == ours.per_step("rmsnorm") == 61
 
 
 def test_smollm2_compiled_with_our_attention(folder):
-    ours, took = compare(folder, 0.05, SMOL, attention_backend="NORM_MLIR")
+    ours, took = compare(folder, SMOL, attention_backend="NORM_MLIR")
     assert took == ["30 x attention", "an Inductor pass for the other norms"]
     assert [ours.per_step(each) for each in ("add_rmsnorm", "rmsnorm", "store", "attention.*splits")] == [
         60,
@@ -100,7 +110,7 @@ def test_smollm2_compiled_with_our_attention(folder):
 
 
 def test_smollm2_in_fp8(folder):
-    ours, took = compare(folder, 0.3, SMOL, FP8, enforce_eager=True)
+    ours, took = compare(folder, SMOL, FP8, enforce_eager=True)
     assert sorted(took) == ["1 x norm", "30 x SwiGLU to per-token fp8", "60 x norm to per-token fp8"]
     assert (ours.per_step("rmsnorm_quant"), ours.per_step("quant")) == (60, 90)
 
@@ -108,15 +118,16 @@ def test_smollm2_in_fp8(folder):
 @pytest.mark.parametrize("is_eager", [True, False], ids=["eager", "compiled"])
 def test_qwen3_in_fp8_with_one_launch_before_attention(folder, is_eager):
     ours, took = compare(
-        folder, 0.1, tiny(folder, "qwen3"), FP8, enforce_eager=is_eager, attention_backend="NORM_MLIR"
+        folder, tiny(folder, "qwen3"), FP8, enforce_eager=is_eager, attention_backend="NORM_MLIR"
     )
     assert "2 x attention after one launch for QK-norm, rope and the cache store" in took
     assert (ours.per_step("rmsnorm_rope.*rmsnorm_rope_store.*store"), ours.per_step("rope|store")) == (2, 2)
-    assert (ours.per_step("rmsnorm_quant"), ours.per_step("quant")) == (4, 6)
+    # The Inductor pass also takes the quantiser in front of each output projection.
+    assert (ours.per_step("rmsnorm_quant"), ours.per_step("quant")) == (4, 6 if is_eager else 8)
 
 
 def test_gemma3_with_its_offset_and_its_window(folder):
     model = tiny(folder, "gemma3_text", sliding_window=8)
-    ours, took = compare(folder, 0.02, model, enforce_eager=True, attention_backend="NORM_MLIR")
+    ours, took = compare(folder, model, enforce_eager=True, attention_backend="NORM_MLIR")
     assert took == ["2 x attention after one launch for QK-norm, rope and the cache store", "9 x norm"]
     assert ours.per_step("rope") == ours.per_step("attention.*splits") == 2

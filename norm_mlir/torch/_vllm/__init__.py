@@ -14,6 +14,7 @@ from vllm.config import CompilationMode
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.v1.attention.backends.registry import register_backend
 
+from norm_mlir.torch._compile.buildable import refusal_of_gpu
 from norm_mlir.torch._vllm.attention import NAME, Backend
 from norm_mlir.torch._vllm.heads import take_heads
 from norm_mlir.torch._vllm.inductor import add_pass
@@ -28,9 +29,13 @@ def install() -> None:
 
     # vLLM has no hook that runs for every model, and a model's own hook would need a subclass of each.
     @functools.wraps(load)
-    def load_and_take(self: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> torch.nn.Module:
-        notes = [add_pass(vllm_config)] if vllm_config.compilation_config.mode != CompilationMode.NONE else []
-        model: torch.nn.Module = load(self, vllm_config, model_config, prefix)
+    def load_and_take(self: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        if refusal := refusal_of_gpu(torch.device(vllm_config.device_config.device_type)):
+            logger.warning("norm-mlir leaves this model to vLLM: %s", refusal)
+            return load(self, vllm_config, model_config, prefix)
+        is_compiled = vllm_config.compilation_config.mode != CompilationMode.NONE
+        notes = [add_pass(vllm_config)] if is_compiled else []
+        model = load(self, vllm_config, model_config, prefix)
         counts = Counter([*take_heads(model), *take_layers(model, vllm_config)])
         lines = [*(f"{count} x {what}" for what, count in counts.items()), *notes]
         logger.info("norm-mlir in %s: %s", type(model).__name__, "; ".join(lines) or "nothing to take")
