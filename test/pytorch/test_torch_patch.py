@@ -1,6 +1,7 @@
 """`patch` takes a module by what it computes, and the model then works as before."""
 
 import copy
+import functools
 import inspect
 import io
 import warnings
@@ -202,7 +203,7 @@ def projecting(m, x):
     [
         (over_the_batch, "reduces axis 0"),
         (frozen_gain, "detaches a tensor"),
-        (counting, "sets the attribute tiny"),
+        (counting, "changes the attribute tiny"),
         (writing, "writes to an argument or a buffer"),
         (branching, "cannot be traced"),
         (projecting, "more than a norm"),
@@ -223,6 +224,21 @@ def test_a_detached_statistic_keeps_its_gradient():
     expected = gradients(module, [x])
     assert not patch(module).patched
     assert_close(gradients(module, [x]), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_probing_leaves_no_trace_in_other_modules():
+    table = functools.cache(torch.arange)
+
+    def recording(m, x):
+        m.seen.append(x)
+        return llama(m, x)
+
+    recorder, scripted = Block(recording), torch.jit.script(nn.LayerNorm(WIDTH))
+    recorder.seen = []
+    report = patch(nn.Sequential(recorder, scripted, Block(lambda m, x: x + table(WIDTH)), nn.LazyLinear(4)))
+    assert not report.patched and "changes the attribute seen" in report.left["0"] and "1" in report.left
+    assert not recorder.seen and type(table(WIDTH)) is torch.Tensor
 
 
 def test_the_report():
@@ -349,6 +365,7 @@ def pickled(module):
 def replica(module):
     """Does what `DataParallel` does for each GPU."""
     made = module._replicate_for_data_parallel()
+    made._former_parameters = {}
     made.gain, made.shift = module.gain.detach().clone(), module.shift
     return made
 

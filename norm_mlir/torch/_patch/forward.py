@@ -114,9 +114,9 @@ def _slot(module: torch.nn.Module) -> str:
 
 def own_forward(module: torch.nn.Module) -> Callable[..., Any] | None:
     """Returns the `forward` of the module's class, or None if the module runs another."""
-    declared = type(module).forward
+    declared: Any = getattr(type(module), "forward", None)  # That of a TorchScript class raises.
     found = vars(module).get(_slot(module))
-    return declared if found is None or found == MethodType(declared, module) else None
+    return declared if found is None or declared is None or found == MethodType(declared, module) else None
 
 
 def install(module: torch.nn.Module, recipe: Recipe) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from norm_mlir.torch._patch.calls import Call, Layout
 from norm_mlir.torch._patch.planning import Plan
@@ -22,14 +23,17 @@ def probe(
     `forward` is None if something has replaced the module's own. `dtype` is the model's.
     """
     parameters = list(module.parameters())
+    if any(map(is_lazy, (*parameters, *module.buffers()))):
+        return None, None
     has_only_vectors = bool(parameters) and all(each.ndim == 1 for each in parameters)
-    if module._modules.keys() - {PARAMETRIZATIONS}:
+    children = [name for name, _ in module.named_children()]
+    if set(children) - {PARAMETRIZATIONS}:
         # Such as a gated norm with its activation, as opposed to a container of norms.
         is_alone = has_only_vectors and len(parameters) == len(list(module.parameters(recurse=False)))
         return None, "it has submodules, whose hooks a kernel would skip" if is_alone else None
-    if module._modules and not has_only_vectors:  # Even reading a spectrally normalised weight changes it.
+    if children and not has_only_vectors:  # Even reading a spectrally normalised weight changes it.
         return None, None
-    if not inspect.isfunction(function := forward or type(module).forward):
+    if not inspect.isfunction(function := forward or getattr(type(module), "forward", None)):
         return None, "its forward is not a Python function" if has_only_vectors else None
 
     recipe = recipe_of(module, function, f32_statistics)

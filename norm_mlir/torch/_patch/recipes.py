@@ -20,7 +20,7 @@ PARAMETRIZATIONS = "parametrizations"
 
 _NO_SETTINGS = {
     *vars(torch.nn.Module()),
-    *("forward", "_replicate_for_data_parallel", "_compiled_call_impl"),
+    *("forward", "_compiled_call_impl", "_replicate_for_data_parallel", "_is_replica", "_former_parameters"),
     *("_old_forward", "_hf_hook", "_is_hf_initialized"),  # Those of accelerate and transformers.
 }
 """The attributes that do not say what a module computes, and `training`, which is part of a call."""

@@ -9,10 +9,12 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
+from torch._functorch import config as functorch_config
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from norm_mlir.torch._patch.calls import Call, Layout
 
@@ -37,20 +39,27 @@ def trace(module: torch.nn.Module, forward: Callable[..., Any], names: Sequence[
 
     It must run in a thread in which PyTorch has no mode or transform on. It raises whatever `forward` raises.
     """
-    shape_env, watcher = ShapeEnv(), _GradientWatcher()
+    shape_env, watcher = ShapeEnv(), _Watcher()
     objections: list[str] = []
 
     def run(*values: Any) -> Any:
         vars(module).update(zip(names, values), training=call.training)
+        # The real modules hold the same containers, into which no fake tensor may get.
+        lent = {name: value for name, value in vars(module).items() if type(value) in (list, dict, set)}
+        vars(module).update({name: value.copy() for name, value in lent.items()})
         before, first_keyword = dict(vars(module)), len(values) - len(call.keywords)
         with watcher, torch.autocast(*call.autocast, cache_enabled=False) if call.autocast else nullcontext():
             keywords = dict(zip(call.keywords, values[first_keyword:]))
             result = forward(module, *values[len(names) : first_keyword], **keywords)
         changed = [name for name, value in vars(module).items() if before.get(name, before) is not value]
-        objections.extend(f"its forward sets the attribute {name}" for name in changed)
+        changed += [name for name, value in lent.items() if len(value) != len(before[name])]
+        objections.extend(f"its forward changes the attribute {name}" for name in changed)
         return result
 
-    with _without_error_log(), FakeTensorMode(shape_env=shape_env), enable_python_dispatcher():
+    # A C++ extension that is given a fake tensor must raise, and not read from address 0.
+    with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        fake_mode = FakeTensorMode(shape_env=shape_env)
+    with _without_error_log(), fake_mode, enable_python_dispatcher():
         symbols: dict[tuple[int, int], Any] = {}
         values = [
             _fake(each, shape_env, symbols) if isinstance(each, Layout) else each for each in call.values
@@ -95,12 +104,16 @@ def _fake(layout: Layout, shape_env: ShapeEnv, symbols: dict[tuple[int, int], An
     return fake.requires_grad_(layout.requires_grad)
 
 
-class _GradientWatcher(TorchFunctionMode):
-    """Notices whatever makes the gradients differ from those of the traced ops."""
+class _Watcher(TorchFunctionMode):
+    """Notices whatever makes the gradients differ from those of the traced ops, and stops new tensors."""
 
     saw_steering = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Gradients are also off inside an `autograd.Function`.
         self.saw_steering |= func in _STEERS_GRADIENTS or not torch.is_grad_enabled()
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if torch.is_tensor(result) and not any(map(torch.is_tensor, tree_leaves((args, kwargs)))):
+            # No norm needs one, and a module that keeps its tables in a cache would keep this fake one.
+            raise NotImplementedError(f"it makes a new tensor with {func.__name__}")
+        return result
