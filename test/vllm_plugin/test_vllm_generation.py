@@ -131,3 +131,24 @@ def test_gemma3_with_its_offset_and_its_window(folder):
     ours, took = compare(folder, model, enforce_eager=True, attention_backend="NORM_MLIR")
     assert took == ["2 x attention after one launch for QK-norm, rope and the cache store", "9 x norm"]
     assert ours.per_step("rope") == ours.per_step("attention.*splits") == 2
+
+
+def test_the_command_line_with_vllms_own_processes_and_an_fp8_cache(folder):
+    options = f"""
+        --model {tiny(folder, "qwen3")} --dtype bfloat16 --skip-tokenizer-init --max-model-len 64
+        --kv-cache-memory-bytes {2**25} --gpu-memory-utilization 0.05 --kernel-config.enable_jit_warmup false
+        --enforce-eager -cc.custom_ops ["none"] --attention-backend NORM_MLIR --kv-cache-dtype fp8
+    """
+    script = """import vllm
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+arguments = vllm.EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args()
+engine = vllm.LLM.from_engine_args(vllm.EngineArgs.from_cli_args(arguments))
+(result,) = engine.generate({"prompt_token_ids": [5, 6, 7]}, vllm.SamplingParams(temperature=0, max_tokens=3))
+print("generated", len(result.outputs[0].token_ids))"""
+    variables = os.environ | ENVIRONMENT | {"NORM_VLLM": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    command = [sys.executable, "-c", script, *options.split()]
+    log = subprocess.check_output(command, env=variables, text=True)
+    assert (
+        "generated 3" in log
+        and len(re.findall("norm-mlir in .* QK-norm, rope and the cache store", log)) == 1
+    )

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from vllm.config import CompilationMode
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
-from vllm.v1.attention.backends.registry import register_backend
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from norm_mlir.torch._compile.buildable import refusal_of_gpu
 from norm_mlir.torch._vllm.attention import NAME, Backend
@@ -23,8 +23,18 @@ from norm_mlir_vllm import logger
 
 
 @functools.cache
-def install() -> None:
+def _backend() -> Any:
+    """Registers our attention backend, and returns its member of vLLM's enumeration."""
     register_backend(NAME, f"{Backend.__module__}.{Backend.__name__}")
+    member = AttentionBackendEnum[NAME]
+    # A new engine process unpickles its configuration before it loads any plugin.
+    member.__reduce_ex__ = lambda protocol: (_backend, ())
+    return member
+
+
+@functools.cache
+def install() -> None:
+    _backend()
     load = BaseModelLoader.load_model
 
     # vLLM has no hook that runs for every model, and a model's own hook would need a subclass of each.
