@@ -412,7 +412,6 @@ def test_a_later_compile_keeps_the_kernels_in_one_graph(backend, dynamic):
         assert_close(found, gradients(stock, [x]))
 
 
-@pytest.mark.slow
 def test_a_patched_model_can_be_exported():
     patch(module := Block(llama).requires_grad_(False))
     exported = torch.export.export(nn.Sequential(module), (randn(3, WIDTH),)).module()

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch.nn.utils.parametrize import type_before_parametrizations
+from torch.utils._python_dispatch import _disable_current_modes
 
 from norm_mlir.torch._patch.calls import Call, Layout, is_plain
 from norm_mlir.torch._patch.planning import Plan, make_plan
@@ -68,7 +69,8 @@ class Recipe:
         with _tracing:
             if call not in self._outcomes:
                 # A new thread is outside the caller's autocast, checkpoint, transforms and compiler.
-                with ThreadPoolExecutor(1) as thread:
+                # Only the modes of `torch.export` reach all threads.
+                with _disable_current_modes(), ThreadPoolExecutor(1) as thread:
                     self._outcomes[call] = thread.submit(self._match, call).result()
             return self._outcomes[call]
 
