@@ -76,7 +76,7 @@ def ir():
 
 
 def settings():
-    source = Path(environment.__file__).read_text()
+    source = Path(environment.__file__).read_text() + (ROOT / "norm_mlir_vllm.py").read_text()
     yield from (f"variable {name}" for name in re.findall(r'"((?:NORM|AMD)_[A-Z_]+)"', source))
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     for name, place in project["entry-points"]["torch_dynamo_backends"].items():
