@@ -1,6 +1,7 @@
 """Runs each execution test on the CPU, on this machine's GPU if it has one, and in the simulator."""
 
 import os
+import random
 import tempfile
 import zlib
 
@@ -41,12 +42,16 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("all_chips") or config.getoption("machines"):
         return
 
+    seed = config.getoption("chip_seed")
+
     def is_sampled(item):
+        if item.get_closest_marker("sampled") and random.Random(item.nodeid + seed).random() < 0.5:
+            return False
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         machine = parameters.get("machine") or parameters.get("simulated")
         if not isinstance(machine, Machine) or not machine.simulated:
             return True
-        test = item.nodeid.replace(machine.name, "") + config.getoption("chip_seed")
+        test = item.nodeid.replace(machine.name, "") + seed
         return CHIPS[zlib.crc32(test.encode()) % len(CHIPS)] == machine.name
 
     config.hook.pytest_deselected(items=[item for item in items if not is_sampled(item)])

@@ -159,6 +159,7 @@ def test_a_call_is_captured_in_pytorchs_graph(tmp_path):
     assert (y == -1).all()
 
 
+@pytest.mark.slow
 def test_the_wheel_carries_a_project_that_builds_a_model(tmp_path):
     """setuptools lays out the wheel's contents, from a copy so that the checkout stays clean."""
     source, site = tmp_path / "source", tmp_path / "site"

@@ -26,6 +26,7 @@ def bytes_read(machine):
 
 
 @pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 8)) for n in range(60)])
+@pytest.mark.sampled
 def test_a_drawn_combination_meets_the_reference(chip, seed):
     arrays, attributes, options = random_case(seed, large=chip.name == "gpu")
     check(chip, arrays, attributes, **options)

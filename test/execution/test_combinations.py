@@ -90,6 +90,7 @@ def draw_quant(draw, y):
 @pytest.mark.parametrize(
     "seed", [*range(40), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(40, 300))]
 )
+@pytest.mark.sampled
 def test_a_drawn_combination_is_one_exact_kernel(machine, seed):
     draw = Draw(seed)
     element = draw.pick("bf16", "bf16", "f16", "f32")

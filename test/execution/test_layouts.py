@@ -13,6 +13,7 @@ from norm_mlir.passes.schedule import ScheduleOptions
 
 @pytest.mark.parametrize(("offset", "gap"), [(1, 0), (0, 2), (4, 8), (8, 8)])
 @pytest.mark.parametrize("columns", [64, 5120, 40000])
+@pytest.mark.sampled
 def test_alignment_does_not_change_bits(machine, columns, offset, gap):
     text = variant("rmsnorm_add_sq", columns)
     arguments = inputs_for(text, rows=3)
@@ -82,6 +83,7 @@ def test_the_cpu_uses_its_threads_and_they_do_not_change_bits(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["rmsnorm_add_sq", "layernorm_stats"])
+@pytest.mark.sampled
 def test_one_kernel_takes_any_row_length(machine, name):
     """This is the kernel that norm-compile emits for a dynamic row: its length is an argument."""
     dynamic = variant(name, "?")

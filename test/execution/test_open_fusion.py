@@ -61,6 +61,7 @@ SILU = """%wide_z = arith.extf %z : !t to !f
 
 @pytest.mark.parametrize("columns", [1, 72, 4096, 40001])
 @pytest.mark.parametrize("name", FUSIONS)
+@pytest.mark.sampled
 def test_a_fusion_is_one_kernel(machine, name, columns):
     text = f"""
     !t = tensor<?x?x{columns}xbf16>
@@ -173,6 +174,7 @@ def test_every_op_has_a_case():
 @pytest.mark.parametrize(
     ("line", "operands", "result"), list(lines()), ids=[line.split()[0] for line, _, _ in lines()]
 )
+@pytest.mark.sampled
 def test_each_op(machine, line, operands, result):
     text = after_an_add(line, operands, result, 200)
     first, *others = inputs_for(text, rows=2)

@@ -23,6 +23,7 @@ def qk_norm_rope(head, rotary, style):
     ("head", "rotary"),
     [(64, 64), (96, 96), (128, 128), (160, 160), (256, 256), (128, 32), (80, 20), (10, 6), (1024, 512)],
 )
+@pytest.mark.sampled
 def test_in_place_on_packed_qkv(machine, head, rotary, style):
     text, generator = qk_norm_rope(head, rotary, style), np.random.default_rng(0)
     qkv, weight, table = (

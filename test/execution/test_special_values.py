@@ -14,6 +14,7 @@ from norm_mlir.dialect import types
 
 @pytest.mark.parametrize("columns", [24, 5120, 40001])
 @pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.sampled
 def test_nan_and_infinity_stay_in_their_rows(machine, name, columns):
     text = variant(name, columns)
     x, *others = inputs_for(text, rows=5)

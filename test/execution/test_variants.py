@@ -40,6 +40,7 @@ AWKWARD = [
 
 @pytest.mark.parametrize(("rows", "columns", "element"), STANDARD)
 @pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.sampled
 def test_standard_shapes(machine, name, rows, columns, element):
     text = variant(name, columns, element)
     machine.check(text, *inputs_for(text, machine.rows(rows, columns)))
@@ -54,6 +55,7 @@ def test_standard_shapes(machine, name, rows, columns, element):
         for across, columns in enumerate(AWKWARD)
     ],
 )
+@pytest.mark.sampled
 def test_awkward_widths(machine, name, columns):
     element = ("bf16", "f16", "f32")[(AWKWARD.index(columns) + VARIANTS.index(name)) % 3]
     text = variant(name, columns, element)

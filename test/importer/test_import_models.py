@@ -41,6 +41,7 @@ def sites_of(module):
 
 # One model for each way to round or to share a sum. In f32 there would be no rounding to keep.
 @pytest.mark.parametrize("name", ["llama", "gemma3", "cohere_qk", "gpt_neox", "bert", "mamba2"])
+@pytest.mark.sampled
 def test_zoo_in_bf16(name):
     entry, (raw, arguments) = ZOO[name], imported(name, BF16)
     sites = sites_of(raw)

@@ -118,6 +118,7 @@ def test_passes_over_a_long_row(name, reads):
         ("?", "f32", 16),
     ],
 )
+@pytest.mark.sampled
 def test_no_scratch_memory(simulated, name, columns, element, alignment):
     """These are the schedules that press hardest on registers."""
     found = metadata(variant(name, columns, element), simulated.name, alignment)

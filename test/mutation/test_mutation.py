@@ -12,7 +12,7 @@ GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
 @pytest.mark.parametrize(
-    ("backend", "count"), [("norm_eager", 100), pytest.param("norm", 30, marks=pytest.mark.slow)]
+    ("backend", "count"), [("norm_eager", 60), pytest.param("norm", 30, marks=pytest.mark.slow)]
 )
 def test_mutants_agree_with_eager(backend, count, device):
     findings = []

@@ -35,6 +35,7 @@ def try_on(machine, property_, examples):
 
 @pytest.mark.parametrize("examples", EXAMPLES)
 @pytest.mark.parametrize("property_", properties.EVERYWHERE, ids=lambda property_: property_.__name__)
+@pytest.mark.sampled
 def test_random_programs(machine, property_, examples):
     try_on(machine, property_, examples)
 

@@ -21,6 +21,7 @@ def cases():
 
 @on_each_device
 @pytest.mark.parametrize(("backend", "name", "dtype"), list(cases()))
+@pytest.mark.sampled
 def test_model(backend, name, dtype, device):
     entry = ZOO[name]
     model = entry.make(DTYPES[dtype]).to(device)
