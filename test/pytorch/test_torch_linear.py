@@ -216,8 +216,17 @@ def decode_step(model, function, batch):
 @pytest.mark.parametrize(("family", "batch"), [("qwen3", 1), pytest.param("llama", 4, marks=SLOW)])
 def test_a_decoder_layer_is_at_most_seven_launches(family, batch, backend, device):
     model = tiny(family, device)
-    found, names = decode_step(model, compiled(model, backend), batch)
+    ours, traced = compiled(model, backend), profile()
+
+    def profiled(*arguments, **keywords):
+        with traced:
+            return ours(*arguments, **keywords)
+
+    found, names = decode_step(model, ours, batch)
     assert error(found, decode_step(model, model, batch)[0]) < 0.02
+    decode_step(model, profiled, batch)
+    left = {event.name for event in traced.events()}
+    assert not PRODUCTS & left and not [name for name in left if "scaled_dot_product" in name]
     qkv, heads, *rest = names[:6]
     assert (qkv, heads.count("store")) == ("rmsnorm_linear_linear_linear", 2)
     assert rest == ["attention", "linear_add", "rmsnorm_linear_linear", "linear_add"]

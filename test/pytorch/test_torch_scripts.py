@@ -21,8 +21,8 @@ def test_benchmark():
     sizes = "--layers 1 --hidden 64 --intermediate 96 --heads 4 --kv-heads 2 --vocabulary 128 --context 8"
     output = output_of("benchmarks/llama.py", "--device=cpu", "--repeats=3", "--sample-ms=5", *sizes.split())
     assert re.findall(r"(\w+) +[\d.]+ \(.* of Inductor's time", output) == 2 * ["eager", "inductor", "norm"]
-    # Six for the layer, and one for the output head. The prefill is short enough to be ours too.
-    assert re.findall(r"(\d+) launches of ours", output) == 2 * ["0", "7"]
+    # The prefill is short enough to be ours too, but its last norm has more rows than the output head.
+    assert re.findall(r"(\d+) launches of ours", output) == ["0", "7", "0", "8"]
 
 
 @pytest.mark.slow

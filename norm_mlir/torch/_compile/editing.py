@@ -137,24 +137,28 @@ def erase_unused(pure: Iterable[fx.Node]) -> None:
 
 
 def erase_behind(replaced: Iterable[fx.Node]) -> None:
-    """Erases the pure nodes that nothing reads any more, among `replaced` and all that led up to them."""
+    """Erases the pure nodes that nothing reads any more, among `replaced` and all that led up to them.
+
+    `replaced` must draw no random numbers. PyTorch takes each attention for an op that does, and keeps it.
+    """
     pending = {node for node in replaced if not node._erased}
+    known = set(pending)
     while pending:
         pending.remove(node := max(pending))
-        if node.op == "call_function" and (dead := _unread(node)):
+        if node.op == "call_function" and (dead := _unread(node, known)):
             for each in sorted(dead, reverse=True):
                 pending.update(each.all_input_nodes)
                 node.graph.erase_node(each)
             pending -= dead
 
 
-def _unread(node: fx.Node, depth: int = 8) -> set[fx.Node]:
+def _unread(node: fx.Node, not_random: Collection[fx.Node], depth: int = 8) -> set[fx.Node]:
     """Returns `node` and all that follows from it, if none of that has an effect. Otherwise it is empty."""
     found = {node}
-    if node.target is not ASSERTION and (node.is_impure() or not depth):
+    if node.target is not ASSERTION and (node.is_impure(impure_random=node not in not_random) or not depth):
         return set()
     for user in node.users:
-        if not (own := _unread(user, depth - 1)):
+        if not (own := _unread(user, not_random, depth - 1)):
             return set()
         found |= own
     return found

@@ -14,7 +14,7 @@ from norm_mlir.torch._execution.arrays import ELEMENT_OF
 _aten = torch.ops.aten
 _KEEP_ORDER = (
     *("view", "reshape", "_unsafe_view", "squeeze", "unsqueeze", "flatten", "unflatten"),
-    *("clone", "alias", "detach", "contiguous", "expand", "slice"),
+    *("clone", "alias", "detach", "contiguous", "expand", "slice", "select"),
 )
 """Each of these gives its operand's elements in their order, if it gives as many."""
 CASTS = ("convert_element_type", "_to_copy", "to", "type_as")
