@@ -36,7 +36,7 @@ clean:
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
+	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
 $(VLLM_VENV)/.installed: pyproject.toml $(wildcard test/vllm_plugin/*.txt)
