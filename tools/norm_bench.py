@@ -20,6 +20,7 @@ from norm_mlir._measure.report import (
     INPUTS,
     LINEAR_PEERS,
     MODEL_PEERS,
+    NARROWER_TAKES,
     OURS,
     PEERS,
     PREALLOCATED,
@@ -52,8 +53,8 @@ def _parser() -> command.Parser:
     parser.several(
         "--peer",
         "NAME",
-        workload.one_of("peer", (*_ALL_PEERS, "none")),
-        f"{', '.join(_ALL_PEERS)}, or none (default: all)",
+        workload.one_of("peer", (*_ALL_PEERS, *NARROWER_TAKES, "none")),
+        f"{', '.join(_ALL_PEERS)}, or none (default: all); for a model also {' and '.join(NARROWER_TAKES)}",
     )
     _add_model_flags(parser)
     add("--csv", metavar="FILE", help="also write the rows as CSV; - is standard output")

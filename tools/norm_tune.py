@@ -52,7 +52,7 @@ def main(arguments: Sequence[str]) -> int:
     options = _parser().parse(arguments)
     deadline, target = workload.deadline(options), machine_for(options.target, False).target
     jobs: dict[object, tuple[AnyCase, SearchSpace, Entry]] = {}
-    for case in workload.cases(options):
+    for case in workload.cases(options, apart=True):
         if isinstance(case, Case) and case.variant and case.variant.stores:
             continue  # Its parts follow the entries for their own row programs.
         space = _space(case, target)

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TextIO, TypeVar
 
@@ -88,7 +89,8 @@ def add_flags(parser: command.Parser) -> None:
     )
 
 
-def cases(options: argparse.Namespace) -> list[AnyCase]:
+def cases(options: argparse.Namespace, apart: bool = False) -> list[AnyCase]:
+    """Returns the cases that the flags choose. `apart` is as in `site_cases`."""
     is_gpu = machine_for(options.target, False).target.is_gpu
     selection = Selection(
         options.variant, options.shape, options.width, options.type, options.elements, is_gpu
@@ -101,7 +103,9 @@ def cases(options: argparse.Namespace) -> list[AnyCase]:
     if options.input and not suites and (options.variant or options.type):
         raise NormError("--variant and --type are for the suites; a file's kernels have their own types")
     if options.input:
-        found = site_cases(*command.read_input(options.input), options.shape)
+        found = site_cases(
+            *command.read_input(options.input), options.shape, apart, partial(print, file=sys.stderr)
+        )
     else:
         found = []
         suites = ["shapes", *suites] if options.shape else suites or ["standard"]
@@ -110,7 +114,7 @@ def cases(options: argparse.Namespace) -> list[AnyCase]:
         needs = [
             f"{name} needs a multiple of {VARIANTS[name].column_multiple} columns" for name in options.variant
         ]
-        raise NormError(f"there is nothing to run: {'; '.join(needs) or 'every kernel is empty'}")
+        raise NormError(f"there is nothing to run: {'; '.join(needs) or 'every kernel is empty or skipped'}")
     return found
 
 

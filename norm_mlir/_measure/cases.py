@@ -18,6 +18,7 @@ from norm_mlir.dialect.reference import Reference
 from norm_mlir.dialect.rewriting import body_of, symbol_of, walk
 from norm_mlir.dialect.types import BF16, F16, F32, Element, Tensor, format_shape
 from norm_mlir.passes.fuse import Fuse
+from norm_mlir.passes.fuse.joining import ONE_LAUNCH
 from norm_mlir.passes.kernels import kernels, require_kernels
 from norm_mlir.passes.tile_program import is_tiled
 
@@ -200,13 +201,19 @@ class Selection:
         return [(size, BF16) for size in sizes]
 
 
-def site_cases(code: str | bytes, source: Source, sizes: Sequence[Size]) -> list[AnyCase]:
+def site_cases(
+    code: str | bytes, source: Source, sizes: Sequence[Size], apart: bool, say: Callable[[str], None]
+) -> list[AnyCase]:
     """Returns a case for each distinct kernel of a module, with `sizes` for its dynamic axes.
 
-    For attention a size is the batch and the keys, and a dynamic number of queries is 1.
+    For attention a size is the batch and the keys, and a dynamic number of queries is 1. With `apart`, each
+    part of a joint kernel is a case. `say` is told of the kernels that have none.
     """
 
     def cases_of(kernel: ir.OpView) -> Iterator[AnyCase]:
+        if walk(kernel, ops.Store.OPERATION_NAME):
+            say(f"{symbol_of(kernel)}: skipped, since it stores into a cache, whose slots we cannot guess")
+            return iter(())
         if not is_tiled(kernel):
             return (_case("sites", kernel, size) for size in sizes or [SITE_SIZE])
         if walk(kernel, ops.Linear.OPERATION_NAME):
@@ -217,6 +224,9 @@ def site_cases(code: str | bytes, source: Source, sizes: Sequence[Size]) -> list
     with session(), located_in(source):
         module = parse(code)
         require_kernels(module.operation)
+        for function in walk(module.operation, "func.func") if apart else ():
+            if ONE_LAUNCH in function.attributes:
+                del function.attributes[ONE_LAUNCH]
         Fuse().run(module.operation)
         functions = kernels(module.operation, Fuse.name)
         found = [case for kernel in functions for case in cases_of(kernel)]

@@ -19,6 +19,8 @@ PEERS = ("eager", "inductor", "inductor_tuned", "liger", "aiter", "flashinfer", 
 ATTENTION_PEERS = ("flash", "flash_packed", "cudnn")
 LINEAR_PEERS = ("blas",)
 MODEL_PEERS = PEERS[:3]
+NARROWER_TAKES = {"take_rows": "rows", "take_norms": "norms"}
+"""Our backend under these values of `norm.take`, which a model is timed with only on request."""
 _VERSION = 1
 
 

@@ -36,10 +36,16 @@ class Executable:
         """Prepares the launches for tensors laid out as `views`, which are those of the pointer arguments."""
         raise NotImplementedError
 
-    def run(self, planned: Sequence[PlannedLaunch], views: Sequence[View], place: Place) -> None:
-        """Binds the launches and makes them once."""
+    def run(
+        self,
+        planned: Sequence[PlannedLaunch],
+        views: Sequence[View],
+        place: Place,
+        scalars: Sequence[int] = (),
+    ) -> None:
+        """Binds the launches and makes them once. `scalars` are the bits of the f32 arguments."""
         for launch in self.bind(planned, views, place.device):
-            launch.run([view.address for view in views], place.stream)
+            launch.run([*(view.address for view in views), *scalars], place.stream)
 
     def spilt_bytes(self, device: int) -> int:
         """Returns the bytes that a thread spills, if it is the driver that allocates registers, or else 0."""

@@ -128,6 +128,17 @@ def test_a_model_s_step_is_checked_and_timed(command, tmp_path):
     assert any("linear_add" in launch.kernel for launch in launches)
 
 
+@SLOW
+def test_a_model_is_timed_under_a_narrower_take(command, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    transformers.LlamaConfig(**sizes).save_pretrained(tmp_path / "tiny")
+    flags = "--target=cpu", "--layers=1", "--context=80", "--rounds=1", "--peer=take_norms"
+    with norm_mlir.record_launches() as launches:
+        status, output, _ = command(norm_bench, "--model", tmp_path / "tiny", *flags)
+    assert status == 0 and re.search(r"bf16 take_norms +\d", output)
+    assert {"add_rmsnorm_kernel", "linear_add_kernel"} <= {launch.kernel for launch in launches}
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

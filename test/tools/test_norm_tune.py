@@ -145,3 +145,33 @@ def test_a_damaged_file_is_left_as_it_was(command, tmp_path):
     (path := tmp_path / "tuned.yaml").write_text("kernals: []")
     status, _, errors = command(norm_tune, "--shape=4x64", "--target=cpu", "-o", path)
     assert (status, path.read_text()) == (1, "kernals: []") and "did you mean 'kernels'?" in errors
+
+
+_SCALED = """!x = tensor<4x64xf32>
+func.func @f(%x: !x, %gain: f32) -> !x {
+  %y = "norm.rmsnorm"(%x) {eps = 1.0e-6 : f32} : (!x) -> !x
+  %gains = "norm.broadcast"(%gain) : (f32) -> !x
+  %z = arith.mulf %y, %gains : !x
+  return %z : !x
+}"""
+_JOINT = """!q = tensor<4x64xbf16>
+!k = tensor<4x2x32xbf16>
+!cache = tensor<?x2x32xbf16>
+func.func @f(%q: !q, %k: !k, %cache: !cache, %slots: tensor<4x1x1xi64>) -> (!q, !k, !cache)
+    attributes {norm.one_launch} {
+  %y = "norm.rmsnorm"(%q) {eps = 1.0e-6 : f32} : (!q) -> !q
+  %z = "norm.layernorm"(%k) {eps = 1.0e-6 : f32} : (!k) -> !k
+  %new = "norm.store"(%z, %cache, %slots) : (!k, !cache, tensor<4x1x1xi64>) -> !cache
+  return %y, %z, %new : !q, !k, !cache
+}"""
+
+
+@pytest.mark.parametrize("target", ["cpu", ABSENT.name])
+@pytest.mark.parametrize("text", [_SCALED, _JOINT], ids=["an f32 argument", "a joint kernel"])
+def test_what_can_be_tuned_in_a_file_is(command, tmp_path, target, text):
+    (source := tmp_path / "in.mlir").write_text(text)
+    status, output, errors = command(
+        norm_tune, source, f"--target={target}", "--budget=1", "--rounds=1", "-o-"
+    )
+    assert status == 0 and [entry["shape"] for entry in yaml.safe_load(output)["kernels"]] == ["4x64"]
+    assert ("skipped, since it stores into a cache" in errors) == (text is _JOINT)

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModel, StaticCache
 
 from norm_mlir._measure.model_cases import FIELDS, MODELS, ModelCase
-from norm_mlir._measure.report import COPY, OURS, Measurement
+from norm_mlir._measure.report import COPY, NARROWER_TAKES, OURS, Measurement
 from norm_mlir._measure.timed.ceiling import copy_of
 from norm_mlir._measure.timed.failures import FailureLog
 from norm_mlir._measure.timed.run import Bench
@@ -29,7 +29,10 @@ _MOST_ERROR, _MOST_FP8_ERROR = 0.05, 0.2
 """The distance from eager PyTorch's result that counts as right, relative to that result."""
 
 COMPILERS: dict[str, Callable[[Call], Call]] = {
-    OURS: partial(torch.compile, backend=with_inductor, options={TAKE_OPTION: "all"}, dynamic=False),
+    **{
+        name: partial(torch.compile, backend=with_inductor, options={TAKE_OPTION: take}, dynamic=False)
+        for name, take in {OURS: "all", **NARROWER_TAKES}.items()
+    },
     "eager": lambda step: step,
     "inductor": partial(torch.compile, dynamic=False),
     "inductor_tuned": partial(torch.compile, options={"coordinate_descent_tuning": True}, dynamic=False),

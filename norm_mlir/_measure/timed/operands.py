@@ -14,7 +14,7 @@ from norm_mlir._measure.timed.timing import Call
 from norm_mlir._measure.variants import POSITIONS, Variant, key_heads
 from norm_mlir.dialect.reference.interval import Array
 from norm_mlir.dialect.reference.tolerance import unpack
-from norm_mlir.dialect.types import I1, I64, INTEGERS, TILINGS, Element
+from norm_mlir.dialect.types import I1, I64, INTEGERS, SCALAR, TILINGS, Element
 from norm_mlir.torch._execution.arrays import DTYPES, ELEMENT_OF
 
 Tensors = Sequence[torch.Tensor]
@@ -31,7 +31,7 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def random_operands(case: Case, device: torch.device) -> list[torch.Tensor]:
     tensors = []
     for type_, shape in zip(case.types, case.shapes):
-        tensor = torch.empty(shape, dtype=DTYPES[type_.element], device=device)
+        tensor = torch.empty(shape, dtype=DTYPES[type_.element], device="cpu" if type_ == SCALAR else device)
         if type_.element in INTEGERS:
             tensor.random_(*{I1: (0, 2), I64: (1, POSITIONS)}.get(type_.element, (1, 8)))
         elif all(size == 1 for size in type_.shape):  # Most likely a static scale.

@@ -15,6 +15,7 @@ from norm_mlir._measure.tune.space import pinning
 from norm_mlir._program import compile
 from norm_mlir.dialect.context import parse
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.ops import Role
 from norm_mlir.dialect.reference import Reference
 from norm_mlir.dialect.reference.interval import Array
 from norm_mlir.lowering.pipeline.stages import build
@@ -77,7 +78,8 @@ class SimulatedJudge:
         inputs = [NUMPY.view(array, "") for array in self._arguments]
         outputs = [NUMPY.view(array, "") for array in results]
         launches = plan_launches(interface, inputs, outputs, interface.max_rows)
-        executable.run(launches, interface.pointers(inputs, outputs), HOST)
+        scalars = [int(self._arguments[i].view("u4")) for i in interface.inputs_with(Role.SCALAR)]
+        executable.run(launches, interface.pointers(inputs, outputs), HOST, scalars)
         _require_right(self._case.reference, self._arguments, results)
 
     def costs(self, schedules: Sequence[KernelSchedule]) -> list[float]:
