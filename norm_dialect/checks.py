@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.errors import unknown
-from norm_mlir.dialect.limits import MAX_RANK
+from norm_mlir.dialect.limits import MAX_RANK, MAX_ROW_LENGTH
 from norm_mlir.dialect.types import (
     COLUMN_MAJOR,
     F32,
@@ -75,6 +75,12 @@ def rows(role: str, value: ir.Value, elements: Collection[Element] = FLOATS) -> 
     if not found.shape or found.shape[-1] == 0:
         raise Invalid(f"{role} must have a last axis of at least one element, but is {found}")
     return found
+
+
+def mapped_length(length: int) -> None:
+    """Refuses a row that is too long, before a map is evaluated on each of its columns."""
+    if length > MAX_ROW_LENGTH:
+        raise Invalid(f"has rows of {length} elements, but the limit is {MAX_ROW_LENGTH}")
 
 
 def static_rows(role: str, value: ir.Value) -> tuple[Tensor, int]:

@@ -9,3 +9,5 @@ MAX_RANK = 24
 """The highest rank of a tensor. NumPy broadcasts at most 32 axes, and the reference adds some."""
 MAX_KERNEL_OPS = 4096
 """The most ops in a kernel on tensors. What --norm-fuse outlines stays below it when decomposed."""
+MAX_ROW_LENGTH = 1 << 24
+"""The longest row. Beyond this, f32 cannot count a row's elements."""

@@ -19,9 +19,9 @@ from norm_mlir._measure.cases import SITE_SIZE, SUITES, SWEEP_ELEMENTS, AnyCase,
 from norm_mlir._measure.variants import VARIANTS
 from norm_mlir._program import machine_for
 from norm_mlir.dialect.errors import NormError, unknown
+from norm_mlir.dialect.limits import MAX_ROW_LENGTH
 from norm_mlir.dialect.ops import HALVES
 from norm_mlir.dialect.user_input import find_float, rows_and_columns
-from norm_mlir.passes.schedule.record import MAX_ROW_LENGTH
 from norm_mlir.tools import command
 
 _T = TypeVar("_T")

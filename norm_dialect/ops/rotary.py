@@ -90,6 +90,7 @@ class Turn(NormOp, name="turn"):
 
     def check(self) -> None:
         x, length = checks.static_rows("x", self.operands[0])
+        checks.mapped_length(length)
         start, width = self.span
         if width < 2 or width % 2 or start + width > length:
             raise Invalid(f"cannot turn {width} columns, in pairs, from column {start} of a row of {length}")

@@ -143,6 +143,7 @@ class Gather(NormOp, name="gather"):
             raise Invalid(f"the leading axes of {x} must broadcast to those of {y}")
         if not x.shape[-1] or not y.shape[-1]:
             raise Invalid(f"needs static row lengths, but maps {x} to {y}")
+        checks.mapped_length(y.shape[-1])
         if not columns.stays_within(self.option("columns"), y.shape[-1], x.shape[-1]):
             raise Invalid(f"'columns' must stay from 0 to {x.shape[-1] - 1}, but is {self.option('columns')}")
 

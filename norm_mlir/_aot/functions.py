@@ -8,9 +8,10 @@ from typing import NamedTuple
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import to_bytecode
 from norm_mlir.dialect.diagnostics import IRError
+from norm_mlir.dialect.limits import MAX_ROW_LENGTH
 from norm_mlir.lowering.backends import backend_of
 from norm_mlir.passes.row_program import RowProgram
-from norm_mlir.passes.schedule.record import MAX_ACCESS, MAX_ROW_LENGTH, SCHEDULE
+from norm_mlir.passes.schedule.record import MAX_ACCESS, SCHEDULE
 from norm_mlir.passes.targets import Target
 from norm_mlir.passes.tile_program import is_tiled
 

@@ -8,9 +8,9 @@ from llvmlite import binding as llvm
 
 from norm_mlir._aot.functions import Kernel
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.limits import MAX_ROW_LENGTH
 from norm_mlir.dialect.types import BYTE, ELEMENTS, TILINGS, Element
 from norm_mlir.lowering.abi import Argument, Interface
-from norm_mlir.passes.schedule.record import MAX_ROW_LENGTH
 
 _MAX_RANK, _MAX_TENSORS, _MAX_ARGUMENTS = 8, 32, 256
 _KINDS = {

@@ -11,12 +11,12 @@ from dataclasses import replace
 import numpy as np
 
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.limits import MAX_ROW_LENGTH
 from norm_mlir.dialect.reference import Reference
 from norm_mlir.dialect.reference.interval import Array
 from norm_mlir.dialect.reference.tolerance import Verdict, judge, unpack
 from norm_mlir.dialect.types import I1, INTEGERS, TILINGS, Shape, Tensor, format_shape
 from norm_mlir.lowering.environment import host_threads
-from norm_mlir.passes.schedule.record import MAX_ROW_LENGTH
 
 _SLICE_ELEMENTS = 1 << 18
 """The reference takes a large batch in slices of about this size, which bounds its float64 temporaries."""

@@ -11,6 +11,7 @@ from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.context import parse, session, to_bytecode
 from norm_mlir.dialect.diagnostics import Source, located_in
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.limits import MAX_ROW_LENGTH
 from norm_mlir.dialect.types import Tensor
 from norm_mlir.lowering import environment
 from norm_mlir.lowering.abi import KernelInterface
@@ -18,7 +19,7 @@ from norm_mlir.lowering.pipeline.stages import build, mlir_stages
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.pins import Tuning
-from norm_mlir.passes.schedule.record import MAX_ACCESS, MAX_ROW_LENGTH
+from norm_mlir.passes.schedule.record import MAX_ACCESS
 from norm_mlir.passes.schedule.slices import FEW_SLICES, count_slices
 from norm_mlir.runtime.arrays import Place, View
 from norm_mlir.runtime.executable import BoundLaunch, Executable

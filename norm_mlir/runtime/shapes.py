@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.limits import MAX_ROW_LENGTH
 from norm_mlir.dialect.ops import Role
 from norm_mlir.dialect.types import PARTIAL_SUMS, TILINGS, Shape, Tensor, format_shape
 from norm_mlir.lowering.abi import MAX_ROWS
 from norm_mlir.passes.row_program import RowProgram
-from norm_mlir.passes.schedule.record import MAX_ROW_LENGTH
 from norm_mlir.runtime.arrays import View
 from norm_mlir.runtime.overlap import are_same_elements, share_memory
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.limits import MAX_ROW_LENGTH
 from norm_mlir.passes import targets
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.schedule.pins import (
@@ -15,7 +16,7 @@ from norm_mlir.passes.schedule.pins import (
     pinned_layout,
     pins_from,
 )
-from norm_mlir.passes.schedule.record import MAX_ACCESS, MAX_ROW_LENGTH, Schedule
+from norm_mlir.passes.schedule.record import MAX_ACCESS, Schedule
 from norm_mlir.passes.schedule.tiling import (
     RowLayout,
     choose_layout,

@@ -9,6 +9,7 @@ from norm_mlir.dialect.attention_sizes import HEAD_SIZES
 from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.errors import NormError, unknown
+from norm_mlir.dialect.limits import MAX_ROW_LENGTH
 from norm_mlir.dialect.sizes import round_up
 from norm_mlir.dialect.values import integer_attribute
 from norm_mlir.passes.targets import find_target
@@ -17,8 +18,6 @@ from norm_mlir.passes.targets.records import SIMDS
 
 SCHEDULE = "norm.schedule"
 
-MAX_ROW_LENGTH = 1 << 24
-"""The longest row. Beyond this, f32 cannot count a row's elements."""
 MAX_ACCESS = 16
 """Bytes in the widest load or store of one lane."""
 MAX_CHUNKS = 64

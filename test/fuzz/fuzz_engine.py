@@ -35,6 +35,8 @@ class Parser:
     """Its result, as text, names the outcome."""
     seeds: Sequence[str | bytes]
     words: Sequence[str] = ()
+    everywhere: float = 0
+    """The share of mutations that replace a word or a number wherever it stands, so that types agree."""
 
 
 @dataclass
@@ -121,6 +123,11 @@ def _mutated_text(text, parser, chance):
     parts, other = split(text), split(chance.choice(parser.seeds))
     start, source = chance.randrange(len(parts)), chance.randrange(len(other))
     end = start + chance.choice((0, 1, 1, 1, 2, 5))
+    if parser.everywhere and chance.random() < parser.everywhere:
+        old = chance.choice([part for part in parts if part.isalnum()] or parts)
+        words = (word for word in (*parser.words, *_NUMBERS) if word.isdecimal() == old.isdecimal())
+        new = chance.choice(list(words))
+        return "".join(new if part == old else part for part in parts)
     match chance.randrange(10):
         case 0:
             new = ""

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -16,17 +17,24 @@ from norm_mlir import NormError
 from norm_mlir import _pipeline as pipeline
 from norm_mlir._pipeline import PASSES
 from norm_mlir._simulator import load
+from norm_mlir.dialect import ops
+from norm_mlir.dialect.context import parse as parse_ir
 from norm_mlir.dialect.context import session
 from norm_mlir.dialect.diagnostics import UNNAMED, Diagnostic, Source
+from norm_mlir.dialect.untrusted_ir import admit
 from norm_mlir.lowering.backends import toolchain
 from norm_mlir.lowering.backends.amd.assembly import parse_kernels
+from norm_mlir.lowering.pipeline.stages import build
+from norm_mlir.passes.kernels import require_kernels
+from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.pins import PINNABLE
 from norm_mlir.passes.schedule.tuning_file import as_tuning, to_yaml
 from norm_mlir.tools.opt.expectations import mismatches
 
 _TESTS = Path(__file__).parents[1]
-sys.path.append(str(_TESTS / "simulator"))
+sys.path += [str(_TESTS), str(_TESTS / "simulator")]
 
+import op_reference  # noqa: E402
 import sim_harness  # noqa: E402
 
 
@@ -95,6 +103,7 @@ def _tuning_files():
 
     seeds = [
         (_TESTS / "passes" / "tuning.yaml").read_text(),
+        (_TESTS / "compatibility" / "samples" / "0.2" / "tuning.yaml").read_text(),
         "tuning: &a {resident: yes, cache_hint: stream}\nkernels:\n- {shape: '?x64', tuning: *a}\n",
         '%YAML 1.1\n---\nkernels:\n- note: |\n    a\n  target: "gfx\\x3942"\n  tuning: {chunks: !!int 2}',
     ]
@@ -103,6 +112,27 @@ def _tuning_files():
     return Parser(parse, seeds, [*words.split() * 2, "- ", ": ", "? ", "  ", "\n", *keys])
 
 
+def _ops():
+    """MLIR parses the text. What is fuzzed is our verifiers, and that all which they pass can be lowered."""
+
+    def parse(text):
+        target = ("cpu", "gfx942", "gfx1100", "sm_90")[len(text) % 4]
+        with session():
+            module = parse_ir(admit(text)[0])
+            require_kernels(module.operation)
+            return [each.name for each in build(module, ScheduleOptions(target), "llvm").interfaces]
+
+    examples = (text for text in op_reference.examples() if re.search(r'"(.*?)"', text)[1] in _LAYER_OPS)
+    aliases, *functions = (_TESTS / "compatibility/samples/0.2/source.mlir").read_text().split("func.func")
+    seeds = [*map(op_reference.as_function, examples), *(f"{aliases}func.func{each}" for each in functions)]
+    seeds.append((_TESTS / "inputs" / "attention.mlir").read_text().partition("\n")[2])
+    sizes = "0 1 2 3 5 7 8 16 17 24 32 48 80 100 129 272 1000 65536 16777217 2147483648"
+    return Parser(
+        parse, seeds, [*sizes.split(), "?", "x", "xf", "xbf", "xi", "xui", "f", "i"], everywhere=0.7
+    )
+
+
+_LAYER_OPS = {op.OPERATION_NAME for op in ops.LAYER_OPS}
 _BODIES = {
     "gfx942": """
         global_load_dword v1, v30, s[20:21] offset:4
@@ -121,6 +151,10 @@ _BODIES = {
         s_barrier
         ds_swizzle_b32 v4, v1 offset:swizzle(SWAP,16)
         s_waitcnt 0
+        v_mov_b32 v0, v4
+        s_nop 2
+        v_mfma_f32_16x16x16_bf16 v[4:7], v[0:1], v[0:1], 0
+        s_nop 7
         global_store_dword v30, v4, s[22:23] nt
     """,
     "gfx1201": """
@@ -135,6 +169,7 @@ _BODIES = {
         s_sub_co_i32 s4, s4, 1
         s_cmp_lg_u32 s4, 0
         s_cbranch_scc1 .Lloop
+        v_wmma_f32_16x16x16_f16 v[8:15], v[2:5], v[2:5], 0
         ds_store_2addr_b32 v30, v4, v5 offset1:64
         s_wait_dscnt 0
         s_barrier_signal -1
@@ -186,6 +221,7 @@ PARSERS = {
     "pipeline": _pipeline_text,
     "expectations": _expected_diagnostics,
     "tuning": _tuning_files,
+    "ops": _ops,
     "simulator-assembly": _simulator_assembly,
     "simulator-binary": _simulator_binary,
 }

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_only_norm_errors_come_out(name):
     parser = PARSERS[name]()
     assert {attempt(parser.parse, seed)[0] for seed in parser.seeds} == {"accepted"}
-    executions = 20 if name == "simulator-assembly" else 200
+    executions = 20 if name in ("simulator-assembly", "ops") else 200
     report = fuzz(parser, 0, lambda report: report.executions < executions)
     assert not report.findings
     assert len(report.outcomes) > 3

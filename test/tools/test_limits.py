@@ -208,3 +208,10 @@ def test_the_wrong_stage(command, refused, tmp_path, target, stage, message):
     (file := tmp_path / "in.mlir").write_text(PLAIN)
     assert command(norm_compile, file, "--target", target, "--emit", stage, "-o", file)[0] == 0
     refused(None, message, [*COMPILERS, (norm_import,)])
+
+
+@pytest.mark.parametrize("op", ["rotate", "turn"])
+def test_a_rotation_past_the_longest_row_is_refused_before_its_columns_are_listed(refused, op):
+    rows = f"?x{1 << 40}xbf16"
+    text = one_op(op, [rows] * (3 if op == "turn" else 1), [rows])
+    refused(text, f"has rows of {1 << 40} elements, but the limit is", [(norm_compile,), (norm_gen, "-l")])
