@@ -13,7 +13,7 @@ from norm_mlir.dialect.errors import NormError
 from norm_mlir.runtime.arrays import LOADERS as _LOADERS
 from norm_mlir.runtime.executable import record_launches
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["NormError", "Program", "compile", "record_launches"]
 
 

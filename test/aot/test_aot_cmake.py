@@ -85,7 +85,7 @@ def test_on_the_cpu_with_make(tmp_path):
     # An option that changes only the kernels' contents takes effect too.
     configure(ROOT, build, NORM_TRAITS="stats=no")
     cmake("--build", build)
-    library = c.Library(build / "library/libnorm_kernels.so")
+    library = c.Library(build / "library/libnorm_kernels.so.0.1")  # Programs linked with 0.1 ask for this.
     outcome = library.forward((c.LAYERNORM, c.BF16, c.BF16, 0, 0), rows=0, columns=8, mean=64)
     assert outcome == (
         c.NOT_BUILT,

@@ -71,9 +71,9 @@ add_dependencies(norm_kernels norm_blobs)
 
 file(STRINGS "${package}/__init__.py" version REGEX "^__version__")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
-string(REGEX MATCH "^[0-9]+\\.[0-9]+" release "${version}")
+# The soname gives the oldest release whose programs can load this library.
 set_target_properties(norm_kernels PROPERTIES
-  C_STANDARD 11 POSITION_INDEPENDENT_CODE ON VERSION ${version} SOVERSION ${release})
+  C_STANDARD 11 POSITION_INDEPENDENT_CODE ON VERSION ${version} SOVERSION 0.1)
 target_compile_options(norm_kernels PRIVATE $<$<CONFIG:>:-O2>)
 target_include_directories(norm_kernels PUBLIC
   "$<BUILD_INTERFACE:${generated}>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
@@ -83,7 +83,7 @@ set(package_files "${CMAKE_INSTALL_LIBDIR}/cmake/NormKernels")
 string(REGEX REPLACE "[, ]+" ";" chips "${NORM_TARGET}")
 configure_package_config_file(NormKernelsConfig.cmake.in NormKernelsConfig.cmake
   INSTALL_DESTINATION "${package_files}")
-write_basic_package_version_file(NormKernelsConfigVersion.cmake VERSION ${version} COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(NormKernelsConfigVersion.cmake VERSION ${version} COMPATIBILITY SameMajorVersion)
 install(TARGETS norm_kernels EXPORT NormKernels)
 install(FILES norm_kernels.h TYPE INCLUDE)
 install(EXPORT NormKernels NAMESPACE NormKernels:: FILE NormKernelsTargets.cmake DESTINATION "${package_files}")
