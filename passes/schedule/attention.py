@@ -233,10 +233,11 @@ def _registers(schedule: AttentionSchedule, program: TileProgram) -> int:
     unit, size, length = schedule.unit, program.types["k"].element.size, schedule.row_length
     copies = 2 if unit.replicates else 1
     scores = schedule.wave_keys * (10 if "mask" in program.operands or "softcap" in program.options else 6)
-    own = schedule.wave_rows * (4 * schedule.wave_columns + 2 * length * copies + scores)
+    own = schedule.wave_rows * (4 * schedule.wave_columns + (2 * length + scores) * copies)
     if not schedule.stages:
         own += schedule.wave_keys * (length + schedule.wave_columns) * copies * size
         own += schedule.wave_keys * unit.rows.lanes * 16  # Each of a lane's keys has an address and a stride.
     elif not schedule.copies_ahead:
         own += 2 * schedule.step_keys * length * size // schedule.waves
-    return own // (4 * unit.lanes)
+    widening = find_target(schedule.target).heuristics.tiles.widening_registers if size == 1 else 0
+    return own // (4 * unit.lanes) + widening

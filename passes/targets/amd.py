@@ -56,7 +56,7 @@ _cdna = partial(
     matrix_unit=MFMA,
     register_file=RegisterFile(512, 8, 64 << 10),
 )
-_WAVE32 = replace(_HEURISTICS, tiles=replace(_TILES, compute_units=48, registers=135))
+_WAVE32 = replace(_HEURISTICS, tiles=replace(_TILES, compute_units=48, registers=135, widening_registers=24))
 _rdna2 = partial(
     _amd,
     heuristics=_WAVE32,

@@ -90,6 +90,8 @@ class TileHeuristics:
     workgroups_per_unit: int = 1
     registers: int = 0
     """The registers of a lane that may hold tiles."""
+    widening_registers: int = 0
+    """How many of those go to widening a cache of fp8 codes."""
     shared_bytes: int = 0
     """The most shared memory that a default schedule takes, so that several workgroups share a unit."""
     stages: tuple[int, ...] = ()

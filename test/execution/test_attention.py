@@ -1,6 +1,7 @@
 """`norm.attention` meets the reference with every feature, reads only what it must, and never strays."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from harness import BF16, Machine, fenced, same_bits, spread
 
 import norm_mlir
 from norm_mlir import NormError
-from norm_mlir.dialect.context import parse
+from norm_mlir.dialect.context import parse, session
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
 
@@ -149,7 +150,7 @@ def test_empty_tensors(chip, sizes):
     [
         {"stages": 2, "key_waves": 2, "column_waves": 2, "wave_keys": 16},
         {"stages": 0, "tile_rows": 32, "row_waves": 2, "key_waves": 2, "wave_keys": 16},
-        pytest.param({"stages": 1, "tile_rows": 64, "row_waves": 2, "wave_keys": 32}, marks=pytest.mark.slow),
+        pytest.param({"stages": 1, "tile_rows": 64, "row_waves": 2, "wave_keys": 16}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -201,3 +202,16 @@ def test_an_impossible_tuning_says_why():
     with pytest.raises(NormError, match="bytes of shared memory, but gfx942 has 65536"):
         arrays = qkv(size=256)
         Machine("gfx942").run(program(arrays), *arrays.values(), tuning=pinned(stages=2, wave_keys=128))
+
+
+@pytest.mark.parametrize(
+    ("target", "tile_rows", "seed"),
+    [("gfx1102", 128, 19), ("gfx1102", 128, 676), ("gfx1201", 16, 49), ("gfx1201", 64, 648)],
+)
+def test_the_fullest_default_schedules_do_not_spill(target, tile_rows, seed):
+    """These have long steps on RDNA 3, and codes to widen on RDNA 4."""
+    arrays, attributes, options = random_case(seed)
+    with session():
+        module = parse(program(arrays, attributes, options["lse"], options["static"]))
+        built = build(module, ScheduleOptions(target, tile_rows=tile_rows), "asm")
+    assert set(re.findall(r"\.vgpr_spill_count: +(\d+)", built.products["asm"])) == {"0"}
