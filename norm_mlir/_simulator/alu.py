@@ -134,7 +134,7 @@ def _plain(decoder: Decoder, name: str) -> list[_Part]:
         if slot.width <= 16 and op_sel[spelt if slot.place == "dst" else index]:
             operand = replace(operand, half=1)
         field = _SDWA_FIELDS.get(decoder.modifiers.pop(f"src{index}_sel", ""))
-        readers.append(_reader(decoder, slot, operand, field or (Field(8 * byte, 8) if byte else None)))
+        readers.append(_reader(decoder, slot, operand, _byte_of(field, byte) if byte else field))
     # A byte is chosen by the last two bits of op_sel, and a half by the last one.
     position = op_sel[2] + 2 * op_sel[3] if operation.results[0].width == 8 else op_sel[spelt]
     writers = [_writer(decoder, name, *each, position) for each in zip(operation.results, results)]
@@ -143,6 +143,14 @@ def _plain(decoder: Decoder, name: str) -> list[_Part]:
         writers.append(decoder.mask_writer(AsmOperand(*NAMED["exec"])))
         operation = replace(operation, results=operation.results * 2, compute=lambda *x: (compare(*x),) * 2)
     return [_Part(operation, readers, writers, not name.startswith(("s_", "v_s_")), decode_dpp(decoder))]
+
+
+def _byte_of(field: Field | None, byte: int) -> Field:
+    """Returns where an instruction finds its own `byte` of a source, after SDWA has selected `field`."""
+    low, width = field or _SDWA_FIELDS["DWORD"]
+    if 8 * byte >= width:
+        raise unsupported(f"byte {byte} of a selection of {width} bits is not modelled")
+    return Field(low + 8 * byte, 8)
 
 
 def _bind(decoder: Decoder, operation: Operation) -> tuple[list[AsmOperand], list[AsmOperand]]:

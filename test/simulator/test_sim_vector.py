@@ -148,6 +148,7 @@ CONVERSIONS = [
     op(C, "v_cvt_i32_f32", NAN, 0),
     op(C, "v_cvt_u32_f32", -1.0, 0),
     op(C, "v_cvt_f32_ubyte2", 0x00FF0102, 255.0),
+    op(C, "v_cvt_f32_ubyte1_sdwa src0_sel:WORD_1", 0x04030201, 4.0),
     op(C, "v_cvt_f32_f16", 0x1234C100, -2.5),
     op(C, "v_cvt_f16_f32", 65520.0, 0x00007C00),
     op(R3, "v_cvt_f16_f32", 1 + 2.0**-11, 0xAAAA3C00),
