@@ -25,6 +25,11 @@ def _sum_waves(row: RowFacts, *_: int) -> int:
     return 4 if row.is_plain_backward else 2
 
 
+def _chunks_ahead(row: RowFacts) -> int:
+    """Returns the most vectors of a thread that loads the next row early. 16 narrow ones can spill."""
+    return within(12 if row.is_narrow else 16, 80, lookahead=True)(row)
+
+
 _TILES = TileHeuristics(
     compute_units=304,
     most_rows=128,
@@ -40,7 +45,7 @@ _HEURISTICS = Heuristics(
     _TILES,
     resident=(NARROW, NARROW_AND_LONG, FULLEST),
     resident_with_sums=(
-        Limit(within(16, 80, lookahead=True), lambda row: MAX_BLOCK * _sum_waves(row) // 4, lookahead=True),
+        Limit(_chunks_ahead, lambda row: MAX_BLOCK * _sum_waves(row) // 4, lookahead=True),
         Limit(within(24, 80, lookahead=False), lambda row: MAX_BLOCK * _sum_waves(row) // 4),
     ),
     sum_step=lambda row: 8 if row.column_bytes > 8 else 16,  # With more, a step spills.
