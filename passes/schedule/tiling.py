@@ -165,7 +165,8 @@ def _gpu_layout(program: RowProgram, length: int, target: Target) -> RowLayout:
     most_threads = looping_threads = MAX_BLOCK if is_light else BLOCK
     step = row.most_chunks // 2
     if program.gathers:
-        chunks = max(_GATHER_ELEMENTS // width, ceil_div(row.vectors, target.wave))
+        elements = _GATHER_ELEMENTS // (3 if program.sums else 1)  # Sums over rows stay in registers too.
+        chunks = max(elements // width, ceil_div(row.vectors, target.wave))
         limits = (Limit(lambda row: chunks, target.wave),)
     elif program.sums:
         limits, step = target.heuristics.resident_with_sums, target.heuristics.sum_step(row) // width
