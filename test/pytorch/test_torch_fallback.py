@@ -59,7 +59,7 @@ def warnings_of(function, *inputs):
 
 
 PAST_A_LIMIT = {
-    "a long row": (lambda x: F.layer_norm(x, (65, 512, 512)), (1, 65, 512, 512), "16777216"),
+    "a long row": (lambda x: F.rms_norm(x, (65, 512, 512)), (1, 65, 512, 512), "16777216"),
     "many axes": (lambda x: F.rms_norm(x, (8,)), (*[1] * 23, 2, 8), "24"),
     "a large epsilon": (lambda x: spelt_out(x, x[0], 1e39), (4, 32), "(epsilon|statistic)"),
 }
@@ -74,6 +74,14 @@ def test_a_norm_past_a_limit_is_left(case, trains, backend, uncached):
     found, kernels, (message,) = warnings_of(torch.compile(function, backend=backend), x)
     assert_close(found, function(x), rtol=1e-2, atol=1e-2)  # Inductor sums so long a row less exactly.
     assert not kernels and re.search(rf"\.py:\d+: norm not raised: .*{reason}", message)
+
+
+@pytest.mark.slow
+def test_a_decomposed_layernorm_past_the_longest_row_runs_as_one_group(uncached):
+    x, norm = randn(1, 65, 512, 512), lambda x: F.layer_norm(x, (65, 512, 512))
+    found, kernels, messages = warnings_of(torch.compile(norm, backend="norm"), x)
+    assert_close(found.double(), norm(x.double()), rtol=1e-5, atol=1e-5)
+    assert "groupnorm_kernel_apply" in kernels and not messages
 
 
 @with_each_backend_slowly
