@@ -108,11 +108,19 @@ def test_f16_with_dynamic_shapes(name):
     assert attentions(SPELLINGS[name], tensors("cpu", dtype=F16), dynamic=True)
 
 
+def either_shift(scores, v):
+    """Has the form that Inductor gives a scaled softmax, but scales one arm differently."""
+    shifted = scores - scores.amax(-1, keepdim=True)
+    powers = torch.where(scores.sum(-1, keepdim=True) > 0, shifted * 0.1, shifted).exp()
+    return (powers / powers.sum(-1, keepdim=True)).to(v.dtype) @ repeated(v)
+
+
 NEAR_MISSES = {
     "first_axis": lambda q, k, v, mask: scores_of(q, k).softmax(-2) @ repeated(v),
     "scaled_mask": lambda q, k, v, mask: weigh((scores_of(q, k) + mask) * 0.2, v),
     "small_fill": lambda q, k, v, mask: weigh((scores_of(q, k) * 0.2).masked_fill(~mask, -1.0), v),
     "scaled_weights": lambda q, k, v, mask: (scores_of(q, k).softmax(-1) * 2) @ repeated(v),
+    "unequal_arms": lambda q, k, v, mask: either_shift(scores_of(q, k).float(), v),
     "returned_weights": lambda q, k, v, mask: ((p := scores_of(q, k).softmax(-1)) @ repeated(v), p),
     "short_values": lambda q, k, v, mask: weigh(scores_of(q, k), v[..., :16]),
 }

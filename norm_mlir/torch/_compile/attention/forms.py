@@ -160,11 +160,11 @@ def _softmax(node: fx.Node, path: list[fx.Node]) -> tuple[fx.Node, bool] | None:
         return (first(node), name == "_safe_softmax") if _is_last_axis(node.args[1], node) else None
     if name == "div" and not node.kwargs and op_name(power := first(node)) == "exp":
         path.append(power)
-        shifted = first(power)
+        shifted = logits = _one_arm(first(power), path)
         while _factor(shifted) is not None:
             shifted = first(shifted)
         is_stable = _unshifted(shifted, []) is not None
-        return (first(power), False) if is_stable and _reduces(node.args[1], ("sum",), power, path) else None
+        return (logits, False) if is_stable and _reduces(node.args[1], ("sum",), power, path) else None
     if name != "where" or number_of(node.args[1]) != 0:
         return None
     empty, _, weights = node.args
@@ -178,6 +178,42 @@ def _softmax(node: fx.Node, path: list[fx.Node]) -> tuple[fx.Node, bool] | None:
     path += [empty, shown, hidden]  # type: ignore[list-item]
     tested, logits = _through(first(hidden), path), _unshifted(inner[0], []) or inner[0]
     return (inner[0], True) if tested is _through(logits, []) else None
+
+
+def _one_arm(node: fx.Node, path: list[fx.Node]) -> fx.Node:
+    """Looks through a choice between `c * (x - max x)` and `c * x - max(c * x)`, which Inductor makes."""
+    arms = list[Any](node.args[1:]) if op_name(node) == "where" else []
+    if len(arms) != 2 or not all(isinstance(arm, fx.Node) for arm in arms):
+        return node
+    one, other = map(_shifted_multiple, arms)
+    if not one or not other or one[0] is not other[0] or not math.isclose(one[1], other[1]):
+        return node
+    between, step = [one[0]], one[0]
+    while step is not node:
+        step = step.next
+        if step.all_input_nodes and set(between).issuperset(step.all_input_nodes):
+            between.append(step)
+    if between[-1] is not node:
+        return node
+    path += between
+    return arms[1]  # type: ignore[no-any-return]
+
+
+def _shifted_multiple(node: fx.Node) -> tuple[fx.Node, float] | None:
+    """Returns x and c if `node` is `c * x` less each row's largest element."""
+    shift, outer = _multiple(node)
+    if outer <= 0 or not (scaled := _unshifted(shift, [])):
+        return None
+    source, inner = _multiple(scaled)
+    return source, outer * inner
+
+
+def _multiple(node: fx.Node) -> tuple[fx.Node, float]:
+    """Returns x and c where `node` is `c * x`, but for casts to 16 bits or more."""
+    total = 1.0
+    while (factor := _factor(node)) is not None or (is_cast(node) and value_of(node).dtype.itemsize > 1):
+        node, total = first(node), total * (factor or 1)
+    return node, total
 
 
 def _unshifted(node: fx.Node, path: list[fx.Node]) -> fx.Node | None:
