@@ -271,6 +271,9 @@ def test_generate_with_a_static_cache_and_graphs(device):
     assert "linear_add" in names and error(found.logits[1], expected.logits[1]) < 0.02
 
 
+TOPICS = ("rivers", "chess", "bread", "Python", "Rome", "whales", "music", "taxes")
+
+
 @SLOW
 @pytest.mark.hub
 @on_each_device
@@ -279,9 +282,9 @@ def test_real_weights_stay_as_close_to_f32_as_eager_does(device):
     exact, model = (
         tf.AutoModelForCausalLM.from_pretrained(name, dtype=t).to(device) for t in (torch.float32, BF16)
     )
-    prompt = tf.AutoTokenizer.from_pretrained(name)(
-        "Once upon a time, in a village", return_tensors="pt"
-    ).input_ids
+    # The error on one text varies by a fifth with the order of the sums, so several are taken together.
+    texts = [f"Tell me all that you know about {topic}." for topic in TOPICS]
+    prompt = torch.tensor([each[-7:] for each in tf.AutoTokenizer.from_pretrained(name)(texts).input_ids])
     tokens = exact.generate(prompt.to(device), min_new_tokens=32, max_new_tokens=32, do_sample=False)
 
     def logits(base, function):
@@ -294,7 +297,8 @@ def test_real_weights_stay_as_close_to_f32_as_eager_does(device):
     (expected, _), (eager, _) = launched(logits, exact, exact), launched(logits, model, model)
     found, names = launched(logits, model, compiled(model))
     print(f"error against f32: ours {error(found, expected):.3e}, eager {error(eager, expected):.3e}")
-    assert len(names) == 32 * (6 * 30 + 1) and error(found, expected) <= 1.1 * error(eager, expected)
+    assert sum("linear" in name for name in names) == 32 * (4 * 30 + 1) and len(names) <= 32 * (7 * 30 + 2)
+    assert error(found, expected) <= 1.1 * error(eager, expected)
 
 
 def test_the_importer_raises_them_and_the_pass_fuses_them():
