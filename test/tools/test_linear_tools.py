@@ -118,25 +118,27 @@ def test_the_suite_is_timed_beside_the_blas_library(command):
     assert status == 0 and re.search(r"linear +1x1024x4096 bf16 blas +\d", output)
 
 
-def test_a_model_s_step_is_checked_and_timed(command, tmp_path):
+def bench_a_tiny_model(command, folder, peer):
+    """Returns norm-bench's status and output, and the names of the kernels that ran."""
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-    transformers.LlamaConfig(**sizes).save_pretrained(tmp_path / "tiny")
-    flags = "--target=cpu", "--layers=1", "--context=80", "--rounds=1", "--peer=eager"
+    transformers.LlamaConfig(**sizes).save_pretrained(folder / "tiny")
+    flags = "--target=cpu", "--layers=1", "--context=80", "--rounds=1", f"--peer={peer}"
     with norm_mlir.record_launches() as launches:
-        status, output, _ = command(norm_bench, "--model", tmp_path / "tiny", *flags)
+        status, output, _ = command(norm_bench, "--model", folder / "tiny", *flags)
+    return status, output, {launch.kernel for launch in launches}
+
+
+def test_a_model_s_step_is_checked_and_timed(command, tmp_path):
+    status, output, kernels = bench_a_tiny_model(command, tmp_path, "eager")
     assert status == 0 and re.search(r"tiny +1x1x1x80 bf16 norm +\d.* error ", output)
-    assert any("linear_add" in launch.kernel for launch in launches)
+    assert any("linear_add" in kernel for kernel in kernels)
 
 
 @SLOW
 def test_a_model_is_timed_under_a_narrower_take(command, tmp_path):
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-    transformers.LlamaConfig(**sizes).save_pretrained(tmp_path / "tiny")
-    flags = "--target=cpu", "--layers=1", "--context=80", "--rounds=1", "--peer=take_norms"
-    with norm_mlir.record_launches() as launches:
-        status, output, _ = command(norm_bench, "--model", tmp_path / "tiny", *flags)
+    status, output, kernels = bench_a_tiny_model(command, tmp_path, "take_norms")
     assert status == 0 and re.search(r"bf16 take_norms +\d", output)
-    assert {"add_rmsnorm_kernel", "linear_add_kernel"} <= {launch.kernel for launch in launches}
+    assert {"add_rmsnorm_kernel", "linear_add_kernel"} <= kernels
 
 
 @pytest.mark.parametrize(
