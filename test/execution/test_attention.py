@@ -150,12 +150,14 @@ def test_empty_tensors(chip, sizes):
     [
         {"stages": 2, "key_waves": 2, "column_waves": 2, "wave_keys": 16},
         {"stages": 0, "tile_rows": 32, "row_waves": 2, "key_waves": 2, "wave_keys": 16},
-        pytest.param({"stages": 1, "tile_rows": 64, "row_waves": 2, "wave_keys": 16}, marks=pytest.mark.slow),
+        pytest.param({"stages": 1, "tile_rows": 64, "row_waves": 2, "wave_keys": 32}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
 def test_pinned_schedules(chip, pins):
     pins = {"tile_rows": 8, "wave_keys": 8} if chip.name == "cpu" else pins
+    if chip.name.startswith("gfx11"):  # More keys spill on RDNA 3, which the simulator cannot run.
+        pins = pins | {"wave_keys": 16}
     check(chip, qkv(queries=19, keys=90, size=48), "causal", **pins)
 
 

@@ -173,9 +173,11 @@ def test_an_epilogue_may_quantise_and_read_what_rows_share(machine):
 
 
 @pytest.mark.parametrize(
-    "pins", [{"tile_columns": 32, "wave_depth": 32, "panel_steps": 1}, {"wave_depth": 128, "warm_steps": 0}]
+    "pins", [{"tile_columns": 32, "wave_depth": 32, "panel_steps": 1}, {"wave_depth": 512, "warm_steps": 0}]
 )
 def test_pinned_schedules(machine, pins):
+    if machine.name.startswith("gfx1"):  # A longer step spills on RDNA, which the simulator cannot run.
+        pins = pins | {"wave_depth": min(pins["wave_depth"], 128)}
     text, arguments = case("add_layernorm", 2, 600, 40)
     assert_within_tolerance(text, arguments, machine.run(text, *arguments, tuning=pinned(**pins)))
     tiles = sum(launch.rows for launch in machine.launches)

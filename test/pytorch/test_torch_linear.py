@@ -297,7 +297,9 @@ def test_real_weights_stay_as_close_to_f32_as_eager_does(device):
     (expected, _), (eager, _) = launched(logits, exact, exact), launched(logits, model, model)
     found, names = launched(logits, model, compiled(model))
     print(f"error against f32: ours {error(found, expected):.3e}, eager {error(eager, expected):.3e}")
-    assert sum("linear" in name for name in names) == 32 * (4 * 30 + 1) and len(names) <= 32 * (7 * 30 + 2)
+    assert sum("linear" in name for name in names) == 32 * (4 * 30 + 1)
+    # With eight rows, the last norm is launched before the output head.
+    assert len(names) == 32 * (6 * 30 + 2) and names[-2:] == ["rmsnorm", "linear"]
     assert error(found, expected) <= 1.1 * error(eager, expected)
 
 

@@ -82,11 +82,9 @@ def test_a_decode_step_stores_into_a_static_cache(backend, name, device):
         assert error(found, model(ids[:, token, None], past_key_values=caches[1])[0]) <= 1e-5
 
     layers = [pair for pair in zip(*(cache.layers for cache in caches)) if hasattr(pair[0], "keys")]
-    stores = [kernel.count("store") for kernel in kernels if "store" in kernel]
-    assert sum(stores) == 2 * len(layers)
+    # In Inductor's graph of DeepSeek, the latent's store joins the norms' launch, and the key's the ropes'.
+    stores = [1, 1] if (name, backend) == ("deepseek_v3", "norm") else [2]
+    assert [kernel.count("store") for kernel in kernels if "store" in kernel] == stores * len(layers)
     assert all(error(a.keys, b.keys) + error(a.values, b.values) <= 1e-5 for a, b in layers)
-    if (
-        name != "deepseek_v3"
-    ):  # Its latent is stored by its norm's launch, and its keys may be by their rope's.
-        assert set(stores) == {2}
+    if name != "deepseek_v3":  # Only one of its two caches holds what a rope has turned.
         assert all(len(re.findall("rotate|turn", kernel)) == 2 for kernel in kernels if "store" in kernel)
