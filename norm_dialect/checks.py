@@ -78,7 +78,7 @@ def rows(role: str, value: ir.Value, elements: Collection[Element] = FLOATS) -> 
 
 
 def mapped_length(length: int) -> None:
-    """Refuses a row that is too long, before a map is evaluated on each of its columns."""
+    """Checks the limit on a row's length, for a verifier that goes on to evaluate a map on every column."""
     if length > MAX_ROW_LENGTH:
         raise Invalid(f"has rows of {length} elements, but the limit is {MAX_ROW_LENGTH}")
 

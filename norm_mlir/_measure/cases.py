@@ -207,7 +207,7 @@ def site_cases(
     """Returns a case for each distinct kernel of a module, with `sizes` for its dynamic axes.
 
     For attention a size is the batch and the keys, and a dynamic number of queries is 1. With `apart`, each
-    part of a joint kernel is a case. `say` is told of the kernels that have none.
+    part of a joint kernel is a case. A kernel that stores into a cache is skipped, with a message to `say`.
     """
 
     def cases_of(kernel: ir.OpView) -> Iterator[AnyCase]:

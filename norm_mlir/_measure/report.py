@@ -20,7 +20,7 @@ ATTENTION_PEERS = ("flash", "flash_packed", "cudnn")
 LINEAR_PEERS = ("blas",)
 MODEL_PEERS = PEERS[:3]
 NARROWER_TAKES = {"take_rows": "rows", "take_norms": "norms"}
-"""Our backend under these values of `norm.take`, which a model is timed with only on request."""
+"""The peers that time a model under another value of `norm.take`. They run only if `--peer` names them."""
 _VERSION = 1
 
 

@@ -113,7 +113,7 @@ def _tuning_files():
 
 
 def _ops():
-    """MLIR parses the text. What is fuzzed is our verifiers, and that all which they pass can be lowered."""
+    """Fuzzes the ops' verifiers, and lowers each program that they accept to LLVM IR."""
 
     def parse(text):
         target = ("cpu", "gfx942", "gfx1100", "sm_90")[len(text) % 4]

@@ -31,6 +31,7 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def random_operands(case: Case, device: torch.device) -> list[torch.Tensor]:
     tensors = []
     for type_, shape in zip(case.types, case.shapes):
+        # An f32 argument is passed by value, so reading it must not wait for the GPU.
         tensor = torch.empty(shape, dtype=DTYPES[type_.element], device="cpu" if type_ == SCALAR else device)
         if type_.element in INTEGERS:
             tensor.random_(*{I1: (0, 2), I64: (1, POSITIONS)}.get(type_.element, (1, 8)))

@@ -181,21 +181,25 @@ def _softmax(node: fx.Node, path: list[fx.Node]) -> tuple[fx.Node, bool] | None:
 
 
 def _one_arm(node: fx.Node, path: list[fx.Node]) -> fx.Node:
-    """Looks through a choice between `c * (x - max x)` and `c * x - max(c * x)`, which Inductor makes."""
+    """Returns one arm if `node` is a `where` between two equal forms of shifted scores, or else `node`.
+
+    Inductor rewrites a scaled softmax as a choice between `c * (x - max x)` and `c * x - max(c * x)`. The
+    nodes that follow from x alone, up to the choice, are added to `path`.
+    """
     arms = list[Any](node.args[1:]) if op_name(node) == "where" else []
     if len(arms) != 2 or not all(isinstance(arm, fx.Node) for arm in arms):
         return node
     one, other = map(_shifted_multiple, arms)
     if not one or not other or one[0] is not other[0] or not math.isclose(one[1], other[1]):
         return node
-    between, step = [one[0]], one[0]
+    between, step = {one[0]}, one[0]
     while step is not node:
         step = step.next
-        if step.all_input_nodes and set(between).issuperset(step.all_input_nodes):
-            between.append(step)
-    if between[-1] is not node:
+        if step.all_input_nodes and between.issuperset(step.all_input_nodes):
+            between.add(step)
+    if node not in between:
         return node
-    path += between
+    path += sorted(between)
     return arms[1]  # type: ignore[no-any-return]
 
 
