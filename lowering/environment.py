@@ -41,10 +41,10 @@ def explain() -> bool:
     return text.lower() in _ON
 
 
-def take(given: object, name: str) -> str:
-    """Returns the option `take`: what the user has `given` as `name`, or else `NORM_TAKE`, or "norms"."""
+def take(given: object, name: str, default: str = NORMS) -> str:
+    """Returns the option `take`: what the user has `given` as `name`, or else `NORM_TAKE`, or `default`."""
     if given is None:
-        given, name = os.environ.get("NORM_TAKE") or NORMS, "NORM_TAKE"
+        given, name = os.environ.get("NORM_TAKE") or default, "NORM_TAKE"
     return check_take(given, name)
 
 

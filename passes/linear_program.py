@@ -53,6 +53,9 @@ class LinearProgram(TileProgram):
     reductions: int
     factor: Element
     """The 16-bit type in which the matrix unit gets both factors."""
+    has_plain_x: bool
+    """Whether x is an input of that type, and the prologue stores nothing."""
+    has_stable_weights: bool
 
     @property
     def x(self) -> Tensor:
@@ -199,7 +202,9 @@ class LinearKernel:
             prologue,
             epilogues,
             len(self.reductions),
-            _factor(x.element, *weights),
+            factor := _factor(x.element, *weights),
+            self.x in self.inputs and x.element is factor and not prologue.outputs,
+            all(op.option("stable_weight") for group in self.groups for op in group),
         )
 
 

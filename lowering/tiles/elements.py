@@ -12,7 +12,7 @@ from norm_mlir.dialect.rewriting import before, name_of, producer
 from norm_mlir.dialect.values import Value, constant, element_of, from_elements, index
 from norm_mlir.lowering.rows.memory import STREAMS
 from norm_mlir.lowering.tiles.layouts import CASTS, FIRST, Layouts, Place, Term, is_tile, longest_run
-from norm_mlir.lowering.tiles.memory import PITCH, ROWS
+from norm_mlir.lowering.tiles.memory import PITCH, ROWS, STABLE
 from norm_mlir.lowering.tiles.tile import most, word
 
 Places = tuple[Place, ...]
@@ -150,6 +150,8 @@ class Elements:
         loaded = self._runs[op.result, run[0]] = Value(
             vector.load(type_, op.base, [self.offset(op, run[0]).ir], **options)
         )
+        if STABLE in op.attributes:
+            loaded.ir.owner.attributes[STABLE] = ir.UnitAttr.get()
         self.define(op.result, run, scalars(loaded))
         return self._known[op.result, places]
 

@@ -18,12 +18,16 @@ class Linear(TileOp, name="linear"):
     x is ... x K, the weight is N x K, the bias has N elements, and y is ... x N. Either factor may be int8 or
     fp8 codes. Their scales are ordinary products with a y of f32, which fuse into the same kernel.
 
+    `stable_weight` promises that no kernel that may still be running writes the weight, and that the weight
+    needs no copy. A dependent launch then starts to load it before it waits.
+
         %y = "norm.linear"(%x, %w) : (tensor<?x4096xbf16>, tensor<1024x4096xbf16>) -> tensor<?x1024xbf16>
     """
 
     roles = {"x": Role.STREAMED, "weight": Role.TABLE, "bias": Role.SHARED}
     result_roles = ("y",)
     operand_counts = (2, 3)
+    known = {"stable_weight": checks.unit}
 
     def check(self) -> None:
         x, weight = (

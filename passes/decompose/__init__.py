@@ -54,7 +54,8 @@ def _bare_product(op: ops.Linear) -> Value | None:
     x, weight, *bias = op.operands
     if not bias and element_of(op.result.type) == f32():
         return None
-    y = Value(ops.Linear.create([x, weight], [with_element(op.result.type, f32())])[0])
+    wide = with_element(op.result.type, f32())
+    y = Value(ops.Linear.create([x, weight], [wide], stable_weight=op.option("stable_weight"))[0])
     return (y + _widened(bias[0]) if bias else y).to(element_of(op.result.type))
 
 

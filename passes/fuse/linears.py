@@ -20,10 +20,8 @@ _REDUCING = (ops.RMSNorm, ops.LayerNorm, ops.L2Norm, ops.Quant, ops.Amax)
 _TILE_COLUMNS = 16
 _UNKNOWN_ROWS = 4
 """What a dynamic batch counts as: the geometric middle of the 1 to 16 rows that the kernels are made for."""
-_LAUNCH_BYTES = 8 << 20
-"""What a GPU streams in the two or three microseconds that a small launch takes."""
-_SPARE = 0.5
-"""The share of the weights' bytes that the cache can deliver besides them, since it is faster than memory."""
+_LAUNCH_BYTES = 24 << 20
+"""The reads of a prologue that take as long as a launch. On an H200, 21 MiB broke even."""
 
 
 def products(cluster: Sequence[ir.OpView]) -> list[ir.OpView]:
@@ -77,19 +75,17 @@ class Cost(NamedTuple):
     workgroups: int
     extra: int
     """The bytes that they read from the cache on top of what the products alone read."""
-    allowed: int
-    """The bytes that cost as much as a launch of its own."""
 
     @property
     def pays(self) -> bool:
-        return self.extra <= self.allowed
+        return self.extra <= _LAUNCH_BYTES
 
     def __str__(self) -> str:
         verdict = "recomputed in each workgroup" if self.pays else "launched before the product"
         rows = f"{self.rows} row{'s' * (self.rows != 1)}"
         return (
             f"{verdict}: for {rows}, {self.workgroups} workgroups read {self.extra / (1 << 20):.1f} MiB more "
-            f"from the cache, and a launch is worth {self.allowed / (1 << 20):.1f} MiB"
+            f"from the cache, and a launch is worth {_LAUNCH_BYTES >> 20} MiB"
         )
 
 
@@ -101,7 +97,6 @@ def cost_of(prologue: Collection[ir.OpView], linears: Sequence[ir.OpView], toget
     *leading, length = (size or 1 for size in x.shape)
     rows = math.prod(leading) * (_UNKNOWN_ROWS if None in x.shape else 1)
     workgroups = sum(ceil_div(weight.shape[0] or 0, _TILE_COLUMNS) for weight in weights) // together
-    streamed = sum(math.prod(size or 0 for size in each.shape) * each.element.size for each in weights)
     read = {value for op in prologue for value in op.operands} - {
         value for op in prologue for value in op.results
     }
@@ -110,4 +105,4 @@ def cost_of(prologue: Collection[ir.OpView], linears: Sequence[ir.OpView], toget
     passes = 1 + sum(isinstance(op, _REDUCING) + isinstance(op, ops.LayerNorm) for op in prologue)
     column = sum(type_.element.size * (passes if type_.shape == x.shape else 1) for type_ in types)
     extra = workgroups * rows * length * max(column - x.element.size, 0)
-    return Cost(rows, workgroups, extra, int(streamed * _SPARE) + _LAUNCH_BYTES)
+    return Cost(rows, workgroups, extra)

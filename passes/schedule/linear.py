@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.dialect.ops import MAX_FEATURES
 from norm_mlir.dialect.sizes import ceil_div, power_of_two, round_up
 from norm_mlir.passes.linear_program import LinearProgram
 from norm_mlir.passes.schedule import ScheduleOptions
@@ -17,7 +18,7 @@ from norm_mlir.passes.targets import Target, find_target
 
 _FEW_ROWS = 16
 """The rows of one matrix instruction. A tile has this many if the number of rows is not known."""
-_SHORTEST_STEP, _WARM_STEPS = 64, 2
+_SHORTEST_STEP = 64
 _HALF, _WORD = 2, 4
 """The bytes of a factor, and of a sum."""
 
@@ -36,6 +37,7 @@ def shared_layout(program: LinearProgram, schedule: LinearSchedule) -> SharedLay
     # No two rows that are read together share a bank if the pitch is an odd multiple of a row's bytes there.
     together = schedule.unit.rows.divisor * MAX_ACCESS
     pitch = round_up(max(schedule.panel * _HALF - together, 0), 2 * together) + together
+    pitch *= bool(schedule.panel_steps)
     sums = program.together * schedule.waves * schedule.tile_columns * _WORD
     statistics = schedule.tile_rows * max(pitch, sums)
     size = statistics + program.reductions * schedule.tile_rows * schedule.waves * _WORD
@@ -76,9 +78,12 @@ def choose_linear(
 ) -> LinearSchedule:
     """Returns the default schedule with `pins` applied. How K is divided never follows the rows."""
     limits = target.heuristics.linears
-    depth = limits.wave_depth // (
-        2 if target.require_matrix_unit().replicates else 1
-    )  # A lane holds all of k.
+    waves, depth = limits.waves, limits.code_depth if program.weight.size == 1 else limits.wave_depth
+    widths = [program.inputs[side.weights[0]].shape[0] or MAX_FEATURES for side in program.epilogues]
+    if sum(widths) <= limits.few_workgroups * limits.tile_columns:
+        waves, depth = 2 * waves, limits.wave_depth
+    if target.require_matrix_unit().replicates:  # A lane holds all of k.
+        depth //= 2
     while depth > _SHORTEST_STEP and length % depth:
         depth //= 2
     steps = max(length // pins.get("wave_depth", depth), 1)
@@ -88,17 +93,18 @@ def choose_linear(
         alignment if target.is_gpu else 1,
         tile_rows=rows,
         tile_columns=limits.tile_columns,
-        depth_waves=min(1 << steps.bit_length() - 1, limits.waves),
+        depth_waves=min(1 << steps.bit_length() - 1, waves),
         wave_depth=depth,
         panel_steps=1,
-        warm_steps=_WARM_STEPS * target.dependent_launch,
         waves_per_eu=target.heuristics.tiles.waves_per_eu,
         cache_hint="stream_loads" if target.is_gpu else "none",
         dependent_launch=target.dependent_launch,
     )
     schedule = replace(schedule, **pins)
     schedule.check()
-    if "panel_steps" not in pins:
+    if program.has_plain_x and not pins.get("panel_steps", limits.stages_plain_x):
+        schedule = replace(schedule, panel_steps=0)
+    elif not pins.get("panel_steps"):
         fitting = max(limits.panel_bytes // (schedule.tile_rows * schedule.stride * _HALF), 1)
         needed = ceil_div(length, schedule.stride)
         schedule = replace(schedule, panel_steps=ceil_div(needed, ceil_div(needed, fitting)))

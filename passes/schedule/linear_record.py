@@ -25,7 +25,7 @@ class LinearSchedule(TileSchedule):
     wave_depth: int
     """The elements of K in one step of one wave."""
     panel_steps: int
-    """For how many steps of each wave the workgroup's memory holds x at a time."""
+    """For how many steps of each wave the workgroup's memory holds x at a time. With 0, waves load x."""
     warm_steps: int = 0
     """How many of its first steps a wave prefetches into the L2 cache before a dependent launch waits."""
     waves_per_eu: int = 0
@@ -43,8 +43,8 @@ class LinearSchedule(TileSchedule):
 
     @property
     def panel(self) -> int:
-        """The columns of x that the workgroup's memory holds at a time."""
-        return min(self.panel_steps * self.stride, self.row_length)
+        """The columns of x that the waves take between two barriers."""
+        return min(self.panel_steps * self.stride or self.row_length, self.row_length)
 
     @property
     def wave_rows(self) -> int:
@@ -67,7 +67,7 @@ class LinearSchedule(TileSchedule):
                 raise NormError(f"{name} must be a power of two from {low} to {high}, but is {value}")
         for name, value, low, high in (
             ("row_length", self.row_length, 1, MAX_FEATURES),
-            ("panel_steps", self.panel_steps, 1, MAX_FEATURES),
+            ("panel_steps", self.panel_steps, 0, MAX_FEATURES),
             (
                 "warm_steps",
                 self.warm_steps,

@@ -110,9 +110,15 @@ class LinearHeuristics:
     """With more rows than this, a linear layer is left to PyTorch."""
     waves: int = 8
     wave_depth: int = 128
+    code_depth: int = 128
+    """The `wave_depth` for a weight of 8-bit codes."""
+    few_workgroups: int = 0
+    """A kernel with at most this many tiles of columns gets twice the waves, each with `wave_depth`."""
     tile_columns: int = 16
     panel_bytes: int = 32 << 10
     """The shared memory for x, unless one step of each wave needs more."""
+    stages_plain_x: bool = True
+    """Whether x goes through shared memory even if there is no prologue."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +127,8 @@ class Heuristics:
 
     tiles: TileHeuristics
     linears: LinearHeuristics = field(default_factory=LinearHeuristics)
+    take: str = "norms"
+    """The default of `norm.take` for the backend "norm": the widest that was measured to be no slower."""
     max_block: int = MAX_BLOCK
     max_vector: int = 64
     max_warm_rows: int = 0

@@ -182,3 +182,11 @@ def test_pinned_schedules(machine, pins):
     assert_within_tolerance(text, arguments, machine.run(text, *arguments, tuning=pinned(**pins)))
     tiles = sum(launch.rows for launch in machine.launches)
     assert tiles == (2 if "tile_columns" in pins else 3)
+
+
+@pytest.mark.parametrize(("rows", "k"), [(1, 512), (19, 333)])
+def test_waves_may_load_a_plain_x_themselves_with_the_same_bits(machine, rows, k):
+    text, arguments = case("biased", rows, k, 24)
+    direct, staged = (machine.run(text, *arguments, tuning=pinned(panel_steps=n)) for n in (0, 1))
+    assert_within_tolerance(text, arguments, direct)
+    assert all(map(same_bits, direct, staged))

@@ -5,9 +5,11 @@ import re
 
 import pytest
 from harness import backward, gpu_target, variant
+from linear_cases import case
 
 import norm_mlir
 from norm_mlir.dialect.context import parse
+from norm_mlir.lowering.backends.nvidia.cache_hints import TILE_HINT
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.pins import Entry, Tuning
@@ -30,6 +32,16 @@ def test_each_kernel_waits_before_it_touches_memory_or_lets_the_next_start(text)
         steps = re.findall(r"griddepcontrol\.\w+|(?:ld|st)\.global", code)
         assert steps[:2] == ["griddepcontrol.wait", "griddepcontrol.launch_dependents"] and steps[2:]
         assert kernel["attributes"] == ["programmatic_dependent_launch"]
+
+
+@pytest.mark.parametrize("is_stable", [False, True])
+def test_only_a_stable_weight_is_loaded_before_the_wait(is_stable):
+    text, _ = case("gate_up", 1, 2048, 32)
+    if is_stable:
+        text = re.sub(r'"norm.linear"\([^)]*\)', r"\g<0> {stable_weight}", text)
+    before, after = products(text, "sm_90")["asm"].split("griddepcontrol.wait")
+    assert re.findall(r"(?:ld|st)\.global\S*", before) == [f"ld.global.{TILE_HINT}.v4.b32"] * 16 * is_stable
+    assert "launch_dependents" not in before and "ld.global" in after
 
 
 @pytest.mark.parametrize(("target", "tuning"), [("sm_89", ""), ("sm_90", OFF)])

@@ -19,7 +19,7 @@
 func.func @layer(%x: !x, %residual: !x, %wo: !w, %wq: !w, %wk: !w) -> (!x, !x, !x) {
   %o = "norm.linear"(%x, %wo) : (!x, !w) -> !x
   %sum = "norm.fused_add"(%o, %residual) : (!x, !x) -> !x
-  // expected-remark @below {{recomputed in each workgroup: for 1 row, 512 workgroups read 4.0 MiB more from the cache, and a launch is worth 40.0 MiB}}
+  // expected-remark @below {{recomputed in each workgroup: for 1 row, 512 workgroups read 4.0 MiB more from the cache, and a launch is worth 24 MiB}}
   %y = "norm.rmsnorm"(%sum) {eps = 1.0e-6 : f32} : (!x) -> !x
   %q = "norm.linear"(%y, %wq) : (!x, !w) -> !x
   %k = "norm.linear"(%y, %wk) : (!x, !w) -> !x

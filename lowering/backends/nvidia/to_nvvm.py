@@ -21,6 +21,7 @@ from norm_mlir.lowering.expand.logistic import lower_approximate, lower_logistic
 from norm_mlir.lowering.kernel_module import expect, functions_of
 from norm_mlir.lowering.kinds import schedule_of
 from norm_mlir.lowering.threads.reduce import Combiner, lower_wave_reductions, repeats
+from norm_mlir.lowering.tiles.memory import STABLE
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.schedule.record import TileSchedule
 
@@ -65,9 +66,9 @@ class ToNVVM(Pass):
 def _wait_for_previous_kernel(kernel: ir.OpView) -> None:
     """Makes the kernel wait for all earlier work before it touches memory, and then lets the next one start.
 
-    The previous kernel may have written any operand, so not even a weight is loaded early. The next one
-    starts only after the wait, so that it overlaps this kernel alone. Only index arithmetic comes before it,
-    and prefetches into the L2 cache, which stays coherent.
+    The previous kernel may have written any operand but a stable weight. Only loads of that come before the
+    wait, with index arithmetic and prefetches into the L2 cache, which stays coherent. The next kernel
+    starts only after the wait, so that it overlaps this one alone. Stable weights rely on that.
     """
     with before(next(op for op in body_of(kernel).operations if not _may_start_early(op))):
         text = "griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;"
@@ -83,8 +84,10 @@ def _may_start_early(op: ir.OpView) -> bool:
         "gpu.dynamic_shared_memory",
         "memref.view",
         "memref.reinterpret_cast",
+        "vector.to_elements",
     )
-    return name_of(op).startswith("arith.") or name_of(op) in views
+    is_fence = name_of(op) == "llvm.inline_asm" and not op.asm_string.value
+    return name_of(op).startswith("arith.") or name_of(op) in views or STABLE in op.attributes or is_fence
 
 
 def _low_bytes(words: Value) -> Value:

@@ -7,10 +7,11 @@ import operator
 from collections.abc import Sequence
 
 from norm_mlir.dialect.bindings import gpu, ir, memref
+from norm_mlir.dialect.diagnostics import IRError
 from norm_mlir.dialect.values import Value, constant, f32, fma, index, integer, select, when
 from norm_mlir.lowering.tiles.interface import LinearInterface
 from norm_mlir.lowering.tiles.linear.prologue import Prologue, run_width
-from norm_mlir.lowering.tiles.memory import EARLY, Memory, Tensors, Workgroup
+from norm_mlir.lowering.tiles.memory import EARLY, STABLE, Memory, Tensors, Workgroup
 from norm_mlir.lowering.tiles.tile import (
     as_factor,
     contract,
@@ -24,12 +25,15 @@ from norm_mlir.lowering.tiles.tile import (
     word,
 )
 from norm_mlir.passes.linear_program import LinearKernel, input_role
+from norm_mlir.passes.schedule.record import SCHEDULE
 from norm_mlir.passes.targets import find_target
 
 
 def emit_linears(
     function: ir.OpView, interface: LinearInterface, tensors: Tensors, group: Workgroup, number: Value
 ) -> None:
+    if not interface.schedule.panel_steps and not interface.program.has_plain_x:
+        raise IRError.at(function, f"bad {SCHEDULE}: panel_steps is 0, but the kernel has to compute its x")
     _Emitter(LinearKernel(function, "norm-to-vector"), interface, tensors, group, number).emit()
 
 
@@ -93,13 +97,15 @@ class _Emitter:
         own, held = group.wave * schedule.wave_depth, []
         if group.lanes > 1 and self._whole:  # The first step is on its way while the rows are computed.
             self._warm(own)
-            held = self._load(least(own, self._whole - schedule.wave_depth), EARLY)
+            is_stable = schedule.dependent_launch and self._program.has_stable_weights
+            held = self._load(least(own, self._whole - schedule.wave_depth), EARLY, *[STABLE] * is_stable)
         prologue.reduce()
         state = [full(0, schedule.wave_rows, schedule.tile_columns) for _ in self._weights] + held
 
         def one_panel(start: Value, state: list[Value]) -> list[Value]:
-            prologue.stage(start, self._tile.equals(0))
-            group.barrier()
+            if schedule.panel_steps:
+                prologue.stage(start, self._tile.equals(0))
+                group.barrier()
             end = least(start + schedule.panel, self._whole)
             if self._whole:
                 state = repeat(start + own, end, schedule.stride, state, functools.partial(self._step, start))
@@ -108,7 +114,8 @@ class _Emitter:
                 sums, rest = state[: len(self._weights)], state[len(self._weights) :]
                 step = functools.partial(self._one_term, start)
                 state = repeat(group.wave + self._whole, end, group.waves, sums, step) + rest
-            group.barrier()
+            if schedule.panel_steps:
+                group.barrier()
             return state
 
         if schedule.panel == schedule.row_length:
@@ -130,16 +137,19 @@ class _Emitter:
                 place = self._starts(stride, number // lines % schedule.tile_columns, k)
                 memref.prefetch(memory.ref, [place.ir], False, 2, True)
 
-    def _rows_at(self, column: Value) -> Value:
-        """Returns where the wave's rows have this column of the panel. Spare ones repeat others."""
-        rows = least(positions(self._schedule.wave_rows, 0) % self._schedule.tile_rows, self._count - 1)
-        return wide(rows * self._prologue.pitch + column)
+    def _rows(self, start: Value, k: Value, width: int) -> Value:
+        """Loads the wave's rows of x at `k`, in the panel from `start`. Spare rows repeat others."""
+        schedule, prologue = self._schedule, self._prologue
+        rows = least(positions(schedule.wave_rows, 0) % schedule.tile_rows, self._count - 1)
+        if not schedule.panel_steps:
+            return prologue.evaluator(rows, k.broadcast(rows.type), width).whole(self._kernel.x)
+        return prologue.panel.load_rows(wide(rows * prologue.pitch + (k - start)), width)
 
     def _step(self, start: Value, k: Value, state: list[Value]) -> list[Value]:
         """Multiplies by the tiles that are held, and loads the next ones into their registers."""
         schedule, program = self._schedule, self._program
         sums, held = state[: len(self._weights)], state[len(self._weights) :]
-        rows = self._prologue.panel.load_rows(self._rows_at(k - start), schedule.wave_depth)
+        rows = self._rows(start, k, schedule.wave_depth)
         factors = (as_factor(tile, program.weight, program.factor) for tile in held or self._load(k))
         sums = [contract(rows, factor, total, transposed=True) for factor, total in zip(factors, sums)]
         if held:
@@ -150,7 +160,7 @@ class _Emitter:
     def _one_term(self, start: Value, k: Value, sums: list[Value]) -> list[Value]:
         """Adds one term past the last whole step, without the matrix unit."""
         program, columns = self._program, positions(self._schedule.tile_columns, 1)
-        rows = self._prologue.panel.load(self._rows_at(k - start)).to(f32())
+        rows = self._rows(start, k, 1).to(f32())
         tiles = (memory.load(self._starts(stride, columns, k)) for memory, stride in self._weights)
         factors = (as_factor(tile, program.weight, program.factor).to(f32()) for tile in tiles)
         return [fma(rows, factor, total) for factor, total in zip(factors, sums)]

@@ -40,6 +40,7 @@ class LinearSpace:
             *map(_scaling, ("depth_waves", "wave_depth", "tile_columns", "tile_rows")),
             lambda _: [{"warm_steps": count} for count in (0, 1, 2, 4, 8)],
             lambda _: [{"cache_hint": hint} for hint in CACHE_HINTS],
+            lambda _: [{"panel_steps": count} for count in (0, 1)],
             _scaling("panel_steps"),
         ]
 
