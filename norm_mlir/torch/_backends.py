@@ -1,5 +1,6 @@
 """The `torch.compile` backends "norm" and "norm_eager"."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,8 +13,12 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from norm_mlir.dialect.errors import NormError, unknown
 from norm_mlir.lowering import environment
-from norm_mlir.passes.raising.take import ALL
+from norm_mlir.passes.raising.take import ALL, NORMS
+from norm_mlir.passes.targets import find_target
+from norm_mlir.passes.targets.records import Heuristics
 from norm_mlir.torch._compile.before_autograd import rewrite_before_autograd
+from norm_mlir.torch._compile.buildable import refusal_of_gpu, target_for
+from norm_mlir.torch._compile.editing import typical, value_of
 from norm_mlir.torch._compile.hidden_norms import report_fast_paths, report_skipped_checkpoints
 from norm_mlir.torch._compile.inductor import BackendPass, appended
 from norm_mlir.torch._compile.inference import Settings, rewrite
@@ -26,6 +31,7 @@ _OPTIONS = (F32_STATISTICS_OPTION, EXPLAIN_OPTION, TAKE_OPTION)
 
 _ROOTS = ("rsqrt", "rsqrt_", "sqrt", "sqrt_", "pow", "pow_", "normalize")
 _SOFTMAXES = ("softmax", "tanh", "max", "scaled_dot_product_attention")
+_PRODUCTS = ("linear", "matmul", "mm", "addmm")
 _STEPS_TO_ROOT = 4
 """The most nodes between a norm's constant and its root, as in `rsqrt((sum * c + eps).float())`."""
 
@@ -40,10 +46,13 @@ def with_inductor(
     """Compiles with Inductor and our pass. `options` may hold Inductor's options and ours."""
     from torch._inductor import config, list_mode_options
 
-    settings, chosen = _options(options, [*config.get_config_copy()])
+    heuristics = _heuristics(inputs)
+    settings, chosen = _options(options, [*config.get_config_copy()], heuristics.take)
     if mode and mode not in list_mode_options():
         raise NormError(unknown("mode", mode, list_mode_options()))
     patches = {**(list_mode_options(mode) if mode else {}), **chosen}
+    if settings.take == ALL and _has_only_few_rows(module, heuristics.linears.rows_taken):
+        patches.setdefault("shape_padding", False)
     ours = BackendPass(settings, _prepare(module, inputs, settings))
     patches[_HOOK] = appended(patches.get(_HOOK, getattr(config, _HOOK)), ours)
     return torch._dynamo.lookup_backend("inductor")(module, inputs, config_patches=patches)  # type: ignore[call-arg, arg-type]
@@ -59,7 +68,7 @@ def with_eager(
     """Replaces norms with our kernels, and runs the rest of the graph in eager PyTorch."""
     if mode:
         raise NormError(f"mode is '{mode}', but only the backend 'norm' has modes")
-    settings, _ = _options(options, [])
+    settings, _ = _options(options, [], NORMS)
     reported = _prepare(module, inputs, settings)
 
     def forward(graph_module: fx.GraphModule, _: Sequence[Any]) -> Any:
@@ -84,14 +93,37 @@ def register() -> None:
             torch._dynamo.register_backend(backend, name=name)
 
 
-def _options(options: Mapping[str, Any] | None, others: Sequence[str]) -> tuple[Settings, dict[str, Any]]:
+def _heuristics(inputs: Sequence[Any]) -> Heuristics:
+    """Returns those of the first GPU among the inputs that we have a target for, or else the CPU's."""
+    gpus = (each.device for each in inputs if isinstance(each, torch.Tensor) and each.is_cuda)
+    targets = (target_for(device) for device in gpus if not refusal_of_gpu(device))
+    return next(targets, find_target("cpu")).heuristics
+
+
+def _has_only_few_rows(module: fx.GraphModule, most: int) -> bool:
+    """Returns whether the graph has linear layers, and all are ours to take.
+
+    Inductor must not pad those for the BLAS library, which would copy weights and cut off neighbours.
+    """
+    products = (node for node in module.graph.nodes if name_of(node) in _PRODUCTS)
+    results = [value_of(node) for node in products if value_of(node.all_input_nodes[-1]).ndim <= 2]
+    return bool(results) and all(
+        typical(math.prod(each.shape[:-1])) <= most and not each.requires_grad for each in results
+    )
+
+
+def _options(
+    options: Mapping[str, Any] | None, others: Sequence[str], default_take: str
+) -> tuple[Settings, dict[str, Any]]:
     """Separates our own options from `others`, and refuses any that is neither."""
     chosen = {name.replace("-", "_"): value for name, value in (options or {}).items()}
     for name in chosen:
         if name not in _OPTIONS and name not in others:
             raise NormError(unknown("option", name, [*_OPTIONS, *others]))
     f32_statistics, explain, take = (chosen.pop(name, None) for name in _OPTIONS)
-    return Settings(bool(f32_statistics), bool(explain), environment.take(take, TAKE_OPTION)), chosen
+    return Settings(
+        bool(f32_statistics), bool(explain), environment.take(take, TAKE_OPTION, default_take)
+    ), chosen
 
 
 def _prepare(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> set[str | None]:

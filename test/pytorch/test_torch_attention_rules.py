@@ -199,3 +199,16 @@ def test_importing_raises_attention(implementation):
         len(norm_mlir.runtime.function.graph_of(f).steps) == 2
         for f in norm_mlir.compile(module, "cpu").values()
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available() or torch.version.hip, reason="needs cuDNN")
+def test_a_boolean_mask_stays_one_although_cudnn_wants_numbers():
+    def attend(q, k, v, mask):
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return sdpa(q, k, v, mask, enable_gqa=True)
+
+    q, k, v, mask = tensors("cuda")
+    mask[..., -1], v[:, :, -1] = False, math.nan
+    found = torch.compile(attend, backend="norm", options=ALL)(q, k, v, mask)
+    assert found.isfinite().all() and not found[-1, :, 0].any()

@@ -7,12 +7,15 @@ from collections import Counter
 import pytest
 import torch
 import transformers as tf
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional as F
 from torch.profiler import profile
 from torch_harness import error, on_each_device, randn, spelt_out, with_each_backend_slowly
 
 import norm_mlir
+from norm_mlir.passes.targets import find_target
 from norm_mlir.torch import import_model
+from norm_mlir.torch._execution import launch
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 ALL = {"norm.take": "all"}
@@ -44,6 +47,17 @@ def fp8_layer(x, w, u, b, g):
     (codes, scale), (weight, scales) = per_row(spelt_out(x, g), FP8, 448), w
     rows = codes.flatten(0, 1), weight.t(), scale.flatten(0, 1), scales.t()
     return torch._scaled_mm(*rows, bias=b, out_dtype=BF16)
+
+
+def fp8_siblings(x, w, u, b, g):
+    """Each layer quantises the same rows for itself."""
+    y, results = spelt_out(x, g).flatten(0, 1), []
+    for part in (slice(0, 16), slice(16, 64)):
+        codes, scale = per_row(y, FP8, 448)
+        results.append(
+            torch._scaled_mm(codes, w[0][part].t(), scale, w[1][part].t(), bias=b[part], out_dtype=BF16)
+        )
+    return results
 
 
 def scaled_mm(a, b, scale_a, scale_b, bias, out_dtype):
@@ -101,6 +115,7 @@ SPELLINGS = {
     "int8_layer": (int8_layer, ["quant_linear"]),
     "int8_of_torchao": (torchao_layer, ["rmsnorm_amax_quant_static_linear"]),
     "fp8_layer": (fp8_layer, ["rmsnorm_quant_linear"]),
+    "fp8_siblings": (fp8_siblings, ["rmsnorm_quant_linear_linear"]),
     "parallel_block": (parallel_block, None),
 }
 
@@ -109,7 +124,7 @@ def operands(name, device):
     x, b, g = (randn(*shape, dtype=BF16, device=device) for shape in ((2, 2, 64), (64,), (64,)))
     w, u = randn(2, 64, 64, dtype=BF16, device=device) / 8
     if name.startswith(("int8", "fp8")):
-        w = per_row(w, *((FP8, 448) if name == "fp8_layer" else (torch.int8, 127)))
+        w = per_row(w, *((FP8, 448) if name.startswith("fp8") else (torch.int8, 127)))
     return x, w, u, b, g
 
 
@@ -216,7 +231,7 @@ def decode_step(model, function, batch):
 @pytest.mark.parametrize(("family", "batch"), [("qwen3", 1), pytest.param("llama", 4, marks=SLOW)])
 def test_a_decoder_layer_is_at_most_seven_launches(family, batch, backend, device):
     model = tiny(family, device)
-    ours, traced = compiled(model, backend), profile()
+    ours, traced = compiled(model, backend), profile(record_shapes=True)
 
     def profiled(*arguments, **keywords):
         with traced:
@@ -225,7 +240,8 @@ def test_a_decoder_layer_is_at_most_seven_launches(family, batch, backend, devic
     found, names = decode_step(model, ours, batch)
     assert error(found, decode_step(model, model, batch)[0]) < 0.02
     decode_step(model, profiled, batch)
-    left = {event.name for event in traced.events()}
+    # Before 5.27, transformers makes rope's angles by a product whose K is 1.
+    left = {each.name for each in traced.events() if each.name != "aten::bmm" or each.input_shapes[0][-1] > 1}
     assert not PRODUCTS & left and not [name for name in left if "scaled_dot_product" in name]
     qkv, heads, *rest = names[:6]
     assert (qkv, heads.count("store")) == ("rmsnorm_linear_linear_linear", 2)
@@ -234,6 +250,86 @@ def test_a_decoder_layer_is_at_most_seven_launches(family, batch, backend, devic
         *(name.removesuffix("_add") for name in names[:6]),
         "rmsnorm_linear",
     ]
+
+
+@on_each_device
+def test_inductor_launches_nothing_between_the_layers(device):
+    model = tiny("llama", device, layers=3)
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        _, (code,) = run_and_get_code(decode_step, model, compiled(model, "norm"), 2)
+    calls = re.findall(
+        r"^ +(?:\w+ = )?(cpp_fused|triton_|torch\.ops\.norm_mlir)\S*\((.{0,30})",
+        code.split("def call")[1],
+        re.M,
+    )
+    start = next(n for n, (_, text) in enumerate(calls) if "@attention" in text)
+    assert [name for name, _ in calls[start:-1]] == ["torch.ops.norm_mlir"] * (4 + 6 + 6 + 1)
+    assert calls[-1][0] != "torch.ops.norm_mlir"  # It advances all three counters.
+
+
+@with_each_backend_slowly
+def test_a_position_that_is_kept_does_not_move_with_its_counter(backend):
+    def step(lengths, last, table):
+        rows = [table[torch.arange(1) + length] for length in lengths]
+        position, returned = (torch.arange(1) + length for length in lengths)
+        for length in lengths:
+            length += 1
+        last.copy_(position)
+        return returned, *rows
+
+    lengths, last = [torch.tensor(3), torch.tensor(5)], torch.tensor([0])
+    found, _ = launched(compiled(step, backend), lengths, last, torch.arange(8.0))
+    assert [each.item() for each in (*found, last, *lengths)] == [5, 3, 5, 3, 4, 6]
+
+
+def test_only_an_input_after_another_product_is_a_stable_weight(monkeypatch):
+    def chain(x, w, u, b, g):
+        return F.linear(F.linear(F.linear(F.linear(x, w), u[:32]), w[:, :32] * 2), w)
+
+    texts, general = [], launch.launch_and_remember
+    monkeypatch.setattr(launch, "repeat", lambda *_: None)
+    monkeypatch.setattr(
+        launch, "launch_and_remember", lambda *given: texts.append(given[1]) or general(*given)
+    )
+    given = operands("", "cpu")
+    assert error(launched(compiled(chain), *given)[0], chain(*given)) < 8e-3
+    assert ["stable_weight" in text for text in texts] == [False, True, False, True]
+
+
+@pytest.mark.parametrize(("rows", "is_padded"), [(3, False), (17, True)])
+def test_inductor_pads_no_product_that_we_take(rows, is_padded):
+    seen = []
+    options = ALL | {
+        "post_grad_custom_post_pass": lambda _: seen.append(torch._inductor.config.shape_padding)
+    }
+    with torch.no_grad():
+        torch.compile(F.linear, backend="norm", options=options)(
+            randn(rows, 8, dtype=BF16), randn(9, 8, dtype=BF16)
+        )
+    assert seen == [is_padded]
+
+
+@on_each_device
+@pytest.mark.parametrize("backend", ["norm", "norm_eager"])
+def test_the_default_follows_the_device_and_the_backend(backend, device, monkeypatch):
+    monkeypatch.delenv("NORM_TAKE", raising=False)
+    x, w, *_ = operands("", device)
+    _, names = launched(torch.compile(F.linear, backend=backend), x, w)
+    assert names == ["linear"] * (backend == "norm" and device == "cuda" and not torch.version.hip)
+
+
+@pytest.mark.parametrize(
+    ("backend", "variable", "names"), [("norm", "", ["linear"]), ("norm", "rows", []), ("norm_eager", "", [])]
+)
+def test_a_wider_default_is_for_the_backend_norm_and_yields_to_the_user(
+    backend, variable, names, monkeypatch
+):
+    monkeypatch.setenv("NORM_TAKE", variable)
+    monkeypatch.setitem(vars(find_target("cpu").heuristics), "take", "all")
+    assert launched(torch.compile(F.linear, backend=backend), *operands("", "cpu")[:2])[1] == names
 
 
 @SLOW

@@ -97,19 +97,19 @@ def is_view(node: fx.Node) -> bool:
 
 def order_of(node: fx.Node) -> list[int]:
     """Returns the axes from outermost to innermost in memory. Size-1 and stride-0 axes keep their place."""
-    strides = [_typical(stride) for stride in value_of(node).stride()]
+    strides = [typical(stride) for stride in value_of(node).stride()]
     moving = [axis for axis, size in enumerate(shape_of(node)) if size != 1 and strides[axis]]
     by_stride = iter(sorted(moving, key=lambda axis: -strides[axis]))
     return [next(by_stride) if axis in moving else axis for axis in range(len(strides))]
 
 
-def _typical(stride: Any) -> int:
-    """Returns a stride's value in the traced example. Comparing symbolic strides would add a guard."""
-    if isinstance(stride, int):
-        return stride
-    if stride.node.hint is not None:
-        return int(stride.node.hint)
-    return int(stride.node.expr.subs(dict.fromkeys(stride.node.expr.free_symbols, 1024)))
+def typical(size: Any) -> int:
+    """Returns a size's or a stride's value in the traced example. Comparing symbolic ones adds a guard."""
+    if isinstance(size, int):
+        return size
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    return int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, 1024)))
 
 
 def hoist(sources: Iterable[fx.Node], replaced: Collection[fx.Node]) -> bool:

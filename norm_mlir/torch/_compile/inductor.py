@@ -8,11 +8,14 @@ from typing import Any
 from torch import fx
 from torch._inductor import custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from norm_mlir.lowering import environment
 from norm_mlir.lowering.pipeline.cache import fingerprint
-from norm_mlir.torch._compile.editing import order_of
+from norm_mlir.torch._compile.editing import is_view, order_of, value_of
 from norm_mlir.torch._compile.inference import Settings, rewrite
+from norm_mlir.torch._compile.views import first
 from norm_mlir.torch._execution.custom_ops import KERNEL, KERNEL_IN_PLACE, KERNEL_OUT
 from norm_mlir.torch._execution.description import signature
 
@@ -36,6 +39,7 @@ class InductorPass(CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
         _register_lowering()
         rewrite(graph, self._settings, self._reported)
+        _store_operands_once(graph)
 
     def uuid(self) -> Any:
         """Returns the pass's cache key, or None when explaining, since a cache hit would print nothing."""
@@ -74,6 +78,18 @@ class _Both(CustomGraphPass):
         return (theirs, ours) if theirs and (ours := self._ours.uuid()) else None
 
 
+def _store_operands_once(graph: fx.Graph) -> None:
+    """Has Inductor store what our calls read. It would compute a mask or rope's tables anew for each."""
+    for call in (node for node in graph.nodes if node.target in (KERNEL, KERNEL_IN_PLACE)):
+        for operand in call.all_input_nodes:
+            whole = operand
+            while is_view(whole):
+                whole = first(whole)
+            is_all_read = statically_known_true(value_of(whole).numel() <= value_of(operand).numel())
+            if isinstance(whole.target, OpOverload) and is_all_read:
+                whole.meta["inductor_realize_to_strides"] = True
+
+
 @functools.cache
 def _source_digest() -> str:
     """Hashes the source that decides the rewritten graph. Machine code is made later, at the call."""
@@ -93,9 +109,9 @@ def _register_lowering() -> None:
         return ir.ExternKernel.require_stride_order(buffer, [order[::-1].index(a) for a in sorted(order)])
 
     def call(op: Any, *arguments: Any) -> Any:
-        first = len(V.graph.operations)
+        start = len(V.graph.operations)
         results = lowering.fallback_handler(op, add_to_fallback_set=False)(*arguments)  # type: ignore[no-untyped-call]
-        for operation in V.graph.operations[first:]:
+        for operation in V.graph.operations[start:]:
             if isinstance(operation, ir.FallbackKernel) and operation.op_overload is op:
                 operation.python_kernel_name = f"torch.ops.{op}.undispatched"
             elif isinstance(operation, ir.MultiOutput):

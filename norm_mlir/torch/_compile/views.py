@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import fx
 
-from norm_mlir.torch._compile.editing import Editor, is_same_size, value_of
+from norm_mlir.torch._compile.editing import Editor, is_same_size, is_view, value_of
 from norm_mlir.torch._compile.symbolic_sizes import static
 from norm_mlir.torch._execution.arrays import ELEMENT_OF
 
@@ -144,3 +144,13 @@ def detach_sizes(node: fx.Node) -> None:
         elif user.target is _aten.sym_size.int and (size := _input_size(node.graph, value_of(user))):
             user.replace_all_uses_with(size)
             node.graph.erase_node(user)
+
+
+def shows_layout(node: fx.Node) -> bool:
+    """Returns whether the caller, or an op that counts in strides, gets `node` or a view of it."""
+    return any(
+        user.op == "output"
+        or op_name(user).startswith("as_strided")
+        or (is_view(user) and shows_layout(user))
+        for user in node.users
+    )

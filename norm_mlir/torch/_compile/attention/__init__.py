@@ -22,6 +22,7 @@ from norm_mlir.torch._compile.attention.operands import (
     sources,
 )
 from norm_mlir.torch._compile.buildable import reason_of
+from norm_mlir.torch._compile.duplicates import merge_duplicates
 from norm_mlir.torch._compile.editing import Editor, erase_behind, erase_unused, order_of, value_of
 from norm_mlir.torch._compile.report import GraphReport
 from norm_mlir.torch._compile.tile_calls import TRAINS, Inserter
@@ -36,22 +37,26 @@ def replace_attention(
     graph: fx.Graph, inserter: Inserter, trains: Container[fx.Node], report: GraphReport
 ) -> None:
     """`trains` holds the nodes that need a gradient."""
+    masks: list[fx.Node] = []
     for node in list(graph.nodes):
         try:
             if not node._erased and (form := find_form(node)):
                 if node in trains:
                     raise Left(TRAINS)
-                report.add_kernel(signature(_replace(form, inserter)).name, node, sorted(set(form.nodes)))
+                text, given = _replace(form, inserter)
+                report.add_kernel(signature(text).name, node, sorted(set(form.nodes)))
+                masks += [given["mask"]] if form.masks else []
         except Left as reason:
             report.add_left(
                 node, f"attention not raised: {TRAINS if node in trains else reason}", warns=False
             )
         except NormError as error:
             report.add_left(node, f"attention not raised: {reason_of(error)}")
+    merge_duplicates(graph, masks)
 
 
-def _replace(form: Form, inserter: Inserter) -> str:
-    """Replaces one attention, and returns its kernel's text."""
+def _replace(form: Form, inserter: Inserter) -> tuple[str, dict[str, fx.Node]]:
+    """Replaces one attention, and returns its kernel's text and operands."""
     old, leading = value_of(form.result), batch_and_heads(form)
     if old.dtype not in _HALVES:
         raise Left(f"it is in {old.dtype}, and kernels take only f16 and bf16")
@@ -84,7 +89,7 @@ def _replace(form: Form, inserter: Inserter) -> str:
         raise
     form.result.replace_all_uses_with(editor.like(out, form.result))
     erase_behind(form.nodes)
-    return str(text)
+    return text, given
 
 
 def _best(found: Sequence[Source], fits: Callable[[Source], bool]) -> Source:

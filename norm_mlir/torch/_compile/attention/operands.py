@@ -156,9 +156,15 @@ def _simplified(masking: Masking) -> Masking:
         return Masking(node, -math.inf)
     if masking.fill is None and op_name(node) == "where" and len(node.args) == 3:
         arms = list(map(number_of, node.args[1:]))
-        if arms in ([0, -math.inf], [-math.inf, 0]):
-            return Masking(first(node), -math.inf, keeps=arms[0] == 0)
+        if 0 in arms and (-math.inf in arms or _converts_boolean_mask(node)):
+            return _simplified(Masking(first(node), -math.inf, keeps=arms[0] == 0))
     return masking._replace(tensor=node)
+
+
+def _converts_boolean_mask(where: fx.Node) -> bool:
+    """Returns whether PyTorch's attention made this node itself. For cuDNN, 2.11 hides a key by -65504."""
+    *_, (_, source) = where.meta.get("source_fn_stack") or [(None, None)]
+    return source is torch.nn.functional.scaled_dot_product_attention
 
 
 def _combined(editor: Editor, masks: Sequence[Masking], dtype: torch.dtype) -> fx.Node:

@@ -4,9 +4,10 @@
 ops too, `recutting` lets --norm-fuse decide which of all those share a launch.
 """
 
+import contextlib
 import math
 import operator
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,19 +19,19 @@ from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.types import F32, Tensor
 from norm_mlir.torch._compile.buildable import reason_of
 from norm_mlir.torch._compile.calls import Call
+from norm_mlir.torch._compile.duplicates import merge_duplicates
 from norm_mlir.torch._compile.editing import (
     Editor,
     erase_behind,
     erase_unused,
     is_same_size,
-    is_view,
     shape_of,
     value_of,
 )
 from norm_mlir.torch._compile.linear.forms import ADD, Product, find_product, readers
 from norm_mlir.torch._compile.report import GraphReport
 from norm_mlir.torch._compile.tile_calls import TRAINS, Inserter
-from norm_mlir.torch._compile.views import Left, argument, op_name, reshaped, sizes_of
+from norm_mlir.torch._compile.views import Left, argument, op_name, reshaped, shows_layout, sizes_of
 from norm_mlir.torch._execution.arrays import ELEMENT_OF
 from norm_mlir.torch._execution.description import Op, describe
 
@@ -42,6 +43,7 @@ def replace_linears(
 ) -> list[Call]:
     """Returns the calls that it has added. `trains` holds the nodes that need a gradient."""
     calls = []
+    merge_duplicates(graph, _codes(graph, trains))
     for node in list(graph.nodes):
         try:
             if not node._erased and (product := find_product(node)):
@@ -53,6 +55,14 @@ def replace_linears(
         except NormError as error:
             report.add_left(node, f"linear not raised: {reason_of(error)}")
     return calls
+
+
+def _codes(graph: fx.Graph, trains: Container[fx.Node]) -> Iterator[fx.Node]:
+    """Yields the quantised rows of each product, and the scales that it is given with them."""
+    for node in graph.nodes:
+        with contextlib.suppress(Left):
+            if node not in trains and (found := find_product(node)) and value_of(found.x).element_size() == 1:
+                yield from (found.x, *(term for _, term in found.terms))
 
 
 def _replace(product: Product, inserter: Inserter) -> list[Call]:
@@ -106,17 +116,7 @@ def _halves(node: fx.Node) -> dict[fx.Node, tuple[int, int] | None]:
         else:
             return {}
     return (
-        found if sorted(filter(None, found.values())) == spans and not any(map(_shows_layout, found)) else {}
-    )
-
-
-def _shows_layout(node: fx.Node) -> bool:
-    """Returns whether the caller, or an op that counts in strides, gets `node` or a view of it."""
-    return any(
-        user.op == "output"
-        or op_name(user).startswith("as_strided")
-        or (is_view(user) and _shows_layout(user))
-        for user in node.users
+        found if sorted(filter(None, found.values())) == spans and not any(map(shows_layout, found)) else {}
     )
 
 

@@ -1,0 +1,53 @@
+"""Marks the weights that no running kernel writes, which a dependent launch may load before it waits."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import fx
+
+from norm_mlir.dialect import ops
+from norm_mlir.dialect.bindings import ir
+from norm_mlir.dialect.context import parse, session
+from norm_mlir.dialect.rewriting import walk
+from norm_mlir.torch._compile.calls import Call
+from norm_mlir.torch._compile.editing import value_of
+from norm_mlir.torch._compile.views import first
+from norm_mlir.torch._execution.description import one_line
+
+
+def mark_stable_weights(graph: fx.Graph, products: Sequence[Call]) -> None:
+    """A weight is stable if it is an input of the graph, and its product follows another on its device.
+
+    That other kernel has waited for all that came before the graph, and has let no later one start until
+    then. A graph writes its inputs only at its end, so none of the kernels in between writes the weight.
+    """
+    calls, behind = {call.node: call for call in products}, dict[fx.Node, set[torch.device]]()
+    for node in graph.nodes:
+        behind[node] = set().union(*(behind[each] for each in node.all_input_nodes))
+        if call := calls.get(node):
+            device = value_of(call.inputs[0]).device
+            if device in behind[node]:
+                node.update_arg(0, _marked(call.text, tuple(map(_is_read_in_place, call.inputs))))
+            behind[node].add(device)
+
+
+def _is_read_in_place(node: fx.Node) -> bool:
+    """Returns whether `node` is an input of the graph, or a view of one that Inductor never copies."""
+    while node.target in (
+        torch.ops.aten.permute.default,
+        torch.ops.aten.t.default,
+        torch.ops.aten.slice.Tensor,
+    ):
+        node = first(node)
+    return node.op == "placeholder"
+
+
+@functools.lru_cache(maxsize=1024)
+def _marked(text: str, is_input: tuple[bool, ...]) -> str:
+    with session():
+        module = parse(text)
+        for op in walk(module.operation, ops.Linear.OPERATION_NAME):
+            if is_input[ir.BlockArgument(op.operands[1]).arg_number]:
+                op.attributes["stable_weight"] = ir.UnitAttr.get()
+        return one_line(module.body.operations[0])
