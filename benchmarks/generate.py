@@ -7,6 +7,7 @@ The rate leaves out the prompt: it comes from the difference between generating 
 import argparse
 import statistics
 import time
+from collections.abc import Callable
 
 import torch
 import transformers
@@ -47,16 +48,30 @@ def main() -> None:
         "norm": torch.compile(eager, backend="norm", options=graphs | {"norm.take": "all"}, dynamic=False),
     }
     print(f"{options.model}, {config.num_hidden_layers} layers, {options.device}, torch {torch.__version__}")
-    for name, step in steps.items():
-        model.forward = lambda input_ids, step=step, **others: (step if input_ids.shape[1] == 1 else eager)(
-            input_ids, **others
-        )
-        first = seconds(model, prompt, 4, length)
-        spans = [
-            seconds(model, prompt, options.tokens, length) - seconds(model, prompt, 2, length)
-            for _ in range(options.repeats)
-        ]
-        rate = (options.tokens - 2) / statistics.median(spans)
+
+    def timer(step: Callable[..., object]) -> Callable[[int], float]:
+        def forward(input_ids: torch.Tensor, **others: object) -> object:
+            return (step if input_ids.shape[1] == 1 else eager)(input_ids, **others)
+
+        def timed(tokens: int) -> float:
+            model.forward = forward
+            return seconds(model, prompt, tokens, length)
+
+        return timed
+
+    timers = {name: timer(step) for name, step in steps.items()}
+    compare(timers, {name: timed(4) for name, timed in timers.items()}, options)
+
+
+def compare(
+    timers: dict[str, Callable[[int], float]], firsts: dict[str, float], options: argparse.Namespace
+) -> None:
+    turns = [
+        {name: timed(options.tokens) - timed(2) for name, timed in timers.items()}
+        for _ in range(options.repeats)
+    ]
+    for name, first in firsts.items():
+        rate = (options.tokens - 2) / statistics.median(turn[name] for turn in turns)
         print(f"  {name:9} {rate:8.1f} tokens a second; the first call took {first:.0f} s", flush=True)
 
 

@@ -21,7 +21,9 @@ _TILE_COLUMNS = 16
 _UNKNOWN_ROWS = 4
 """What a dynamic batch counts as: the geometric middle of the 1 to 16 rows that the kernels are made for."""
 _LAUNCH_BYTES = 24 << 20
-"""The reads of a prologue that take as long as a launch. On an H200, 21 MiB broke even."""
+"""The reads of a prologue that take as long as a launch. On an H200, 24 MiB broke even."""
+_ROWS_IN_A_ROUND = 4
+"""A workgroup reduces this many rows at a time. With two rounds, a quarter of those bytes broke even."""
 
 
 def products(cluster: Sequence[ir.OpView]) -> list[ir.OpView]:
@@ -75,17 +77,19 @@ class Cost(NamedTuple):
     workgroups: int
     extra: int
     """The bytes that they read from the cache on top of what the products alone read."""
+    allowed: int
+    """The bytes that cost as much as a launch of its own."""
 
     @property
     def pays(self) -> bool:
-        return self.extra <= _LAUNCH_BYTES
+        return self.extra <= self.allowed
 
     def __str__(self) -> str:
         verdict = "recomputed in each workgroup" if self.pays else "launched before the product"
         rows = f"{self.rows} row{'s' * (self.rows != 1)}"
         return (
             f"{verdict}: for {rows}, {self.workgroups} workgroups read {self.extra / (1 << 20):.1f} MiB more "
-            f"from the cache, and a launch is worth {_LAUNCH_BYTES >> 20} MiB"
+            f"from the cache, and a launch is worth {self.allowed / (1 << 20):.1f} MiB"
         )
 
 
@@ -105,4 +109,4 @@ def cost_of(prologue: Collection[ir.OpView], linears: Sequence[ir.OpView], toget
     passes = 1 + sum(isinstance(op, _REDUCING) + isinstance(op, ops.LayerNorm) for op in prologue)
     column = sum(type_.element.size * (passes if type_.shape == x.shape else 1) for type_ in types)
     extra = workgroups * rows * length * max(column - x.element.size, 0)
-    return Cost(rows, workgroups, extra)
+    return Cost(rows, workgroups, extra, _LAUNCH_BYTES // ceil_div(rows, _ROWS_IN_A_ROUND) ** 2)

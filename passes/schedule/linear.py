@@ -19,6 +19,8 @@ from norm_mlir.passes.targets import Target, find_target
 _FEW_ROWS = 16
 """The rows of one matrix instruction. A tile has this many if the number of rows is not known."""
 _SHORTEST_STEP = 64
+_LIGHT_SUMS = 4
+"""With more sums than this in its prologue, a kernel would spill under its vendor's budget of registers."""
 _HALF, _WORD = 2, 4
 """The bytes of a factor, and of a sum."""
 
@@ -96,7 +98,8 @@ def choose_linear(
         depth_waves=min(1 << steps.bit_length() - 1, waves),
         wave_depth=depth,
         panel_steps=1,
-        waves_per_eu=target.heuristics.tiles.waves_per_eu,
+        waves_per_eu=limits.waves_per_eu * (program.reductions * rows <= _LIGHT_SUMS)
+        or target.heuristics.tiles.waves_per_eu,
         cache_hint="stream_loads" if target.is_gpu else "none",
         dependent_launch=target.dependent_launch,
     )

@@ -114,6 +114,7 @@ _LINEARS = LinearHeuristics(
     # On an H200, each of these took 3% to 7% off a decoder layer that it applies to.
     code_depth=256,
     few_workgroups=2 * _TILES.compute_units,
+    waves_per_eu=4,  # Without a budget, ptxas saves registers by making loads wait for each other.
     stages_plain_x=False,
 )
 

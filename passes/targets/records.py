@@ -117,6 +117,8 @@ class LinearHeuristics:
     tile_columns: int = 16
     panel_bytes: int = 32 << 10
     """The shared memory for x, unless one step of each wave needs more."""
+    waves_per_eu: int = 0
+    """If this is 0, that of the other tile kernels holds."""
     stages_plain_x: bool = True
     """Whether x goes through shared memory even if there is no prologue."""
 

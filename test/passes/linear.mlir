@@ -19,7 +19,7 @@
 func.func @layer(%x: !x, %residual: !x, %wo: !w, %wq: !w, %wk: !w) -> (!x, !x, !x) {
   %o = "norm.linear"(%x, %wo) : (!x, !w) -> !x
   %sum = "norm.fused_add"(%o, %residual) : (!x, !x) -> !x
-  // expected-remark @below {{recomputed in each workgroup: for 1 row, 512 workgroups read 4.0 MiB more from the cache, and a launch is worth 24 MiB}}
+  // expected-remark @below {{recomputed in each workgroup: for 1 row, 512 workgroups read 4.0 MiB more from the cache, and a launch is worth 24.0 MiB}}
   %y = "norm.rmsnorm"(%sum) {eps = 1.0e-6 : f32} : (!x) -> !x
   %q = "norm.linear"(%y, %wq) : (!x, !w) -> !x
   %k = "norm.linear"(%y, %wk) : (!x, !w) -> !x
@@ -33,7 +33,7 @@ func.func @layer(%x: !x, %residual: !x, %wo: !w, %wq: !w, %wk: !w) -> (!x, !x, !
 // CHECK-LABEL: func @negative_many_rows(
 // CHECK-COUNT-2: call @
 func.func @negative_many_rows(%x: !x, %w: tensor<4096x4096xbf16>) -> !x {
-  // expected-remark @below {{launched before the product: for 16 rows, 256 workgroups read 32.0 MiB more}}
+  // expected-remark @below {{launched before the product: for 16 rows, 256 workgroups read 32.0 MiB more from the cache, and a launch is worth 1.5 MiB}}
   %y = "norm.rmsnorm"(%x) {eps = 1.0e-6 : f32} : (!x) -> !x
   %q = "norm.linear"(%y, %w) : (!x, tensor<4096x4096xbf16>) -> !x
   return %q : !x
