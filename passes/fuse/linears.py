@@ -105,8 +105,12 @@ def cost_of(prologue: Collection[ir.OpView], linears: Sequence[ir.OpView], toget
         value for op in prologue for value in op.results
     }
     read = {value for value in read if repeated_number(value) is None}  # A constant is not in memory.
-    types = [Tensor.of(value) for value in read if shape_of(value.type)[-1:] == x.shape[-1:]]
+    gains = {value for op in prologue if isinstance(op, ops.Normalization) for value in list(op.operands)[1:]}
     passes = 1 + sum(isinstance(op, _REDUCING) + isinstance(op, ops.LayerNorm) for op in prologue)
-    column = sum(type_.element.size * (passes if type_.shape == x.shape else 1) for type_ in types)
+    column = sum(
+        Tensor.of(value).element.size * (passes if shape == x.shape and value not in gains else 1)
+        for value in read
+        if (shape := shape_of(value.type))[-1:] == x.shape[-1:]
+    )
     extra = workgroups * rows * length * max(column - x.element.size, 0)
     return Cost(rows, workgroups, extra, _LAUNCH_BYTES // ceil_div(rows, _ROWS_IN_A_ROUND) ** 2)

@@ -231,7 +231,7 @@ def decode_step(model, function, batch):
 @pytest.mark.parametrize(("family", "batch"), [("qwen3", 1), pytest.param("llama", 4, marks=SLOW)])
 def test_a_decoder_layer_is_at_most_seven_launches(family, batch, backend, device):
     model = tiny(family, device)
-    ours, traced = compiled(model, backend), profile(record_shapes=True)
+    ours, traced = compiled(model, backend), profile()
 
     def profiled(*arguments, **keywords):
         with traced:
@@ -240,8 +240,7 @@ def test_a_decoder_layer_is_at_most_seven_launches(family, batch, backend, devic
     found, names = decode_step(model, ours, batch)
     assert error(found, decode_step(model, model, batch)[0]) < 0.02
     decode_step(model, profiled, batch)
-    # Before 5.27, transformers makes rope's angles by a product whose K is 1.
-    left = {each.name for each in traced.events() if each.name != "aten::bmm" or each.input_shapes[0][-1] > 1}
+    left = {event.name for event in traced.events()}
     assert not PRODUCTS & left and not [name for name in left if "scaled_dot_product" in name]
     qkv, heads, *rest = names[:6]
     assert (qkv, heads.count("store")) == ("rmsnorm_linear_linear_linear", 2)
@@ -283,6 +282,16 @@ def test_a_position_that_is_kept_does_not_move_with_its_counter(backend):
     lengths, last = [torch.tensor(3), torch.tensor(5)], torch.tensor([0])
     found, _ = launched(compiled(step, backend), lengths, last, torch.arange(8.0))
     assert [each.item() for each in (*found, last, *lengths)] == [5, 3, 5, 3, 4, 6]
+
+
+def test_an_outer_product_is_no_call_of_the_blas_library():
+    column, row = torch.tensor([[[-1.5], [3.1], [torch.inf]]]), torch.tensor([[[0.0, 7.3]]])
+    ours = compiled(lambda a, b: a @ b)
+    found, _ = launched(ours, column, row)
+    with profile() as trace, torch.no_grad():
+        ours(column, row)
+    assert not PRODUCTS & {event.name for event in trace.events()}
+    assert repr(found.tolist()) == repr((column @ row).tolist())
 
 
 def test_only_an_input_after_another_product_is_a_stable_weight(monkeypatch):

@@ -12,12 +12,12 @@ from norm_mlir.lowering import environment
 from norm_mlir.passes.raising import find_sites
 from norm_mlir.passes.raising.take import ALL, NORMS
 from norm_mlir.torch._compile.attention import replace_attention
-from norm_mlir.torch._compile.counters import simplify_counters
 from norm_mlir.torch._compile.hidden_norms import report_fast_paths
 from norm_mlir.torch._compile.joining import join_calls
 from norm_mlir.torch._compile.linear import replace_linears
 from norm_mlir.torch._compile.linear.recutting import recut
 from norm_mlir.torch._compile.linear.stability import mark_stable_weights
+from norm_mlir.torch._compile.positions import simplify_positions
 from norm_mlir.torch._compile.report import GraphReport
 from norm_mlir.torch._compile.shadow import Shadow
 from norm_mlir.torch._compile.splice import covered_nodes, splice
@@ -69,7 +69,8 @@ def rewrite(graph: fx.Graph, settings: Settings, reported: Collection[str | None
         report_fast_paths(graph, report)
     products = []
     if settings.take == ALL:
-        simplify_counters(graph)
+        if not training:
+            simplify_positions(graph)
         replace_attention(graph, Inserter(), training, report)
         products = replace_linears(graph, Inserter(), training, report)
     with session() as context:

@@ -1,8 +1,7 @@
-"""Takes the arithmetic on a static cache's counters out from between a decoder's layers.
+"""Removes the small launches in which a decode step of transformers works out its positions.
 
-transformers keeps a length for each layer on the device. A step adds `arange(tokens)` to it to find where to
-store, and then advances it. Left alone, that is a launch in each layer, which also ends a chain of dependent
-launches.
+A static cache keeps a length for each layer on the device. A step adds `arange(tokens)` to it to find where
+to store, and then advances it. That is a launch in each layer, which also ends a chain of dependent launches.
 """
 
 import operator
@@ -18,8 +17,10 @@ from norm_mlir.torch._compile.views import argument, first, op_name, reshaped, s
 _aten = torch.ops.aten
 
 
-def simplify_counters(graph: fx.Graph) -> None:
+def simplify_positions(graph: fx.Graph) -> None:
     """Reads a single token's position from its counter, and advances all the counters in one launch."""
+    for node in graph.find_nodes(op="call_function", target=_aten.bmm.default):
+        _multiply_directly(node)
     for node in graph.find_nodes(op="call_function", target=_aten.add.Tensor):
         _read_in_place(node)
     steps = defaultdict[tuple[Any, ...], list[fx.Node]](list)
@@ -29,6 +30,16 @@ def simplify_counters(graph: fx.Graph) -> None:
     for (step, *_), stores in steps.items():
         if len(stores) > 1:
             _advance_together(stores, step)
+
+
+def _multiply_directly(product: fx.Node) -> None:
+    """Spares the BLAS library an f32 product whose K is 1, by which older models make rope's angles."""
+    if value_of(product).dtype is torch.float32 and is_same_size(sizes_of(first(product))[-1], 1):
+        editor = Editor(product)
+        terms = editor.call(_aten.mul.Tensor, *product.args)
+        total = editor.call(_aten.add.Tensor, terms, 0.0)  # A sum that starts at 0.0 is never -0.0.
+        product.replace_all_uses_with(editor.like(total, product))
+        product.graph.erase_node(product)
 
 
 def _is_counter(node: object) -> bool:
