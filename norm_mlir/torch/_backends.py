@@ -31,7 +31,7 @@ _OPTIONS = (F32_STATISTICS_OPTION, EXPLAIN_OPTION, TAKE_OPTION)
 
 _ROOTS = ("rsqrt", "rsqrt_", "sqrt", "sqrt_", "pow", "pow_", "normalize")
 _SOFTMAXES = ("softmax", "tanh", "max", "scaled_dot_product_attention")
-_PRODUCTS = ("linear", "matmul", "mm", "addmm")
+_PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm", "scaled_dot_product_attention")
 _STEPS_TO_ROOT = 4
 """The most nodes between a norm's constant and its root, as in `rsqrt((sum * c + eps).float())`."""
 
@@ -51,7 +51,7 @@ def with_inductor(
     if mode and mode not in list_mode_options():
         raise NormError(unknown("mode", mode, list_mode_options()))
     patches = {**(list_mode_options(mode) if mode else {}), **chosen}
-    if settings.take == ALL and _has_only_few_rows(module, heuristics.linears.rows_taken):
+    if settings.take == ALL and _has_only_few_rows(module, heuristics):
         patches.setdefault("shape_padding", False)
     ours = BackendPass(settings, _prepare(module, inputs, settings))
     patches[_HOOK] = appended(patches.get(_HOOK, getattr(config, _HOOK)), ours)
@@ -100,16 +100,21 @@ def _heuristics(inputs: Sequence[Any]) -> Heuristics:
     return next(targets, find_target("cpu")).heuristics
 
 
-def _has_only_few_rows(module: fx.GraphModule, most: int) -> bool:
-    """Returns whether the graph has linear layers, and all are ours to take.
+def _has_only_few_rows(module: fx.GraphModule, heuristics: Heuristics) -> bool:
+    """Returns whether the graph has products, and all have few enough rows or queries for us to take.
 
-    Inductor must not pad those for the BLAS library, which would copy weights and cut off neighbours.
+    Inductor must not pad those for the BLAS library, which would copy weights and hide what we match.
     """
-    products = (node for node in module.graph.nodes if name_of(node) in _PRODUCTS)
-    results = [value_of(node) for node in products if value_of(node.all_input_nodes[-1]).ndim <= 2]
-    return bool(results) and all(
-        typical(math.prod(each.shape[:-1])) <= most and not each.requires_grad for each in results
-    )
+
+    def is_few(product: fx.Node) -> bool:
+        if (result := value_of(product)).requires_grad:
+            return False
+        if result.ndim > 2 and value_of(product.all_input_nodes[-1]).ndim > 2:
+            return typical(result.shape[-2]) <= heuristics.tiles.most_queries
+        return typical(math.prod(result.shape[:-1])) <= heuristics.linears.rows_taken
+
+    products = [node for node in module.graph.nodes if name_of(node) in _PRODUCTS]
+    return bool(products) and all(map(is_few, products))
 
 
 def _options(

@@ -17,7 +17,7 @@ MAX_WEIGHTS = 8
 """The most weights in one kernel."""
 
 _REDUCING = (ops.RMSNorm, ops.LayerNorm, ops.L2Norm, ops.Quant, ops.Amax)
-_TILE_COLUMNS = 16
+_TILE_ROWS = _TILE_COLUMNS = 16
 _UNKNOWN_ROWS = 4
 """What a dynamic batch counts as: the geometric middle of the 1 to 16 rows that the kernels are made for."""
 _LAUNCH_BYTES = 24 << 20
@@ -113,4 +113,5 @@ def cost_of(prologue: Collection[ir.OpView], linears: Sequence[ir.OpView], toget
         if (shape := shape_of(value.type))[-1:] == x.shape[-1:]
     )
     extra = workgroups * rows * length * max(column - x.element.size, 0)
-    return Cost(rows, workgroups, extra, _LAUNCH_BYTES // ceil_div(rows, _ROWS_IN_A_ROUND) ** 2)
+    rounds = ceil_div(min(rows, _TILE_ROWS), _ROWS_IN_A_ROUND)
+    return Cost(rows, workgroups, extra, _LAUNCH_BYTES // rounds**2)

@@ -13,3 +13,9 @@ _trace.setLevel(logging.WARNING)
 def fresh_torch():
     torch.manual_seed(0)
     torch._dynamo.reset()
+
+
+@pytest.fixture
+def norms_alone(monkeypatch):
+    """For a test that counts the norms' kernels, since on NVIDIA the backend "norm" takes more by default."""
+    monkeypatch.setenv("NORM_TAKE", "norms")

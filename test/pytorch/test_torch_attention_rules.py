@@ -212,3 +212,16 @@ def test_a_boolean_mask_stays_one_although_cudnn_wants_numbers():
     mask[..., -1], v[:, :, -1] = False, math.nan
     found = torch.compile(attend, backend="norm", options=ALL)(q, k, v, mask)
     assert found.isfinite().all() and not found[-1, :, 0].any()
+
+
+def test_layers_that_are_left_to_pytorch_share_one_converted_mask():
+    def layers(q, k, v, mask):
+        for _ in range(3):
+            q = sdpa(q, k, v, mask, enable_gqa=True)
+        return q
+
+    inputs, ours = tensors("cpu", queries=100), torch.compile(layers, backend="norm_eager", options=ALL)
+    assert torch.equal(ours(*inputs), layers(*inputs))
+    with torch.profiler.profile() as trace:
+        ours(*inputs)
+    assert [event.name for event in trace.events()].count("aten::where") == 1

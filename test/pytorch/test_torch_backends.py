@@ -174,6 +174,7 @@ def test_autocast(name, backend, device):
 @on_each_device
 @with_each_backend_slowly
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.usefixtures("norms_alone")
 def test_generate(cache, backend, device):
     sizes = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
     config = AutoConfig.for_model("llama", **sizes, num_hidden_layers=1, initializer_range=0.3)
@@ -303,6 +304,7 @@ def test_registration(prelude):
 class TestCUDAGraphs:
     pytestmark = GPU
 
+    @pytest.mark.usefixtures("norms_alone")
     def test_replays_follow_their_inputs(self):
         model = ZOO["llama"].make().cuda()
         compiled = torch.compile(model, backend="norm", mode="reduce-overhead")

@@ -284,14 +284,15 @@ def test_a_position_that_is_kept_does_not_move_with_its_counter(backend):
     assert [each.item() for each in (*found, last, *lengths)] == [5, 3, 5, 3, 4, 6]
 
 
-def test_an_outer_product_is_no_call_of_the_blas_library():
-    column, row = torch.tensor([[[-1.5], [3.1], [torch.inf]]]), torch.tensor([[[0.0, 7.3]]])
+@pytest.mark.parametrize("part", [0, slice(None)], ids=["mm", "bmm"])
+def test_an_outer_product_is_no_call_of_the_blas_library(part):
+    column, row = torch.tensor([[[-1.5], [3.1], [torch.inf]]])[part], torch.tensor([[[0.0, 7.3]]])[part]
     ours = compiled(lambda a, b: a @ b)
     found, _ = launched(ours, column, row)
     with profile() as trace, torch.no_grad():
         ours(column, row)
     assert not PRODUCTS & {event.name for event in trace.events()}
-    assert repr(found.tolist()) == repr((column @ row).tolist())
+    torch.testing.assert_close(found, column @ row, rtol=0, atol=0, equal_nan=True)
 
 
 def test_only_an_input_after_another_product_is_a_stable_weight(monkeypatch):

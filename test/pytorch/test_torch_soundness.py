@@ -8,10 +8,11 @@ import pytest
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch_harness import GPU, kernels_run, on_each_device, randn
 
 import norm_mlir
-from norm_mlir.torch import LeftToPyTorchWarning
+from norm_mlir.torch import LeftToPyTorchWarning, import_model
 
 N, EPS, FP8 = 32, 1e-6, torch.float8_e4m3fn
 
@@ -320,3 +321,16 @@ def test_what_is_left_in_training_gets_its_reason():
 )
 def test_what_is_no_norm_gets_no_word(function):
     assert compiled(function, "norm_eager", randn(4, N))[2] == []
+
+
+@pytest.mark.parametrize(("device", "number"), [("cuda", "2.217"), ("cpu", "2.216")])
+def test_a_number_in_first_place_is_a_scalar_on_the_host(device, number):
+    """Inductor writes `0.2217 - x` so. A GPU keeps the number in f32, and the CPU rounds it to bf16."""
+
+    class Difference(torch.nn.Module):
+        def forward(self, x):
+            return rms(torch.ops.aten.sub.Tensor(0.2217, x))
+
+    with FakeTensorMode():
+        program = torch.export.export(Difference(), (torch.empty(4, N, dtype=torch.bfloat16, device=device),))
+    assert f"arith.constant {number}" in str(import_model(program))

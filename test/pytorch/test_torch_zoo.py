@@ -22,6 +22,7 @@ def cases():
 @on_each_device
 @pytest.mark.parametrize(("backend", "name", "dtype"), list(cases()))
 @pytest.mark.sampled
+@pytest.mark.usefixtures("norms_alone")
 def test_model(backend, name, dtype, device):
     entry = ZOO[name]
     model = entry.make(DTYPES[dtype]).to(device)

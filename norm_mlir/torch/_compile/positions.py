@@ -19,8 +19,9 @@ _aten = torch.ops.aten
 
 def simplify_positions(graph: fx.Graph) -> None:
     """Reads a single token's position from its counter, and advances all the counters in one launch."""
-    for node in graph.find_nodes(op="call_function", target=_aten.bmm.default):
-        _multiply_directly(node)
+    for target in (_aten.mm.default, _aten.bmm.default):
+        for node in graph.find_nodes(op="call_function", target=target):
+            _multiply_directly(node)
     for node in graph.find_nodes(op="call_function", target=_aten.add.Tensor):
         _read_in_place(node)
     steps = defaultdict[tuple[Any, ...], list[fx.Node]](list)
@@ -36,9 +37,7 @@ def _multiply_directly(product: fx.Node) -> None:
     """Spares the BLAS library an f32 product whose K is 1, by which older models make rope's angles."""
     if value_of(product).dtype is torch.float32 and is_same_size(sizes_of(first(product))[-1], 1):
         editor = Editor(product)
-        terms = editor.call(_aten.mul.Tensor, *product.args)
-        total = editor.call(_aten.add.Tensor, terms, 0.0)  # A sum that starts at 0.0 is never -0.0.
-        product.replace_all_uses_with(editor.like(total, product))
+        product.replace_all_uses_with(editor.like(editor.call(_aten.mul.Tensor, *product.args), product))
         product.graph.erase_node(product)
 
 

@@ -73,5 +73,6 @@ def _mark(node: fx.Node, op: ir.OpView) -> None:
         return
     op.attributes[DEVICE] = ir.StringAttr.get(result.device.type)
     for position, operand in enumerate(operands):
-        if isinstance(operand, torch.Tensor) and operand.device.type != result.device.type:
+        is_number = position == 0 and isinstance(operand, int | float)  # torch-mlir makes a tensor of it.
+        if is_number or (isinstance(operand, torch.Tensor) and operand.device.type != result.device.type):
             op.attributes[HOST_OPERAND] = integer_attribute(position)

@@ -43,6 +43,9 @@ def replace_attention(
             if not node._erased and (form := find_form(node)):
                 if node in trains:
                     raise Left(TRAINS)
+                masks += [
+                    each.tensor for each in form.masks
+                ]  # Even if it is left, one copy serves all layers.
                 text, given = _replace(form, inserter)
                 report.add_kernel(signature(text).name, node, sorted(set(form.nodes)))
                 masks += [given["mask"]] if form.masks else []
@@ -52,7 +55,7 @@ def replace_attention(
             )
         except NormError as error:
             report.add_left(node, f"attention not raised: {reason_of(error)}")
-    merge_duplicates(graph, masks)
+    merge_duplicates(graph, (mask for mask in masks if not mask._erased))
 
 
 def _replace(form: Form, inserter: Inserter) -> tuple[str, dict[str, fx.Node]]:
