@@ -107,6 +107,7 @@ _TILES = TileHeuristics(
     registers=200,
     shared_bytes=113 << 10,
     stages=(3, 2),
+    most_chunk_heads=66,  # cuDNN gives a workgroup to each head, and wins once those fill half the chip.
     most_row_waves=4,  # Two workgroups of four waves ran up to 9% faster than one of eight.
 )
 

@@ -87,6 +87,8 @@ class TileHeuristics:
     fewest_split_keys: int
     most_queries: int = 64
     """With more queries than this, attention is left to PyTorch."""
+    most_chunk_heads: int = 1 << 30
+    """So is that of more than 16 queries, if the batch has more heads than this in all."""
     workgroups_per_unit: int = 1
     registers: int = 0
     """The registers of a lane that may hold tiles."""

@@ -142,7 +142,7 @@ def check(mutant, backend):
     """Returns whether any of our kernels ran, and what differs from eager PyTorch."""
     torch._dynamo.reset_code(mutant.module.forward.__code__)
     takes_rows = isinstance(backend, str) and (mutant.spelling in WITHOUT_NORM or mutant.seed % 2)
-    options = {"norm.take": "rows"} if takes_rows else None
+    options = {"norm.take": "rows" if takes_rows else "norms"} if isinstance(backend, str) else None
     if isinstance(backend, str) and mutant.spelling in PRODUCTS:
         options = {"norm.take": "all"}
     compiled = torch.compile(mutant.module.forward, backend=backend, dynamic=mutant.dynamic, options=options)

@@ -11,6 +11,7 @@ from torch_harness import error, kernels_run, on_each_device, randn, with_each_b
 from zoo import FAMILIES, tokens
 
 import norm_mlir
+from norm_mlir.passes.targets import find_target
 from norm_mlir.torch import import_model
 
 BF16, F16 = torch.bfloat16, torch.float16
@@ -151,6 +152,16 @@ def test_what_pytorch_does_better_is_left_with_a_reason(options, trains, reason,
     q, *others = tensors("cpu", **options)
     assert not attentions(SPELLINGS["gqa"], (q.requires_grad_(trains), *others))
     assert reason in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("queries", "most_heads", "is_taken"), [(17, 8, True), (17, 7, False), (16, 7, True)]
+)
+def test_a_chunk_of_queries_is_left_if_its_heads_fill_the_chip(queries, most_heads, is_taken, monkeypatch):
+    limits = vars(find_target("cpu").heuristics.tiles)
+    monkeypatch.setitem(limits, "most_queries", 64)
+    monkeypatch.setitem(limits, "most_chunk_heads", most_heads)
+    assert bool(attentions(SPELLINGS["gqa"], tensors("cpu", queries))) == is_taken
 
 
 def test_a_head_size_that_we_lack_is_left_with_a_warning():

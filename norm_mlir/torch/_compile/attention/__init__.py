@@ -5,12 +5,15 @@
 
 import math
 from collections.abc import Callable, Container, Sequence
+from typing import Any
 
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from norm_mlir.dialect.errors import NormError
+from norm_mlir.passes.schedule.attention import FEW_ROWS
+from norm_mlir.passes.targets.records import TileHeuristics
 from norm_mlir.torch._api.attention import attention_types
 from norm_mlir.torch._compile.attention.forms import Form, find_form
 from norm_mlir.torch._compile.attention.operands import (
@@ -23,7 +26,7 @@ from norm_mlir.torch._compile.attention.operands import (
 )
 from norm_mlir.torch._compile.buildable import reason_of
 from norm_mlir.torch._compile.duplicates import merge_duplicates
-from norm_mlir.torch._compile.editing import Editor, erase_behind, erase_unused, order_of, value_of
+from norm_mlir.torch._compile.editing import Editor, erase_behind, erase_unused, order_of, typical, value_of
 from norm_mlir.torch._compile.report import GraphReport
 from norm_mlir.torch._compile.tile_calls import TRAINS, Inserter
 from norm_mlir.torch._compile.views import Left, reshaped, sizes_of
@@ -63,8 +66,7 @@ def _replace(form: Form, inserter: Inserter) -> tuple[str, dict[str, fx.Node]]:
     old, leading = value_of(form.result), batch_and_heads(form)
     if old.dtype not in _HALVES:
         raise Left(f"it is in {old.dtype}, and kernels take only f16 and bf16")
-    if not guard_or_false(form.scores[-2] <= (most := inserter.limits(old.device).tiles.most_queries)):
-        raise Left(f"it has more than {most} queries, for which PyTorch's kernels are faster")
+    _require_few_queries(form.scores[-2], math.prod(leading), inserter.limits(old.device).tiles)
     q = _best(sources(form.q, leading, False, is_cached=False), lambda each: each.kind[0] == old.dtype)
     keys, values = sources(form.k, leading, form.is_spelt_out, True), sources(form.v, leading, False, True)
     values = [each for each in values if each.factor == 1 and each.kind[0] != torch.float32]
@@ -93,6 +95,15 @@ def _replace(form: Form, inserter: Inserter) -> tuple[str, dict[str, fx.Node]]:
     form.result.replace_all_uses_with(editor.like(out, form.result))
     erase_behind(form.nodes)
     return text, given
+
+
+def _require_few_queries(queries: Any, heads: Any, limits: TileHeuristics) -> None:
+    """`heads` are those of the whole batch."""
+    if not guard_or_false(queries <= limits.most_queries):
+        raise Left(f"it has more than {limits.most_queries} queries, for which PyTorch's kernels are faster")
+    if typical(heads) > limits.most_chunk_heads and not guard_or_false(queries <= FEW_ROWS):
+        many = f"more than {FEW_ROWS} queries on each of more than {limits.most_chunk_heads} heads"
+        raise Left(f"it has {many}, for which PyTorch's kernels are faster")
 
 
 def _best(found: Sequence[Source], fits: Callable[[Source], bool]) -> Source:
