@@ -223,7 +223,8 @@ def _candidates(base: AttentionSchedule, program: TileProgram, target: Target) -
     # Where both halves of a wave hold all of an operand, each would load it too. CDNA 4 transposes V only
     # from shared memory, and has plenty.
     if not base.unit.replicates and (target.async_copies or not base.unit.transposes):
-        yield from (replace(few, key_waves=4, wave_keys=count) for count in own_keys)
+        sharing = limits.key_waves if own_keys == [16] and base.row_length <= 128 else 4
+        yield from (replace(few, key_waves=sharing, wave_keys=count) for count in own_keys)
     for waves in ((1, 4, 1), (1, 2, 2), (1, 1, 4), (1, 1, 8)):
         yield from staged(few, waves, keys)
 

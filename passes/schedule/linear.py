@@ -80,26 +80,24 @@ def choose_linear(
 ) -> LinearSchedule:
     """Returns the default schedule with `pins` applied. How K is divided never follows the rows."""
     limits = target.heuristics.linears
-    waves, depth = limits.waves, limits.code_depth if program.weight.size == 1 else limits.wave_depth
-    widths = [program.inputs[side.weights[0]].shape[0] or MAX_FEATURES for side in program.epilogues]
-    if sum(widths) <= limits.few_workgroups * limits.tile_columns:
-        waves, depth = 2 * waves, limits.wave_depth
+    widths = (program.inputs[side.weights[0]].shape[0] or MAX_FEATURES for side in program.epilogues)
+    workgroups, depth = ceil_div(sum(widths), limits.tile_columns), limits.wave_depth
     if target.require_matrix_unit().replicates:  # A lane holds all of k.
         depth //= 2
     while depth > _SHORTEST_STEP and length % depth:
         depth //= 2
     steps = max(length // pins.get("wave_depth", depth), 1)
+    waves = min(1 << steps.bit_length() - 1, limits.waves * (2 if workgroups <= limits.few_workgroups else 1))
     schedule = LinearSchedule(
         target.name,
         length,
         alignment if target.is_gpu else 1,
         tile_rows=rows,
         tile_columns=limits.tile_columns,
-        depth_waves=min(1 << steps.bit_length() - 1, waves),
+        depth_waves=waves,
         wave_depth=depth,
         panel_steps=1,
-        waves_per_eu=limits.waves_per_eu * (program.reductions * rows <= _LIGHT_SUMS)
-        or target.heuristics.tiles.waves_per_eu,
+        waves_per_eu=_waves_per_eu(program, target, rows, waves, workgroups),
         cache_hint="stream_loads" if target.is_gpu else "none",
         dependent_launch=target.dependent_launch,
     )
@@ -116,3 +114,12 @@ def choose_linear(
             f"it needs {size} bytes of shared memory, but {target.name} has {target.shared_bytes}"
         )
     return schedule
+
+
+def _waves_per_eu(program: LinearProgram, target: Target, rows: int, waves: int, workgroups: int) -> int:
+    limits, tiles, sums = target.heuristics.linears, target.heuristics.tiles, program.reductions * rows
+    if not limits.waves_per_eu or sums > _LIGHT_SUMS:
+        return tiles.waves_per_eu
+    # Two large workgroups must fit a compute unit, or the second's prologue would leave the memory idle.
+    shares_unit = waves > limits.waves and workgroups > tiles.compute_units and sums == program.together == 1
+    return limits.waves_per_eu * (2 if shares_unit else 1)

@@ -99,6 +99,8 @@ class TileHeuristics:
     stages: tuple[int, ...] = ()
     """The steps of K and V to keep in shared memory, by preference."""
     most_row_waves: int = 8
+    key_waves: int = 4
+    """How many waves share the keys of a few rows, if each takes only 16 and heads have up to 128 columns."""
     waves_per_eu: int = 0
 
 
@@ -112,15 +114,13 @@ class LinearHeuristics:
     """With more rows than this, a linear layer is left to PyTorch."""
     waves: int = 8
     wave_depth: int = 128
-    code_depth: int = 128
-    """The `wave_depth` for a weight of 8-bit codes."""
     few_workgroups: int = 0
-    """A kernel with at most this many tiles of columns gets twice the waves, each with `wave_depth`."""
+    """A kernel with at most this many tiles of columns gets twice the waves."""
     tile_columns: int = 16
     panel_bytes: int = 32 << 10
     """The shared memory for x, unless one step of each wave needs more."""
     waves_per_eu: int = 0
-    """If this is 0, that of the other tile kernels holds."""
+    """The register budget of a kernel with a light prologue. With 0, that of the other tile kernels holds."""
     stages_plain_x: bool = True
     """Whether x goes through shared memory even if there is no prologue."""
 

@@ -1,0 +1,28 @@
+"""The default schedules of linear layers follow the number of workgroups, and keep a row's bits."""
+
+import pytest
+from linear_cases import case
+
+from norm_mlir.dialect.context import parse
+from norm_mlir.lowering.pipeline.stages import build
+from norm_mlir.passes.schedule import ScheduleOptions
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "n", "target", "expected"),
+    [
+        ("plain", 1, 4096, "sm_90", (16, 4, 0)),
+        ("plain", 16, 4096, "sm_90", (16, 4, 0)),
+        ("plain", 1, 4240, "sm_90", (8, 4, 0)),
+        ("plain", 1, 4096, "gfx942", (8, 2, 2)),
+        ("qkv", 1, 1536, "sm_90", (16, 8, 1)),
+        ("qkv", 1, 512, "sm_90", (16, 4, 1)),
+        ("qkv", 2, 1536, "sm_90", (16, 4, 1)),
+        ("qkv", 8, 256, "sm_90", (16, 0, 1)),
+    ],
+)
+def test_waves_registers_and_panel(name, rows, n, target, expected):
+    text, _ = case(name, rows, 2048, n, dynamic=False)
+    (interface,) = build(parse(text), ScheduleOptions(target), "asm").interfaces
+    schedule = interface.schedule
+    assert (schedule.depth_waves, schedule.waves_per_eu, schedule.panel_steps) == expected
