@@ -175,6 +175,8 @@ class Interface(KernelInterface):
     caches: tuple[Cache, ...] = ()
     is_part: bool = False
     """Whether this is a part of a joint kernel, whose workgroups start somewhere inside the grid."""
+    length_multiple: int = 1
+    """What a row's length must be a multiple of, to hold whole groups and whole bytes of codes."""
 
     @staticmethod
     def of(program: RowProgram, schedule: Schedule) -> "Interface":
@@ -189,6 +191,7 @@ class Interface(KernelInterface):
             program.optional,
             program.summed,
             tuple(Cache(i, program.caches[i], op.placement) for i, op in program.stores.items()),
+            length_multiple=program.length_multiple,
         )
 
     def inputs_with(self, *roles: Role) -> tuple[int, ...]:

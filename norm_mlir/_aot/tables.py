@@ -1,7 +1,6 @@
 """Writes norm_tables.c, the one generated source. norm_internal.h declares its types."""
 
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 
 from llvmlite import binding as llvm
@@ -60,9 +59,7 @@ def tables(built: Sequence[tuple[Kernel, Interface]]) -> str:
         kernels += [_kernel(source, *pair, traits, first + i) for i, pair in enumerate(members)]
         roles = itertools.chain(function.roles, itertools.repeat("none"))
         operands = [_operand(interface, pointer, role) for pointer, role in zip(_tensors(interface), roles)]
-        grains = [o.element.per_byte * (n or 1) for o, n in zip(interface.outputs, interface.output_grains)]
-        # A static row may end in part of a group.
-        multiple = math.gcd(math.lcm(*grains), interface.inputs[interface.x].shape[-1] or 0)
+        multiple = interface.length_multiple
         counts = len(interface.inputs), len(interface.outputs), interface.x, multiple, MAX_ROW_LENGTH
         chip, table = chips.index(target.name), source.array("Operand", operands)
         rest = chip, traits, *counts, table, first, len(members)

@@ -81,8 +81,7 @@ def statistics(build: Build, target: Target) -> list[Statistics]:
 def _columns(interface: Interface) -> int:
     if interface.schedule.row_length or interface.schedule.max_length:
         return interface.row_lengths[-1]
-    grain = math.lcm(*filter(None, interface.output_grains))
-    return _fixed_sizes(interface).get(-1) or round_up(_ANY_LENGTH, grain)
+    return _fixed_sizes(interface).get(-1) or round_up(_ANY_LENGTH, interface.length_multiple)
 
 
 def _attention_arrays(program: TileProgram, size: int) -> dict[str, Array]:
@@ -152,7 +151,8 @@ def _zeros(interface: Interface, columns: int) -> list[Array]:
         return np.zeros(type_.stored_shape(shape[: len(type_.shape)]), type_.stored_element.dtype)
 
     def cache(type_: Tensor) -> Array:
-        return np.zeros([n or max([per_block, *fixed.values()]) for n in type_.shape], type_.element.dtype)
+        rows = max([per_block, *(size for axis, size in fixed.items() if axis != -1)])
+        return np.zeros([n or rows for n in type_.shape], type_.element.dtype)
 
     caches = [each.output for each in interface.caches]
     outputs = [(cache if i in caches else zeros)(type_) for i, type_ in enumerate(interface.outputs)]

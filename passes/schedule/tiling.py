@@ -28,6 +28,8 @@ _GATHER_ELEMENTS = 24
 """A thread's elements when gathering. Heads of 96 and 160 then reach 86% of streaming speed, not 65%."""
 _F32_STEPS = 64
 """On the CPU, the most additions in a chain before a running sum moves to f64."""
+_WIDE = 32
+"""An odd group may need a longer vector than this for the widest accesses. A busy kernel then spills."""
 
 
 class RowLayout(NamedTuple):
@@ -151,6 +153,7 @@ def _width(program: RowProgram, length: int, target: Target, widest: int) -> int
         key=lambda width: (
             length % width != 0,
             any(columns.window(read, width, source) is None for read, source in reads),
+            target.is_gpu and width > _WIDE and width * _pressure(program) > _BYTES_PER_THREAD,
             -math.gcd(width, widest),
             width,
         ),
@@ -162,7 +165,8 @@ def _gpu_layout(program: RowProgram, length: int, target: Target) -> RowLayout:
     row, limits = facts_of(program, length, width), target.heuristics.resident
     # A smaller workgroup leaves each thread more registers.
     is_light = max(_elements_per_thread(program), width) * _pressure(program) <= _BYTES_PER_THREAD
-    most_threads = looping_threads = MAX_BLOCK if is_light else BLOCK
+    is_odd = _WIDE // 2 < width <= _WIDE and width * _narrowest(program) % MAX_ACCESS != 0
+    most_threads = looping_threads = MAX_BLOCK if is_light and not is_odd else BLOCK
     step = row.most_chunks // 2
     if program.gathers:
         elements = _GATHER_ELEMENTS // (3 if program.sums else 1)  # Sums over rows stay in registers too.

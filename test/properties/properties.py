@@ -8,6 +8,7 @@ import itertools
 import random
 import sys
 import traceback
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -144,15 +145,24 @@ def a_pinned_schedule_is_right_or_refused(machine, pick, case):
             build(parse(case.text), options, "scheduled")
     except IRError as error:
         raise Refused from error
+    try:
+        with _unless_it_spills():
+            assert_within_tolerance(case.text, arguments, machine.run(case.text, *arguments, tuning=tuning))
+    except Exception as error:
+        error.add_note(f"pinned: {pins}")
+        raise
+
+
+@contextmanager
+def _unless_it_spills():
+    """Refuses a case whose kernel has scratch memory, which the simulator lacks."""
     load_kernel.cache_clear()  # The kernel must be loaded here, for its binary to be seen.
     with mock.patch.object(_simulator, "load", wraps=_simulator.load) as load:
         try:
-            assert_within_tolerance(case.text, arguments, machine.run(case.text, *arguments, tuning=tuning))
-        except Exception as error:
-            # The simulator has no scratch memory, which a poor schedule spills to.
-            if isinstance(error, _simulator.SimulatorFault) and _spills(load.call_args.args[0]):
+            yield
+        except _simulator.SimulatorFault as error:
+            if _spills(load.call_args.args[0]):
                 raise Refused from error
-            error.add_note(f"pinned: {pins}")
             raise
 
 
@@ -203,7 +213,10 @@ def programs_may_share_a_launch(machine, pick):
         )
         text = str(module)
     arguments = [case.arrays(pick(_SEEDS)) for case in cases]
-    results = list(machine.run(text, *itertools.chain(*arguments)))
+    with (
+        _unless_it_spills()
+    ):  # LLVM shuffles some odd vectors, as of a rope on 20 columns, in scratch memory.
+        results = list(machine.run(text, *itertools.chain(*arguments)))
     assert len({launch.kernel for launch in machine.launches}) <= 1, text
     for case, own in zip(cases, arguments):
         count = case.text.rpartition(" : ")[2].count("tensor<")

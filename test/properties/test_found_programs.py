@@ -81,3 +81,41 @@ def test_statistics_take_open_sizes_from_the_weight(command, tmp_path):
     (tmp_path / "f.mlir").write_text(text)
     status, out, _ = command(norm_compile, tmp_path / "f.mlir", "--stats")
     assert status == 0 and out.splitlines()[2].split()[:2] == ["f_kernel", "255"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        function(
+            """%y = "norm.rmsnorm"(%x, %w) {eps = 1.0e-6 : f32} : (!r, tensor<768xbf16>) -> !r
+            %new = "norm.store"(%y, %cache, %slots) {axis = 1}
+              : (!r, tensor<?x?x?x96x8xbf16>, tensor<?x1xi64>) -> tensor<?x?x?x96x8xbf16>""",
+            {"new": "tensor<?x?x?x96x8xbf16>"},
+            x="?x?x768xbf16",
+            w="768xbf16",
+            cache="?x?x?x96x8xbf16",
+            slots="?x1xi64",
+        ),
+        function(
+            '%q, %s = "norm.quant"(%x) {group_size = 7} : (!r) -> (tensor<?x?xi8>, tensor<?x?xf32>)',
+            {"q": "tensor<?x?xi8>"},
+            x="?x?xf16",
+        ),
+        function(
+            """%e = math.erf %x : !r
+            %y = "norm.layernorm"(%e) {eps = 1.0e-6 : f32} : (!r) -> !r
+            %q, %s = "norm.quant"(%y, %smooth) {group_size = 5}
+              : (!r, !r) -> (tensor<40960xf8E4M3FNUZ>, tensor<8192xf8E4M3FN>)
+            %p, %t = "norm.quant"(%y) : (!r) -> (tensor<40960xf8E4M3FNUZ>, tensor<1xf32>)""",
+            {"y": "!r", "q": "tensor<40960xf8E4M3FNUZ>", "s": "tensor<8192xf8E4M3FN>", "t": "tensor<1xf32>"},
+            x="40960xbf16",
+            smooth="40960xbf16",
+        ),
+    ],
+    ids=["dynamic_cache", "unstored_scales", "busy_odd_groups"],
+)
+@pytest.mark.parametrize("target", ["gfx942", "gfx1200"])
+def test_stats_counts_a_kernel_that_does_not_spill(text, target, command, tmp_path):
+    (source := tmp_path / "f.mlir").write_text(text)
+    status, out, errors = command(norm_compile, source, "--target", target, "--stats")
+    assert (status, errors) == (0, "") and "f_kernel" in out and "nan" not in out
