@@ -3,6 +3,9 @@
 import pytest
 from harness import Machine, assert_within_tolerance, inputs_for, one_op
 
+from norm_mlir.dialect.context import parse
+from norm_mlir.lowering.pipeline.stages import build
+from norm_mlir.passes.schedule import ScheduleOptions
 from norm_mlir.passes.schedule.pins import Entry, Tuning
 from norm_mlir.tools import norm_compile
 
@@ -101,21 +104,23 @@ def test_statistics_take_open_sizes_from_the_weight(command, tmp_path):
             {"q": "tensor<?x?xi8>"},
             x="?x?xf16",
         ),
-        function(
-            """%e = math.erf %x : !r
-            %y = "norm.layernorm"(%e) {eps = 1.0e-6 : f32} : (!r) -> !r
-            %q, %s = "norm.quant"(%y, %smooth) {group_size = 5}
-              : (!r, !r) -> (tensor<40960xf8E4M3FNUZ>, tensor<8192xf8E4M3FN>)
-            %p, %t = "norm.quant"(%y) : (!r) -> (tensor<40960xf8E4M3FNUZ>, tensor<1xf32>)""",
-            {"y": "!r", "q": "tensor<40960xf8E4M3FNUZ>", "s": "tensor<8192xf8E4M3FN>", "t": "tensor<1xf32>"},
-            x="40960xbf16",
-            smooth="40960xbf16",
-        ),
     ],
-    ids=["dynamic_cache", "unstored_scales", "busy_odd_groups"],
+    ids=["dynamic_cache", "unstored_scales"],
 )
 @pytest.mark.parametrize("target", ["gfx942", "gfx1200"])
-def test_stats_counts_a_kernel_that_does_not_spill(text, target, command, tmp_path):
+def test_stats_chooses_sizes_that_the_kernel_takes(text, target, command, tmp_path):
     (source := tmp_path / "f.mlir").write_text(text)
     status, out, errors = command(norm_compile, source, "--target", target, "--stats")
     assert (status, errors) == (0, "") and "f_kernel" in out and "nan" not in out
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx1200"])
+def test_a_busy_kernel_with_odd_groups_does_not_spill(target):
+    codes, scales = "tensor<?xf8E4M3FNUZ>", "tensor<?xf8E4M3FN>"
+    body = f"""%e = math.erf %x : !r
+      %y = "norm.layernorm"(%e) {{eps = 1.0e-6 : f32}} : (!r) -> !r
+      %q, %s = "norm.quant"(%y, %smooth) {{group_size = 5}} : (!r, !r) -> ({codes}, {scales})
+      %p, %t = "norm.quant"(%y) {{scale_min = 1.0e-3 : f32}} : (!r) -> ({codes}, !s)"""
+    text = function(body, {"y": "!r", "q": codes, "s": scales, "t": "!s"}, x="?xbf16", smooth="?xbf16")
+    assembly = build(parse(text), ScheduleOptions(target, row_length=40960), "asm").products["asm"]
+    assert "global_store" in assembly and "scratch_" not in assembly.split(".amdhsa_kernel")[0]
