@@ -3,6 +3,7 @@
 import pytest
 from linear_cases import case
 
+from norm_mlir import NormError
 from norm_mlir.dialect.context import parse
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
@@ -26,3 +27,10 @@ def test_waves_registers_and_panel(name, rows, n, target, expected):
     (interface,) = build(parse(text), ScheduleOptions(target), "asm").interfaces
     schedule = interface.schedule
     assert (schedule.depth_waves, schedule.waves_per_eu, schedule.panel_steps) == expected
+
+
+def test_a_computed_x_needs_its_panel():
+    text, _ = case("gate_up", 1, 256, 16, dynamic=False)
+    scheduled = build(parse(text), ScheduleOptions("sm_90"), "scheduled").products["scheduled"]
+    with pytest.raises(NormError, match="panel_steps is 0, but the kernel has to compute its x"):
+        build(parse(scheduled.replace("panel_steps = 1", "panel_steps = 0")), ScheduleOptions("sm_90"), "asm")

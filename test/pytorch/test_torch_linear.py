@@ -277,7 +277,7 @@ def test_a_position_that_is_kept_does_not_move_with_its_counter(backend):
         for length in lengths:
             length += 1
         last.copy_(position)
-        return returned, *rows
+        return returned.unbind()[0], *rows
 
     lengths, last = [torch.tensor(3), torch.tensor(5)], torch.tensor([0])
     found, _ = launched(compiled(step, backend), lengths, last, torch.arange(8.0))
@@ -297,16 +297,18 @@ def test_an_outer_product_is_no_call_of_the_blas_library(part):
 
 def test_only_an_input_after_another_product_is_a_stable_weight(monkeypatch):
     def chain(x, w, u, b, g):
-        return F.linear(F.linear(F.linear(F.linear(x, w), u[:32]), w[:, :32] * 2), w)
+        y = F.linear(F.linear(F.linear(F.linear(F.linear(x, w), u[:32]), w[:, :32] * 2), w), written)
+        written.neg_()
+        return y
 
     texts, general = [], launch.launch_and_remember
     monkeypatch.setattr(launch, "repeat", lambda *_: None)
     monkeypatch.setattr(
         launch, "launch_and_remember", lambda *given: texts.append(given[1]) or general(*given)
     )
-    given = operands("", "cpu")
-    assert error(launched(compiled(chain), *given)[0], chain(*given)) < 8e-3
-    assert ["stable_weight" in text for text in texts] == [False, True, False, True]
+    given, written = operands("", "cpu"), randn(8, 64, dtype=BF16)
+    assert error(launched(compiled(chain), *given)[0], -chain(*given)) < 8e-3
+    assert ["stable_weight" in text for text in texts] == [False, True, False, True, False]
 
 
 @pytest.mark.parametrize(("rows", "is_padded"), [(3, False), (17, True)])

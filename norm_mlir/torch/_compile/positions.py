@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from norm_mlir.torch._compile.editing import Editor, erase_behind, is_same_size, is_view, value_of
-from norm_mlir.torch._compile.views import argument, first, op_name, reshaped, sizes_of
+from norm_mlir.torch._compile.editing import Editor, erase_behind, is_same_size, value_of
+from norm_mlir.torch._compile.views import argument, first, is_only_read, op_name, reshaped, sizes_of
 
 _aten = torch.ops.aten
 
@@ -54,14 +54,10 @@ def _is_arange_of_one(node: Any) -> bool:
     return bool(op_name(node) == "arange" and node.args == (1,))
 
 
-def _is_only_read(node: fx.Node) -> bool:
-    """Returns whether no view of `node` is returned or stored. By then the counter has moved on."""
-    return all(not user.is_impure() and (not is_view(user) or _is_only_read(user)) for user in node.users)
-
-
 def _read_in_place(total: fx.Node) -> None:
+    """A position that is returned or stored must be a copy, since by then its counter has moved on."""
     for counter, zero in (total.args, total.args[::-1]):
-        if _is_counter(counter) and _is_arange_of_one(zero) and not total.kwargs and _is_only_read(total):
+        if _is_counter(counter) and _is_arange_of_one(zero) and not total.kwargs and is_only_read(total):
             assert isinstance(counter, fx.Node)
             old, new = value_of(total), value_of(counter)
             if (old.dtype, old.device) == (new.dtype, new.device):

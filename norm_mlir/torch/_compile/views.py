@@ -1,5 +1,6 @@
 """Reads the views, copies, casts and constants of an ATen graph, for the rules that match tile ops."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -154,3 +155,9 @@ def shows_layout(node: fx.Node) -> bool:
         or (is_view(user) and shows_layout(user))
         for user in node.users
     )
+
+
+def is_only_read(node: fx.Node) -> bool:
+    """Returns whether neither `node` nor a view of it is returned, or given to an op that writes a tensor."""
+    views = [user for user in node.users if is_view(user) or user.target is operator.getitem]
+    return not any(user.is_impure() for user in node.users) and all(map(is_only_read, views))

@@ -12,7 +12,7 @@ from norm_mlir.dialect.context import parse, session
 from norm_mlir.dialect.rewriting import walk
 from norm_mlir.torch._compile.calls import Call
 from norm_mlir.torch._compile.editing import value_of
-from norm_mlir.torch._compile.views import first
+from norm_mlir.torch._compile.views import first, is_only_read, op_name
 from norm_mlir.torch._execution.description import one_line
 
 
@@ -20,7 +20,7 @@ def mark_stable_weights(graph: fx.Graph, products: Sequence[Call]) -> None:
     """A weight is stable if it is an input of the graph, and its product follows another on its device.
 
     That other kernel has waited for all that came before the graph, and has let no later one start until
-    then. A graph writes its inputs only at its end, so none of the kernels in between writes the weight.
+    then. So it is enough that the graph itself does not write the weight.
     """
     calls, behind = {call.node: call for call in products}, dict[fx.Node, set[torch.device]]()
     for node in graph.nodes:
@@ -28,19 +28,15 @@ def mark_stable_weights(graph: fx.Graph, products: Sequence[Call]) -> None:
         if call := calls.get(node):
             device = value_of(call.inputs[0]).device
             if device in behind[node]:
-                node.update_arg(0, _marked(call.text, tuple(map(_is_read_in_place, call.inputs))))
+                node.update_arg(0, _marked(call.text, tuple(map(_is_stable, call.inputs))))
             behind[node].add(device)
 
 
-def _is_read_in_place(node: fx.Node) -> bool:
-    """Returns whether `node` is an input of the graph, or a view of one that Inductor never copies."""
-    while node.target in (
-        torch.ops.aten.permute.default,
-        torch.ops.aten.t.default,
-        torch.ops.aten.slice.Tensor,
-    ):
+def _is_stable(node: fx.Node) -> bool:
+    """Returns whether `node` is an input that is only read, or a view of one that Inductor never copies."""
+    while op_name(node) in ("permute", "t", "slice"):
         node = first(node)
-    return node.op == "placeholder"
+    return node.op == "placeholder" and is_only_read(node)
 
 
 @functools.lru_cache(maxsize=1024)
