@@ -140,6 +140,8 @@ def _fixed_sizes(interface: Interface) -> dict[int, int]:
 def _zeros(interface: Interface, columns: int) -> list[Array]:
     """Returns the inputs and then the outputs of at least one workgroup. Untouched zeros take no memory."""
     per_block, fixed = interface.schedule.rows_per_block, _fixed_sizes(interface)
+    has_rows = math.prod(n or 1 for n in interface.inputs[interface.x].shape[:-1]) >= per_block
+    dynamic = 1 if has_rows and interface.summed is None else per_block
 
     def zeros(type_: Tensor) -> Array:
         if type_.layout == PARTIAL_SUMS and interface.summed is not None:
@@ -147,7 +149,7 @@ def _zeros(interface: Interface, columns: int) -> list[Array]:
             return np.moveaxis(np.zeros((per_block, *one_slice.shape), one_slice.dtype), 0, -1)
         *leading, last = type_.shape or (1,)
         axes = enumerate(leading, -len(leading) - 1)
-        shape = (*(fixed.get(a, per_block) if n is None else max(n, 1) for a, n in axes), last or columns)
+        shape = (*(fixed.get(a, dynamic) if n is None else max(n, 1) for a, n in axes), last or columns)
         return np.zeros(type_.stored_shape(shape[: len(type_.shape)]), type_.stored_element.dtype)
 
     def cache(type_: Tensor) -> Array:
