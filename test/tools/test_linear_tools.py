@@ -12,6 +12,7 @@ import norm_mlir
 from norm_mlir.dialect.context import parse
 from norm_mlir.lowering.pipeline.stages import build
 from norm_mlir.passes.schedule import ScheduleOptions
+from norm_mlir.passes.schedule.pins import Entry, Tuning
 from norm_mlir.tools import norm_bench, norm_compile, norm_gen, norm_run, norm_tune
 
 LAYER = Path(__file__).parents[1] / "inputs" / "linear.mlir"
@@ -58,11 +59,12 @@ def test_each_weight_is_read_once_by_wide_loads_and_nothing_spills(target, name,
     assert asked <= launch.counts.bytes_read <= asked + of_rows
 
 
-def test_nvidia_prefetches_before_it_waits_and_loads_after():
+@pytest.mark.parametrize("pins", [(), (("warm_steps", 2),)], ids=["default", "warm"])
+def test_nvidia_prefetches_before_it_waits_if_asked_and_loads_after(pins):
     text, _ = case("gate_up", 1, 1024, 16, dynamic=False)
-    ptx = build(parse(text), ScheduleOptions("sm_90"), "asm").products["asm"]
+    ptx = build(parse(text), ScheduleOptions("sm_90", tuning=Tuning.of([Entry(pins)])), "asm").products["asm"]
     early, late = ptx.split("griddepcontrol.wait")
-    assert "prefetch.global.L2" in early and not re.search(r"\b(ld|st)\.global", early)
+    assert ("prefetch.global.L2" in early) == bool(pins) and not re.search(r"\b(ld|st)\.global", early)
     assert "L1::no_allocate" in late and "mma.sync" in late
     assert re.search(r"\.extern \.shared \.align 16 \.b8 \w+\[\]", ptx)
 
