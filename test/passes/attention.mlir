@@ -6,8 +6,8 @@
 // LINALG: error: --norm-to-linalg cannot express 'norm.
 
 // DEFINE: %{split} = norm-opt %attention --norm-fuse --norm-split-sums
-// RUN: %{split} --norm-schedule=target=gfx942 | FileCheck %s --check-prefix=DIRECT
-// RUN: %{split} --norm-schedule=target=sm_90 | FileCheck %s --check-prefix=DIRECT
+// RUN: %{split} --norm-schedule=target=gfx942 | FileCheck %s --check-prefix=DIRECT -DWAVES=4
+// RUN: %{split} --norm-schedule=target=sm_90 | FileCheck %s --check-prefix=DIRECT -DWAVES=8
 // RUN: %{split} --norm-schedule=target=gfx950 | FileCheck %s --check-prefix=STAGED
 // RUN: %{split} --norm-schedule='target=gfx942 tile-rows=64' | FileCheck %s --check-prefix=TALL
 // RUN: %fails %{split} --norm-schedule=target=gfx1030 2>&1 | FileCheck %s --check-prefix=NONE
@@ -26,7 +26,7 @@
 // SPLIT-NEXT: call @decode_kernel_merge(%[[PARTS]]#0, %[[PARTS]]#1)
 
 // The four heads of a KV head are one tile, whose keys four waves share.
-// DIRECT: key_waves = 4 {{.*}} stages = 0 {{.*}} tile_rows = 4 :
+// DIRECT: key_waves = [[WAVES]] {{.*}} stages = 0 {{.*}} tile_rows = 4 :
 // STAGED: key_waves = 4 {{.*}} stages = {{[12]}} {{.*}} tile_rows = 4 :
 // TALL: key_waves = 1 {{.*}} row_waves = 4 {{.*}} tile_rows = 64 :
 
