@@ -24,6 +24,7 @@ ENVIRONMENT = {
     },
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # `record_launches` sees one process.
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "NORM_NUM_THREADS": "1",  # Each thread's share of a call would count as a launch.
 }
 
 
