@@ -94,7 +94,7 @@ def register() -> None:
 
 
 def _heuristics(inputs: Sequence[Any]) -> Heuristics:
-    """Returns those of the first GPU among the inputs that we have a target for, or else the CPU's."""
+    """Returns the heuristics of the first GPU among the inputs that is a target, or else the CPU's."""
     gpus = (each.device for each in inputs if isinstance(each, torch.Tensor) and each.is_cuda)
     targets = (target_for(device) for device in gpus if not refusal_of_gpu(device))
     return next(targets, find_target("cpu")).heuristics
@@ -126,9 +126,8 @@ def _options(
         if name not in _OPTIONS and name not in others:
             raise NormError(unknown("option", name, [*_OPTIONS, *others]))
     f32_statistics, explain, take = (chosen.pop(name, None) for name in _OPTIONS)
-    return Settings(
-        bool(f32_statistics), bool(explain), environment.take(take, TAKE_OPTION, default_take)
-    ), chosen
+    take = environment.take(take, TAKE_OPTION, default_take)
+    return Settings(bool(f32_statistics), bool(explain), take), chosen
 
 
 def _prepare(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> set[str | None]:

@@ -20,7 +20,7 @@ _FEW_ROWS = 16
 """The rows of one matrix instruction. A tile has this many if the number of rows is not known."""
 _SHORTEST_STEP = 64
 _LIGHT_SUMS = 4
-"""With more sums than this in its prologue, a kernel would spill under its vendor's budget of registers."""
+"""The most sums in a prologue that fit the vendor's budget of registers. More would spill."""
 _HALF, _WORD = 2, 4
 """The bytes of a factor, and of a sum."""
 

@@ -29,7 +29,7 @@ _GATHER_ELEMENTS = 24
 _F32_STEPS = 64
 """On the CPU, the most additions in a chain before a running sum moves to f64."""
 _WIDE = 32
-"""An odd group may need a longer vector than this for the widest accesses. A busy kernel then spills."""
+"""The longest vector that a busy kernel holds without spilling. Odd groups would ask for longer ones."""
 
 
 class RowLayout(NamedTuple):

@@ -88,7 +88,7 @@ class TileHeuristics:
     most_queries: int = 64
     """With more queries than this, attention is left to PyTorch."""
     most_chunk_heads: int = 1 << 30
-    """So is that of more than 16 queries, if the batch has more heads than this in all."""
+    """Attention with more than 16 queries is left to PyTorch if its batch has more heads than this."""
     workgroups_per_unit: int = 1
     registers: int = 0
     """The registers of a lane that may hold tiles."""

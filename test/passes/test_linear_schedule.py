@@ -1,4 +1,4 @@
-"""The default schedules of linear layers follow the number of workgroups, and keep a row's bits."""
+"""The default schedules of linear layers follow the number of workgroups and the prologue."""
 
 import pytest
 from linear_cases import case

@@ -213,9 +213,8 @@ def programs_may_share_a_launch(machine, pick):
         )
         text = str(module)
     arguments = [case.arrays(pick(_SEEDS)) for case in cases]
-    with (
-        _unless_it_spills()
-    ):  # LLVM shuffles some odd vectors, as of a rope on 20 columns, in scratch memory.
+    # LLVM shuffles some odd vectors, as of a rope on 20 columns, in scratch memory.
+    with _unless_it_spills():
         results = list(machine.run(text, *itertools.chain(*arguments)))
     assert len({launch.kernel for launch in machine.launches}) <= 1, text
     for case, own in zip(cases, arguments):

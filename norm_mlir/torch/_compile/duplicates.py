@@ -17,8 +17,9 @@ _PURE_PRIMITIVES = ("convert_element_type", "iota")
 
 def merge_duplicates(graph: fx.Graph, values: Iterable[fx.Node]) -> None:
     """Replaces each of `values` that the graph has computed before, and likewise what it is computed from."""
-    earliest = _earliest(graph)
-    pending, repeated = list(values), set[fx.Node]()
+    if not (pending := list(values)):
+        return
+    earliest, repeated = _earliest(graph), set[fx.Node]()
     while pending:
         if (node := pending.pop()) in earliest and node not in repeated:
             repeated.add(node)
@@ -38,7 +39,7 @@ def _earliest(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
             first = known.setdefault((node.target, arguments, repr(node.meta.get("custom"))), node)
             if first is not node and not shows_layout(node):
                 earliest[node] = first
-        elif node.op == "call_function" and node.is_impure(impure_random=False) and not _checks(node):
+        elif node.op == "call_function" and node.is_impure(impure_random=False) and not _is_assertion(node):
             known.clear()  # It may have changed a tensor.
     return earliest
 
@@ -53,5 +54,5 @@ def _is_pure(node: fx.Node) -> bool:
     return is_known and not (varies or node.is_impure() or node.meta.get("unbacked_bindings"))
 
 
-def _checks(node: fx.Node) -> bool:
+def _is_assertion(node: fx.Node) -> bool:
     return op_name(node).startswith("_assert")

@@ -34,7 +34,7 @@ def simplify_positions(graph: fx.Graph) -> None:
 
 
 def _multiply_directly(product: fx.Node) -> None:
-    """Spares the BLAS library an f32 product whose K is 1, by which older models make rope's angles."""
+    """Rewrites an f32 matrix product whose K is 1 as `mul`. Older models make rope's angles by one."""
     if value_of(product).dtype is torch.float32 and is_same_size(sizes_of(first(product))[-1], 1):
         editor = Editor(product)
         product.replace_all_uses_with(editor.like(editor.call(_aten.mul.Tensor, *product.args), product))
@@ -55,7 +55,10 @@ def _is_arange_of_one(node: Any) -> bool:
 
 
 def _read_in_place(total: fx.Node) -> None:
-    """A position that is returned or stored must be a copy, since by then its counter has moved on."""
+    """Replaces `arange(1) + counter` by a view of the counter.
+
+    A position that is returned or stored stays a copy, since by then its counter has moved on.
+    """
     for counter, zero in (total.args, total.args[::-1]):
         if _is_counter(counter) and _is_arange_of_one(zero) and not total.kwargs and is_only_read(total):
             assert isinstance(counter, fx.Node)

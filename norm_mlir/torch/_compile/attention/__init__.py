@@ -46,9 +46,8 @@ def replace_attention(
             if not node._erased and (form := find_form(node)):
                 if node in trains:
                     raise Left(TRAINS)
-                masks += [
-                    each.tensor for each in form.masks
-                ]  # Even if it is left, one copy serves all layers.
+                # Even if this attention is left to PyTorch, one copy of its mask serves all layers.
+                masks += [each.tensor for each in form.masks]
                 text, given = _replace(form, inserter)
                 report.add_kernel(signature(text).name, node, sorted(set(form.nodes)))
                 masks += [given["mask"]] if form.masks else []
@@ -98,7 +97,7 @@ def _replace(form: Form, inserter: Inserter) -> tuple[str, dict[str, fx.Node]]:
 
 
 def _require_few_queries(queries: Any, heads: Any, limits: TileHeuristics) -> None:
-    """`heads` are those of the whole batch."""
+    """Raises `Left` if PyTorch is faster at this many queries. `heads` are those of the whole batch."""
     if not guard_or_false(queries <= limits.most_queries):
         raise Left(f"it has more than {limits.most_queries} queries, for which PyTorch's kernels are faster")
     if typical(heads) > limits.most_chunk_heads and not guard_or_false(queries <= FEW_ROWS):

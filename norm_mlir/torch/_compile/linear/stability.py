@@ -17,10 +17,10 @@ from norm_mlir.torch._execution.description import one_line
 
 
 def mark_stable_weights(graph: fx.Graph, products: Sequence[Call]) -> None:
-    """A weight is stable if it is an input of the graph, and its product follows another on its device.
+    """Sets `stable_weight` where the weight is an input that the graph only reads.
 
-    That other kernel has waited for all that came before the graph, and has let no later one start until
-    then. So it is enough that the graph itself does not write the weight.
+    The product must also follow another on its device. That other kernel has waited for all that came before
+    the graph, and has let no later one start until then.
     """
     calls, behind = {call.node: call for call in products}, dict[fx.Node, set[torch.device]]()
     for node in graph.nodes:
@@ -40,10 +40,10 @@ def _is_stable(node: fx.Node) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _marked(text: str, is_input: tuple[bool, ...]) -> str:
+def _marked(text: str, is_stable: tuple[bool, ...]) -> str:
     with session():
         module = parse(text)
         for op in walk(module.operation, ops.Linear.OPERATION_NAME):
-            if is_input[ir.BlockArgument(op.operands[1]).arg_number]:
+            if is_stable[ir.BlockArgument(op.operands[1]).arg_number]:
                 op.attributes["stable_weight"] = ir.UnitAttr.get()
         return one_line(module.body.operations[0])
