@@ -39,14 +39,15 @@ class Combiner:
 
 _ADD = Combiner("add", "arith.addf", operator.add)
 MAXUI = Combiner("maxui", "arith.maxui", Value.maximum)
-_OR = Combiner("or", "arith.ori", operator.or_)
+COMBINERS = {each.name: each for each in (_ADD, MAXUI, Combiner("or", "arith.ori", operator.or_))}
+"""The operations that each back end can reduce a wave by."""
 
 FLOAT_MAXIMA = {"maxnumf": Value.maxnum, "maximumf": Value.maximum}
 
 
 def combiner_of(op: ir.OpView, attribute: str) -> Combiner:
     spelling = str(op.attributes[attribute]).rstrip(">")
-    for combiner in (_ADD, MAXUI, _OR):
+    for combiner in COMBINERS.values():
         if spelling.endswith((f"<{combiner.name}", f" {combiner.name}")):
             return combiner
     raise IRError.at(op, f"cannot reduce by {op.attributes[attribute]}; only by add, maxui and or")
@@ -187,7 +188,7 @@ def lower_reductions(kernel: ir.OpView, threads: int, wave: int, thread: Value) 
         with before(group[0]):
             totals = [in_thread(Value(op.vector), combiner) for op, combiner in zip(group, combiners)]
             totals = [
-                _in_wave(total, combiner, min(threads, wave)) for total, combiner in zip(totals, combiners)
+                in_wave(total, combiner, min(threads, wave)) for total, combiner in zip(totals, combiners)
             ]
             if threads > wave:
                 totals = _in_workgroup(kernel, totals, combiners, threads // wave, wave, thread)
@@ -214,9 +215,9 @@ def in_group(op: ir.OpView, magnitudes: Value, threads: int) -> Value:
     if kind not in (FLOAT_MAXIMA if magnitudes.is_float else [MAXUI.name]):
         raise IRError.at(op, f"cannot reduce groups by {op.attributes['kind']}")
     if not magnitudes.is_float:
-        return _in_wave(by_halves(magnitudes, Value.maximum), MAXUI, threads)
+        return in_wave(by_halves(magnitudes, Value.maximum), MAXUI, threads)
     largest = by_halves(magnitudes, FLOAT_MAXIMA[kind]).bitcast(integer(32))
-    return _in_wave(largest, MAXUI, threads).bitcast(magnitudes.element)
+    return in_wave(largest, MAXUI, threads).bitcast(magnitudes.element)
 
 
 def _groups(kernel: ir.OpView) -> list[list[ir.OpView]]:
@@ -225,7 +226,7 @@ def _groups(kernel: ir.OpView) -> list[list[ir.OpView]]:
     return [list(run) for name, run in runs if name == "vector.reduction"]
 
 
-def _in_wave(value: Value, combiner: Combiner, lanes: int) -> Value:
+def in_wave(value: Value, combiner: Combiner, lanes: int) -> Value:
     if lanes == 1:
         return value
     return Value(
@@ -251,7 +252,7 @@ def _in_workgroup(
         lanes = power_of_two(waves)
         slot = lane % lanes
         loaded = Value(memref.load(buffer, [select(slot < waves, slot, 0).ir]))
-        return _in_wave(select(slot < waves, loaded, 0), combiner, lanes)
+        return in_wave(select(slot < waves, loaded, 0), combiner, lanes)
 
     return list(map(gather, buffers, combiners))
 

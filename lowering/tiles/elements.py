@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 
 from norm_mlir.dialect.bindings import gpu, ir, vector
@@ -11,6 +10,7 @@ from norm_mlir.dialect.elementwise import scalar_of
 from norm_mlir.dialect.rewriting import before, name_of, producer
 from norm_mlir.dialect.values import Value, constant, element_of, from_elements, index
 from norm_mlir.lowering.rows.memory import STREAMS
+from norm_mlir.lowering.threads.reduce import COMBINERS, in_wave
 from norm_mlir.lowering.tiles.layouts import CASTS, FIRST, Layouts, Place, Term, is_tile, longest_run
 from norm_mlir.lowering.tiles.memory import PITCH, ROWS, STABLE
 from norm_mlir.lowering.tiles.tile import most, word
@@ -18,18 +18,21 @@ from norm_mlir.lowering.tiles.tile import most, word
 Places = tuple[Place, ...]
 """An index along each axis of a tile."""
 
-COMBINERS: dict[str, Callable[[Value, Value], Value]] = {
-    "add": operator.add,
+_COMBINE: dict[str, Callable[[Value, Value], Value]] = {
+    **{kind: combiner.combine for kind, combiner in COMBINERS.items()},
     "maxnumf": Value.maxnum,
     "maxsi": most,
-    "or": operator.or_,
 }
 
 
 def combiner_of(reduction: ir.OpView) -> Callable[[Value, Value], Value]:
-    if (kind := str(reduction.attributes["kind"]).rstrip(">").rpartition("<")[2]) not in COMBINERS:
-        raise IRError.at(reduction, f"cannot reduce a tile by {kind}; only by {', '.join(COMBINERS)}")
-    return COMBINERS[kind]
+    if (kind := _kind_of(reduction)) not in _COMBINE:
+        raise IRError.at(reduction, f"cannot reduce a tile by {kind}; only by {', '.join(_COMBINE)}")
+    return _COMBINE[kind]
+
+
+def _kind_of(reduction: ir.OpView) -> str:
+    return str(reduction.attributes["kind"]).rstrip(">").rpartition("<")[2]
 
 
 def scalars(value: Value) -> list[Value]:
@@ -162,6 +165,9 @@ class Elements:
             combine, (self.at(op.source, (kept, at) if axis else (at, kept)) for at in own)
         )
         for term in own[0].terms:
+            if term.lanes == self._lanes and _kind_of(op) in COMBINERS:  # Back ends use DPP or `redux` here.
+                total = in_wave(total, COMBINERS[_kind_of(op)], term.lanes)
+                continue
             for bit in range(term.lanes.bit_length() - 1):
                 total = combine(total, self.exchange(total, term.divisor << bit))
         return combine(total, self.at(op.acc, (kept,)))

@@ -76,7 +76,11 @@ class Memory:
         for row in range(starts.type.shape[0]):
             start = Value(vector.extract(starts.ir, [], [row, 0]))
             for column in range(0, width, line_bytes * 8 // self.element.width):
-                memref.prefetch(self.ref, [(start + column).ir], False, 2, True)
+                self.prefetch(start + column)
+
+    def prefetch(self, offset: Value) -> None:
+        """Brings the line at a scalar offset into the L2 cache."""
+        memref.prefetch(self.ref, [offset.ir], is_write=False, locality_hint=2, is_data_cache=True)
 
     def _describe(self, access: ir.OpView, width: int) -> None:
         alignment = math.gcd(self.alignment, width * self.element.width // 8)
@@ -141,6 +145,10 @@ class Workgroup:
         if shared_bytes:
             type_ = ir.MemRefType.get([shared_bytes], integer(8), memory_space=self._space)
             self._bytes = memref.alloca(type_, [], [], alignment=MAX_ACCESS)
+
+    def lane(self) -> Value:
+        """Returns the lane's number as a scalar, for prefetches, which take no tile."""
+        return narrow(Value(gpu.lane_id(upper_bound=self.lanes)))
 
     def buffer(self, start: int, count: int, element: ir.Type, pitch: int | None = None) -> Memory:
         """Returns `count` elements of the shared memory, from the byte `start` on."""

@@ -24,7 +24,7 @@ from norm_mlir.dialect.values import (
 )
 from norm_mlir.lowering.expand.logistic import APPROXIMATE
 
-Reduction = Literal["add", "maxnumf", "maxsi", "or"]
+Reduction = Literal["add", "maxnumf", "maxsi", "maxui", "or"]
 
 
 def word(number: int) -> Value:
@@ -74,7 +74,7 @@ def _with_axis(line: ir.Value, axis: int) -> Value:
 
 def reduce(kind: Reduction, tile: Value, axis: int) -> Value:
     """Reduces a tile along `axis`, whose size becomes 1."""
-    identity = {"add": -0.0, "maxnumf": -math.inf, "maxsi": -(1 << 31), "or": 0}[kind]
+    identity = {"add": -0.0, "maxnumf": -math.inf, "maxsi": -(1 << 31), "maxui": 0, "or": 0}[kind]
     start = constant(identity, ir.VectorType.get([tile.type.shape[1 - axis]], tile.element))
     combining = ir.Attribute.parse(f"#vector.kind<{kind}>")
     return _with_axis(vector.multi_reduction(combining, tile.ir, start.ir, [axis]), axis)

@@ -127,6 +127,15 @@ def test_nothing_is_touched_outside_the_tensors(machine, at_end):
     machine.check(text, *(fenced(each, at_end) for each in arguments))
 
 
+def test_a_wide_siblings_workgroups_stay_inside_a_narrow_ones_bias(machine):
+    def body(f):
+        x = f.x(64)
+        return [f.linear(x, width, bias=True) for width in (3, 70)]
+
+    text, arguments = Layer(2).build(body)
+    machine.check(text, *(fenced(each, True) for each in arguments))
+
+
 def test_the_result_may_overwrite_x_and_the_residual(machine):
     def body(f):
         return [f.add(f.linear(x := f.x(64), 64), x)]

@@ -1,6 +1,6 @@
 """Evaluates the row programs round a product on tiles."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 
 from norm_mlir.dialect import ops
@@ -55,11 +55,14 @@ class Evaluator:
                 wanted &= self._runs.columns.equals(0)
             self._tensors.memory(role).store_rows(self._starts(role), as_bytes(data), wanted)
 
-    def _value(self, value: ir.Value) -> Value:
-        needed = ancestors([value]) - self._known.keys()
+    def load(self, values: Container[ir.Value]) -> None:
+        """Loads the kernel's inputs that are among `values`, and keeps them for later."""
         for position, argument in enumerate(self._kernel.inputs):
-            if argument in needed:
+            if argument in values:
                 self._known[argument] = self._load(input_role(position))
+
+    def _value(self, value: ir.Value) -> Value:
+        self.load(needed := ancestors([value]) - self._known.keys())
         for op in body_of(self._kernel.function).operations:
             if op.results and op.result in needed:
                 self._known[op.result] = self._compute(op)

@@ -6,18 +6,18 @@ import math
 import operator
 from collections.abc import Sequence
 
-from norm_mlir.dialect.bindings import gpu, ir, memref
+from norm_mlir.dialect.bindings import ir
 from norm_mlir.dialect.diagnostics import IRError
-from norm_mlir.dialect.values import Value, constant, f32, fma, index, integer, select, when
+from norm_mlir.dialect.values import Value, constant, f32, fma, integer, select, when
 from norm_mlir.lowering.tiles.interface import LinearInterface
-from norm_mlir.lowering.tiles.linear.prologue import Prologue, run_width
+from norm_mlir.lowering.tiles.linear.epilogue import Epilogue
+from norm_mlir.lowering.tiles.linear.prologue import Prologue
 from norm_mlir.lowering.tiles.memory import EARLY, STABLE, Memory, Tensors, Workgroup
 from norm_mlir.lowering.tiles.tile import (
     as_factor,
     contract,
     full,
     least,
-    narrow,
     only_if,
     positions,
     repeat,
@@ -56,13 +56,16 @@ class _Emitter:
         first_row, self._tile = item % row_tiles * schedule.tile_rows, item // row_tiles
         self._count = least(rows - first_row, schedule.tile_rows)
         self._prologue = Prologue(kernel, schedule, tensors, group, (first_row, self._count))
-        widths = [tensors.size(input_role(side.weights[0]), 0) for side in program.epilogues]
+        self._widths = widths = [tensors.size(input_role(side.weights[0]), 0) for side in program.epilogues]
         tiles = (_tiles(width, schedule.tile_columns) for width in widths)
         self._bounds = list(itertools.accumulate(tiles, initial=word(0)))
         """The first tile of each epilogue, and the end of the last."""
         self._first = (self._tile - self._own(self._bounds[:-1])) * schedule.tile_columns
         self._width = self._own(widths)
         self._weights = [self._weight(slot) for slot in range(program.together)]
+        size = group.waves * schedule.tile_rows * schedule.tile_columns
+        self._sums = [group.buffer(slot * size * 4, size, f32()) for slot in range(program.together)]
+        """Each wave's part of the product with each weight."""
         self._whole = schedule.row_length // schedule.wave_depth * schedule.wave_depth
         """The part of K that whole steps cover."""
 
@@ -100,6 +103,10 @@ class _Emitter:
             is_stable = schedule.dependent_launch and self._program.has_stable_weights
             held = self._load(least(own, self._whole - schedule.wave_depth), EARLY, *[STABLE] * is_stable)
         prologue.reduce()
+        epilogues = [
+            Epilogue(self._kernel, number, schedule, group, prologue, self._sums, (self._first, width))
+            for number, width in enumerate(self._widths)
+        ]
         state = [full(0, schedule.wave_rows, schedule.tile_columns) for _ in self._weights] + held
 
         def one_panel(start: Value, state: list[Value]) -> list[Value]:
@@ -122,7 +129,7 @@ class _Emitter:
             state = one_panel(word(0), state)
         else:
             state = repeat(word(0), word(schedule.row_length), schedule.panel, state, one_panel)
-        self._finish(state[: len(self._weights)])
+        self._finish(state[: len(self._weights)], epilogues)
 
     def _warm(self, own: Value) -> None:
         """Prefetches the wave's first steps, a line to a lane, which is safe before a launch's wait."""
@@ -131,11 +138,10 @@ class _Emitter:
         lines = max(schedule.wave_depth // line, 1)
         steps = min(schedule.warm_steps, math.ceil(self._whole / schedule.stride))
         for step, first in itertools.product(range(steps), range(0, schedule.tile_columns * lines, lanes)):
-            number = narrow(Value(gpu.lane_id(upper_bound=lanes))) + first
+            number = self._group.lane() + first
             k = least(own + step * schedule.stride + number % lines * line, schedule.row_length - 1)
             for memory, stride in self._weights:
-                place = self._starts(stride, number // lines % schedule.tile_columns, k)
-                memref.prefetch(memory.ref, [place.ir], False, 2, True)
+                memory.prefetch(self._starts(stride, number // lines % schedule.tile_columns, k))
 
     def _rows(self, start: Value, k: Value, width: int) -> Value:
         """Loads the wave's rows of x at `k`, in the panel from `start`. Spare rows repeat others."""
@@ -165,44 +171,18 @@ class _Emitter:
         factors = (as_factor(tile, program.weight, program.factor).to(f32()) for tile in tiles)
         return [fma(rows, factor, total) for factor, total in zip(factors, sums)]
 
-    def _finish(self, sums: Sequence[Value]) -> None:
-        """Adds up the waves' sums in order, through the workgroup's memory, and runs the item's epilogue."""
+    def _finish(self, sums: Sequence[Value], epilogues: Sequence[Epilogue]) -> None:
+        """Leaves the wave's sums in the workgroup's memory, and runs the item's epilogue."""
         schedule, group = self._schedule, self._group
         size, rows = schedule.tile_rows * schedule.tile_columns, positions(schedule.wave_rows, 0)
-        buffers = [
-            group.buffer(slot * group.waves * size * 4, group.waves * size, f32())
-            for slot in range(len(sums))
-        ]
-        for buffer, total in zip(buffers, sums):
+        for buffer, total in zip(self._sums, sums):
             # Spare rows store what they repeat. Given a branch, LLVM would sink the last products into it.
             starts = wide(group.wave * size + rows % schedule.tile_rows * schedule.tile_columns)
             buffer.store_rows(starts, total, constant(-1, integer(1)))
         group.barrier()
-        for number, (first, end) in enumerate(itertools.pairwise(self._bounds)):
+        for epilogue, (first, end) in zip(epilogues, itertools.pairwise(self._bounds)):
             with when((self._tile >= first) & (self._tile < end)):
-                self._epilogue(number, dict(zip(self._kernel.groups[number], buffers)))
-
-    def _epilogue(self, number: int, buffers: dict[ir.OpView, Memory]) -> None:
-        schedule, group, side = self._schedule, self._group, self._program.epilogues[number]
-        length = self._program.inputs[side.weights[0]].shape[0]
-        width = run_width(length, 1) if length and group.lanes == 1 else 1
-        runs, size = schedule.tile_columns // width, schedule.tile_rows * schedule.tile_columns
-        count = self._count * runs
-
-        def step(first: Value, _: list[Value]) -> list[Value]:
-            wanted = first + positions(group.lanes, 0)
-            numbers = least(wanted, count - 1)
-            rows, columns = numbers // runs, self._first + numbers % runs * width
-
-            def product(op: ir.OpView) -> Value:
-                starts = (wide(numbers * width) + index(wave * size) for wave in range(group.waves))
-                return functools.reduce(operator.add, (buffers[op].load_rows(at, width) for at in starts))
-
-            evaluator = self._prologue.evaluator(rows, least(columns, self._width - width), width, product)
-            evaluator.store(dict.fromkeys(side.outputs, (wanted < count) & (columns < self._width)))
-            return []
-
-        repeat(group.wave * group.lanes, count, schedule.block, [], step)
+                epilogue.emit()
 
 
 def _tiles(size: Value, tile: int) -> Value:

@@ -17,14 +17,13 @@ from norm_mlir.lowering.tiles.tile import (
     as_factor,
     full,
     least,
-    most,
     positions,
     reduce,
     repeat,
     wide,
     word,
 )
-from norm_mlir.passes.linear_program import LinearKernel
+from norm_mlir.passes.linear_program import LinearKernel, ancestors
 from norm_mlir.passes.schedule.linear import shared_layout
 from norm_mlir.passes.schedule.linear_record import LinearSchedule
 
@@ -32,6 +31,17 @@ _RUN, _CPU_RUN = 8, 16
 """The most adjacent columns that a lane takes."""
 _TOGETHER = 4
 """The most runs that a lane loads before it uses the first."""
+_PRELOADED_BYTES = 64
+"""The most that a lane holds of the inputs while the reductions run."""
+
+
+class _PanelRuns(NamedTuple):
+    """The runs of x that a wave computes together."""
+
+    evaluator: Evaluator
+    offsets: Value
+    """Where each run lies in the panel."""
+    is_wanted: Value
 
 
 class _Reducer(NamedTuple):
@@ -45,7 +55,8 @@ def _bits(value: Value) -> Value:
     return value.bitcast(integer(32))
 
 
-_LARGEST = _Reducer("maxsi", most, lambda x: _bits(abs(x)))  # Magnitudes order as their bits, NaN on top.
+# Magnitudes order as their bits do, with NaN on top.
+_LARGEST = _Reducer("maxui", Value.maximum, lambda x: _bits(abs(x)))
 _REDUCERS = {
     "mean": _Reducer("add", operator.add, lambda x: x),
     "amax": _LARGEST,
@@ -72,12 +83,13 @@ class Prologue:
     ) -> None:
         """`rows` are the tile's first row, and its number of rows."""
         self._kernel, self._schedule, self._tensors, self._group = kernel, schedule, tensors, group
-        self._first, self._count = rows
+        self._first, self.rows = rows
         self._width = run_width(schedule.row_length, group.lanes)
         layout = shared_layout(kernel.program, schedule)
         self.pitch = layout.pitch
         self.panel = group.buffer(0, schedule.tile_rows * layout.pitch, kernel.program.factor.type)
         """Holds some columns of the tile's rows."""
+        self._preloaded: _PanelRuns | None = None
         self._partials = {
             op: group.buffer(
                 layout.statistics + number * schedule.tile_rows * schedule.waves * 4,
@@ -105,10 +117,29 @@ class Prologue:
 
     def reduce(self) -> None:
         """Leaves each wave's part of each reduction in the workgroup's memory."""
+        self._preload()
         for phase in self._kernel.phases():
             together = min(self._schedule.tile_rows, _TOGETHER if self._group.lanes > 1 else 1)
-            repeat(word(0), self._count, together, [], functools.partial(self._reduce_rows, phase, together))
+            repeat(word(0), self.rows, together, [], functools.partial(self._reduce_rows, phase, together))
             self._group.barrier()
+
+    def _preload(self) -> None:
+        """Loads the inputs of `stage`, such as a norm's weight, so that they arrive during the reductions."""
+        schedule, group, kernel = self._schedule, self._group, self._kernel
+        needed, height = ancestors([kernel.x]), self._panel_height
+        sizes = (Tensor.of(each).element.size for each in kernel.inputs if each in needed)
+        is_one_round = schedule.row_length * schedule.tile_rows <= group.waves * height * self._width
+        is_light = height // group.lanes * self._width * sum(sizes) <= _PRELOADED_BYTES
+        if (
+            kernel.reductions
+            and group.lanes > 1
+            and schedule.panel == schedule.row_length
+            and is_one_round
+            and is_light
+        ):
+            self._preloaded = self._panel_runs(word(0), group.wave * height)
+            self._preloaded.evaluator.load(needed)
+            group.barrier()  # Without it, ptxas sinks the loads behind the reductions again.
 
     def _reduce_rows(
         self, phase: list[ir.OpView], together: int, first: Value, _: list[Value]
@@ -117,7 +148,7 @@ class Prologue:
         group, width = self._group, self._width
         runs = self._schedule.row_length // width
         height = self._height(runs, 2)
-        rows = [least(first + offset, self._count - 1) for offset in range(together)]
+        rows = [least(first + offset, self.rows - 1) for offset in range(together)]
         reducers = [_REDUCERS[op.option("kind")] for op in phase]
 
         def step(start: Value, totals: list[Value]) -> list[Value]:
@@ -147,23 +178,31 @@ class Prologue:
             return _CPU_RUN // self._width
         return lanes * min(1 << (ceil_div(runs, self._schedule.block) - 1).bit_length(), deepest)
 
+    @property
+    def _panel_height(self) -> int:
+        runs = self._schedule.panel // self._width * self._schedule.tile_rows
+        return self._height(runs, _TOGETHER) if self._group.lanes > 1 else 1
+
+    def _panel_runs(self, start: Value, first: Value) -> _PanelRuns:
+        """Returns a wave's runs from the number `first` on, in the panel from the column `start`."""
+        width, runs = self._width, self._schedule.panel // self._width
+        wanted, count = first + positions(self._panel_height, 0), self.rows * runs
+        numbers = least(wanted, count - 1)
+        rows, places = numbers // runs, numbers % runs * width
+        # Past the end of the last panel, a run repeats the last one.
+        evaluator = self.evaluator(rows, least(start + places, self._schedule.row_length - width), width)
+        return _PanelRuns(evaluator, wide(rows) * index(self.pitch) + wide(places), wanted < count)
+
     def stage(self, start: Value, stores: Value) -> None:
         """Computes the panel from the column `start` on. If `stores` holds, it stores the outputs too."""
-        schedule, group, width, kernel = self._schedule, self._group, self._width, self._kernel
-        runs = schedule.panel // width
-        height, count = self._height(runs * schedule.tile_rows, _TOGETHER), self._count * runs
-        if group.lanes == 1:
-            height = 1
+        group, kernel, height = self._group, self._kernel, self._panel_height
 
         def step(first: Value, _: list[Value]) -> list[Value]:
-            numbers = least(first + positions(height, 0), count - 1)
-            rows, places = numbers // runs, numbers % runs * width
-            # Past the end of the last panel, a run repeats the last one.
-            columns = least(start + places, schedule.row_length - width)
-            evaluator, wanted = self.evaluator(rows, columns, width), first + positions(height, 0) < count
+            evaluator, offsets, wanted = self._preloaded or self._panel_runs(start, first)
             tile = as_factor(evaluator.whole(kernel.x), Tensor.of(kernel.x).element, kernel.program.factor)
-            self.panel.store_rows(wide(rows) * index(self.pitch) + wide(places), tile, wanted)
+            self.panel.store_rows(offsets, tile, wanted)
             evaluator.store(dict.fromkeys(kernel.program.prologue.outputs, wanted & stores))
             return []
 
+        count = self.rows * (self._schedule.panel // self._width)
         repeat(group.wave * height, count, group.waves * height, [], step)
