@@ -18,8 +18,8 @@ class Linear(TileOp, name="linear"):
     x is ... x K, the weight is N x K, the bias has N elements, and y is ... x N. Either factor may be int8 or
     fp8 codes. Their scales are ordinary products with a y of f32, which fuse into the same kernel.
 
-    `stable_weight` promises that no kernel that may still be running writes the weight, and that the weight
-    needs no copy. A dependent launch then starts to load it before it waits.
+    `stable_weight` promises that the weight needs no copy, and that it was last written before an earlier
+    product on the same stream that lacks this attribute. A dependent launch then loads it before it waits.
 
         %y = "norm.linear"(%x, %w) : (tensor<?x4096xbf16>, tensor<1024x4096xbf16>) -> tensor<?x1024xbf16>
     """

@@ -45,5 +45,5 @@ def schedule_merge(program: TileProgram, options: ScheduleOptions) -> MergeSched
     alignment, chunks = (
         (options.alignment, min(options.splits or MOST_TOGETHER, MOST_TOGETHER)) if target.is_gpu else (1, 1)
     )
-    width = merged_width(target.name, length)
-    return MergeSchedule(target.name, length, alignment, width, chunks, target.dependent_launch)
+    width, budget = merged_width(target.name, length), target.heuristics.tiles.merge_waves_per_eu
+    return MergeSchedule(target.name, length, alignment, width, chunks, target.dependent_launch, budget)

@@ -110,6 +110,7 @@ _TILES = TileHeuristics(
     most_chunk_heads=66,  # cuDNN gives a workgroup to each head, and wins once those fill half the chip.
     key_waves=8,  # At batch 1 this ran 4% faster than four waves up to 8k keys, and 5% slower at 32k.
     most_row_waves=4,  # Two workgroups of four waves ran up to 9% faster than one of eight.
+    merge_waves_per_eu=4,  # Without a budget, ptxas loads the splits in two rounds, which costs 0.4 us.
 )
 
 _LINEARS = LinearHeuristics(

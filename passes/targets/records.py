@@ -102,6 +102,8 @@ class TileHeuristics:
     key_waves: int = 4
     """How many waves share the keys of a few rows, if each takes only 16 and heads have up to 128 columns."""
     waves_per_eu: int = 0
+    merge_waves_per_eu: int = 0
+    """The register budget of the kernel that merges the splits."""
 
 
 @dataclass(frozen=True)

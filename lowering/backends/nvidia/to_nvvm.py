@@ -1,7 +1,7 @@
 """The --norm-to-nvvm pass, with NVIDIA's warp reductions, conversions and packing."""
 
 from norm_mlir.dialect.bindings import gpu, ir, llvm
-from norm_mlir.dialect.rewriting import before, body_of, name_of, pattern, symbol_of
+from norm_mlir.dialect.rewriting import pattern, symbol_of
 from norm_mlir.dialect.types import BF16, E4M3, F16, Element
 from norm_mlir.dialect.values import (
     Value,
@@ -13,6 +13,7 @@ from norm_mlir.dialect.values import (
     integer_attribute,
 )
 from norm_mlir.lowering.backends.nvidia.cache_hints import ROW_HINT, TILE_HINT, lower_cache_hints
+from norm_mlir.lowering.backends.nvidia.dependent_launch import wait_for_previous_kernel
 from norm_mlir.lowering.backends.to_llvm_dialect import convert_to_llvm, expand_arithmetic
 from norm_mlir.lowering.expand import packing
 from norm_mlir.lowering.expand.bf16 import HIGH_HALF, emulate_bf16
@@ -21,7 +22,6 @@ from norm_mlir.lowering.expand.logistic import lower_approximate, lower_logistic
 from norm_mlir.lowering.kernel_module import expect, functions_of
 from norm_mlir.lowering.kinds import schedule_of
 from norm_mlir.lowering.threads.reduce import Combiner, lower_wave_reductions, repeats
-from norm_mlir.lowering.tiles.memory import STABLE
 from norm_mlir.passes.base import Pass
 from norm_mlir.passes.schedule.record import TileSchedule
 
@@ -45,7 +45,7 @@ class ToNVVM(Pass):
                 if isinstance(schedule := schedule_of(kernel, self.name), TileSchedule):
                     tiled.add(symbol_of(kernel))
                 if schedule.dependent_launch:
-                    _wait_for_previous_kernel(kernel)
+                    wait_for_previous_kernel(kernel, schedule)
                 if blocks := schedule.blocks_per_unit:
                     kernel.attributes["nvvm.minctasm"] = integer_attribute(blocks, 32)
             lower_logistic(module, _EXP2, _RECIPROCAL)
@@ -61,33 +61,6 @@ class ToNVVM(Pass):
             )
             for kernel in functions_of(module):
                 lower_cache_hints(kernel, TILE_HINT if symbol_of(kernel) in tiled else ROW_HINT)
-
-
-def _wait_for_previous_kernel(kernel: ir.OpView) -> None:
-    """Makes the kernel wait for all earlier work before it touches memory, and then lets the next one start.
-
-    The previous kernel may have written any operand but a stable weight. Only loads of that come before the
-    wait, with index arithmetic and prefetches into the L2 cache, which stays coherent. The next kernel
-    starts only after the wait, so that it overlaps this one alone. Stable weights rely on that.
-    """
-    with before(next(op for op in body_of(kernel).operations if not _may_start_early(op))):
-        text = "griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;"
-        llvm.inline_asm(None, [], text, "~{memory}", has_side_effects=True)
-
-
-def _may_start_early(op: ir.OpView) -> bool:
-    views = (
-        "gpu.thread_id",
-        "gpu.block_id",
-        "gpu.lane_id",
-        "memref.prefetch",
-        "gpu.dynamic_shared_memory",
-        "memref.view",
-        "memref.reinterpret_cast",
-        "vector.to_elements",
-    )
-    is_fence = name_of(op) == "llvm.inline_asm" and not op.asm_string.value
-    return name_of(op).startswith("arith.") or name_of(op) in views or STABLE in op.attributes or is_fence
 
 
 def _low_bytes(words: Value) -> Value:

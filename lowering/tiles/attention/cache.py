@@ -1,12 +1,16 @@
 """Finds keys in K and V, whether those are paged or not."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from norm_mlir.dialect.values import Value, select
+from norm_mlir.dialect.sizes import ceil_div
+from norm_mlir.dialect.values import Value, select, when
 from norm_mlir.lowering.tiles.attention.rows import Item
-from norm_mlir.lowering.tiles.memory import EARLY, Tensors
+from norm_mlir.lowering.tiles.memory import EARLY, Tensors, Workgroup
 from norm_mlir.lowering.tiles.tile import least, positions, wide, word
+from norm_mlir.passes.schedule.attention_record import AttentionSchedule
+from norm_mlir.passes.targets import find_target
 
 
 class Cache:
@@ -76,3 +80,17 @@ class Cache:
         if self._page_size is None:
             return self._tensors.offset(role, self._item.sequence, self._first_key + key, self._item.kv_head)
         return self._tensors.offset(role, page[0], key % self._page_size, self._item.kv_head)
+
+
+def warm(
+    tensors: Tensors, item: Item, group: Workgroup, schedule: AttentionSchedule, begin: Value, stop: Value
+) -> None:
+    """Prefetches the first step of a dense cache's keys from `begin` to `stop`, a line to a thread."""
+    line = find_target(schedule.target).heuristics.line_bytes // tensors.types["k"].element.size
+    lines, thread = ceil_div(schedule.row_length, line), group.wave * group.lanes + group.lane()
+    count = least(stop - begin, schedule.step_keys) * lines
+    for role, first in itertools.product("kv", range(0, schedule.step_keys * lines, schedule.block)):
+        number = thread + first
+        with when(number < count):
+            row = tensors.offset(role, item.sequence, begin + number // lines, item.kv_head)
+            tensors.memory(role).prefetch(row + wide(number % lines * line))

@@ -10,7 +10,7 @@ from norm_mlir.dialect.types import F16, I1
 from norm_mlir.dialect.values import Value, constant, f32, fma, select, when
 from norm_mlir.lowering.rows.addresses import memory_element
 from norm_mlir.lowering.tiles.attention import partials
-from norm_mlir.lowering.tiles.attention.cache import Cache
+from norm_mlir.lowering.tiles.attention.cache import Cache, warm
 from norm_mlir.lowering.tiles.attention.feeds import Feed, Step
 from norm_mlir.lowering.tiles.attention.masking import Mask
 from norm_mlir.lowering.tiles.attention.partials import Columns, Partial
@@ -43,8 +43,10 @@ def emit_attention(
     _: ir.OpView, interface: AttentionInterface, tensors: Tensors, group: Workgroup, number: Value
 ) -> None:
     item = find_item(tensors, number, interface.schedule.tile_rows, group.lanes)
+    emitter = _Emitter(interface, tensors, group, item)
+    emitter.warm()
     with when(item.last_row >= item.first_row):
-        _Emitter(interface, tensors, group, item).emit()
+        emitter.emit()
 
 
 class _Emitter:
@@ -77,10 +79,20 @@ class _Emitter:
             is_own = first + positions(schedule.wave_columns, 1) >= wanted
         self._columns = Columns(first, is_own, wanted.equals(0))
 
+    def warm(self) -> None:
+        """Prefetches K and V while a dependent launch has yet to wait.
+
+        No mask or length may be read until then, so it takes the keys that it would in a full cache.
+        """
+        schedule, tensors, item = self._schedule, self._tensors, self._item
+        is_dense = not any(role in tensors for role in ("pages", "query_starts", "key_starts"))
+        if schedule.dependent_launch and is_dense and not schedule.stages:
+            warm(tensors, item, self._group, schedule, *self._split(*self._tile_band(tensors.size("k", 1))))
+
     def emit(self) -> None:
         schedule, tensors, item = self._schedule, self._tensors, self._item
         first_key, length = find_keys(tensors, item)
-        first, end = self._band(item.first_row, length)[0], self._band(item.last_row, length)[1]
+        first, end = self._tile_band(length)
         mask = Mask(tensors, item, self._group, self._layout, first, end) if "mask" in tensors else None
         if mask:
             first, end = mask.scan(has_band=bool(self._options.keys() & {"causal", "ahead", "window"}))
@@ -115,6 +127,9 @@ class _Emitter:
         if "causal" in options or "ahead" in options:
             end = most(least(position + (min(int(options.get("ahead", 0)), MAX_POSITIONS) + 1), length), 0)
         return first, end
+
+    def _tile_band(self, length: Value) -> tuple[Value, Value]:
+        return self._band(self._item.first_row, length)[0], self._band(self._item.last_row, length)[1]
 
     def _split(self, first: Value, end: Value) -> tuple[Value, Value]:
         """Returns the keys of this split, which starts at a multiple of the step."""

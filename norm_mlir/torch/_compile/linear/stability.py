@@ -19,8 +19,8 @@ from norm_mlir.torch._execution.description import one_line
 def mark_stable_weights(graph: fx.Graph, products: Sequence[Call]) -> None:
     """Sets `stable_weight` where the weight is an input that the graph only reads.
 
-    The product must also follow another on its device. That other kernel has waited for all that came before
-    the graph, and has let no later one start until then.
+    The product must also follow another on its device. The first of those is left unmarked, so it lets no
+    later kernel start until all that came before the graph has ended.
     """
     calls, behind = {call.node: call for call in products}, dict[fx.Node, set[torch.device]]()
     for node in graph.nodes:
