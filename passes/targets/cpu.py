@@ -26,7 +26,8 @@ def _warm_rows(row: RowFacts, threads: int, resident: bool) -> int:
 
 _HEURISTICS = Heuristics(
     TileHeuristics(compute_units=64, most_rows=4, fewest_split_keys=512, most_queries=16),
-    LinearHeuristics(most_rows=4, waves=1, wave_depth=256, panel_bytes=48 << 10),  # Prefetching lost.
+    # Prefetching the weight lost.
+    LinearHeuristics(most_rows=4, fewest_columns=0, waves=1, wave_depth=256, panel_bytes=48 << 10),
     max_block=1,
     max_vector=2048,  # One vector has to hold a whole group.
     max_warm_rows=17,

@@ -88,7 +88,7 @@ class TileHeuristics:
     most_queries: int = 64
     """With more queries than this, attention is left to PyTorch."""
     most_chunk_heads: int = 1 << 30
-    """Attention with more than 16 queries is left to PyTorch if its batch has more heads than this."""
+    """If the batch has more heads than this, only half as many queries are taken."""
     workgroups_per_unit: int = 1
     registers: int = 0
     """The registers of a lane that may hold tiles."""
@@ -114,6 +114,10 @@ class LinearHeuristics:
     """The most rows in a tile. A larger batch reads the weights once for each tile, mostly from the cache."""
     rows_taken: int = 16
     """With more rows than this, a linear layer is left to PyTorch."""
+    fewest_columns: int = 1024
+    """Products of one x with fewer columns in all have few workgroups, so a long K leaves them to PyTorch."""
+    long_row_bytes: int = 16 << 10
+    """K is long if a row of the weight has more bytes than this."""
     waves: int = 8
     wave_depth: int = 128
     few_workgroups: int = 0

@@ -155,7 +155,7 @@ def test_what_pytorch_does_better_is_left_with_a_reason(options, trains, reason,
 
 
 @pytest.mark.parametrize(
-    ("queries", "most_heads", "is_taken"), [(17, 8, True), (17, 7, False), (16, 7, True)]
+    ("queries", "most_heads", "is_taken"), [(33, 8, True), (33, 7, False), (32, 7, True)]
 )
 def test_a_chunk_of_queries_is_left_if_its_heads_fill_the_chip(queries, most_heads, is_taken, monkeypatch):
     limits = vars(find_target("cpu").heuristics.tiles)

@@ -174,6 +174,19 @@ def test_what_is_left_has_its_reason(function, reason, capsys, monkeypatch):
     assert re.search(f"linear not raised: .*{reason}", capsys.readouterr().err)
 
 
+@pytest.mark.parametrize(
+    ("length", "widths", "is_taken"),
+    [(8192, [16], True), (8200, [63], False), (8200, [64], True), (8200, [48, 16], True)],
+)
+def test_a_long_product_is_left_if_it_and_its_siblings_have_few_columns(
+    length, widths, is_taken, monkeypatch
+):
+    monkeypatch.setitem(vars(find_target("cpu").heuristics.linears), "fewest_columns", 64)
+    x, *weights = (torch.randn(*rows, length, dtype=BF16) for rows in ([1, 1], *zip(widths)))
+    _, launches = launched(compiled(lambda x, *weights: [F.linear(x, each) for each in weights]), x, *weights)
+    assert len(launches) == is_taken
+
+
 def test_a_layer_that_trains_stays_with_pytorch():
     layer, x = torch.nn.Linear(32, 32, dtype=BF16), randn(2, 32, dtype=BF16)
     with norm_mlir.record_launches() as launches:

@@ -12,7 +12,6 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from norm_mlir.dialect.errors import NormError
-from norm_mlir.passes.schedule.attention import FEW_ROWS
 from norm_mlir.passes.targets.records import TileHeuristics
 from norm_mlir.torch._api.attention import attention_types
 from norm_mlir.torch._compile.attention.forms import Form, find_form
@@ -100,8 +99,9 @@ def _require_few_queries(queries: Any, heads: Any, limits: TileHeuristics) -> No
     """Raises `Left` if PyTorch is faster at this many queries. `heads` are those of the whole batch."""
     if not guard_or_false(queries <= limits.most_queries):
         raise Left(f"it has more than {limits.most_queries} queries, for which PyTorch's kernels are faster")
-    if typical(heads) > limits.most_chunk_heads and not guard_or_false(queries <= FEW_ROWS):
-        many = f"more than {FEW_ROWS} queries on each of more than {limits.most_chunk_heads} heads"
+    fewer = limits.most_queries // 2
+    if typical(heads) > limits.most_chunk_heads and not guard_or_false(queries <= fewer):
+        many = f"more than {fewer} queries on each of more than {limits.most_chunk_heads} heads"
         raise Left(f"it has {many}, for which PyTorch's kernels are faster")
 
 

@@ -7,6 +7,7 @@ ops too, `recutting` lets --norm-fuse decide which of all those share a launch.
 import contextlib
 import math
 import operator
+from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from norm_mlir.dialect import ops
 from norm_mlir.dialect.errors import NormError
 from norm_mlir.dialect.types import F32, Tensor
+from norm_mlir.passes.targets.records import LinearHeuristics
 from norm_mlir.torch._compile.buildable import reason_of
 from norm_mlir.torch._compile.calls import Call
 from norm_mlir.torch._compile.duplicates import merge_duplicates
@@ -26,12 +28,21 @@ from norm_mlir.torch._compile.editing import (
     erase_unused,
     is_same_size,
     shape_of,
+    typical,
     value_of,
 )
 from norm_mlir.torch._compile.linear.forms import ADD, Product, find_product, readers
 from norm_mlir.torch._compile.report import GraphReport
 from norm_mlir.torch._compile.tile_calls import TRAINS, Inserter
-from norm_mlir.torch._compile.views import Left, argument, op_name, reshaped, shows_layout, sizes_of
+from norm_mlir.torch._compile.views import (
+    Left,
+    argument,
+    op_name,
+    reshaped,
+    same_order,
+    shows_layout,
+    sizes_of,
+)
 from norm_mlir.torch._execution.arrays import ELEMENT_OF
 from norm_mlir.torch._execution.description import Op, describe
 
@@ -44,11 +55,19 @@ def replace_linears(
     """Returns the calls that it has added. `trains` holds the nodes that need a gradient."""
     calls = []
     merge_duplicates(graph, _codes(graph, trains))
+    # Products of one x share a launch, so their columns count together.
+    products, columns = list(_products(graph, trains)), Counter[fx.Node]()
+    for each in products:
+        columns[_rows_of(each)] += typical(value_of(each.node).shape[-1])
+    shared = {each.node: columns[_rows_of(each)] for each in products}
     for node in list(graph.nodes):
         try:
             if not node._erased and (product := find_product(node)):
                 if node in trains:
                     raise Left(TRAINS)
+                _require_our_shape(
+                    product, shared.get(node, 0), inserter.limits(value_of(node).device).linears
+                )
                 calls += _replace(product, inserter)
         except Left as reason:
             report.add_left(node, f"linear not raised: {TRAINS if node in trains else reason}", warns=False)
@@ -57,21 +76,39 @@ def replace_linears(
     return calls
 
 
-def _codes(graph: fx.Graph, trains: Container[fx.Node]) -> Iterator[fx.Node]:
-    """Yields the quantised rows of each product, and the scales that it is given with them."""
+def _products(graph: fx.Graph, trains: Container[fx.Node]) -> Iterator[Product]:
     for node in graph.nodes:
         with contextlib.suppress(Left):
-            if node not in trains and (found := find_product(node)) and value_of(found.x).element_size() == 1:
-                yield from (found.x, *(term for _, term in found.terms))
+            if node not in trains and (found := find_product(node)):
+                yield found
+
+
+def _codes(graph: fx.Graph, trains: Container[fx.Node]) -> Iterator[fx.Node]:
+    """Yields the quantised rows of each product, and the scales that it is given with them."""
+    for product in _products(graph, trains):
+        if value_of(product.x).element_size() == 1:
+            yield from (product.x, *(term for _, term in product.terms))
+
+
+def _rows_of(product: Product) -> fx.Node:
+    *_, source = same_order(product.x)
+    return source
+
+
+def _require_our_shape(product: Product, columns: int, limits: LinearHeuristics) -> None:
+    """Raises `Left` if the BLAS library is faster. `columns` are those of all the products of this x."""
+    result, x = value_of(product.node), value_of(product.x)
+    if not guard_or_false(math.prod(result.shape[:-1]) <= limits.rows_taken):
+        raise Left(f"it has more than {limits.rows_taken} rows, for which the BLAS library is faster")
+    if not all(guard_or_false(each.numel() > 0) for each in (result, x)):
+        raise Left("it is empty")
+    row_bytes = typical(x.shape[-1]) * value_of(product.weight).element_size()
+    if columns < limits.fewest_columns and row_bytes > limits.long_row_bytes:
+        raise Left(f"it has a long K and only {columns} columns, and the BLAS library splits K over the chip")
 
 
 def _replace(product: Product, inserter: Inserter) -> list[Call]:
     node, old = product.node, value_of(product.node)
-    most, rows = inserter.limits(old.device).linears.rows_taken, math.prod(old.shape[:-1])
-    if not guard_or_false(rows <= most):
-        raise Left(f"it has more than {most} rows, for which the BLAS library is faster")
-    if not all(guard_or_false(size > 0) for size in (old.numel(), value_of(product.x).numel())):
-        raise Left("it is empty")
     editor = Editor(node)
     halves = _halves(node) if inserter.recuts else {}
     parts = halves or {node: None}
