@@ -88,6 +88,9 @@ def choose_linear(
         depth //= 2
     steps = max(length // pins.get("wave_depth", depth), 1)
     waves = min(1 << steps.bit_length() - 1, limits.waves * (2 if workgroups <= limits.few_workgroups else 1))
+    is_one_step = waves * depth == length and not pins.keys() & {"wave_depth", "depth_waves"}
+    if is_one_step and program.weight.size == _HALF and _shares_unit(program, target, waves, workgroups):
+        waves, depth = waves // 2, depth * 2  # Two workgroups then fit a compute unit at up to four rows.
     schedule = LinearSchedule(
         target.name,
         length,
@@ -117,9 +120,16 @@ def choose_linear(
 
 
 def _waves_per_eu(program: LinearProgram, target: Target, rows: int, waves: int, workgroups: int) -> int:
-    limits, tiles, sums = target.heuristics.linears, target.heuristics.tiles, program.reductions * rows
-    if not limits.waves_per_eu or sums > _LIGHT_SUMS:
-        return tiles.waves_per_eu
-    # Two large workgroups must fit a compute unit, or the second's prologue would leave the memory idle.
-    shares_unit = waves > limits.waves and workgroups > tiles.compute_units and sums == program.together == 1
-    return limits.waves_per_eu * (2 if shares_unit else 1)
+    limits = target.heuristics.linears
+    if not limits.waves_per_eu or program.reductions * rows > _LIGHT_SUMS:
+        return target.heuristics.tiles.waves_per_eu
+    return limits.waves_per_eu * (2 if rows == 1 and _shares_unit(program, target, waves, workgroups) else 1)
+
+
+def _shares_unit(program: LinearProgram, target: Target, waves: int, workgroups: int) -> bool:
+    """Returns whether two large workgroups should fit a compute unit, and have few enough sums to do so.
+
+    Otherwise the second one's prologue would leave the memory idle.
+    """
+    limits, units = target.heuristics.linears, target.heuristics.tiles.compute_units
+    return waves > limits.waves and workgroups > units and program.reductions == program.together == 1

@@ -10,23 +10,30 @@ from norm_mlir.passes.schedule import ScheduleOptions
 
 
 @pytest.mark.parametrize(
-    ("name", "rows", "n", "target", "expected"),
+    ("name", "rows", "k", "n", "target", "expected"),
     [
-        ("plain", 1, 4096, "sm_90", (16, 4, 0)),
-        ("plain", 16, 4096, "sm_90", (16, 4, 0)),
-        ("plain", 1, 4240, "sm_90", (8, 4, 0)),
-        ("plain", 1, 4096, "gfx942", (8, 2, 2)),
-        ("qkv", 1, 1536, "sm_90", (16, 8, 1)),
-        ("qkv", 1, 512, "sm_90", (16, 4, 1)),
-        ("qkv", 2, 1536, "sm_90", (16, 4, 1)),
-        ("qkv", 8, 256, "sm_90", (16, 0, 1)),
+        ("plain", 1, 2048, 4096, "sm_90", (16, 128, 4, 0)),
+        ("plain", 16, 2048, 4096, "sm_90", (16, 128, 4, 0)),
+        ("plain", 1, 2048, 4240, "sm_90", (8, 128, 4, 0)),
+        ("plain", 1, 2048, 4096, "gfx942", (8, 128, 2, 2)),
+        ("qkv", 1, 2048, 1536, "sm_90", (8, 256, 4, 1)),
+        ("qkv", 2, 2048, 1536, "sm_90", (8, 256, 4, 1)),
+        ("qkv", 1, 3072, 1536, "sm_90", (16, 128, 8, 2)),
+        ("qkv", 2, 3072, 1536, "sm_90", (16, 128, 4, 2)),
+        ("qkv", 1, 2048, 512, "sm_90", (16, 128, 4, 1)),
+        ("qkv", 8, 2048, 256, "sm_90", (16, 128, 0, 1)),
     ],
 )
-def test_waves_registers_and_panel(name, rows, n, target, expected):
-    text, _ = case(name, rows, 2048, n, dynamic=False)
+def test_waves_depth_registers_and_panel(name, rows, k, n, target, expected):
+    text, _ = case(name, rows, k, n, dynamic=False)
     (interface,) = build(parse(text), ScheduleOptions(target), "asm").interfaces
     schedule = interface.schedule
-    assert (schedule.depth_waves, schedule.waves_per_eu, schedule.panel_steps) == expected
+    assert (
+        schedule.depth_waves,
+        schedule.wave_depth,
+        schedule.waves_per_eu,
+        schedule.panel_steps,
+    ) == expected
 
 
 def test_a_computed_x_needs_its_panel():
