@@ -31,8 +31,8 @@ _RUN, _CPU_RUN = 8, 16
 """The most adjacent columns that a lane takes."""
 _TOGETHER = 4
 """The most runs that a lane loads before it uses the first."""
-_PRELOADED_BYTES = 256
-"""The most that a lane holds of the inputs during the reductions, summed over a SIMD's four or more waves."""
+_PRELOADED_BYTES = 64
+"""The most that a lane holds of the inputs while the reductions run."""
 
 
 class _PanelRuns(NamedTuple):
@@ -129,9 +129,7 @@ class Prologue:
         needed, height = ancestors([kernel.x]), self._panel_height
         sizes = (Tensor.of(each).element.size for each in kernel.inputs if each in needed)
         is_one_round = schedule.row_length * schedule.tile_rows <= group.waves * height * self._width
-        is_light = height // group.lanes * self._width * sum(sizes) <= _PRELOADED_BYTES // max(
-            schedule.waves_per_eu, 4
-        )
+        is_light = height // group.lanes * self._width * sum(sizes) <= _PRELOADED_BYTES
         if (
             kernel.reductions
             and group.lanes > 1
