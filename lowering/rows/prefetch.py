@@ -12,7 +12,7 @@ from norm_mlir.lowering.rows.addresses import Addresses
 from norm_mlir.passes.row_program import RowProgram
 from norm_mlir.passes.targets import Target, find_target
 
-_INTO_L2 = 2
+INTO_L2 = 2
 """The locality hint. The L1 is for the row that is being read again."""
 _SMALL_BATCH = 128
 """The batch size below which a GPU starts all rows at once, so that prefetching would only delay them."""
@@ -25,7 +25,7 @@ def line_of(view: ir.Value, target: Target) -> int:
 
 def _ask(view: ir.Value, column: Value) -> list[Value]:
     """Emits a prefetch, which stands for adjacent lines: one for each of the row's threads."""
-    memref.prefetch(view, [column.ir], is_write=False, locality_hint=_INTO_L2, is_data_cache=True)
+    memref.prefetch(view, [column.ir], is_write=False, locality_hint=INTO_L2, is_data_cache=True)
     return []
 
 

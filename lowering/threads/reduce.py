@@ -45,6 +45,11 @@ COMBINERS = {each.name: each for each in (_ADD, MAXUI, Combiner("or", "arith.ori
 FLOAT_MAXIMA = {"maxnumf": Value.maxnum, "maximumf": Value.maximum}
 
 
+def combining_kind(reduction: ir.OpView) -> str:
+    """Returns the name of the operation that a vector reduction combines by, such as `add`."""
+    return str(reduction.attributes["kind"]).rstrip(">").rpartition("<")[2]
+
+
 def combiner_of(op: ir.OpView, attribute: str) -> Combiner:
     spelling = str(op.attributes[attribute]).rstrip(">")
     for combiner in COMBINERS.values():
@@ -211,7 +216,7 @@ def _barrier() -> None:
 
 def in_group(op: ir.OpView, magnitudes: Value, threads: int) -> Value:
     """Returns a group's largest magnitude, given this thread's. Lanes compare them as integers."""
-    kind = str(op.attributes["kind"]).rstrip(">").rpartition("<")[2]
+    kind = combining_kind(op)
     if kind not in (FLOAT_MAXIMA if magnitudes.is_float else [MAXUI.name]):
         raise IRError.at(op, f"cannot reduce groups by {op.attributes['kind']}")
     if not magnitudes.is_float:
@@ -227,6 +232,7 @@ def _groups(kernel: ir.OpView) -> list[list[ir.OpView]]:
 
 
 def in_wave(value: Value, combiner: Combiner, lanes: int) -> Value:
+    """Reduces `value` across each cluster of this many adjacent lanes."""
     if lanes == 1:
         return value
     return Value(

@@ -10,7 +10,7 @@ from norm_mlir.dialect.elementwise import scalar_of
 from norm_mlir.dialect.rewriting import before, name_of, producer
 from norm_mlir.dialect.values import Value, constant, element_of, from_elements, index
 from norm_mlir.lowering.rows.memory import STREAMS
-from norm_mlir.lowering.threads.reduce import COMBINERS, in_wave
+from norm_mlir.lowering.threads.reduce import COMBINERS, combining_kind, in_wave
 from norm_mlir.lowering.tiles.layouts import CASTS, FIRST, Layouts, Place, Term, is_tile, longest_run
 from norm_mlir.lowering.tiles.memory import PITCH, ROWS, STABLE
 from norm_mlir.lowering.tiles.tile import most, word
@@ -26,13 +26,9 @@ _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
 
 
 def combiner_of(reduction: ir.OpView) -> Callable[[Value, Value], Value]:
-    if (kind := _kind_of(reduction)) not in _COMBINE:
+    if (kind := combining_kind(reduction)) not in _COMBINE:
         raise IRError.at(reduction, f"cannot reduce a tile by {kind}; only by {', '.join(_COMBINE)}")
     return _COMBINE[kind]
-
-
-def _kind_of(reduction: ir.OpView) -> str:
-    return str(reduction.attributes["kind"]).rstrip(">").rpartition("<")[2]
 
 
 def scalars(value: Value) -> list[Value]:
@@ -165,8 +161,8 @@ class Elements:
             combine, (self.at(op.source, (kept, at) if axis else (at, kept)) for at in own)
         )
         for term in own[0].terms:
-            if term.lanes == self._lanes and _kind_of(op) in COMBINERS:  # Back ends use DPP or `redux` here.
-                total = in_wave(total, COMBINERS[_kind_of(op)], term.lanes)
+            if term.lanes == self._lanes and (combiner := COMBINERS.get(combining_kind(op))):
+                total = in_wave(total, combiner, term.lanes)  # Back ends use DPP or `redux` for this.
                 continue
             for bit in range(term.lanes.bit_length() - 1):
                 total = combine(total, self.exchange(total, term.divisor << bit))

@@ -8,6 +8,7 @@ from norm_mlir.dialect.bindings import arith, gpu, ir, memref, ub, vector
 from norm_mlir.dialect.values import Value, constant, index, integer, integer_attribute
 from norm_mlir.lowering.abi import Argument
 from norm_mlir.lowering.rows.memory import STREAMS
+from norm_mlir.lowering.rows.prefetch import INTO_L2
 from norm_mlir.lowering.threads.reduce import address_space
 from norm_mlir.lowering.tiles.interface import TileInterface
 from norm_mlir.lowering.tiles.tile import least, most, narrow, steps, wide, word
@@ -80,7 +81,7 @@ class Memory:
 
     def prefetch(self, offset: Value) -> None:
         """Brings the line at a scalar offset into the L2 cache."""
-        memref.prefetch(self.ref, [offset.ir], is_write=False, locality_hint=2, is_data_cache=True)
+        memref.prefetch(self.ref, [offset.ir], is_write=False, locality_hint=INTO_L2, is_data_cache=True)
 
     def _describe(self, access: ir.OpView, width: int) -> None:
         alignment = math.gcd(self.alignment, width * self.element.width // 8)

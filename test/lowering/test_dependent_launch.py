@@ -27,10 +27,10 @@ def products(text, target, tuning=""):
     return build(parse(text), ScheduleOptions(target, tuning=tuning), "asm", keep=["manifest"]).products
 
 
-def before_the_wait(text, target="sm_90"):
+def before_the_wait(text):
     """Returns each kernel's accesses to memory before its wait, and its signal if that comes first too."""
     kernels = [
-        code.split("griddepcontrol.wait") for code in products(text, target)["asm"].split(".entry")[1:]
+        code.split("griddepcontrol.wait") for code in products(text, "sm_90")["asm"].split(".entry")[1:]
     ]
     assert all(
         "ld.global" in after and "launch_dependents" in before + after for before, after, *_ in kernels

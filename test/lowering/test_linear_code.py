@@ -1,4 +1,4 @@
-"""The code round a product is short on latency: it loads its inputs ahead, and reduces in registers."""
+"""A product's prologue and epilogue load their inputs early, and reduce a wave by DPP or `redux`."""
 
 import re
 

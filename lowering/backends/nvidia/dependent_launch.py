@@ -24,11 +24,14 @@ _HARMLESS = (
 
 
 def wait_for_previous_kernel(kernel: ir.OpView, schedule: KernelSchedule) -> None:
-    """Makes the kernel wait for all earlier work before it touches any memory but a stable weight."""
+    """Makes the kernel wait for all earlier work before it touches any memory but a stable weight.
+
+    It also adds the signal that lets the next kernel start.
+    """
     ops = list(body_of(kernel).operations)
     first = next(op for op in ops if not _may_precede_wait(op))
-    signals = [(first, _WAIT), (ops[0] if _starts_next_at_once(kernel, schedule) else first, _START_NEXT)]
-    for op, text in signals:
+    signalled_at = ops[0] if _starts_next_at_once(kernel, schedule) else first
+    for op, text in ((first, _WAIT), (signalled_at, _START_NEXT)):
         with before(op):
             llvm.inline_asm(None, [], text, "~{memory}", has_side_effects=True)
 

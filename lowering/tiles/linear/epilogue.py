@@ -15,7 +15,10 @@ from norm_mlir.passes.schedule.linear_record import LinearSchedule
 
 
 class Epilogue:
-    """One of a kernel's epilogues. It is made before the loop along K, so that its inputs load meanwhile."""
+    """Emits one of a kernel's epilogues.
+
+    Construct it before the loop along K. If a thread has one element at most, that loads its inputs early.
+    """
 
     def __init__(
         self,
@@ -33,11 +36,9 @@ class Epilogue:
         self._first, self._end = columns
         length = kernel.program.inputs[self._side.weights[0]].shape[0]
         self._width = run_width(length, 1) if length and group.lanes == 1 else 1
-        self._runs, self._size = (
-            schedule.tile_columns // self._width,
-            schedule.tile_rows * schedule.tile_columns,
-        )
-        self._count = prologue.rows * self._runs
+        self._runs = schedule.tile_columns // self._width
+        self._size = schedule.tile_rows * schedule.tile_columns
+        self._count = prologue.row_count * self._runs
         self._preloaded: tuple[Evaluator, Value] | None = None
         if group.lanes > 1 and self._size <= schedule.block:
             self._preloaded = self._runs_from(group.wave * group.lanes)

@@ -83,7 +83,7 @@ class Prologue:
     ) -> None:
         """`rows` are the tile's first row, and its number of rows."""
         self._kernel, self._schedule, self._tensors, self._group = kernel, schedule, tensors, group
-        self._first, self.rows = rows
+        self._first, self.row_count = rows
         self._width = run_width(schedule.row_length, group.lanes)
         layout = shared_layout(kernel.program, schedule)
         self.pitch = layout.pitch
@@ -120,7 +120,9 @@ class Prologue:
         self._preload()
         for phase in self._kernel.phases():
             together = min(self._schedule.tile_rows, _TOGETHER if self._group.lanes > 1 else 1)
-            repeat(word(0), self.rows, together, [], functools.partial(self._reduce_rows, phase, together))
+            repeat(
+                word(0), self.row_count, together, [], functools.partial(self._reduce_rows, phase, together)
+            )
             self._group.barrier()
 
     def _preload(self) -> None:
@@ -148,7 +150,7 @@ class Prologue:
         group, width = self._group, self._width
         runs = self._schedule.row_length // width
         height = self._height(runs, 2)
-        rows = [least(first + offset, self.rows - 1) for offset in range(together)]
+        rows = [least(first + offset, self.row_count - 1) for offset in range(together)]
         reducers = [_REDUCERS[op.option("kind")] for op in phase]
 
         def step(start: Value, totals: list[Value]) -> list[Value]:
@@ -186,7 +188,7 @@ class Prologue:
     def _panel_runs(self, start: Value, first: Value) -> _PanelRuns:
         """Returns a wave's runs from the number `first` on, in the panel from the column `start`."""
         width, runs = self._width, self._schedule.panel // self._width
-        wanted, count = first + positions(self._panel_height, 0), self.rows * runs
+        wanted, count = first + positions(self._panel_height, 0), self.row_count * runs
         numbers = least(wanted, count - 1)
         rows, places = numbers // runs, numbers % runs * width
         # Past the end of the last panel, a run repeats the last one.
@@ -204,5 +206,5 @@ class Prologue:
             evaluator.store(dict.fromkeys(kernel.program.prologue.outputs, wanted & stores))
             return []
 
-        count = self.rows * (self._schedule.panel // self._width)
+        count = self.row_count * (self._schedule.panel // self._width)
         repeat(group.wave * height, count, group.waves * height, [], step)
